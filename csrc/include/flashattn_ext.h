@@ -1,0 +1,190 @@
+/* flashattn_ext: exact attention in O(N) memory on NVIDIA GPUs. C99.
+ *
+ * No function allocates device memory, synchronises, prints or ends the process. Calls run on the
+ * current device. The caller owns the workspace and need not clear it; calls with separate
+ * workspaces may run at once.
+ *
+ * Structs that start with `struct_size` only ever grow at their end, and fields beyond a caller's
+ * `struct_size` take their defaults. Start from the FAE_*_INIT macros.
+ */
+#ifndef FLASHATTN_EXT_H
+#define FLASHATTN_EXT_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define FAE_VERSION 100 /* major * 10000 + minor * 100 + patch */
+
+#if defined(__GNUC__)
+#define FAE_API __attribute__((visibility("default")))
+#else
+#define FAE_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The same type as cudaStream_t, so that this header needs no CUDA header. */
+typedef struct CUstream_st* fae_stream;
+
+typedef enum fae_status {
+  FAE_OK = 0,
+  FAE_INVALID_ARGUMENT = 1,
+  FAE_UNSUPPORTED = 2, /* a valid call that this GPU or this build cannot run */
+  FAE_WORKSPACE_TOO_SMALL = 3,
+  FAE_CUDA_ERROR = 4
+} fae_status;
+
+typedef enum fae_dtype {
+  FAE_ABSENT = 0, /* an optional tensor that is not given */
+  FAE_FLOAT16 = 1,
+  FAE_BFLOAT16 = 2,
+  FAE_FLOAT32 = 3,
+  FAE_INT32 = 4,
+  FAE_INT64 = 5
+} fae_dtype;
+
+typedef enum fae_kernels {
+  FAE_KERNELS_AUTO = 0, /* by the device's compute capability */
+  FAE_KERNELS_SM80 = 1,
+  FAE_KERNELS_SM80_99K = 2, /* the sm80 tiles for GPUs with 99 KB of shared memory */
+  FAE_KERNELS_SM90 = 3
+} fae_kernels;
+
+/* What a kernel stores in `error_word` when it meets a bad value in an index tensor. */
+typedef enum fae_index_error {
+  FAE_INDEX_OK = 0,
+  FAE_BAD_CU_SEQLENS_Q = 1,
+  FAE_BAD_CU_SEQLENS_K = 2,
+  FAE_BAD_SEQUSED_Q = 3,
+  FAE_BAD_SEQUSED_K = 4
+} fae_index_error;
+
+/* Device memory. Strides count elements. A zeroed struct is an absent tensor. */
+typedef struct fae_tensor {
+  void* data;
+  int32_t dtype; /* fae_dtype */
+  int32_t ndim;
+  int64_t sizes[4];
+  int64_t strides[4];
+} fae_tensor;
+
+/* B sequences, Nq and Nk tokens each or Tq and Tk packed; H query heads, Hk KV heads.
+ *
+ *           dense            packed (cu_seqlens_q and cu_seqlens_k given)
+ *   q       (B, Nq, H, d)    (Tq, H, d)
+ *   k       (B, Nk, Hk, d)   (Tk, Hk, d)
+ *   v       (B, Nk, Hk, dv)  (Tk, Hk, dv)
+ *   out     (B, Nq, H, dv)   (Tq, H, dv)
+ *   lse     (B, H, Nq)       (H, Tq)
+ *
+ * q, k, v, out and their gradients share one 16-bit dtype. Their head sizes are multiples of 8, at
+ * most 256. Their last stride is 1; their address and other strides are multiples of 16 bytes.
+ * All other tensors may have any strides.
+ *
+ * Query i sits at key position p = i + Nk - Nq, by its own sequence's lengths. */
+typedef struct fae_forward_args {
+  size_t struct_size;
+  float softmax_scale;  /* NaN: 1 / sqrt(d) */
+  int32_t window_left;  /* keeps keys j >= p - window_left; -1: unbounded */
+  int32_t window_right; /* keeps keys j <= p + window_right; -1: unbounded */
+  int32_t causal;       /* non-zero: window_right is 0 */
+  fae_tensor q, k, v;
+  fae_tensor out;
+  fae_tensor lse;                        /* float32; optional in fae_forward */
+  fae_tensor cu_seqlens_q, cu_seqlens_k; /* optional, int32 (B + 1): offsets of packed sequences */
+  fae_tensor seqused_q, seqused_k;       /* optional, int32 (B): only the first n tokens count */
+  fae_tensor alibi_slopes;               /* optional, float32 (H) or (B, H) */
+  fae_tensor sinks;        /* optional, float32 (H): adds exp(sink) to the denominator */
+  fae_tensor rng_state;    /* int64 (2), any bits, read by the kernel; needed if dropout_p > 0 */
+  float softcap;           /* c > 0: score = c * tanh(score / c) */
+  float dropout_p;         /* in [0, 1) */
+  int32_t attention_chunk; /* c > 0: also keeps only keys with j / c == p / c */
+  int32_t kernels;         /* fae_kernels */
+  /* Optional, writable by the device. A bad value in an index tensor gives NaN in the rows
+   * concerned and a fae_index_error here. The library never clears it. */
+  int32_t* error_word;
+} fae_forward_args;
+
+typedef struct fae_backward_args {
+  size_t struct_size;
+  /* The forward call. Its `out` and `lse` are inputs here, and may be merged over more keys. */
+  const fae_forward_args* forward;
+  fae_tensor dout;
+  fae_tensor dlse;       /* optional, float32, shaped as lse */
+  fae_tensor dq, dk, dv; /* overwritten */
+  fae_tensor dsinks;     /* optional, float32 (H), overwritten */
+  int32_t deterministic; /* non-zero: the same bits on every run */
+  int32_t reserved;      /* 0 */
+} fae_backward_args;
+
+/* A GPU to plan for, which need not be present. */
+typedef struct fae_device {
+  size_t struct_size;
+  int32_t compute_capability; /* major * 10 + minor */
+  int32_t sm_count;
+  const char* name; /* optional, for messages */
+} fae_device;
+
+/* What a call would run. */
+typedef struct fae_plan {
+  size_t struct_size;
+  const char* kernel; /* the name of a row of the kernel table; lives as long as the library */
+  int32_t kernels;    /* fae_kernels, never AUTO */
+  int32_t tile_q;     /* query rows per tile */
+  int32_t tile_kv;    /* keys per tile */
+  int32_t splits;     /* blocks that share one tile's work */
+  size_t workspace_bytes;
+} fae_plan;
+
+/* clang-format off */
+#define FAE_TENSOR_INIT {NULL, FAE_ABSENT, 0, {0, 0, 0, 0}, {0, 0, 0, 0}}
+#define FAE_FORWARD_ARGS_INIT                                                            \
+  {sizeof(fae_forward_args), NAN, -1, -1, 0,                                             \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0.0f, 0.0f, 0, FAE_KERNELS_AUTO, NULL}
+#define FAE_BACKWARD_ARGS_INIT                                                           \
+  {sizeof(fae_backward_args), NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,   \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
+#define FAE_DEVICE_INIT {sizeof(fae_device), 0, 0, NULL}
+#define FAE_PLAN_INIT {sizeof(fae_plan), NULL, 0, 0, 0, 0, 0}
+/* clang-format on */
+
+/* The workspace is aligned to 16 bytes, and may be NULL if 0 bytes are needed. */
+FAE_API fae_status fae_forward(const fae_forward_args* args, void* workspace, size_t bytes,
+                               fae_stream stream);
+FAE_API fae_status fae_backward(const fae_backward_args* args, void* workspace, size_t bytes,
+                                fae_stream stream);
+
+/* Bytes that suffice for this call, and for every call with the same options and smaller sizes.
+ * These check the arguments but read no `data` pointer. */
+FAE_API fae_status fae_forward_workspace(const fae_forward_args* args, size_t* bytes);
+FAE_API fae_status fae_backward_workspace(const fae_backward_args* args, size_t* bytes);
+
+/* What exactly this call would run on `device` (NULL: the current one). Its `workspace_bytes` may
+ * be less than the bound above. These read no `data` pointer, and need no GPU if given a device. */
+FAE_API fae_status fae_forward_plan(const fae_forward_args* args, const fae_device* device,
+                                    fae_plan* plan);
+FAE_API fae_status fae_backward_plan(const fae_backward_args* args, const fae_device* device,
+                                     fae_plan* plan);
+
+/* The name of compiled kernel `index`, from 0 up; NULL after the last. */
+FAE_API const char* fae_kernel_name(int index);
+
+/* Why this thread's last failed call failed. */
+FAE_API const char* fae_last_error(void);
+
+/* The message for a value found in `error_word`. */
+FAE_API const char* fae_index_error_message(int32_t error);
+
+/* FAE_VERSION of the library that is loaded. */
+FAE_API int fae_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* FLASHATTN_EXT_H */
