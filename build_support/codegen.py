@@ -1,0 +1,126 @@
+"""The C++ that the kernel table stands for: a file for each row, and one that lists them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from build_support.table import DISPATCH_COLUMNS, Kernel
+
+_BANNER = "// Generated from csrc/kernel_table.txt. Edit that file, not this one."
+
+_ROW_FILE = """\
+{banner}
+#include "{arch}/{pass_name}.cuh"
+
+namespace fae {{
+{definitions}
+}}  // namespace fae
+"""
+
+_DEFINITION = """
+struct {name} {{
+  static constexpr DType kDType = DType::{dtype};
+  static constexpr Path kPath = Path::{path};
+{constants}
+}};
+
+{signature} {{
+  return {arch}::launch_{pass_name}<{name}>(p, s);
+}}
+"""
+
+_LIST_FILE = """\
+{banner}
+#include "api/kernel_table.h"
+
+#include <array>
+
+namespace fae {{
+
+{declarations}
+
+std::span<Kernel const> compiled_kernels() {{
+  static constexpr std::array<Kernel, {kernel_count}> kKernels{{
+{entries}
+  }};
+  return kKernels;
+}}
+
+std::span<int const> compiled_capabilities() {{
+  static constexpr std::array<int, {capability_count}> kCapabilities{{{capabilities}}};
+  return kCapabilities;
+}}
+
+}}  // namespace fae
+"""
+
+
+def row_source(kernels: Sequence[Kernel]) -> str:
+    """Instantiates kernels of one row. They share a file because CuTe is slow to include."""
+    row = kernels[0].row
+    return _ROW_FILE.format(
+        banner=_BANNER,
+        arch=row.arch,
+        pass_name=row.pass_name,
+        definitions="".join(map(_definition, kernels)),
+    )
+
+
+def list_source(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> str:
+    """Defines what csrc/api/kernel_table.h declares."""
+    return _LIST_FILE.format(
+        banner=_BANNER,
+        declarations="\n".join(f"{_signature(kernel)};" for kernel in kernels),
+        kernel_count=len(kernels),
+        entries="\n".join(map(_entry, kernels)),
+        capability_count=len(capabilities),
+        capabilities=", ".join(map(str, capabilities)),
+    )
+
+
+def write_if_changed(path: Path, text: str) -> Path:
+    """Leaves an equal file alone, since ninja rebuilds whatever has a newer timestamp."""
+    if not path.exists() or path.read_text(encoding="utf-8") != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    return path
+
+
+def _signature(kernel: Kernel) -> str:
+    params = f"{kernel.row.pass_name.capitalize()}Params"
+    return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
+
+
+def _constant_name(column: str) -> str:
+    return "k" + "".join(word.capitalize() for word in column.split("_"))
+
+
+def _definition(kernel: Kernel) -> str:
+    return _DEFINITION.format(
+        name=kernel.name,
+        dtype=kernel.dtype,
+        path=kernel.path,
+        constants="\n".join(
+            f"  static constexpr int {_constant_name(column)} = {value};"
+            for column, value in kernel.row.numbers.items()
+        ),
+        signature=_signature(kernel),
+        arch=kernel.row.arch,
+        pass_name=kernel.row.pass_name,
+    )
+
+
+def _entry(kernel: Kernel) -> str:
+    row = kernel.row
+    launcher = f"launch_{kernel.name}"
+    fields = {
+        "name": f'"{kernel.name}"',
+        "arch": f"Arch::{row.arch}",
+        "pass": f"Pass::{row.pass_name}",
+        "dtype": f"DType::{kernel.dtype}",
+        "path": f"Path::{kernel.path}",
+        **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
+        "launch_forward": launcher if row.pass_name == "forward" else "nullptr",
+        "launch_backward": launcher if row.pass_name == "backward" else "nullptr",
+    }
+    initialisers = ", ".join(f".{name} = {value}" for name, value in fields.items())
+    return f"      Kernel{{{initialisers}}},"

@@ -1,0 +1,95 @@
+"""Writes and runs the ninja file.
+
+torch's own writer gives every .cu file the same flags, and under a CPU build of torch it misses
+edits to their headers.
+"""
+
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support.codegen import write_if_changed
+from build_support.errors import BuildError
+
+# nvcc's messages go to a log beside the object. All but ptxas's routine lines are then shown.
+_RULES = r"""ninja_required_version = 1.3
+
+rule host
+  command = $compiler -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = c++ $out
+
+rule device
+  command = $compiler -MD -MF $out.d -c $in -o $out > $out.log 2>&1; status=$$?; $
+      grep -Ev '^ptxas info +: [^(]|bytes stack frame' $out.log; exit $$status
+  depfile = $out.d
+  deps = gcc
+  description = nvcc $out
+
+rule link
+  command = $linker $in $flags -o $out
+  description = link $out
+"""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file, and its compiler with all flags."""
+
+    source: Path
+    command: list[str]
+
+    @property
+    def on_device(self) -> bool:
+        return self.source.suffix == ".cu"
+
+    @property
+    def object_name(self) -> str:
+        return f"objects/{self.source.parent.name}/{self.source.name}.o"
+
+
+def write(
+    folder: Path, units: Sequence[Unit], library: str, linker: list[str], link_flags: list[str]
+) -> None:
+    blocks = [_RULES]
+    for unit in units:
+        rule = "device" if unit.on_device else "host"
+        blocks.append(
+            f"build {_path(unit.object_name)}: {rule} {_path(str(unit.source))}\n"
+            f"  compiler = {_words(unit.command)}\n"
+        )
+    blocks.append(
+        f"build {_path(library)}: link {' '.join(_path(unit.object_name) for unit in units)}\n"
+        f"  linker = {_words(linker)}\n"
+        f"  flags = {_words(link_flags)}\n"
+    )
+    write_if_changed(folder / "build.ninja", "\n".join(blocks))
+
+
+def run(folder: Path, jobs: int) -> None:
+    if shutil.which("ninja") is None:
+        raise BuildError("ninja was not found on PATH. Run `pip install ninja`.")
+    if subprocess.run(["ninja", f"-j{jobs}"], cwd=folder, check=False).returncode != 0:
+        raise BuildError(
+            "flashattn_ext did not compile; the compiler's message is above. If it says "
+            f"'Killed', memory ran out with {jobs} at work: set MAX_JOBS to a lower number."
+        )
+
+
+def ptxas_report(folder: Path, units: Sequence[Unit]) -> str:
+    """Registers, spills and speed warnings of every kernel, whichever run compiled it."""
+    logs = (folder / f"{unit.object_name}.log" for unit in units if unit.on_device)
+    lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+    return "".join(f"{line}\n" for line in lines if "ptxas" in line or "stack frame" in line)
+
+
+def _words(words: list[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def _path(path: str) -> str:
+    return path.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")

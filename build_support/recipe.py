@@ -1,0 +1,103 @@
+"""Which file is compiled with which flags."""
+
+import itertools
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support import codegen
+from build_support.ninja import Unit
+from build_support.table import Kernel
+from build_support.targets import Targets
+from build_support.toolchain import CudaToolkit
+
+# NDEBUG matters for speed: one assert() in a kernel makes ptxas serialise its WGMMAs.
+_SHARED_FLAGS = ["-std=c++20", "-O3", "-DNDEBUG"]
+_LIBRARY_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
+_NVCC_FLAGS = [
+    "--use_fast_math",
+    "--expt-relaxed-constexpr",
+    "-Xptxas=-v",
+    "-Xfatbin=-compress-all",
+    f"-Xcompiler={','.join(_LIBRARY_FLAGS)}",
+]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    csrc: Path
+    generated: Path
+    cuda: CudaToolkit
+    cutlass: Path
+    targets: Targets
+    host_compiler: list[str]
+    binding_flags: list[str]
+
+    def units(self, kernels: Sequence[Kernel]) -> list[Unit]:
+        """Writes the generated sources. The slowest units come first, so that none runs alone."""
+        units = []
+        for row, group in itertools.groupby(kernels, key=lambda kernel: kernel.row):
+            source = self._generate(f"{row.name}.cu", codegen.row_source(list(group)))
+            units.append(self._device_unit(source, self.targets.kernel_gencode(row.arch)))
+        for source in self._find("common/*.cu"):
+            units.append(self._device_unit(source, self.targets.common_gencode()))
+        for source in self._find("python/*.cpp"):
+            units.append(self._host_unit(source, self.binding_flags))
+        listing = codegen.list_source(kernels, self.targets.capabilities)
+        for source in (*self._find("*/*.cpp"), self._generate("kernel_list.cpp", listing)):
+            if source.parent.name != "python":
+                units.append(self._host_unit(source, []))
+        return units
+
+    def link_flags(self) -> list[str]:
+        return [
+            "-shared",
+            *(f"-L{folder}" for folder in self.cuda.library_dirs),
+            # With a runtime of its own, kept private, the module loads without a driver or a
+            # toolkit, and beside any CUDA version that torch brings.
+            "-lcudart_static",
+            "-Wl,--exclude-libs,ALL",
+            "-ldl",
+            "-lpthread",
+            "-lrt",
+        ]
+
+    def _device_unit(self, source: Path, gencode: list[str]) -> Unit:
+        command = [str(self.cuda.nvcc), *self._shared_flags(), *_NVCC_FLAGS, *gencode]
+        if "CXX" in os.environ:
+            command.append(f"-ccbin={self.host_compiler[-1]}")
+        if _debug():
+            command.append("-lineinfo")
+        return Unit(source, command + shlex.split(os.environ.get("FLASHATTN_EXT_NVCC_FLAGS", "")))
+
+    def _host_unit(self, source: Path, flags: list[str]) -> Unit:
+        command = [*self.host_compiler, *self._shared_flags(), *_LIBRARY_FLAGS, "-Wall"]
+        return Unit(source, command + system_includes(self.cuda.include_dirs) + flags)
+
+    def _shared_flags(self) -> list[str]:
+        return [
+            *_SHARED_FLAGS,
+            *(["-DFAE_DEBUG"] if _debug() else []),
+            f"-I{self.csrc}",
+            f"-I{self.csrc / 'include'}",
+            *system_includes([self.cutlass]),
+        ]
+
+    def _find(self, pattern: str) -> list[Path]:
+        return sorted(self.csrc.glob(pattern))
+
+    def _generate(self, name: str, text: str) -> Path:
+        return codegen.write_if_changed(self.generated / name, text)
+
+
+def system_includes(folders: Iterable[str | Path]) -> list[str]:
+    """Other people's headers, whose warnings are not ours to fix."""
+    # Naming /usr/include moves it forward in the search, which breaks libstdc++'s #include_next.
+    named = (str(folder) for folder in folders if str(folder) != "/usr/include")
+    return [word for folder in named for word in ("-isystem", folder)]
+
+
+def _debug() -> bool:
+    return os.environ.get("FLASHATTN_EXT_DEBUG", "") not in ("", "0")

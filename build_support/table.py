@@ -1,0 +1,126 @@
+"""Reads the kernel table. The top of csrc/kernel_table.txt describes its format."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from build_support.errors import BuildError
+
+ARCHS = ("sm80", "sm90")
+PASSES = ("forward", "backward")
+DTYPES = ("fp16", "bf16")
+PATHS = {"plain": ("plain",), "general": ("general",), "both": ("plain", "general")}
+# Every section has these. Dispatch reads them, as the fields of fae::Kernel with the same names.
+DISPATCH_COLUMNS = ("head_dim", "head_dim_v", "tile_q", "tile_kv", "smem_kb", "min_rows")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the table, which becomes one source file."""
+
+    arch: str
+    pass_name: str
+    path: str
+    numbers: Mapping[str, int]
+
+    @property
+    def prefix(self) -> str:
+        """What the names of this row's kernels start with."""
+        shape = "d{head_dim}v{head_dim_v}_q{tile_q}k{tile_kv}".format_map(self.numbers)
+        return f"{self.arch}_{self.pass_name}_{shape}"
+
+    @property
+    def name(self) -> str:
+        return self.prefix if self.path == "both" else f"{self.prefix}_{self.path}"
+
+    @property
+    def kernels(self) -> list["Kernel"]:
+        return [Kernel(self, dtype, path) for dtype in DTYPES for path in PATHS[self.path]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    row: Row
+    dtype: str
+    path: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.row.prefix}_{self.dtype}_{self.path}"
+
+
+def read_table(path: Path) -> list[Kernel]:
+    """Every kernel of the table, in its order."""
+    kernels: list[Kernel] = []
+    line_of_name: dict[str, int] = {}
+    section: tuple[str, str] | None = None
+    columns: list[str] | None = None
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
+        text = line.partition("#")[0].strip()
+        if not text:
+            continue
+        try:
+            if section is None or text.startswith("["):
+                section, columns = _parse_section(text), None
+            elif columns is None:
+                columns = _parse_columns(text)
+            else:
+                for kernel in _parse_row(text, section, columns).kernels:
+                    if (first := line_of_name.setdefault(kernel.name, number)) != number:
+                        raise ValueError(
+                            f"line {first} also gives a kernel named {kernel.name}. "
+                            "Remove one row, or make them differ in head size, tile or path."
+                        )
+                    kernels.append(kernel)
+        except ValueError as error:
+            raise BuildError(f"{path}:{number}: {error}") from None
+    return kernels
+
+
+def matching(kernels: Iterable[Kernel], pattern: str) -> list[Kernel]:
+    """The kernels in whose names FLASHATTN_EXT_ROWS finds a match."""
+    try:
+        regex = re.compile(pattern)
+    except re.error as error:
+        raise BuildError(
+            f"FLASHATTN_EXT_ROWS={pattern!r} is not a regular expression ({error}). "
+            "Give one such as 'sm90_forward_d128.*bf16', or unset it to build every kernel."
+        ) from None
+    return [kernel for kernel in kernels if regex.search(kernel.name)]
+
+
+def _parse_section(text: str) -> tuple[str, str]:
+    match = re.fullmatch(r"\[(\w+)\s+(\w+)\]", text)
+    if not match or match[1] not in ARCHS or match[2] not in PASSES:
+        raise ValueError(
+            f"{text!r} is not a section heading. Write [architecture pass], with "
+            f"{' or '.join(ARCHS)} and then {' or '.join(PASSES)}."
+        )
+    return match[1], match[2]
+
+
+def _parse_columns(text: str) -> list[str]:
+    columns = text.split()
+    if missing := [name for name in ("path", *DISPATCH_COLUMNS) if name not in columns]:
+        raise ValueError(f"the column names lack {', '.join(missing)}. Add them to this line.")
+    for name in columns:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or columns.count(name) > 1:
+            raise ValueError(f"column {name!r} is repeated or not in snake_case. Rename it.")
+    return columns
+
+
+def _parse_row(text: str, section: tuple[str, str], columns: list[str]) -> Row:
+    values = text.split()
+    if len(values) != len(columns):
+        raise ValueError(
+            f"the row has {len(values)} values. Give one for each of the {len(columns)} columns."
+        )
+    cells = dict(zip(columns, values, strict=True))
+    path = cells.pop("path")
+    if path not in PATHS:
+        raise ValueError(f"path is {path!r}. Use one of {', '.join(PATHS)}.")
+    for name, value in cells.items():
+        if not re.fullmatch(r"-?[0-9]+", value):
+            raise ValueError(f"{name} is {value!r}. Give a whole number.")
+    return Row(*section, path, {name: int(value) for name, value in cells.items()})
