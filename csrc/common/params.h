@@ -1,0 +1,68 @@
+// A checked and planned call, as the kernels receive it.
+#pragma once
+
+#include "common/accumulator.h"
+#include "common/geometry.h"
+#include "common/mask.h"
+#include "common/schedule.h"
+
+namespace fae {
+
+enum class DType { fp16, bf16 };
+
+// A plain kernel has nothing optional in its main loop. A general one reads the score changes and
+// dropout at run time.
+enum class Path { plain, general };
+
+// From a raw product x = q.k, the score is
+//     unit * (cap(prescale * x) - slope / unit * distance),
+// where cap is tanh if `capped`. Softmax folds `unit` into its exponent, so a plain call, whose
+// prescale is 1, spends nothing here. `unit` is positive, which keeps the order of the scores.
+struct ScoreParams {
+  float scale;  // the caller's softmax_scale
+  float prescale;
+  float unit;
+  float unit_log2;  // unit * log2(e)
+  bool capped;
+  Strided<float const> slopes;  // (batch, head)
+};
+
+struct DropoutParams {
+  uint32_t threshold;  // a 16-bit draw below this drops its entry; 0: no dropout
+  float keep_scale;    // 1 / (1 - p)
+  Strided<int64_t const> rng_state;
+};
+
+struct ForwardParams {
+  DType dtype;
+  Geometry geometry;
+  Window window;
+  ScoreParams score;
+  DropoutParams dropout;
+  Schedule schedule;
+  Rows q, k, v, out;
+  Strided<float> lse;  // (batch, head, start + row); optional in the forward pass
+  Strided<float const> sinks;
+  int* error_word;
+  bool overlap_launches;  // sm90: each kernel may start while the one before it ends
+};
+
+struct BackwardParams : ForwardParams {
+  // Each query tile has this many counters in `dq_turns`, so that its parts can go separately.
+  static constexpr int kTurnsPerTile = 2;
+
+  Rows dout, dq, dk, dv;
+  Strided<float const> dlse;
+  Strided<float> dsinks;
+  Strided<float> delta;        // sum(dout * out) - dlse, indexed as lse
+  Accumulator dq_acc;          // zeroed before the main kernel, which adds unscaled terms
+  Accumulator dk_acc, dv_acc;  // only if schedule.splits > 1: one unscaled part per split
+  int* dq_turns;               // only if deterministic: zeroed; see turns_of
+
+  // The counters of the query tile that begins at this slab of dq_acc.
+  FAE_PORTABLE int* turns_of(int head, int slab) const {
+    return dq_turns + dq_acc.slab_index(head, slab) * kTurnsPerTile;
+  }
+};
+
+}  // namespace fae

@@ -1,0 +1,21 @@
+// The small kernels around a main kernel, the same for every architecture.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/params.h"
+
+namespace fae {
+
+// Sets up the WorkQueue. For a ragged batch it also checks the index tensors, sorts the sequences,
+// and fills the rows of the results that belong to no sequence.
+cudaError_t launch_prepare(ForwardParams const& params, cudaStream_t stream);
+cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
+
+// Computes delta, and zeroes dq_acc and dq_turns.
+cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
+
+// Turns the accumulators into gradients, and computes dsinks.
+cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream);
+
+}  // namespace fae

@@ -1,0 +1,100 @@
+// The order of a call's work. An item is one tile of one head: of queries in the forward pass, of
+// keys in the backward pass. Blocks take items by rising index.
+//
+// Heads go one at a time, so that blocks which run together read the same rows from L2, and each
+// head's longest tile goes first. The last few heads are merged and go longest first as one, so
+// that the call ends on short items. Ragged batches do this per sequence, longest sequence first.
+#pragma once
+
+#include "common/geometry.h"
+
+namespace fae {
+
+struct Work {
+  Sequence sequence;
+  int head;  // a query head in the forward pass, a KV head in the backward pass
+  int tile;  // counted from the sequence's start
+  int split;
+};
+
+// At the start of the workspace. The prepare kernel writes it.
+struct WorkQueue {
+  int next_item;        // for blocks that claim items as they go
+  int tiles;            // ragged only: of all sequences, for one head
+  int rooms_are_valid;  // ragged only: 0 if cu_seqlens is unusable
+  int unused;
+};
+
+// A ragged batch's sequences follow the WorkQueue, longest first.
+struct QueuedSequence {
+  Sequence sequence;
+  int first_tile;
+};
+
+struct Schedule {
+  bool over_keys;  // the backward pass
+  bool ragged;     // lengths are known only on the device
+  int tile_rows;
+  int splits;        // items that share one tile
+  int merged_items;  // about this many, at the end, are merged across heads
+  int max_items;     // exact unless ragged
+  int blocks;        // of a persistent kernel: at most one per SM
+  WorkQueue* queue;  // null when the items are dealt out in advance
+
+  FAE_PORTABLE QueuedSequence* queued() const {
+    return reinterpret_cast<QueuedSequence*>(queue + 1);
+  }
+
+  FAE_PORTABLE int heads(Geometry const& g) const { return over_keys ? g.k.heads : g.q.heads; }
+
+  FAE_PORTABLE int tiles(Sequence const& s) const {
+    return div_up(over_keys ? s.k.len : s.q.len, tile_rows);
+  }
+
+  FAE_PORTABLE int items(Geometry const& g) const {
+    return ragged ? queue->tiles * heads(g) * splits : max_items;
+  }
+
+  // Without a queue, a block's item in each round. Rounds alternate in direction, so that whoever
+  // got a long item gets a short one next.
+  FAE_PORTABLE int dealt_item(int block, int round) const {
+    return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
+  }
+
+  // For 0 <= item < items(g).
+  FAE_PORTABLE Work work(Geometry const& g, int item) const {
+    if (ragged) {
+      QueuedSequence const* list = queued();
+      int const items_per_tile = heads(g) * splits;
+      QueuedSequence const& entry = list[last_at_most(g.batch, div_down(item, items_per_tile),
+                                                      [&](int i) { return list[i].first_tile; })];
+      return place(entry.sequence, heads(g), item - entry.first_tile * items_per_tile);
+    }
+    // Equal sequences are ordered as one sequence with all their heads.
+    Work work = place({0, {0, g.q.rows}, {0, g.k.rows}}, g.batch * heads(g), item);
+    work.sequence.batch = div_down(work.head, heads(g));
+    work.head -= work.sequence.batch * heads(g);
+    return work;
+  }
+
+ private:
+  FAE_PORTABLE Work place(Sequence const& sequence, int heads, int item) const {
+    int const per_head = tiles(sequence) * splits;
+    int const merged_heads = lesser(heads, div_up(merged_items, per_head));
+    int const into_merged = item - (heads - merged_heads) * per_head;
+    int head, rank;
+    if (into_merged < 0) {
+      head = div_down(item, per_head);
+      rank = item - head * per_head;
+    } else {
+      rank = div_down(into_merged, merged_heads);
+      head = heads - merged_heads + into_merged - rank * merged_heads;
+    }
+    // Under a causal mask, late queries and early keys have the most to do. The deterministic
+    // backward pass also relies on key tiles starting in rising order.
+    int const nth = div_down(rank, splits);
+    return {sequence, head, over_keys ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
+  }
+};
+
+}  // namespace fae

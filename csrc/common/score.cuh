@@ -1,0 +1,54 @@
+// What general kernels do to a product q.k before softmax; see ScoreParams.
+#pragma once
+
+#include "common/fragment.cuh"
+
+namespace fae {
+
+class ScoreChange {
+ public:
+  FAE_DEVICE ScoreChange(ScoreParams const& params, int batch, int head)
+      : params_(params), slope_(params.slopes ? params.slopes(batch, head) / params.unit : 0.f) {}
+
+  template <RowsAre kRowsAre, int kCols>
+  FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, Corner corner) const {
+    if (params_.capped) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
+    } else if (params_.prescale != 1.f) {
+      scores.scale_rows({params_.prescale, params_.prescale});
+    }
+    if (params_.slopes) {
+      float const first = first_distance<kRowsAre>(mask, corner);
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first, i);
+    }
+  }
+
+  FAE_DEVICE float cap(float product) const {
+    float capped;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(capped) : "f"(product * params_.prescale));
+    return capped;
+  }
+
+  // The score's derivative by the product, over softmax_scale, from the result of cap().
+  static FAE_DEVICE float cap_derivative(float capped) { return fmaf(-capped, capped, 1.f); }
+
+  // Row position minus column position, of the lane's first value.
+  template <RowsAre kRowsAre>
+  static FAE_DEVICE float first_distance(Mask const& mask, Corner corner) {
+    return float(kRowsAre == RowsAre::queries
+                     ? mask.position(corner.lane_row(0)) - corner.lane_col()
+                     : corner.lane_row(0) - mask.position(corner.lane_col()));
+  }
+
+  FAE_DEVICE float add_alibi(float score, float first_distance, int i) const {
+    return fmaf(-slope_, fabsf(first_distance + float(8 * half_of(i) - col_of(i))), score);
+  }
+
+ private:
+  ScoreParams const& params_;
+  float slope_;
+};
+
+}  // namespace fae
