@@ -1,0 +1,37 @@
+"""Exact attention in O(N) memory: CUDA kernels for NVIDIA GPUs, and a tiled path for CPUs."""
+
+from . import _torch_version as _torch_version  # first: the modules below need a recent torch
+from . import bert_padding
+from ._error_word import check_errors
+from ._explain import Explanation, Plan, explain
+from ._functions import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+)
+from ._merge import merge_attention
+from ._passes import attention_backward, attention_forward
+from ._varlen_functions import (
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Explanation",
+    "Plan",
+    "attention_backward",
+    "attention_forward",
+    "bert_padding",
+    "check_errors",
+    "explain",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "merge_attention",
+]

@@ -1,0 +1,75 @@
+"""Takes a described call by the cheapest route that serves it: an op, autograd, or neither."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _backends, _ops, _tiled
+from ._arguments import check_destination
+from ._autograd import Attention, check_slopes_are_constant
+from ._dropout import draw_rng_state
+from ._problem import Inputs, Problem
+from ._validate import validate
+
+
+def attend(
+    inputs: Inputs, problem: Problem, out: Tensor | None, return_lse: bool, return_attn_probs: bool
+) -> Any:
+    """What the flash_attn functions return: out, (out, lse) or (out, lse, probs)."""
+    if problem.dropout_p > 0:
+        problem = with_rng_state(problem)
+    out, lse = run_forward(inputs, problem, out, with_lse=return_lse or return_attn_probs)
+    if return_attn_probs:
+        assert lse is not None
+        return out, lse, _probs(inputs, problem, lse)
+    return (out, lse) if return_lse else out
+
+
+def with_rng_state(problem: Problem) -> Problem:
+    return problem._replace(rng_state=draw_rng_state(problem.q.device))
+
+
+def run_forward(
+    inputs: Inputs, problem: Problem, out: Tensor | None, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    q = problem.q
+    differentiate = torch.is_grad_enabled() and _needs_gradient(problem)
+    if out is not None:
+        _check_out(out, problem, differentiate)
+    if _ops.is_traced(q):
+        result, lse = _ops.forward(*_ops.arguments(inputs, problem))
+        return result if out is None else out.copy_(result), lse
+    if differentiate:
+        return Attention.apply(problem, problem.sinks, *inputs)  # type: ignore[no-any-return]
+    return _backends.forward(problem, out, with_lse)
+
+
+def _needs_gradient(problem: Problem) -> bool:
+    check_slopes_are_constant(problem)
+    if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
+        return True
+    return problem.sinks is not None and problem.sinks.requires_grad
+
+
+def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:
+    q = problem.q
+    try:
+        check_destination("out", out, problem.out_shape, q.dtype, q.device)
+    except (ValueError, IndexError):
+        validate(problem)  # if the inputs are at fault, name them rather than out
+        raise
+    if differentiate or (out.requires_grad and torch.is_grad_enabled()):
+        raise ValueError(
+            "out is given, but a tensor of this call requires grad, and autograd cannot follow a "
+            "write to out. Leave out as None, or call under torch.no_grad()."
+        )
+
+
+def _probs(inputs: Inputs, problem: Problem, lse: Tensor) -> Tensor:
+    if problem.dropout_p == 0:
+        return problem.q.new_empty(0)
+    with torch.no_grad():
+        if _ops.is_traced(problem.q):
+            return _ops.probs(lse, *_ops.arguments(inputs, problem))  # type: ignore[no-any-return]
+        return _tiled.probs(problem, lse)

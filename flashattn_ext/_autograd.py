@@ -1,0 +1,78 @@
+"""The derivative of attention: one formula, for eager calls and for the ops."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from . import _backends, _ops
+from ._problem import OPTIONAL_TENSORS, SCALARS, Inputs, Problem
+
+_OPTIONAL_COUNT = OPTIONAL_TENSORS.stop - OPTIONAL_TENSORS.start
+
+
+class Attention(torch.autograd.Function):
+    """Takes the problem, and again those of its tensors that autograd must follow."""
+
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, sinks: Tensor | None, *inputs: Tensor) -> Any:
+        out, lse = _backends.forward(problem)
+        _save(ctx, inputs, problem, out, lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Any) -> Any:
+        dinputs, dsinks = _gradients(ctx, *grad_outputs)
+        return None, dsinks, *dinputs
+
+
+def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
+    ctx.save_for_backward(out, lse, *problem[OPTIONAL_TENSORS], *inputs)
+    ctx.scalars = problem[SCALARS]
+    ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
+
+
+def _gradients(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None
+) -> tuple[list[Tensor], Tensor | None]:
+    out, lse, *tensors = ctx.saved_tensors
+    optional, inputs = tensors[:_OPTIONAL_COUNT], tensors[_OPTIONAL_COUNT:]
+    problem = _ops.problem_from(inputs, *optional, *ctx.scalars)
+    if dout is None:
+        dout = torch.zeros_like(out)
+    # Under create_graph=True the op marks its results, so that differentiating them raises.
+    if torch.is_grad_enabled() or _ops.is_traced(dout):
+        grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
+    else:
+        grads = _backends.backward(inputs, problem, out, lse, dout, dlse)
+    return grads[: len(inputs)], None if problem.sinks is None else grads[-1]
+
+
+def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    problem = _ops.problem_from(*inputs)
+    check_slopes_are_constant(problem)
+    _save(ctx, inputs[0], problem, *output)
+
+
+def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+    after_sinks = len(Problem._fields) - OPTIONAL_TENSORS.start - 1
+    return *_gradients(ctx, dout, dlse), *[None] * after_sinks
+
+
+def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "flashattn_ext has no second derivative (double backward). Where one is needed, compute "
+        "attention with matmul and softmax, or with torch's SDPA under SDPBackend.MATH."
+    )
+
+
+def check_slopes_are_constant(problem: Problem) -> None:
+    if problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad:
+        raise NotImplementedError(
+            "alibi_slopes requires grad, but flashattn_ext computes no gradient for the slopes. "
+            "Pass alibi_slopes.detach()."
+        )
+
+
+_ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)
+_ops.backward.register_autograd(_no_second_derivative)

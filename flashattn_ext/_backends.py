@@ -1,0 +1,45 @@
+"""Runs a Problem on real tensors: the CUDA kernels or the tiled path. No autograd, no tracing."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from . import _cuda, _tiled
+from ._families import Family, family_for
+from ._problem import Inputs, Problem, unpack
+from ._validate import validate
+
+
+def forward(
+    problem: Problem, out: Tensor | None = None, with_lse: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """out, which is contiguous unless it was given, and the lse, at least if `with_lse`."""
+    family = family_for(problem.q)
+    if family is not Family.TILED:
+        return _cuda.forward(problem, family, out, with_lse)
+    validate(problem)
+    result, lse = _tiled.forward(problem)
+    return result if out is None else out.copy_(result), lse
+
+
+def backward(
+    inputs: Inputs,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    buffers: Sequence[Tensor | None] = (None, None, None),
+) -> list[Tensor]:
+    """The gradient of each of `inputs`, in `buffers` where given; then that of any sinks."""
+    family = family_for(problem.q)
+    grads = [
+        _cuda.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
+        for tensor, buffer in zip(inputs, buffers, strict=False)
+    ]
+    if family is Family.TILED:
+        validate(problem)
+        dsinks = _tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
+    else:
+        dsinks = _cuda.backward(problem, family, out, lse, dout, dlse, unpack(grads))
+    return grads if dsinks is None else [*grads, dsinks]

@@ -1,0 +1,62 @@
+"""How a kernel reports a bad value in an index tensor, without the host waiting for it.
+
+The kernel stores a code in one int32 of pinned host memory, which every GPU can write and the host
+can read at any time. The word is never freed, because captured CUDA graphs hold its address.
+"""
+
+import ctypes
+import threading
+
+import torch
+
+from . import _extension
+
+
+class _ErrorWord:
+    def __init__(self) -> None:
+        self._memory = _pinned_int32()
+        self.address = self._memory.data_ptr()
+        self.cell = ctypes.c_int32.from_address(self.address)
+        self.cell.value = 0
+        self.devices: set[int] = set()
+
+
+_word: _ErrorWord | None = None
+_creating = threading.Lock()
+
+
+def _pinned_int32() -> torch.Tensor:
+    return torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=True)
+
+
+def address(device_index: int) -> int:
+    """Where kernels on this device report."""
+    global _word
+    if _word is None:
+        with _creating:
+            _word = _word or _ErrorWord()
+    _word.devices.add(device_index)
+    return _word.address
+
+
+def raise_if_set() -> None:
+    if _word is not None and (code := _word.cell.value):
+        _word.cell.value = 0
+        message = _extension.load().index_error_message(code)
+        raise ValueError(f"An earlier attention call on the GPU gave NaN in some rows: {message}")
+
+
+def check_errors() -> None:
+    """Waits for the GPU, and raises if an attention call met a bad value in an index tensor.
+
+    Calls on the GPU never synchronise, so they cannot raise at once for a bad value inside
+    `cu_seqlens_*` or `seqused_*`. They give NaN in the rows concerned, and the error is raised by
+    a later forward call or by this function, whichever finds it first. It is raised once.
+
+    Raises:
+        ValueError: naming the argument that held the bad value.
+    """
+    if _word is not None:
+        for device_index in tuple(_word.devices):
+            torch.cuda.synchronize(device_index)
+        raise_if_set()

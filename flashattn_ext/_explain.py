@@ -1,0 +1,162 @@
+"""Says what a call would run, without running it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import _cuda, _extension, _options, _tiled
+from ._arguments import describe
+from ._families import Family, family_for, requested_family
+from ._options import MaxSeqlen, WindowSize
+from ._problem import Problem
+from ._validate import validate
+
+H100_SM_COUNT = 132
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one pass would run."""
+
+    kernel: str
+    tile_q: int  # query rows per tile
+    tile_kv: int  # keys per tile
+    splits: int  # blocks that share one tile's work
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel}, tiles of {self.tile_q} queries x {self.tile_kv} keys, "
+            f"splits {self.splits}, workspace {self.workspace_bytes:,} bytes"
+        )
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run. `family` is a value of FLASHATTN_EXT_KERNELS."""
+
+    family: str
+    forward: Plan
+    backward: Plan
+
+    def __str__(self) -> str:
+        return f"family:   {self.family}\nforward:  {self.forward}\nbackward: {self.backward}"
+
+
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    block_table: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+    compute_capability: int | tuple[int, int] | None = None,
+    sm_count: int | None = None,
+) -> Explanation:
+    """Which kernels, tiles, splits and workspace a call would use. Nothing is launched.
+
+    The arguments are those of `flash_attn_func`, or with `cu_seqlens_q` those of
+    `flash_attn_varlen_func`. Only shapes and dtypes are read, so the tensors may be expanded views.
+
+    Args:
+        compute_capability: Plan for such a GPU, given as 90 or (9, 0), rather than for q's device.
+            It need not be present, and the tensors may be on the CPU.
+        sm_count: That GPU's number of multiprocessors. By default an H100's 132.
+    """
+    _, problem = describe(
+        (q, k, v),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+        block_table=block_table,
+    )
+    validate(problem)
+    gpu = _described_gpu(compute_capability, sm_count)
+    family = family_for(q) if gpu is None else requested_family()
+    if family is Family.TILED:
+        tiles = (_tiled.TILE_Q, _tiled.TILE_KV)
+        return Explanation(
+            family.label, Plan("tiled_forward", *tiles, 1, 0), Plan("tiled_backward", *tiles, 1, 0)
+        )
+    with torch.cuda.device(q.device if gpu is None else -1):
+        return _plan(_as_launched(problem), family, gpu)
+
+
+def _described_gpu(
+    capability: int | tuple[int, int] | None, sm_count: int | None
+) -> tuple[int, int] | None:
+    if capability is None:
+        if sm_count is not None:
+            raise ValueError(
+                f"sm_count is {sm_count!r}, but compute_capability is None. Pass both or neither."
+            )
+        return None
+    if isinstance(capability, tuple) and len(capability) == 2:
+        capability = capability[0] * 10 + capability[1]
+    sm_count = H100_SM_COUNT if sm_count is None else sm_count
+    return (
+        _options.integer("compute_capability", capability, 10, "a value such as 90 or (9, 0)"),
+        _options.integer("sm_count", sm_count, 1, "a positive number"),
+    )
+
+
+def _as_launched(problem: Problem) -> Problem:
+    """The problem as the kernels would get it, on stand-ins that take next to no memory."""
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        shape = _cuda.padded_shape(tensor)
+        return torch.empty(shape[-1], dtype=tensor.dtype, device="cpu").expand(shape)
+
+    return problem._replace(
+        q=stand_in(problem.q),
+        k=stand_in(problem.k),
+        v=stand_in(problem.v),
+        rng_state=torch.empty(2, dtype=torch.int64, device="cpu") if problem.dropout_p else None,
+    )
+
+
+def _plan(problem: Problem, family: Family, gpu: tuple[int, int] | None) -> Explanation:
+    extension = _extension.load()
+    chosen, *forward = extension.plan_forward(problem, family, gpu)
+    _, *backward = extension.plan_backward(problem, family, _cuda.is_deterministic(problem), gpu)
+    return Explanation(Family(chosen).label, Plan(*forward), Plan(*backward))

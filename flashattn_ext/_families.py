@@ -1,0 +1,52 @@
+"""Which family of kernels a call goes to."""
+
+import os
+from enum import IntEnum
+
+from torch import Tensor
+
+VARIABLE = "FLASHATTN_EXT_KERNELS"
+
+
+class Family(IntEnum):
+    """The values from 0 up are those of the C API's `fae_kernels`."""
+
+    TILED = -1
+    AUTO = 0  # the C library chooses, by compute capability
+    SM80 = 1
+    SM80_99K = 2
+    SM90 = 3
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+_BY_LABEL = {"": Family.AUTO} | {family.label: family for family in Family}
+
+
+def requested_family() -> Family:
+    label = os.environ.get(VARIABLE, "")
+    family = _BY_LABEL.get(label)
+    if family is not None:
+        return family
+    if label == "sm100":
+        raise NotImplementedError(
+            f"{VARIABLE} is 'sm100', but this version of flashattn_ext has no sm100 kernels. "
+            "Unset it: Blackwell GPUs run the sm80 kernels."
+        )
+    raise ValueError(
+        f"{VARIABLE} is {label!r}. Set it to sm80, sm80-99k, sm90 or tiled, or unset it."
+    )
+
+
+def family_for(q: Tensor) -> Family:
+    family = requested_family()
+    if q.is_cuda or family is Family.TILED:
+        return family
+    if q.is_cpu:
+        return Family.TILED
+    raise NotImplementedError(
+        f"q is on {q.device}, for which flashattn_ext has no kernels. Move the tensors to a CUDA "
+        f"device or the CPU, or set {VARIABLE}=tiled to run the PyTorch implementation there."
+    )

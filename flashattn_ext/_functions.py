@@ -1,0 +1,203 @@
+"""Attention over a batch of sequences that are padded to one length."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._arguments import describe
+from ._attend import attend
+from ._options import WindowSize
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """Exact attention, softmax(q k^T * softmax_scale) v, in memory linear in the lengths.
+
+    Query i sits at key position p = i + Nk - Nq, so the last query meets the last key. Its score
+    for key j is scaled, capped, biased and masked, in that order. A row that sees no key has out 0,
+    lse -inf and gradients 0. Differentiable in q, k, v and sinks, once.
+
+    Any strides work. On the GPU nothing is copied if the last stride is 1 and all else is aligned
+    to 16 bytes; the call runs on the current stream of q's device and never synchronises.
+
+    Args:
+        q: (B, Nq, H, d), with d at most 256. float16 or bfloat16; on CPU also float32 or float64.
+        k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk).
+        v: (B, Nk, Hk, dv).
+        dropout_p: The share of attention weights to drop, by torch's generator for q's device.
+            Pass 0.0 when evaluating.
+        softmax_scale: None means d ** -0.5.
+        causal: Keep only the keys j <= p.
+        window_size: (left, right) keeps the keys p - left <= j <= p + right. -1 or None is no
+            bound.
+        softcap: If c > 0, a score s becomes c * tanh(s / c).
+        alibi_slopes: float32 (H,) or (B, H). Subtracts slope * |p - j| from each score.
+        deterministic: Make backward repeat bit for bit, as torch's deterministic mode also does.
+            Forward always repeats.
+        return_attn_probs: Return (out, lse, probs), for testing dropout. probs is empty without
+            dropout; otherwise it is the (B, H, Nq, Nk) weights, with the sign bit set on dropped
+            ones. That takes quadratic memory, and may synchronise.
+        return_lse: Return (out, lse).
+        out: Write the result here and return it. Not under autograd.
+        sinks: (H,), float32 or q's dtype. Adds exp(sink) to each row's softmax denominator.
+        seqused_q: int32 (B,). Only the first n queries of each sequence count, and n is its Nq.
+        seqused_k: The same for the keys.
+        attention_chunk: If c > 0, keep only the keys with j // c == p // c.
+        q_descale: For FP8 inputs, which this version lacks. Must be None.
+        k_descale: As q_descale.
+        v_descale: As q_descale.
+        fp8: Must be False in this version.
+        num_splits: The most pieces that the keys may be split into; 0 leaves the choice to us.
+        batch_invariant: Must be False on the GPU in this version. On CPU it promises nothing.
+
+    Returns:
+        out, of shape (B, Nq, H, dv). Where asked for, also lse: the natural log of each row's
+        softmax denominator before dropout, (B, H, Nq), float32 (float64 for float64 inputs) and
+        differentiable.
+
+    Raises:
+        ValueError: An argument is wrong. For values inside GPU tensors, see `check_errors`.
+        NotImplementedError: The call is valid, but this GPU, build or version cannot run it.
+    """
+    inputs, problem = describe(
+        (q, k, v),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_func` on q, k and v stacked in one tensor, `qkv` of shape (B, N, 3, H, d).
+
+    Backward writes straight into one gradient of that shape, which saves concatenating three.
+    """
+    inputs, problem = describe(
+        (qkv,),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_func` on k and v stacked in one tensor, `kv` of shape (B, Nk, 2, Hk, d).
+
+    Backward writes straight into one gradient of that shape, which saves concatenating two.
+    """
+    inputs, problem = describe(
+        (q, kv),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)

@@ -1,0 +1,78 @@
+"""Joins attention results that were computed over disjoint sets of keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._arguments import check_destination, check_like, check_tensor
+from ._problem import accumulator_dtype
+from ._validate import FLOAT_DTYPES
+
+
+def merge_attention(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], *, out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The attention over all the keys, from that of the same queries over each part of them.
+
+    Differentiable in `outs` and `lses`. A row whose lse is -inf in some part takes nothing from
+    that part, not even NaN. If it is -inf in all, the row has out 0 and lse -inf.
+
+    Args:
+        outs: One result per part, each (B, Nq, H, dv) or each (Tq, H, dv), of one float dtype.
+        lses: Their lse, each (B, H, Nq) or each (H, Tq), in float32 (float64 for float64 outs).
+        out: Write the result here; it may be one of `outs`. Not under autograd.
+
+    Returns:
+        (out, lse), shaped and typed as one part.
+    """
+    _check_parts(outs, lses, out)
+    stacked = torch.stack(list(lses))
+    largest = stacked.detach().amax(0)
+    keyless = largest == -math.inf
+    # Keyless rows get harmless values, so that no NaN arises in them or in their gradients.
+    shift = largest.masked_fill(keyless, 0)
+    weights = (stacked - shift).exp()
+    total = weights.sum(0).masked_fill(keyless, 1)
+    lse = (shift + total.log()).masked_fill(keyless, -math.inf)
+
+    merged = torch.zeros_like(outs[0], dtype=lse.dtype, memory_format=torch.contiguous_format)
+    for part, part_lse, weight in zip(outs, lses, (weights / total).unbind(), strict=True):
+        part = part.masked_fill(_per_row(part_lse == -math.inf), 0)
+        merged = torch.addcmul(merged, part, _per_row(weight))
+    return merged.to(outs[0].dtype) if out is None else out.copy_(merged), lse
+
+
+def _per_row(like_lse: Tensor) -> Tensor:
+    return like_lse.transpose(-1, -2).unsqueeze(-1)
+
+
+def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> None:
+    for name, parts in (("outs", outs), ("lses", lses)):
+        if not isinstance(parts, (list, tuple)):
+            raise ValueError(f"{name} is of type {type(parts).__name__}. Pass a list of tensors.")
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(
+            f"outs has {len(outs)} parts and lses has {len(lses)}. "
+            "Pass at least one part, and one lse for each."
+        )
+    first = outs[0]
+    check_tensor("outs[0]", first, None)
+    if first.ndim not in (3, 4) or first.dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"outs[0] has shape {tuple(first.shape)} and dtype {first.dtype}. Pass floating-point "
+            "parts of shape (batch, seqlen, heads, head_dim) or (total_tokens, heads, head_dim)."
+        )
+    *batch, tokens, heads, _ = first.shape
+    lse_shape, lse_dtype = (*batch, heads, tokens), accumulator_dtype(first.dtype)
+    for index, (part, lse) in enumerate(zip(outs, lses, strict=True)):
+        check_like(f"outs[{index}]", part, first.shape, first.dtype, first.device)
+        check_like(f"lses[{index}]", lse, lse_shape, lse_dtype, first.device)
+    if out is not None:
+        check_destination("out", out, first.shape, first.dtype, first.device)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (out, *outs, *lses)):
+            raise ValueError(
+                "out is given, but a tensor of this call requires grad. "
+                "Leave out as None, or call under torch.no_grad()."
+            )

@@ -1,0 +1,97 @@
+"""The backends as `torch.library` ops, for whoever traces a call rather than runs it.
+
+Each op ends in the arguments `inputs`, then a Problem's fields after q, k and v. _autograd.py
+gives them their derivatives.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _backends, _tiled
+from ._problem import Inputs, Problem, accumulator_dtype, unpack
+from ._validate import validate
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor | None: "Tensor?",
+    float | None: "float?",
+    int | None: "SymInt?",
+    float: "float",
+    int: "SymInt",
+    bool: "bool",
+}
+_PROBLEM = "Tensor[] inputs, " + ", ".join(
+    f"{_SCHEMA_TYPES[Problem.__annotations__[name]]} {name}" for name in Problem._fields[3:]
+)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_traced(q: Tensor) -> bool:
+    """Whether torch must see this call as an op. Otherwise that only costs host time."""
+    return (
+        torch.compiler.is_compiling()
+        or type(q) not in _PLAIN_TYPES
+        or q.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def arguments(inputs: Inputs, problem: Problem) -> tuple[Any, ...]:
+    return (list(inputs), *problem[3:])
+
+
+def problem_from(inputs: Inputs, *fields: Any) -> Problem:
+    return Problem._make((*unpack(inputs), *fields))
+
+
+@torch.library.custom_op(
+    "flashattn_ext::forward", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor)"
+)
+def forward(*problem: Any) -> Any:
+    return _backends.forward(problem_from(*problem))
+
+
+@forward.register_fake
+def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
+    problem = problem_from(*fields)
+    validate(problem)
+    q = problem.q
+    lse = q.new_empty(problem.lse_shape, dtype=accumulator_dtype(q.dtype))
+    return q.new_empty(problem.out_shape), lse
+
+
+@torch.library.custom_op(
+    "flashattn_ext::backward",
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_PROBLEM}) -> Tensor[]",
+)
+def backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, inputs: Inputs, *fields: Any
+) -> list[Tensor]:
+    return _backends.backward(inputs, problem_from(inputs, *fields), out, lse, dout, dlse)
+
+
+@backward.register_fake
+def _backward_shapes(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, inputs: Inputs, *fields: Any
+) -> list[Tensor]:
+    sinks = problem_from(inputs, *fields).sinks
+    return [tensor.new_empty(tensor.shape) for tensor in (*inputs, sinks) if tensor is not None]
+
+
+@torch.library.custom_op(
+    "flashattn_ext::probs",
+    mutates_args=(),
+    schema=f"(Tensor lse, {_PROBLEM}) -> Tensor",
+    tags=[torch.Tag.cudagraph_unsafe],  # it reads the lengths on the host
+)
+def probs(lse: Tensor, *problem: Any) -> Tensor:
+    return _tiled.probs(problem_from(*problem), lse)
+
+
+@probs.register_fake
+def _probs_shape(lse: Tensor, *fields: Any) -> Tensor:
+    problem = problem_from(*fields)
+    return problem.q.new_empty(problem.probs_shape)

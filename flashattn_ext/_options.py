@@ -1,0 +1,78 @@
+"""Reads the scalar arguments of the public functions into plain, checked Python values."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._problem import UNBOUNDED
+
+WindowSize = Sequence[int | None] | None
+MaxSeqlen = int | Tensor | None
+
+INT32_MAX = 2**31 - 1
+
+
+def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
+    """`value` as a float in [low, high)."""
+    if not isinstance(value, (float, numbers.Real)) or not low <= value < high:
+        raise ValueError(f"{name} is {value!r}. Pass {expected}.")
+    return float(value)
+
+
+def integer(name: str, value: Any, low: int, expected: str) -> int:
+    """`value` as an int from `low` up. Lengths are int32, so larger bounds all mean the same."""
+    if not isinstance(value, (int, torch.SymInt, numbers.Integral)) or value < low:
+        raise ValueError(f"{name} is {value!r}. Pass {expected}.")
+    return min(value if isinstance(value, torch.SymInt) else int(value), INT32_MAX)  # type: ignore[return-value]
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False, None):
+        raise ValueError(f"{name} is {value!r}. Pass True or False.")
+    return bool(value)
+
+
+def softmax_scale(value: Any) -> float:
+    largest = 3.4e38  # the kernels take it as a float32
+    return real("softmax_scale", value, -largest, largest, "a finite number, or None for d ** -0.5")
+
+
+def softcap(value: Any) -> float:
+    return real("softcap", value, 0.0, math.inf, "a positive finite number, or 0.0 for no cap")
+
+
+def dropout_p(value: Any) -> float:
+    return real("dropout_p", value, 0.0, 1.0, "a probability that is at least 0 and less than 1")
+
+
+def window(value: WindowSize) -> tuple[int, int]:
+    if value is None:
+        return UNBOUNDED, UNBOUNDED
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise ValueError(f"window_size is {value!r}. Pass a pair (left, right).")
+    expected = "a number of keys from 0 up, or -1 or None for no bound"
+    left, right = (UNBOUNDED if side is None else side for side in value)
+    return (
+        integer("window_size[0]", left, UNBOUNDED, expected),
+        integer("window_size[1]", right, UNBOUNDED, expected),
+    )
+
+
+def max_seqlen(name: str, value: MaxSeqlen, needed: bool) -> int | None:
+    """No kernel needs this bound, so a tensor, whose reading may synchronise, is left unread."""
+    if value is None:
+        return None
+    expected = "an int or a 0-d integer tensor that is at least the longest length, or None"
+    if isinstance(value, Tensor):
+        if value.ndim != 0 or value.dtype not in (torch.int32, torch.int64):
+            raise ValueError(
+                f"{name} is a {value.dtype} tensor of shape {tuple(value.shape)}. Pass {expected}."
+            )
+        if not needed:
+            return None
+        value = int(value)
+    return integer(name, value, 0, expected)

@@ -1,0 +1,203 @@
+"""Forward and backward as separate calls, for callers that do their own differentiation."""
+
+import torch
+from torch import Tensor
+
+from . import _backends, _ops
+from ._arguments import check_destination, check_like, describe
+from ._attend import run_forward, with_rng_state
+from ._options import MaxSeqlen, WindowSize
+from ._problem import Inputs, Problem, accumulator_dtype
+from ._validate import validate
+
+
+def attention_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The forward pass alone, unseen by autograd.
+
+    The arguments are those of `flash_attn_varlen_func`, or without `cu_seqlens_q` those of
+    `flash_attn_func`.
+
+    Returns:
+        (out, lse, rng_state), all of which `attention_backward` takes. rng_state fixes the dropout
+        mask; it is None without dropout.
+    """
+    inputs, problem = describe(
+        (q, k, v),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+        block_table=block_table,
+    )
+    if problem.dropout_p > 0:
+        problem = with_rng_state(problem)
+    with torch.no_grad():
+        out, lse = run_forward(inputs, problem, out, with_lse=True)
+    assert lse is not None
+    return out, lse, problem.rng_state
+
+
+def attention_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    *,
+    dlse: Tensor | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    rng_state: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The backward pass alone, unseen by autograd.
+
+    k and v may be one shard of the keys, with `out` and `lse` merged over all shards by
+    `merge_attention`. The result is then that shard's dk and dv, and its term of dq. Pass `sinks`
+    with one shard only. The arguments that are not listed here are those of the forward call.
+
+    Args:
+        dout: The gradient of `out`.
+        out: The forward result, in q's dtype.
+        lse: Its lse.
+        dlse: The gradient of `lse`, if the loss depends on it.
+        dq: Overwrite this with q's gradient, rather than a new tensor.
+        dk: The same for k.
+        dv: The same for v.
+        rng_state: What `attention_forward` returned. Required with dropout.
+
+    Returns:
+        (dq, dk, dv, dsinks), the last of which is None without sinks.
+    """
+    inputs, problem = describe(
+        (q, k, v),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        rng_state=rng_state,
+    )
+    buffers = (dq, dk, dv)
+    _check_backward(problem, out, lse, dout, dlse, buffers)
+    with torch.no_grad():
+        grads = _run_backward(inputs, problem, out, lse, dout, dlse, buffers)
+    return grads[0], grads[1], grads[2], None if sinks is None else grads[3].to(sinks.dtype)
+
+
+def _run_backward(
+    inputs: Inputs,
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    buffers: tuple[Tensor | None, ...],
+) -> list[Tensor]:
+    if not _ops.is_traced(problem.q):
+        torch.autograd.graph.increment_version([x for x in buffers if x is not None])
+        return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
+    grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
+    return [
+        grad if buffer is None else buffer.copy_(grad)
+        for grad, buffer in zip(grads, (*buffers, None), strict=False)
+    ]
+
+
+def _check_backward(
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    buffers: tuple[Tensor | None, ...],
+) -> None:
+    validate(problem)
+    dtype, device = problem.q.dtype, problem.q.device
+    check_like("out", out, problem.out_shape, dtype, device)
+    check_like("dout", dout, problem.out_shape, dtype, device)
+    check_like("lse", lse, problem.lse_shape, accumulator_dtype(dtype), device)
+    if dlse is not None:
+        check_like("dlse", dlse, problem.lse_shape, lse.dtype, device)
+    tensors = (problem.q, problem.k, problem.v)
+    for name, buffer, tensor in zip(("dq", "dk", "dv"), buffers, tensors, strict=True):
+        if buffer is not None:
+            check_destination(name, buffer, tensor.shape, dtype, device)
+    if problem.dropout_p > 0 and problem.rng_state is None:
+        raise ValueError(
+            f"rng_state is None, but dropout_p is {problem.dropout_p}. "
+            "Pass the rng_state that attention_forward returned."
+        )

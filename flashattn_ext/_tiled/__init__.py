@@ -1,0 +1,12 @@
+"""The kernels' algorithm in PyTorch operations: every feature, on any device, in O(N) memory.
+
+Start with forward.py, then backward.py. Both walk the tiles that mask.py picks, within the
+sequences that geometry.py finds, and take each tile's scores from scores.py.
+"""
+
+from .backward import backward
+from .forward import forward
+from .mask import TILE_KV, TILE_Q
+from .probs import probs
+
+__all__ = ["TILE_KV", "TILE_Q", "backward", "forward", "probs"]

@@ -1,0 +1,112 @@
+"""Where the sequences lie in the tensors, whether those are dense or packed."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._problem import Problem
+from .mask import TILE_KV, TILE_Q
+
+# Sequences share a step until a tile of theirs has this many scores. More would leave the cache.
+SCORES_PER_STEP = 2**19
+
+
+class Extent(NamedTuple):
+    slots: int  # tokens that the sequence occupies
+    length: int  # how many of them count
+
+
+@dataclass(frozen=True)
+class Side:
+    """The queries, or the keys, of neighbouring sequences that have the same extent."""
+
+    sequences: slice
+    extent: Extent
+    first_token: int | None  # None if the layout is dense
+
+    @property
+    def length(self) -> int:
+        return self.extent.length
+
+    def view(self, tensor: Tensor) -> Tensor:
+        """The tokens that count, as (sequences, heads, length, channels)."""
+        if self.first_token is None:
+            padded = tensor[self.sequences]
+        else:
+            count, slots = self.sequences.stop - self.sequences.start, self.extent.slots
+            padded = tensor.narrow(0, self.first_token, count * slots).unflatten(0, (count, slots))
+        return padded[:, : self.length].transpose(1, 2)
+
+    def view_lse(self, lse: Tensor) -> Tensor:
+        """The same for a tensor laid out as the lse is, with one channel."""
+        return self.view(lse.transpose(-1, -2).unsqueeze(-1))
+
+
+def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tuple[Side, Side]]:
+    """The queries and keys of every sequence that has queries, a few sequences at a time.
+
+    A `max_seqlen_*` that is too small is an error on CPU, and elsewhere if `check_bounds`.
+    """
+    starts_q, extents_q = _locate("q", problem.q, problem.cu_seqlens_q, problem.seqused_q)
+    starts_k, extents_k = _locate("k", problem.k, problem.cu_seqlens_k, problem.seqused_k)
+    if check_bounds or problem.q.is_cpu:
+        _check_bound("q", problem.max_seqlen_q, extents_q)
+        _check_bound("k", problem.max_seqlen_k, extents_k)
+
+    end = 0
+    for (extent_q, extent_k), run in itertools.groupby(zip(extents_q, extents_k, strict=True)):
+        begin, end = end, end + len(list(run))
+        rows = problem.q.shape[-2] * min(extent_q.length, TILE_Q)
+        if rows == 0:
+            continue
+        step = max(1, SCORES_PER_STEP // (rows * max(1, min(extent_k.length, TILE_KV))))
+        for first in range(begin, end, step):
+            sequences = slice(first, min(first + step, end))
+            yield (
+                Side(sequences, extent_q, starts_q[first] if starts_q else None),
+                Side(sequences, extent_k, starts_k[first] if starts_k else None),
+            )
+
+
+def _locate(
+    side: str, tensor: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None
+) -> tuple[list[int] | None, list[Extent]]:
+    """Each sequence's first token (None if dense) and extent."""
+    if cu_seqlens is None:
+        offsets, slots = None, [tensor.shape[1]] * tensor.shape[0]
+    else:
+        offsets = cu_seqlens.tolist()
+        _check_offsets(side, offsets, tokens=tensor.shape[0])
+        slots = [end - begin for begin, end in itertools.pairwise(offsets)]
+    lengths = slots if seqused is None else seqused.tolist()
+    extents = [Extent(*pair) for pair in zip(slots, lengths, strict=True)]
+    for index, extent in enumerate(extents):
+        if not 0 <= extent.length <= extent.slots:
+            raise ValueError(
+                f"seqused_{side}[{index}] is {extent.length}, but that sequence has "
+                f"{extent.slots} tokens. Pass a count from 0 to {extent.slots}."
+            )
+    return offsets, extents
+
+
+def _check_offsets(side: str, offsets: list[int], tokens: int) -> None:
+    previous = 0
+    for index, offset in enumerate(offsets):
+        if not previous <= offset <= tokens:
+            raise ValueError(
+                f"cu_seqlens_{side}[{index}] is {offset}, outside {previous} to {tokens}. Pass "
+                f"offsets that never decrease, from 0 up to the {tokens} tokens of {side}."
+            )
+        previous = offset
+
+
+def _check_bound(side: str, bound: int | None, extents: list[Extent]) -> None:
+    longest = max((extent.length for extent in extents), default=0)
+    if bound is not None and bound < longest:
+        raise ValueError(
+            f"max_seqlen_{side} is {bound}, but a sequence has {longest} tokens. "
+            f"Pass at least {longest}."
+        )

@@ -1,0 +1,92 @@
+"""One tile of the score matrix, for forward and backward alike.
+
+Tiles are (sequences, heads, rows, columns), in the accumulator's dtype.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._dropout import batched_keep_mask
+from .._problem import Problem, accumulator_dtype
+from .geometry import Side
+from .mask import Mask, indices
+
+LOG2_E = math.log2(math.e)
+
+
+class ScoreTile(NamedTuple):
+    values: Tensor  # -inf where masked
+    cap_slope: Tensor | None  # the softcap's derivative, if there is a cap and it was asked for
+
+
+class Scores:
+    """The score matrix of a group of sequences, which never exists as a whole."""
+
+    def __init__(self, problem: Problem, queries: Side, keys: Side) -> None:
+        self.problem = problem
+        self.sequences = queries.sequences
+        self.mask = Mask(problem, queries.length, keys.length)
+        self.k = widen(keys.view(problem.k))
+
+    def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
+        """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`."""
+        problem = self.problem
+        scores = grouped_matmul(q, self.k[:, :, keys].mT).mul_(problem.scale)
+        cap_slope = None
+        if problem.softcap > 0:
+            tanh = scores.div_(problem.softcap).tanh_()
+            cap_slope = 1 - tanh.square() if with_slope else None
+            scores = tanh.mul_(problem.softcap)
+        if (slopes := problem.alibi_slopes) is not None:
+            slopes = slopes if slopes.ndim == 1 else slopes[self.sequences]
+            positions = indices(rows, q.device) + self.mask.diagonal
+            distance = (positions[:, None] - indices(keys, q.device)).abs_().to(q.dtype)
+            scores.addcmul_(slopes[..., None, None], distance, value=-1)
+        if (hidden := self.mask.hidden(rows, keys)) is not None:
+            scores.masked_fill_(hidden, -math.inf)
+        return ScoreTile(scores, cap_slope)
+
+    def kept(self, rows: slice, keys: slice) -> Tensor | None:
+        """Which entries of a tile dropout keeps, or None without dropout."""
+        problem = self.problem
+        if problem.dropout_p == 0:
+            return None
+        assert problem.rng_state is not None
+        spans = (self.sequences, slice(0, problem.q.shape[-2]), rows, keys)
+        coordinates = (indices(span, problem.q.device) for span in spans)
+        return batched_keep_mask(problem.rng_state, problem.dropout_p, *coordinates)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Contiguous too, so that the caller's strides cannot change the order of a sum."""
+    dtype = accumulator_dtype(tensor.dtype)
+    return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def by_kv_head(tile: Tensor, heads_kv: int) -> Tensor:
+    """Stacks the rows of all the query heads that share a KV head."""
+    return tile.unflatten(1, (heads_kv, -1)).flatten(2, 3)
+
+
+def grouped_matmul(tile: Tensor, kv: Tensor) -> Tensor:
+    """tile @ kv, where each KV head serves its group of query heads without being repeated."""
+    return (by_kv_head(tile, kv.shape[1]) @ kv).view(*tile.shape[:3], kv.shape[3])
+
+
+def exp_(exponents: Tensor) -> Tensor:
+    """exp in place, of values up to 0, with results far below the rounding error set to zero.
+
+    Otherwise peaked scores fill the matmuls with denormal numbers, on which a CPU is many times
+    slower. The cut-off leaves half the exponent range for the other factor. torch's exp2 takes the
+    same time for every argument; its exp does not.
+    """
+    cutoff = math.log2(torch.finfo(exponents.dtype).tiny) / 2
+    return torch.threshold_(exponents.mul_(LOG2_E), cutoff, -math.inf).exp2_()
+
+
+def softmax_weights_(scores: Tensor, lse: Tensor) -> Tensor:
+    """exp(scores - lse) in place; 0 in rows that see no key."""
+    return exp_(scores.sub_(lse.masked_fill(lse == -math.inf, math.inf)))

@@ -1,0 +1,208 @@
+"""Attention over sequences of different lengths that are packed end to end."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._arguments import check_offsets_given, describe
+from ._attend import attend
+from ._options import MaxSeqlen, WindowSize
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_func` on B sequences that are packed end to end, without padding.
+
+    Each sequence attends to itself alone, and positions count from its own start. Tokens that are
+    in no sequence have out 0, lse -inf and gradients 0. Sequences may be empty. The arguments that
+    are not listed here are those of `flash_attn_func`.
+
+    Args:
+        q: (Tq, H, d).
+        k: (Tk, Hk, d).
+        v: (Tk, Hk, dv).
+        cu_seqlens_q: int32 (B + 1,), on q's device. Sequence b has the queries from
+            cu_seqlens_q[b] up to cu_seqlens_q[b + 1].
+        cu_seqlens_k: The same for the keys. Required.
+        max_seqlen_q: Any upper bound of the query lengths, or None. The kernels do not need it: it
+            is checked on CPU, and gives the shape of the probs of `return_attn_probs`.
+        max_seqlen_k: The same for the keys.
+        block_table: For a paged KV cache, which this version lacks. Must be None.
+
+    Returns:
+        out, of shape (Tq, H, dv). Where asked for, also lse, of shape (H, Tq), and probs, of shape
+        (B, H, max_seqlen_q, max_seqlen_k).
+    """
+    check_offsets_given(cu_seqlens_q=cu_seqlens_q)
+    inputs, problem = describe(
+        (q, k, v),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+        block_table=block_table,
+        return_attn_probs=return_attn_probs,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: MaxSeqlen,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on q, k and v stacked in one tensor, `qkv` of shape (T, 3, H, d).
+
+    `cu_seqlens` and `max_seqlen` serve both the queries and the keys. Backward writes straight into
+    one gradient of qkv's shape.
+    """
+    check_offsets_given(cu_seqlens=cu_seqlens)
+    inputs, problem = describe(
+        (qkv,),
+        cu_seqlens_q=cu_seqlens,
+        cu_seqlens_k=cu_seqlens,
+        max_seqlen_q=max_seqlen,
+        max_seqlen_k=max_seqlen,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+        return_attn_probs=return_attn_probs,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: MaxSeqlen,
+    max_seqlen_k: MaxSeqlen,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` on k and v stacked in one tensor, `kv` of shape (Tk, 2, Hk, d).
+
+    Backward writes straight into one gradient of that shape.
+    """
+    check_offsets_given(cu_seqlens_q=cu_seqlens_q)
+    inputs, problem = describe(
+        (q, kv),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+        return_attn_probs=return_attn_probs,
+    )
+    return attend(inputs, problem, out, return_lse, return_attn_probs)

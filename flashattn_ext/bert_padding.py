@@ -1,0 +1,63 @@
+"""Between padded batches and the packed sequences that the varlen functions take.
+
+All three functions are differentiable.
+"""
+
+import torch
+from torch import Tensor
+
+__all__ = ["index_first_axis", "pad_input", "unpad_input"]
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows `indices` of `input`: (len(indices), ...)."""
+    return input.index_select(0, indices)
+
+
+def unpad_input(
+    hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
+    """Packs the tokens of a padded batch. The result's size depends on the mask, so this waits for
+    the GPU.
+
+    Args:
+        hidden_states: (B, N, ...).
+        attention_mask: (B, N), non-zero for the tokens to keep.
+        unused_mask: (B, N), non-zero for tokens that are packed too, but not counted in `seqused`.
+            Attention takes the first `seqused` tokens of a sequence, so these belong at its end.
+
+    Returns:
+        packed: (T, ...).
+        indices: int64 (T,), where each packed token was among the B * N.
+        cu_seqlens: int32 (B + 1,), the offsets of the sequences in `packed`.
+        max_seqlen: The longest packed length.
+        seqused: int32 (B,), how many tokens `attention_mask` keeps in each sequence.
+    """
+    for name, mask in (("attention_mask", attention_mask), ("unused_mask", unused_mask)):
+        if mask is not None and (mask.ndim != 2 or mask.shape != hidden_states.shape[:2]):
+            raise ValueError(
+                f"{name} has shape {tuple(mask.shape)}, and hidden_states has "
+                f"{tuple(hidden_states.shape)}. Pass (batch, seqlen) and (batch, seqlen, ...)."
+            )
+    used = attention_mask != 0
+    present = used if unused_mask is None else used | (unused_mask != 0)
+    lengths = present.sum(1, dtype=torch.int32)
+    indices = present.flatten().nonzero().flatten()
+    return (
+        index_first_axis(hidden_states.flatten(0, 1), indices),
+        indices,
+        torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
+        int(lengths.max()) if len(lengths) else 0,
+        used.sum(1, dtype=torch.int32),
+    )
+
+
+def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
+    """Undoes `unpad_input`: from (T, ...) to (batch, seqlen, ...), with zeros as padding."""
+    if indices.shape != hidden_states.shape[:1]:
+        raise ValueError(
+            f"indices has shape {tuple(indices.shape)}, and hidden_states has "
+            f"{tuple(hidden_states.shape)}. Pass one index per packed token."
+        )
+    padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
+    return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
