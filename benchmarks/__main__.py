@@ -1,0 +1,169 @@
+"""Times flashattn_ext against its peers.
+
+  python -m benchmarks [SECTION ...] [options]     measure; forward if no section is named
+  python -m benchmarks table FILE [--markdown]     print a results file
+  python -m benchmarks plot FILE [--out PNG]       draw a results file
+
+Suites:  forward, train, models, models-train, deterministic; "board" is all five.
+Reports: scaling, features, cliffs, cpu; "reports" is all four.
+The exit status is 1 if any call failed or gave a wrong result.
+"""
+
+import argparse
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from . import tables
+from .cells import PEERS, SUITES, UNBUILT_SUITES
+from .results import Results, load
+
+REPORT_NAMES = ("scaling", "features", "cliffs", "cpu")
+GROUPS = {"board": SUITES, "reports": REPORT_NAMES}
+FAMILIES = ("sm90", "sm80", "sm80-99k", "tiled")
+
+
+def main(argv: Sequence[str]) -> int:
+    if argv and argv[0] in ("table", "plot"):
+        return show(argv[0], argv[1:])
+    return measure(argv)
+
+
+def measure(argv: Sequence[str]) -> int:
+    parser = _measure_parser()
+    args = parser.parse_intermixed_args(argv)
+    sections = _expand_sections(parser, args.sections or ["forward"])
+    if args.warm_ms < 0 or args.timed_ms <= 0 or args.rounds < 1:
+        parser.error("--timed-ms and --rounds must be positive, and --warm-ms not negative")
+
+    # Imported late, so that --help, table and plot do not wait for torch.
+    from . import run
+    from .timing import Method
+
+    method = Method(args.warm_ms, args.timed_ms, args.rounds)
+    lineup = run.make_lineup(args.kernels, args.peers, args.dtype)
+    heats = run.plan(sections, args.cells.pattern, lineup)
+    if not heats:
+        parser.error(f"--cells {args.cells.pattern!r} matches no cell of {', '.join(sections)}")
+    seconds = run.timed_seconds(heats, method)
+    print(f"{len(heats)} heats: {seconds:.0f} s of bursts, plus set-up.", file=sys.stderr)
+    if args.dry_run:
+        return 0
+
+    with run.open_timers() as timers:
+        if needs_gpu := [heat.section for heat in heats if heat.clock not in timers]:
+            parser.error(
+                f"{needs_gpu[0]} needs a CUDA GPU, and torch finds none. Only cpu runs here"
+            )
+        results = run.empty_results(f"python -m benchmarks {shlex.join(argv)}", lineup, method)
+        try:
+            run.run(heats, timers, method, results, args.out)
+        finally:
+            print(tables.render(results), flush=True)
+    print(f"Wrote {args.out}", file=sys.stderr)
+    if not args.no_plot:
+        _plot(results, args.out.with_suffix(".png"))
+    return 1 if results["failures"] else 0
+
+
+def show(command: str, argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks {command}")
+    parser.add_argument("file", type=Path, help="the JSON that a run wrote")
+    if command == "table":
+        parser.add_argument("--markdown", action="store_true")
+    else:
+        parser.add_argument("--out", type=Path, help="default: beside the JSON, as PNG")
+        parser.add_argument("--sections", type=_names((*SUITES, "scaling")), default=[])
+    args = parser.parse_args(argv)
+    try:
+        results = load(args.file)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read {args.file}: {error}")
+
+    if command == "table":
+        print(tables.render(results, args.markdown))
+    elif not _plot(results, args.out or args.file.with_suffix(".png"), args.sections):
+        parser.error("nothing was drawn. A plot needs matplotlib, and a suite or scaling results")
+    return 0
+
+
+def _plot(results: Results, path: Path, sections: Sequence[str] = ()) -> bool:
+    try:
+        from .plot import draw
+    except ModuleNotFoundError as error:
+        print(f"No plot: {error}. Run `pip install matplotlib`.", file=sys.stderr)
+        return False
+    if drawn := draw(results, path, sections):
+        print(f"Wrote {path}", file=sys.stderr)
+    return drawn
+
+
+def _measure_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION")
+    add("--cells", type=_regex, default="", help='only cells whose "<suite> <cell>" this matches')
+    add(
+        "--peers",
+        type=_names(PEERS),
+        help=f"the suites' live peers, of {','.join(PEERS)}; '' for none (default: all installed)",
+    )
+    add(
+        "--kernels",
+        type=_names(FAMILIES),
+        default=os.environ.get("FLASHATTN_EXT_KERNELS", ""),
+        help=f"our families to time, of {','.join(FAMILIES)} (default: the library's choice)",
+    )
+    add(
+        "--dtype",
+        choices=("bf16", "fp16", "both"),
+        default="bf16",
+        help="both: the suites also time our kernels in fp16 (default: bf16)",
+    )
+    add("--warm-ms", type=float, default=300, help="untimed part of a burst (default: 300)")
+    add("--timed-ms", type=float, default=150, help="timed part of a burst (default: 150)")
+    add("--rounds", type=int, default=2, help="bursts per entry, in opposite orders (default: 2)")
+    add("--out", type=Path, default="build/benchmarks/results.json", help="default: %(default)s")
+    add("--no-plot", action="store_true", help="do not draw a PNG beside the JSON")
+    add("--dry-run", action="store_true", help="only say how long the bursts would take")
+    return parser
+
+
+def _expand_sections(parser: argparse.ArgumentParser, names: Sequence[str]) -> list[str]:
+    known = (*SUITES, *REPORT_NAMES, *GROUPS)
+    for name in names:
+        if name not in known:
+            why = "is not built yet" if name in UNBUILT_SUITES else "is no suite or report"
+            parser.error(f"{name} {why}. Choose from {', '.join(known)}")
+    return list(dict.fromkeys(each for name in names for each in GROUPS.get(name, [name])))
+
+
+def _names(allowed: Sequence[str]) -> Callable[[str], list[str]]:
+    """An argparse type for a comma-separated list, which may be empty."""
+
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(filter(None, text.split(","))))
+        for name in names:
+            if name not in allowed:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(allowed)}")
+        return names
+
+    return parse
+
+
+def _regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,116 @@
+"""The check that a result must pass before its time counts.
+
+It is a guard against timing a broken call, not an accuracy test: every element must be finite,
+and two sampled (sequence, KV head) slices must agree with attention in float32.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .inputs import Inputs
+from .problem import Problem
+
+RESULT_NAMES = ("out", "dq", "dk", "dv")
+# A few times the rounding error of bf16 attention, and far below that of a missed tile.
+TOLERANCE = 0.02
+# Errors are judged in blocks of rows, or the large first rows of a causal result hide the rest.
+BLOCK_ROWS = 64
+SCORES_PER_CHUNK = 2**26
+
+
+class WrongResult(Exception):
+    """A result differs from the reference."""
+
+
+class Sample(NamedTuple):
+    sequence: int
+    kv_head: int
+
+
+class Reference:
+    def __init__(self, problem: Problem, inputs: Inputs) -> None:
+        self.problem = problem
+        self.inputs = inputs
+
+    def check(self, results: Sequence[Tensor]) -> None:
+        """Raise WrongResult unless out, and with backward dq, dk and dv, are right."""
+        for name, result in zip(RESULT_NAMES, results, strict=False):
+            if not result.sum(dtype=torch.float32).isfinite():
+                raise WrongResult(f"{name} is not finite, or was not written in full")
+        if self.problem.dropout:
+            return  # each library draws its own mask
+        for sample, expected in self._expected.items():
+            for name, result, wanted in zip(RESULT_NAMES, results, expected, strict=False):
+                error = _worst_block_error(self._slice(result, sample), wanted)
+                if not error <= TOLERANCE:
+                    raise WrongResult(f"{name} has relative error {error:.3g} in {sample}")
+
+    @cached_property
+    def _expected(self) -> dict[Sample, list[Tensor]]:
+        lengths = self.problem.lengths
+        longest = Sample(lengths.index(max(lengths)), 0)
+        last = Sample(len(lengths) - 1, self.problem.kv_heads - 1)
+        return {sample: self._attend(sample) for sample in (longest, last)}
+
+    def _slice(self, tensor: Tensor, sample: Sample) -> Tensor:
+        """The sample's part of a tensor, as float32 (heads, tokens, head_dim)."""
+        if self.problem.packed:
+            begin = sum(self.problem.lengths[: sample.sequence])
+            tokens = tensor[begin : begin + self.problem.lengths[sample.sequence]]
+        else:
+            tokens = tensor[sample.sequence]
+        heads = self._group(tokens.transpose(0, 1), sample)
+        return heads.detach().float()
+
+    def _group(self, per_head: Tensor, sample: Sample) -> Tensor:
+        return per_head.chunk(self.problem.kv_heads)[sample.kv_head]
+
+    def _attend(self, sample: Sample) -> list[Tensor]:
+        inputs = self.inputs
+        q, k, v = (
+            self._slice(tensor, sample).requires_grad_(self.problem.backward)
+            for tensor in (inputs.q, inputs.k, inputs.v)
+        )
+        dout = None if inputs.dout is None else self._slice(inputs.dout, sample)
+        out = torch.empty_like(q)
+        chunk_rows = max(1, SCORES_PER_CHUNK // (q.shape[0] * k.shape[1]))
+        for begin in range(0, q.shape[1], chunk_rows):
+            rows = slice(begin, begin + chunk_rows)
+            part = self._probabilities(q[:, rows], k, begin, sample) @ v[0]
+            out[:, rows] = part.detach()
+            if dout is not None:
+                part.backward(dout[:, rows])
+        return [out, *(leaf.grad for leaf in (q, k, v) if leaf.grad is not None)]
+
+    def _probabilities(self, q: Tensor, k: Tensor, first_row: int, sample: Sample) -> Tensor:
+        problem, inputs = self.problem, self.inputs
+        query = torch.arange(first_row, first_row + q.shape[1], device=q.device)[:, None]
+        key = torch.arange(k.shape[1], device=q.device)
+
+        scores = (q * problem.head_dim**-0.5) @ k[0].T
+        if problem.softcap:
+            scores = problem.softcap * torch.tanh(scores / problem.softcap)
+        if inputs.alibi_slopes is not None:
+            slopes = self._group(inputs.alibi_slopes, sample)[:, None, None]
+            scores = scores - slopes * (query - key).abs()
+        if problem.causal:
+            scores = scores.masked_fill(key > query, -torch.inf)
+        if problem.window:
+            scores = scores.masked_fill(key <= query - problem.window, -torch.inf)
+        if inputs.sinks is None:
+            return scores.softmax(-1)
+        sinks = self._group(inputs.sinks, sample)[:, None, None].expand(-1, q.shape[1], 1)
+        return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def _worst_block_error(result: Tensor, expected: Tensor) -> float:
+    """The largest relative root-mean-square error over blocks of rows."""
+    row_energy = torch.stack([result - expected, expected]).square().sum((1, 3))
+    blocks = max(1, expected.shape[1] // BLOCK_ROWS)
+    error, size = F.adaptive_avg_pool1d(row_energy, blocks)
+    return (error / size.clamp_min(1e-20)).max().sqrt().item()

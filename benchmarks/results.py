@@ -1,0 +1,34 @@
+"""The results file: raw figures only, so that every ratio has one home, in `scoring`."""
+
+import json
+from pathlib import Path
+from typing import Any, TypedDict
+
+Row = dict[str, Any]
+
+
+class Results(TypedDict):
+    command: str
+    date: str
+    machine: dict[str, Any]
+    method: dict[str, float]
+    report_method: dict[str, float]
+    dtypes: list[str]
+    ours: list[str]  # the names under which this library was timed
+    live_peers: list[str]
+    recorded_on: str  # the GPU of the recorded peer figures
+    complete: bool
+    sections: dict[str, list[Row]]  # by suite or report
+    failures: list[str]
+
+
+def save(results: Results, path: Path) -> None:
+    """Replace the file in one step, so that a run which is cut off leaves valid JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    draft.write_text(json.dumps(results, indent=1) + "\n")
+    draft.replace(path)
+
+
+def load(path: Path) -> Results:
+    return json.loads(path.read_text())

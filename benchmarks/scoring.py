@@ -1,0 +1,72 @@
+"""Turns the board's raw rates into ratios against the peers."""
+
+from collections.abc import Iterable
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from .results import Results, Row
+
+
+class MachineFactor(NamedTuple):
+    """How fast this machine is, against the one on which the peers were recorded."""
+
+    value: float
+    source: str
+
+
+def machine_factor(results: Results, suite: str) -> MachineFactor:
+    """cuDNN's rate now over its recorded rate; a suite without cuDNN takes the forward suite's."""
+    for source in (suite, "forward"):
+        factor = geomean(_cudnn_factor(row) for row in results["sections"].get(source, []))
+        if factor:
+            return MachineFactor(factor, f"from live cuDNN on the {source} suite")
+    return MachineFactor(1.0, "unscaled: cuDNN was not timed on this suite or on forward")
+
+
+def scales_each_cell(results: Results) -> bool:
+    """An H100's slower memory hurts some cells more than others, so each takes its own factor."""
+    return "H100" in (results["machine"]["gpu"] or "")
+
+
+def best_peer_rates(results: Results, suite: str) -> list[float]:
+    """Each cell's recorded best, scaled to this machine."""
+    suite_factor = machine_factor(results, suite).value
+    rates = []
+    for row in results["sections"][suite]:
+        own_factor = _cudnn_factor(row) if scales_each_cell(results) else None
+        rates.append(row["recorded"]["best"] * (own_factor or suite_factor))
+    return rates
+
+
+def live_rates(results: Results, suite: str, name: str) -> list[float | None]:
+    return [row["tflops"].get(name) for row in results["sections"][suite]]
+
+
+def ratios_to_best(results: Results, suite: str, name: str) -> list[float | None]:
+    return list(map(divide, live_rates(results, suite, name), best_peer_rates(results, suite)))
+
+
+def ratios_to_live(results: Results, suite: str, name: str, other: str) -> list[float | None]:
+    return list(map(divide, live_rates(results, suite, name), live_rates(results, suite, other)))
+
+
+def cost_ratio(row: Row) -> float | None:
+    """A comparison's subject over its baseline; for times, per useful FLOP."""
+    return divide(divide(row["subject"], row["baseline"]), row["work_ratio"])
+
+
+def divide(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None
+
+
+def geomean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return geometric_mean(known) if known else None
+
+
+def minimum(values: Iterable[float | None]) -> float | None:
+    return min((value for value in values if value), default=None)
+
+
+def _cudnn_factor(row: Row) -> float | None:
+    return divide(row["tflops"].get("cudnn"), row["recorded"].get("cudnn"))

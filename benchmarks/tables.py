@@ -1,0 +1,157 @@
+"""Tables of the results, as plain text or as Markdown."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from . import scoring
+from .cells import SUITES
+from .results import Results, Row
+
+NOTES = {
+    "scaling": (
+        "Causal, batch 1, 16 heads, d=128. Naive is matmul, scale, masked_fill, softmax, matmul. "
+        "Peak is the memory allocated beyond the inputs. Moved is a count, not a measurement: both "
+        "read q, k and v and write out once; ours also writes the LSE, and L2 is taken to serve "
+        "its re-reads of k and v; naive also passes over the N x N scores 8 times (each matmul "
+        "once; scale, mask and softmax twice each)."
+    ),
+    "features": (
+        "8 x 4096 tokens, 16 heads, d=128; forward unless marked train. Ratio is time over the "
+        "baseline's: lower is better. Dropout results are checked only for being finite."
+    ),
+    "cliffs": (
+        "8 x 4096 tokens, 16 heads, d=128, no mask, unless stated. Ratio is time per useful FLOP, "
+        "or peak memory, over the baseline's: above 2 is a cliff."
+    ),
+    "cpu": "(1, 4096, 8, 64) in fp32. Ratio is time over SDPA's: lower is better.",
+}
+
+
+class Column(NamedTuple):
+    title: str
+    values: Sequence[float | None]
+    spec: str
+
+
+def render(results: Results, markdown: bool = False) -> str:
+    blocks = [describe_run(results)]
+    for section, rows in results["sections"].items():
+        if section in SUITES:
+            note, table = _suite_note(results, section), _suite_table(results, section)
+        else:
+            tabulate = _scaling_table if section == "scaling" else _comparison_table
+            note, table = NOTES[section], tabulate(rows)
+        blocks += [f"### {section}" if markdown else f"== {section}", note, _align(table, markdown)]
+    if results["failures"]:
+        blocks += ["Failed:", "\n".join(f"- {failure}" for failure in results["failures"])]
+    return "\n\n".join(blocks)
+
+
+def describe_run(results: Results) -> str:
+    machine = results["machine"]
+    sentences = [
+        f"{machine['gpu'] or 'No GPU'}, {machine['cpu_threads']} CPU threads, "
+        f"torch {machine['torch']}, {results['dtypes'][0]}, {results['date']}."
+    ]
+    if results["sections"].keys() & set(SUITES):
+        sentences += [
+            f"Suites: {_describe_method(results['method'])}.",
+            f"Peers timed live: {', '.join(results['live_peers']) or 'none'}.",
+            f"Best is the fastest of FA2, cuDNN, FA3 and FA4 as recorded on an "
+            f"{results['recorded_on']}, times the machine factor.",
+        ]
+    if results["sections"].keys() - set(SUITES):
+        sentences.append(f"Reports: {_describe_method(results['report_method'])}.")
+    if not results["complete"]:
+        sentences.append("The run was cut off.")
+    return " ".join(sentences)
+
+
+def _describe_method(method: dict[str, float]) -> str:
+    return "{rounds} x ({warm_ms:g} ms warm, {timed_ms:g} ms timed)".format(**method)
+
+
+def _suite_note(results: Results, suite: str) -> str:
+    factor = scoring.machine_factor(results, suite)
+    note = f"TFLOP/s. Machine factor {factor.value:.3f} ({factor.source})."
+    if scoring.scales_each_cell(results) and any(scoring.live_rates(results, suite, "cudnn")):
+        note += " On this H100, a cell with a cuDNN figure takes its own factor."
+    return note
+
+
+def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
+    peers = [
+        peer for peer in results["live_peers"] if any(scoring.live_rates(results, suite, peer))
+    ]
+    for name in (*results["ours"], *peers):
+        yield Column(name, scoring.live_rates(results, suite, name), ".0f")
+    yield Column("best", scoring.best_peer_rates(results, suite), ".0f")
+    for name in results["ours"]:
+        family, _, second_dtype = name.partition(" ")
+        if second_dtype:
+            title = f"{name}/{results['dtypes'][0]}"
+            yield Column(title, scoring.ratios_to_live(results, suite, name, family), ".2f")
+            continue
+        yield Column(f"{name}/best", scoring.ratios_to_best(results, suite, name), ".2f")
+        for peer in peers:
+            ratios = scoring.ratios_to_live(results, suite, name, peer)
+            yield Column(f"{name}/{peer}", ratios, ".2f")
+
+
+def _suite_table(results: Results, suite: str) -> list[list[str]]:
+    cells = [row["cell"] for row in results["sections"][suite]]
+    columns = [["cell", *cells, "geometric mean", "minimum"]]
+    for title, values, spec in _suite_columns(results, suite):
+        summary = scoring.geomean(values), scoring.minimum(values)
+        columns.append([title, *(_number(value, spec) for value in (*values, *summary))])
+    return [list(line) for line in zip(*columns, strict=True)]
+
+
+def _scaling_table(rows: Sequence[Row]) -> list[list[str]]:
+    times = ["ms", "naive ms", "speed-up"]
+    sizes = ["peak MiB", "naive peak MiB", "moved MiB", "naive moved MiB"]
+    table = [["N", "kernels", *times, *sizes]]
+    for row in rows:
+        ours, naive = row["ours"], row["naive"]
+        table.append(
+            [
+                str(row["length"]),
+                row["kernels"],
+                _number(ours["ms"], ".3f"),
+                _number(naive["ms"], ".3f"),
+                _number(scoring.divide(naive["ms"], ours["ms"]), ".1f"),
+                *(
+                    _number(scoring.divide(side[size], 2**20), ".0f")
+                    for size in ("peak_bytes", "moved_bytes")
+                    for side in (ours, naive)
+                ),
+            ]
+        )
+    return table
+
+
+def _comparison_table(rows: Sequence[Row]) -> list[list[str]]:
+    return [["subject / baseline", "kernels", "subject", "baseline", "unit", "ratio"]] + [
+        [
+            row["comparison"],
+            row["kernels"],
+            _number(row["subject"], ".4g"),
+            _number(row["baseline"], ".4g"),
+            row["unit"],
+            _number(scoring.cost_ratio(row), ".2f"),
+        ]
+        for row in rows
+    ]
+
+
+def _number(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def _align(table: list[list[str]], markdown: bool) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in table]
+    if not markdown:
+        return "\n".join("  ".join(line) for line in lines)
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
