@@ -1,0 +1,166 @@
+"""One suite for every family of kernels.
+
+A test that takes `family` runs once per family; if it also takes `dtype`, once per dtype too.
+
+    pytest                                   all that this machine can run
+    pytest --require-gpu -n 12               on a GPU, where a missing one is a failure
+    pytest --family sm90 -m smoke            a few seconds of one family
+    pytest --full tests/test_sweep.py        whole products in place of pairwise covers
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest -m memcheck
+"""
+
+import fcntl
+import os
+
+import pytest
+import torch
+
+import flashattn_ext
+from flashattn_ext import _cuda
+from support import cover
+from support.calls import FAMILIES, HALF_DTYPES, Family
+from support.guards import Guards
+
+MARKERS = (
+    "gpu: needs a CUDA GPU; set for every case of a GPU family",
+    "second_gpu: needs two GPUs, and skips without them even under --require-gpu",
+    "families(*names): runs on these families only",
+    "gpu_families: runs on every family but the tiled one",
+    "sweep(**axes): runs over a pairwise cover of the axes, or with --full over their product",
+    "unguarded: the library allocates its buffers as it does for users",
+    "big: takes up to 40 GB of GPU memory, so such tests run one at a time",
+    "smoke: a few seconds of the simplest calls, smallest first",
+    "memcheck: ragged shapes to run under compute-sanitizer",
+    "xdist_group(name): tests that `--dist loadgroup` gives to one process",
+)
+DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("flashattn_ext")
+    group.addoption(
+        "--family", action="append", choices=FAMILIES, help="test this family only; repeatable"
+    )
+    group.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    group.addoption("--full", action="store_true", help="run every combination of each sweep")
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)  # xdist already has a process for each core
+
+
+def pytest_generate_tests(metafunc):
+    if "family" in metafunc.fixturenames:
+        _parametrize_families(metafunc)
+    if sweep := metafunc.definition.get_closest_marker("sweep"):
+        combine = cover.product if metafunc.config.getoption("full") else cover.pairwise
+        names, rows = list(sweep.kwargs), combine([list(axis) for axis in sweep.kwargs.values()])
+        ids = ["-".join(map("{}={}".format, names, row)).replace(" ", "") for row in rows]
+        metafunc.parametrize(names, rows, ids=ids)
+
+
+def _parametrize_families(metafunc):
+    names = FAMILIES
+    if metafunc.definition.get_closest_marker("gpu_families"):
+        names = [name for name in FAMILIES if name != "tiled"]
+    if only := metafunc.definition.get_closest_marker("families"):
+        names = only.args
+
+    with_dtype = "dtype" in metafunc.fixturenames
+    cases = []
+    for name in names:
+        marks = [] if name == "tiled" else [pytest.mark.gpu]
+        if not with_dtype:
+            cases.append(pytest.param(name, marks=marks, id=name))
+            continue
+        for dtype in (*HALF_DTYPES, torch.float32) if name == "tiled" else HALF_DTYPES:
+            cases.append(pytest.param(name, dtype, marks=marks, id=f"{name}-{DTYPE_NAMES[dtype]}"))
+    metafunc.parametrize(
+        ["family", "dtype"] if with_dtype else "family", cases, indirect=["family"]
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        return family not in FAMILIES or family in (config.getoption("family") or FAMILIES)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+    for item in items:
+        if item.get_closest_marker("big"):
+            item.add_marker(pytest.mark.xdist_group("big"))
+        if reason := _reason_to_skip(item):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _reason_to_skip(item):
+    if item.get_closest_marker("second_gpu") and torch.cuda.device_count() < 2:
+        return "needs a second GPU"
+    required = item.config.getoption("require_gpu")
+    if item.get_closest_marker("gpu") and not required and not torch.cuda.is_available():
+        return "needs a GPU"
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.fail("--require-gpu was given, but torch finds no GPU", pytrace=False)
+
+
+@pytest.fixture
+def family(request, monkeypatch):
+    """Forces one family, poisons and guards what it allocates, and checks for damage afterwards."""
+    name = request.param
+    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if (
+        name == "sm80"
+        and torch.cuda.get_device_properties().shared_memory_per_block_optin < 163 << 10
+    ):
+        pytest.skip("needs a GPU with 163 KB of shared memory")
+    if request.node.get_closest_marker("big"):
+        request.getfixturevalue("whole_gpu")
+
+    guards = Guards()
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", name)
+    if not request.node.get_closest_marker("unguarded"):
+        monkeypatch.setattr(_cuda, "allocate", guards.allocate)
+    torch.manual_seed(0)
+
+    yield Family(name, "cpu" if name == "tiled" else "cuda:0", guards)
+
+    if name != "tiled":
+        _leave_if_context_is_lost(request)
+        flashattn_ext.check_errors()
+    guards.verify()
+
+
+@pytest.fixture
+def whole_gpu(request, tmp_path_factory):
+    """Keeps big tests apart, however xdist deals them out, and returns their memory."""
+    if torch.cuda.get_device_properties().total_memory < 40 << 30:
+        pytest.skip("needs a GPU with 40 GB")
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        folder = folder.parent
+    with open(folder / "big.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+def _leave_if_context_is_lost(request):
+    """After an illegal access every CUDA call fails, which would bury the one real failure."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        if hasattr(request.config, "workerinput"):
+            os._exit(1)  # xdist names this test and starts a new process
+        request.session.shouldstop = f"{request.node.nodeid} lost the CUDA context: {error}"
+        raise
