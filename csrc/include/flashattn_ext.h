@@ -153,7 +153,7 @@ typedef struct fae_plan {
 #define FAE_PLAN_INIT {sizeof(fae_plan), NULL, 0, 0, 0, 0, 0}
 /* clang-format on */
 
-/* The workspace is aligned to 16 bytes, and may be NULL if 0 bytes are needed. */
+/* The workspace is device memory at any address, and may be NULL if 0 bytes are needed. */
 FAE_API fae_status fae_forward(const fae_forward_args* args, void* workspace, size_t bytes,
                                fae_stream stream);
 FAE_API fae_status fae_backward(const fae_backward_args* args, void* workspace, size_t bytes,

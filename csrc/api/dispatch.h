@@ -1,0 +1,32 @@
+// Which kernel serves a call on a GPU.
+#pragma once
+
+#include "api/kernel_table.h"
+#include "flashattn_ext.h"
+
+namespace fae {
+
+struct Device {
+  int capability;  // major * 10 + minor
+  int sm_count;
+  char const* name;  // null: the current device, whose name is looked up if a message needs it
+};
+
+Device current_device();
+
+// Resolves FAE_KERNELS_AUTO. Fails if this build or this GPU cannot run the family.
+fae_kernels choose_family(Device const& device, fae_kernels wanted);
+
+struct KernelRequest {
+  Pass pass;
+  DType dtype;
+  Path path;
+  int head_dim;
+  int head_dim_v;
+  int rows;  // queries per sequence, on average
+};
+
+// The first row of the table that fits.
+Kernel const& choose_kernel(Device const& device, fae_kernels family, KernelRequest const& request);
+
+}  // namespace fae

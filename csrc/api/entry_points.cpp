@@ -1,0 +1,195 @@
+// The functions of flashattn_ext.h. A call is read, checked, described, planned and launched.
+#include <algorithm>
+#include <cstring>
+#include <exception>
+
+#include "api/failure.h"
+#include "api/plan.h"
+#include "api/validate.h"
+#include "common/passes.h"
+#include "flashattn_ext.h"
+
+namespace fae {
+namespace {
+
+thread_local char last_error[sizeof(Failure::message)] = "";
+
+template <class Body>
+fae_status guarded(Body body) noexcept {
+  try {
+    body();
+    return FAE_OK;
+  } catch (Failure const& failure) {
+    std::memcpy(last_error, failure.message, sizeof(last_error));
+    return failure.status;
+  } catch (std::exception const& error) {
+    std::snprintf(last_error, sizeof(last_error), "The host failed: %s.", error.what());
+    return FAE_CUDA_ERROR;
+  }
+}
+
+template <class T>
+T& not_null(T* pointer, char const* name) {
+  if (!pointer) fail(FAE_INVALID_ARGUMENT, "%s is NULL. Give a pointer to one.", name);
+  return *pointer;
+}
+
+// A struct from an older header ends early, and takes `defaults` from there on. One from a newer
+// header may ask for something that this library would ignore, so it is refused.
+template <class Struct>
+Struct read_struct(Struct const* given, Struct defaults, char const* name) {
+  size_t const size = not_null(given, name).struct_size;
+  if (size <= sizeof(size_t)) {
+    fail(FAE_INVALID_ARGUMENT, "%s has struct_size %zu. Start from its FAE_*_INIT macro.", name,
+         size);
+  }
+  if (size > sizeof(Struct)) {
+    fail(FAE_UNSUPPORTED,
+         "%s has struct_size %zu, but this library (version %d) knows only %zu bytes. Link the "
+         "library that matches your header.",
+         name, size, FAE_VERSION, sizeof(Struct));
+  }
+  std::memcpy(&defaults, given, size);
+  return defaults;
+}
+
+Problem<ForwardParams> read(fae_forward_args const* given, Pointers pointers) {
+  auto const args = read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args");
+  validate(args, pointers);
+  return describe(args);
+}
+
+Problem<BackwardParams> read(fae_backward_args const* given, Pointers pointers) {
+  auto const args = read_struct<fae_backward_args>(given, FAE_BACKWARD_ARGS_INIT, "args");
+  auto const forward =
+      read_struct<fae_forward_args>(args.forward, FAE_FORWARD_ARGS_INIT, "args->forward");
+  validate(forward, args, pointers);
+  return describe(forward, args);
+}
+
+Device read(fae_device const* given) {
+  if (!given) return current_device();
+  auto const device = read_struct<fae_device>(given, FAE_DEVICE_INIT, "device");
+  if (device.sm_count < 1 || device.sm_count > 65536) {
+    fail(FAE_INVALID_ARGUMENT, "device has sm_count %d. Give its number of multiprocessors.",
+         device.sm_count);
+  }
+  return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
+}
+
+void launch(ForwardParams const& params, Plan const& plan, cudaStream_t stream) {
+  if (plan.uses_queue) check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  if (params.schedule.max_items > 0) {
+    check_cuda(plan.kernel->launch_forward(params, stream), "launch the forward kernel");
+  }
+}
+
+void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
+  if (plan.uses_queue) check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  check_cuda(launch_backward_start(params, stream), "launch the first backward pass");
+  if (params.schedule.max_items > 0) {
+    check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
+  }
+  check_cuda(launch_backward_finish(params, stream), "launch the last backward pass");
+}
+
+template <class Args>
+fae_status run(Args const* args, void* workspace, size_t bytes, cudaStream_t stream) {
+  return guarded([&] {
+    auto problem = read(args, Pointers::check);
+    Plan const chosen = plan(problem, current_device(), workspace);
+    if (!workspace) bytes = 0;
+    if (bytes < chosen.workspace_bytes) {
+      fail(FAE_WORKSPACE_TOO_SMALL,
+           "workspace has %zu bytes. Give it %zu, or what the workspace query returns.", bytes,
+           chosen.workspace_bytes);
+    }
+    launch(problem.params, chosen, stream);
+  });
+}
+
+template <class Args>
+fae_status query_workspace(Args const* args, size_t* bytes) {
+  return guarded([&] {
+    auto problem = read(args, Pointers::ignore);
+    not_null(bytes, "bytes") = plan(problem, current_device(), nullptr).workspace_bound;
+  });
+}
+
+template <class Args>
+fae_status query_plan(Args const* args, fae_device const* device, fae_plan* result) {
+  return guarded([&] {
+    size_t const size = read_struct<fae_plan>(result, FAE_PLAN_INIT, "plan").struct_size;
+    auto problem = read(args, Pointers::ignore);
+    Plan const chosen = plan(problem, read(device), nullptr);
+    fae_plan const report = {.struct_size = size,
+                             .kernel = chosen.kernel->name,
+                             .kernels = chosen.family,
+                             .tile_q = chosen.kernel->tile_q,
+                             .tile_kv = chosen.kernel->tile_kv,
+                             .splits = problem.params.schedule.splits,
+                             .workspace_bytes = chosen.workspace_bytes};
+    std::memcpy(result, &report, size);
+  });
+}
+
+}  // namespace
+}  // namespace fae
+
+fae_status fae_forward(fae_forward_args const* args, void* workspace, size_t bytes,
+                       fae_stream stream) {
+  return fae::run(args, workspace, bytes, stream);
+}
+
+fae_status fae_backward(fae_backward_args const* args, void* workspace, size_t bytes,
+                        fae_stream stream) {
+  return fae::run(args, workspace, bytes, stream);
+}
+
+fae_status fae_forward_workspace(fae_forward_args const* args, size_t* bytes) {
+  return fae::query_workspace(args, bytes);
+}
+
+fae_status fae_backward_workspace(fae_backward_args const* args, size_t* bytes) {
+  return fae::query_workspace(args, bytes);
+}
+
+fae_status fae_forward_plan(fae_forward_args const* args, fae_device const* device,
+                            fae_plan* plan) {
+  return fae::query_plan(args, device, plan);
+}
+
+fae_status fae_backward_plan(fae_backward_args const* args, fae_device const* device,
+                             fae_plan* plan) {
+  return fae::query_plan(args, device, plan);
+}
+
+char const* fae_kernel_name(int index) {
+  auto const kernels = fae::compiled_kernels();
+  return 0 <= index && index < std::ssize(kernels) ? kernels[index].name : nullptr;
+}
+
+char const* fae_last_error() { return fae::last_error; }
+
+char const* fae_index_error_message(int32_t error) {
+  switch (error) {
+    case FAE_INDEX_OK:
+      return "No index error.";
+    case FAE_BAD_CU_SEQLENS_Q:
+      return "cu_seqlens_q held an offset that was negative, fell, or lay past the end of q, so "
+             "that call's results are NaN. Give offsets that rise from 0 to at most q's length.";
+    case FAE_BAD_CU_SEQLENS_K:
+      return "cu_seqlens_k held an offset that was negative, fell, or lay past the end of k, so "
+             "that call's results are NaN. Give offsets that rise from 0 to at most k's length.";
+    case FAE_BAD_SEQUSED_Q:
+      return "seqused_q held a count that was negative or longer than its sequence, so that "
+             "sequence's results are NaN. Give counts from 0 to each sequence's length.";
+    case FAE_BAD_SEQUSED_K:
+      return "seqused_k held a count that was negative or longer than its sequence, so that "
+             "sequence's results are NaN. Give counts from 0 to each sequence's length.";
+    default:
+      return "The error word holds a value that no kernel writes. Zero it before the first call.";
+  }
+}
+
+int fae_version() { return FAE_VERSION; }

@@ -1,0 +1,143 @@
+// The passes after a backward kernel: accumulators become 16-bit gradients, and dsinks is summed.
+#include "common/fragment.cuh"
+#include "common/launch.cuh"
+#include "common/passes.h"
+#include "common/sync.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
+
+struct Conversion {
+  Accumulator from;
+  Rows to;
+  float scale;
+  bool of_keys;
+
+  FAE_PORTABLE int64_t warps() const { return int64_t(from.slabs) * from.heads; }
+};
+
+// One row of the grid for each gradient.
+struct Conversions {
+  Geometry geometry;
+  WorkQueue const* ragged_queue;  // null for a dense batch
+  Conversion each[3];
+};
+
+// Rows g and g + 8 of one block of 8 columns, summed over the parts.
+FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int block, int g,
+                              float (&rows)[2][8]) {
+  for (int part = 0; part < from.parts; ++part) {
+    auto const* floats = reinterpret_cast<float4 const*>(from.slab(head, slab, part) +
+                                                         block * Accumulator::kBlockFloats);
+    // values[t][r] is value r of lane 4g + t when lane-major, and its transpose when not.
+    float values[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<float4&>(values[i]) = floats[from.lane_major ? 4 * g + i : 8 * i + g];
+    }
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        rows[half_of(r)][2 * t + col_of(r)] += from.lane_major ? values[t][r] : values[r][t];
+      }
+    }
+  }
+}
+
+// A warp converts one slab of one head.
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
+  Conversion const& job = all.each[blockIdx.y];
+  Accumulator const& from = job.from;
+  // The last heads go first: they were written last, and may still be in L2.
+  int64_t const index = job.warps() - 1 - (int64_t(blockIdx.x) * kWarps + threadIdx.x / 32);
+  wait_for_earlier_kernels();
+  if (index < 0 || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
+  int const slab = unsigned(index) / from.heads;
+  int const head = unsigned(index) % from.heads;
+
+  Side const& side = job.of_keys ? all.geometry.k : all.geometry.q;
+  auto const first_slab = [&](int b) { return from.first_slab(b, side.room(b).start); };
+  int const batch =
+      side.offsets ? last_at_most(all.geometry.batch, slab, first_slab) : slab / from.slabs_each;
+  if (batch < 0) return;
+  Sequence const sequence = all.geometry.sequence(batch);
+  Span const span = job.of_keys ? sequence.k : sequence.q;
+  int const g = lane_index() / 4;
+  int const row = (slab - first_slab(batch)) * Accumulator::kSlabRows + g;
+  if (row >= span.len) return;
+
+#pragma unroll 2
+  for (int block = lane_index() % 4; 8 * block < job.to.cols; block += 4) {
+    float rows[2][8] = {};
+    load_row_pair(from, head, slab, block, g, rows);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row + 8 * half >= span.len) break;
+      auto const word = [&](int i) {
+        return pack_pair<kDType>(rows[half][2 * i] * job.scale, rows[half][2 * i + 1] * job.scale);
+      };
+      reinterpret_cast<uint4*>(job.to.at(batch, span.start + row + 8 * half, head))[block] = {
+          word(0), word(1), word(2), word(3)};
+    }
+  }
+}
+
+// A block sums one head, in a fixed order: the sink is a key whose value is 0.
+__global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
+  __shared__ float warp_sums[kWarps];
+  wait_for_earlier_kernels();
+  int const head = blockIdx.x;
+  Side const& queries = p.geometry.q;
+  float const sink = p.sinks(head);
+  float sum = 0.f;
+  int64_t const rows = int64_t(queries.offsets ? 1 : p.geometry.batch) * queries.rows;
+  for (int64_t i = threadIdx.x; i < rows; i += kThreads) {
+    int const batch = i / queries.rows;
+    int const row = i % queries.rows;
+    float const lse = p.lse(batch, head, row);
+    if (lse != -kInfinity) sum -= expf(sink - lse) * p.delta(batch, head, row);
+  }
+  for (int distance = 1; distance < 32; distance *= 2) {
+    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  }
+  if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp];
+  p.dsinks(head) = sum;
+}
+
+cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
+  Conversions const all = {p.geometry,
+                           p.schedule.ragged ? p.schedule.queue : nullptr,
+                           {{p.dq_acc, p.dq, p.score.scale, false},
+                            {p.dk_acc, p.dk, p.score.scale, true},
+                            {p.dv_acc, p.dv, p.dropout.keep_scale, true}}};
+  int const count = p.schedule.splits > 1 ? 3 : 1;
+  int64_t warps = all.each[0].warps();
+  if (count > 1 && all.each[1].warps() > warps) warps = all.each[1].warps();
+  if (warps == 0) return cudaSuccess;
+  LaunchShape const shape = {.blocks = dim3((warps + kWarps - 1) / kWarps, count),
+                             .threads = kThreads,
+                             .overlap = p.overlap_launches};
+  return p.dtype == DType::fp16 ? launch<convert<DType::fp16>>(shape, stream, all)
+                                : launch<convert<DType::bf16>>(shape, stream, all);
+}
+
+}  // namespace
+
+cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream) {
+  if (cudaError_t const error = launch_convert(params, stream)) return error;
+  if (!params.dsinks) return cudaSuccess;
+  return launch<sum_dsinks>({.blocks = dim3(params.geometry.q.heads),
+                             .threads = kThreads,
+                             .overlap = params.overlap_launches},
+                            stream, params);
+}
+
+}  // namespace fae
