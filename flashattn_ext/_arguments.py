@@ -125,12 +125,13 @@ def check_destination(
 ) -> None:
     check_like(name, value, shape, dtype, device)
     strides = value.stride()
-    if 0 in strides and value.numel() > 0:
-        if any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True)):
-            raise ValueError(
-                f"{name} has strides {strides}, so several of its elements share one address. "
-                "Pass a tensor that is not expanded."
-            )
+    if 0 not in strides or value.numel() == 0:
+        return
+    if any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True)):
+        raise ValueError(
+            f"{name} has strides {strides}, so several of its elements share one address. "
+            "Pass a tensor that is not expanded."
+        )
 
 
 def check_offsets_given(**offsets: Tensor | None) -> None:

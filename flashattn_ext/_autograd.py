@@ -22,8 +22,8 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        dinputs, dsinks = _gradients(ctx, *grad_outputs)
-        return None, dsinks, *dinputs
+        grads, dsinks = _gradients(ctx, *grad_outputs)
+        return None, dsinks, *grads
 
 
 def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:

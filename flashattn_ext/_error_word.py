@@ -14,7 +14,9 @@ from . import _extension
 
 class _ErrorWord:
     def __init__(self) -> None:
-        self._memory = _pinned_int32()
+        # torch's pinned allocator is safe under graph capture. The host clears the word below, so
+        # that creating it queues no work, which a capture would record.
+        self._memory = torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=True)
         self.address = self._memory.data_ptr()
         self.cell = ctypes.c_int32.from_address(self.address)
         self.cell.value = 0
@@ -23,10 +25,6 @@ class _ErrorWord:
 
 _word: _ErrorWord | None = None
 _creating = threading.Lock()
-
-
-def _pinned_int32() -> torch.Tensor:
-    return torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=True)
 
 
 def address(device_index: int) -> int:

@@ -18,7 +18,7 @@ INT32_MAX = 2**31 - 1
 
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
     """`value` as a float in [low, high)."""
-    if not isinstance(value, (float, numbers.Real)) or not low <= value < high:
+    if not isinstance(value, (float, numbers.Real)) or not low <= float(value) < high:
         raise ValueError(f"{name} is {value!r}. Pass {expected}.")
     return float(value)
 

@@ -14,7 +14,7 @@ Inputs = Sequence[Tensor]
 
 
 class Problem(NamedTuple):
-    """What to compute. The binding reads these fields by name, and the ops take them in order."""
+    """What to compute. The ops and the binding (csrc/python) take these fields in order."""
 
     q: Tensor
     k: Tensor

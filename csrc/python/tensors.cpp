@@ -1,0 +1,90 @@
+#include "tensors.h"
+
+#include <ATen/dlpack.h>
+
+#include <iterator>
+#include <stdexcept>
+#include <string>
+
+namespace py = pybind11;
+
+namespace fae::python {
+namespace {
+
+DLPackDLTensorFromPyObjectNoSync describe_tensor = nullptr;
+
+DLTensor describe(py::handle tensor) {
+  if (describe_tensor == nullptr) throw std::logic_error("Call use_tensor_type first.");
+  DLTensor result;
+  if (describe_tensor(tensor.ptr(), &result) != 0) throw py::error_already_set();
+  return result;
+}
+
+void* first_element(DLTensor const& tensor) {
+  return static_cast<char*>(tensor.data) + tensor.byte_offset;
+}
+
+fae_dtype to_dtype(DLDataType type) {
+  if (type.code == kDLFloat && type.bits == 16) return FAE_FLOAT16;
+  if (type.code == kDLBfloat && type.bits == 16) return FAE_BFLOAT16;
+  if (type.code == kDLFloat && type.bits == 32) return FAE_FLOAT32;
+  if (type.code == kDLInt && type.bits == 32) return FAE_INT32;
+  if (type.code == kDLInt && type.bits == 64) return FAE_INT64;
+  return FAE_ABSENT;
+}
+
+[[noreturn]] void reject(py::handle tensor, char const* name, char const* attribute,
+                         char const* remedy) {
+  std::string const value = py::str(tensor.attr(attribute));
+  throw py::value_error(std::string(name) + " has " + attribute + " " + value + ". " + remedy);
+}
+
+}  // namespace
+
+void use_tensor_type(py::handle type) {
+  py::object const capsule = type.attr("__dlpack_c_exchange_api__");
+  auto const* header = static_cast<DLPackExchangeAPIHeader const*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (header == nullptr) throw py::error_already_set();
+  // A newer torch keeps the tables of older major versions in a chain.
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
+    header = header->prev_api;
+  }
+  if (header != nullptr) {
+    describe_tensor =
+        reinterpret_cast<DLPackExchangeAPI const*>(header)->dltensor_from_py_object_no_sync;
+  }
+  if (describe_tensor == nullptr) {
+    throw std::runtime_error(
+        "This torch lacks the version of DLPack that flashattn_ext was built with. Reinstall "
+        "flashattn_ext with `pip install --no-build-isolation`, which builds it for this torch.");
+  }
+}
+
+fae_tensor to_tensor(py::handle tensor, char const* name) {
+  fae_tensor result = FAE_TENSOR_INIT;
+  if (tensor.is_none()) return result;
+  DLTensor const source = describe(tensor);
+  result.dtype = to_dtype(source.dtype);
+  if (result.dtype == FAE_ABSENT) {
+    reject(tensor, name, "dtype",
+           "On the GPU, pass q, k and v as float16 or bfloat16, offsets and lengths as int32, "
+           "and slopes as float32.");
+  }
+  if (source.ndim > std::ssize(result.sizes)) {
+    reject(tensor, name, "shape", "Pass a tensor of at most 4 dimensions.");
+  }
+  result.data = first_element(source);
+  result.ndim = source.ndim;
+  for (int dim = 0; dim < source.ndim; ++dim) {
+    result.sizes[dim] = source.shape[dim];
+    result.strides[dim] = source.strides[dim];
+  }
+  return result;
+}
+
+void* data_of(py::handle tensor) {
+  return tensor.is_none() ? nullptr : first_element(describe(tensor));
+}
+
+}  // namespace fae::python

@@ -1,0 +1,47 @@
+"""The binding of the C library, built from csrc/python. Addresses are integers; 0 is NULL."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from torch import Tensor
+
+from ._problem import Problem
+
+# The compute capability (major * 10 + minor) and the multiprocessors; None is the current device.
+_Gpu: TypeAlias = tuple[int, int] | None
+# fae_plan's kernels, kernel, tile_q, tile_kv, splits and workspace_bytes.
+_Plan: TypeAlias = tuple[int, str, int, int, int, int]
+
+def use_tensor_type(tensor_type: type[Tensor], /) -> None: ...
+def forward(
+    problem: Problem,
+    kernels: int,
+    out: Tensor,
+    lse: Tensor | None,
+    error_word: int,
+    allocate_workspace: Callable[[int], Tensor],
+    stream: int,
+    /,
+) -> None: ...
+def backward(
+    problem: Problem,
+    kernels: int,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dsinks: Tensor | None,
+    deterministic: bool,
+    error_word: int,
+    allocate_workspace: Callable[[int], Tensor],
+    stream: int,
+    /,
+) -> None: ...
+def plan_forward(problem: Problem, kernels: int, gpu: _Gpu, /) -> _Plan: ...
+def plan_backward(problem: Problem, kernels: int, deterministic: bool, gpu: _Gpu, /) -> _Plan: ...
+def kernel_names() -> list[str]: ...
+def index_error_message(error: int, /) -> str: ...
+def version() -> int: ...

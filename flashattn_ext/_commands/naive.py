@@ -1,0 +1,33 @@
+"""Attention as it is usually written, to measure ours against."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def naive_attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, softcap: float = 0.0
+) -> Tensor:
+    """Holds the whole score matrix, in the inputs' dtype. Needs Nq <= Nk if causal."""
+    if (group := q.shape[2] // k.shape[2]) > 1:
+        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if causal:
+        rows, keys = scores.shape[-2:]
+        future = torch.ones(rows, keys, dtype=torch.bool, device=q.device).triu(keys - rows + 1)
+        scores = scores.masked_fill(future, -math.inf)
+    return (scores.softmax(-1) @ v).transpose(1, 2)
+
+
+def max_error(result: Tensor, exact: Tensor) -> float:
+    return (result.double() - exact).abs().max().item()
+
+
+def allowed_error(naive: Tensor, exact: Tensor) -> float:
+    """Twice the error of naive attention in the same dtype, and one rounding of the result."""
+    rounding = torch.finfo(naive.dtype).eps * exact.abs().max().item()
+    return 2 * max_error(naive, exact) + rounding + (1e-5 if naive.dtype == torch.float32 else 1e-4)
