@@ -14,12 +14,12 @@ import os
 
 import pytest
 import torch
+from support import cover
+from support.calls import FAMILIES, Family, dtypes_of
+from support.guards import Guards
 
 import flashattn_ext
 from flashattn_ext import _cuda
-from support import cover
-from support.calls import FAMILIES, HALF_DTYPES, Family
-from support.guards import Guards
 
 MARKERS = (
     "gpu: needs a CUDA GPU; set for every case of a GPU family",
@@ -53,34 +53,43 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if "family" in metafunc.fixturenames:
-        _parametrize_families(metafunc)
-    if sweep := metafunc.definition.get_closest_marker("sweep"):
-        combine = cover.product if metafunc.config.getoption("full") else cover.pairwise
-        names, rows = list(sweep.kwargs), combine([list(axis) for axis in sweep.kwargs.values()])
-        ids = ["-".join(map("{}={}".format, names, row)).replace(" ", "") for row in rows]
-        metafunc.parametrize(names, rows, ids=ids)
+    """Each family runs each of its dtypes, or in a sweep, takes the dtype as one more axis."""
+    combine = cover.product if metafunc.config.getoption("full") else cover.pairwise
+    sweep = metafunc.definition.get_closest_marker("sweep")
+    axes = sweep.kwargs if sweep else {}
+    if "family" not in metafunc.fixturenames:
+        if axes:
+            rows = combine(axes.values())
+            metafunc.parametrize(list(axes), rows, ids=[_case_id(axes, row) for row in rows])
+        return
 
-
-def _parametrize_families(metafunc):
-    names = FAMILIES
-    if metafunc.definition.get_closest_marker("gpu_families"):
-        names = [name for name in FAMILIES if name != "tiled"]
-    if only := metafunc.definition.get_closest_marker("families"):
-        names = only.args
-
-    with_dtype = "dtype" in metafunc.fixturenames
     cases = []
-    for name in names:
-        marks = [] if name == "tiled" else [pytest.mark.gpu]
-        if not with_dtype:
-            cases.append(pytest.param(name, marks=marks, id=name))
-            continue
-        for dtype in (*HALF_DTYPES, torch.float32) if name == "tiled" else HALF_DTYPES:
-            cases.append(pytest.param(name, dtype, marks=marks, id=f"{name}-{DTYPE_NAMES[dtype]}"))
-    metafunc.parametrize(
-        ["family", "dtype"] if with_dtype else "family", cases, indirect=["family"]
-    )
+    for family in _families_of(metafunc.definition):
+        leading = {"family": [family]}
+        if "dtype" in metafunc.fixturenames:
+            leading["dtype"] = dtypes_of(family)
+        names = [*leading, *axes]
+        marks = [] if family == "tiled" else [pytest.mark.gpu]
+        rows = combine([*leading.values(), *axes.values()])
+        cases += [pytest.param(*row, marks=marks, id=_case_id(names, row)) for row in rows]
+    metafunc.parametrize(names, cases, indirect=["family"])
+
+
+def _families_of(test):
+    if only := test.get_closest_marker("families"):
+        return only.args
+    if test.get_closest_marker("gpu_families"):
+        return [family for family in FAMILIES if family != "tiled"]
+    return FAMILIES
+
+
+def _case_id(names, values):
+    def word(name, value):
+        if name in ("family", "dtype"):
+            return DTYPE_NAMES.get(value, value)
+        return f"{name}={getattr(value, '__name__', value)}".replace(", ", ",")
+
+    return "-".join(map(word, names, values))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,14 +5,14 @@ import pytest
 pytestmark = pytest.mark.smoke
 
 STEPS = {
-    "one tile": dict(nq=64, batch=1, heads=1),
-    "d128": dict(nq=128, batch=1, heads=1, d=128),
-    "several key tiles": dict(nq=128, nk=640, batch=1, heads=1, d=128),
-    "ragged edges": dict(nq=200, nk=333, d=128),
-    "causal": dict(nq=333, d=128, causal=True),
-    "grouped heads": dict(nq=333, kv_heads=2, causal=True),
-    "softcap": dict(nq=200, d=128, softcap=5.0),
-    "d256": dict(nq=200, d=256, causal=True),
+    "one tile": {"nq": 64, "batch": 1, "heads": 1},
+    "d128": {"nq": 128, "batch": 1, "heads": 1, "d": 128},
+    "several key tiles": {"nq": 128, "nk": 640, "batch": 1, "heads": 1, "d": 128},
+    "ragged edges": {"nq": 200, "nk": 333, "d": 128},
+    "causal": {"nq": 333, "d": 128, "causal": True},
+    "grouped heads": {"nq": 333, "kv_heads": 2, "causal": True},
+    "softcap": {"nq": 200, "d": 128, "softcap": 5.0},
+    "d256": {"nq": 200, "d": 256, "causal": True},
 }
 
 

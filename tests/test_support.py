@@ -6,7 +6,6 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support import cover, reference
 from support.guards import BAND_BYTES, Guards
 

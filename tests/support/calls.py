@@ -16,8 +16,15 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 # (d, dv) of the compiled kernels. Other sizes run on the next larger one.
 HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 
+# The kernel table has rows for short and for long sequences. These lengths reach them all.
+KERNEL_LENGTHS = (45, 200, 2100)
+
 # Options that choose how the result is computed, and mean nothing to the reference.
 _HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits")
+
+
+def dtypes_of(family):
+    return (*HALF_DTYPES, torch.float32) if family == "tiled" else HALF_DTYPES
 
 
 @dataclasses.dataclass

@@ -4,10 +4,18 @@ On float64 inputs this is the reference. On 16- or 32-bit inputs it is "plain" a
 softmax, matmul), whose error sets the tolerance. Gradients come from autograd.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
 import torch
+
+
+def matmul(a, b):
+    """a @ b. On a CPU, 16-bit matmul is a slow way to sum in float32 and round once."""
+    if a.is_cpu and a.element_size() == 2:
+        return (a.float() @ b.float()).to(a.dtype)
+    return a @ b
 
 
 def visible(nq, nk, *, causal=False, window_size=(-1, -1), attention_chunk=0, device=None):
@@ -50,7 +58,7 @@ def dense_attention(
     k = k.transpose(1, 2).repeat_interleave(heads // kv_heads, dim=1)
     v = v.transpose(1, 2).repeat_interleave(heads // kv_heads, dim=1)
 
-    scores = q @ k.transpose(2, 3) * (d**-0.5 if softmax_scale is None else softmax_scale)
+    scores = matmul(q, k.transpose(2, 3)) * (d**-0.5 if softmax_scale is None else softmax_scale)
     if softcap > 0:
         scores = softcap * torch.tanh(scores / softcap)
     if alibi_slopes is not None:
@@ -71,7 +79,7 @@ def dense_attention(
 
     if dropout_p > 0:
         probs = probs * keep / (1 - dropout_p)
-    return (probs @ v).transpose(1, 2), lse
+    return matmul(probs, v).transpose(1, 2), lse
 
 
 class Span(NamedTuple):
@@ -91,7 +99,7 @@ def spans(x, cu_seqlens=None, seqused=None):
         places = [(b, 0, x.shape[1]) for b in range(x.shape[0])]
     else:
         offsets = cu_seqlens.tolist()
-        places = [(0, begin, end) for begin, end in zip(offsets[:-1], offsets[1:], strict=True)]
+        places = [(0, begin, end) for begin, end in itertools.pairwise(offsets)]
     if seqused is not None:
         used = seqused.tolist()
         places = [(b, begin, begin + n) for (b, begin, _), n in zip(places, used, strict=True)]

@@ -1,0 +1,74 @@
+"""`python -m flashattn_ext`, and its commands `info` and `check`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import flashattn_ext
+from flashattn_ext import _backends
+from flashattn_ext.__main__ import main
+
+pytestmark = pytest.mark.unguarded
+
+
+@pytest.fixture
+def command(family, monkeypatch, capsys):
+    """Runs the command line on the family's device. Returns its status and what it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(
+            sys, "argv", ["flashattn_ext", "--device", family.device.type, *arguments]
+        )
+        status = main()
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_info_in_a_process_of_its_own():
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "flashattn_ext", "info"],
+        cwd=Path(flashattn_ext.__file__).parents[1],
+        text=True,
+    )
+    assert f"flashattn_ext {flashattn_ext.__version__}" in printed
+    assert f"torch {torch.__version__}" in printed
+    assert "cpu: tiled kernels" in printed
+
+
+def test_info_names_the_family(family, command):
+    status, printed = command("info")
+    assert status == 0
+    assert re.search(f"^{family.device}.*: {family.name} kernels$", printed, re.MULTILINE), printed
+
+
+def test_the_default_command_compares_three_ways(family, command):
+    status, printed = command("--seqlen", "300")
+    assert status == 0, printed
+    for name in ("flashattn_ext", "torch SDPA", "naive"):
+        assert re.search(rf"^{name}( +\d\S*){{4}}$", printed, re.MULTILINE), printed
+
+
+def test_check_passes(family, command):
+    status, printed = command("check")
+    assert status == 0, printed
+    assert re.search(r"^([1-9]\d*) of \1 kernels passed", printed, re.MULTILINE), printed
+
+
+@pytest.mark.families("tiled")
+@pytest.mark.parametrize("arguments", [("check",), ("--seqlen", "100")], ids=["check", "default"])
+def test_a_wrong_result_fails_the_command(family, command, monkeypatch, arguments):
+    forward = _backends.forward
+
+    def slightly_wrong(*args, **kwargs):
+        out, lse = forward(*args, **kwargs)
+        return out + 0.01, lse
+
+    monkeypatch.setattr(_backends, "forward", slightly_wrong)
+    status, printed = command(*arguments)
+    assert status == 1
+    assert "FAILED" in printed

@@ -1,0 +1,151 @@
+"""Which kernels and tiles each GPU gets. `explain` plans for GPUs that are not here."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from support.build import built_capabilities, needs_build, skip_unless_built_for
+from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
+
+from flashattn_ext import _extension, explain
+
+BF16 = torch.bfloat16
+KERNEL_TABLE = Path(__file__).parents[1] / "csrc" / "kernel_table.txt"
+
+# Compute capability -> its family, and the shared memory that a block may use, in KB.
+GPUS = {
+    80: ("sm80", 163),
+    86: ("sm80-99k", 99),
+    89: ("sm80-99k", 99),
+    90: ("sm90", 227),
+    100: ("sm80", 227),
+    120: ("sm80-99k", 99),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_forced_family(monkeypatch):
+    monkeypatch.delenv("FLASHATTN_EXT_KERNELS", raising=False)
+
+
+def plan(capability, *, n=2048, batch=4, heads=16, kv_heads=16, d=(128, 128), dtype=BF16, **rest):
+    shapes = [(heads, d[0]), (kv_heads, d[0]), (kv_heads, d[1])]
+    q, k, v = (torch.empty((), dtype=dtype).expand(batch, n, *shape) for shape in shapes)
+    return explain(q, k, v, compute_capability=capability, **rest)
+
+
+def table_rows():
+    """The name that each row of the kernel table gives its kernels, and its shared memory."""
+    for section, columns, *rows in (
+        [line.split() for line in block.splitlines() if line.strip() and not line.startswith("#")]
+        for block in KERNEL_TABLE.read_text().split("\n[")[1:]
+    ):
+        for values in rows:
+            row = dict(zip(columns, values, strict=True))
+            name = "_d{head_dim}v{head_dim_v}_q{tile_q}k{tile_kv}_".format(**row)
+            yield "_".join(section).rstrip("]") + name, int(row["smem_kb"])
+
+
+def test_cpu_tensors_get_the_tiled_path():
+    explanation = plan(None)
+    assert explanation.family == "tiled"
+    assert explanation.forward.kernel in str(explanation)
+
+
+@needs_build
+class TestPlans:
+    @pytest.mark.parametrize("capability", GPUS)
+    def test_family_and_tiles_suit_the_gpu(self, capability):
+        skip_unless_built_for(capability)
+        family, smem_kb = GPUS[capability]
+        fitting = tuple(name for name, needed_kb in table_rows() if needed_kb <= smem_kb)
+        for d, n in itertools.product(HEAD_SIZES, (1, 100, 8192)):
+            explanation = plan(capability, d=d, n=n)
+            assert explanation.family == family
+            for name, chosen in (
+                ("forward", explanation.forward),
+                ("backward", explanation.backward),
+            ):
+                tiles = f"q{chosen.tile_q}k{chosen.tile_kv}"
+                assert chosen.kernel.startswith(f"{family[:4]}_{name}_d{d[0]}v{d[1]}_{tiles}_")
+                assert chosen.kernel.startswith(fitting)
+
+    def test_a_gpu_that_is_too_old(self):
+        with pytest.raises(
+            NotImplementedError, match=r"compute capability 7\.5.*8\.0.*Use a newer"
+        ):
+            plan(75)
+
+    def test_a_gpu_left_out_of_the_build(self):
+        assert 130 not in built_capabilities()
+        with pytest.raises(NotImplementedError, match=r"13\.0.*TORCH_CUDA_ARCH_LIST=13\.0"):
+            plan(130)
+
+    def test_forcing_a_family_that_the_gpu_cannot_run(self, monkeypatch):
+        skip_unless_built_for(80)
+        monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "sm90")
+        with pytest.raises(NotImplementedError, match=r"8\.0.*sm90.*FLASHATTN_EXT_KERNELS"):
+            plan(80)
+
+
+@needs_build
+class TestPlansForHopper:
+    """A build for Hopper holds every family."""
+
+    @pytest.fixture(autouse=True)
+    def built_for_hopper(self):
+        skip_unless_built_for(90)
+
+    @pytest.mark.parametrize(("forced", "like"), [("sm80", 80), ("sm80-99k", 86)])
+    def test_a_forced_family_has_the_tiles_of_its_own_gpus(self, monkeypatch, forced, like):
+        skip_unless_built_for(like)
+        native = [plan(like, d=d) for d in HEAD_SIZES]
+        monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
+        assert [plan(90, d=d) for d in HEAD_SIZES] == native
+
+    @pytest.mark.parametrize(
+        ("d", "compiled"), [(1, 64), (59, 64), (65, 96), (129, 192), (200, 256)]
+    )
+    def test_head_sizes_round_up(self, d, compiled):
+        assert f"_d{compiled}v{compiled}_" in plan(90, d=(d, d)).forward.kernel
+
+    @pytest.mark.parametrize(
+        ("options", "path"),
+        [
+            ({"causal": True, "window_size": (9, 0), "attention_chunk": 64}, "plain"),
+            ({"sinks": torch.zeros(16), "deterministic": True}, "plain"),
+            ({"softcap": 30.0}, "general"),
+            ({"alibi_slopes": torch.zeros(16)}, "general"),
+            ({"dropout_p": 0.1}, "general"),
+            ({"softmax_scale": 0.0}, "general"),
+            ({"softmax_scale": -1.0}, "general"),
+        ],
+        ids=lambda value: value if isinstance(value, str) else "+".join(value),
+    )
+    def test_only_score_changes_leave_the_plain_kernels(self, options, path):
+        explanation = plan(90, **options)
+        assert explanation.forward.kernel.endswith(f"_bf16_{path}")
+        assert explanation.backward.kernel.endswith(f"_bf16_{path}")
+
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_backward_splits_only_when_tiles_are_few(self, deterministic):
+        assert plan(90, batch=1, kv_heads=1, deterministic=deterministic).backward.splits > 1
+        assert plan(90, batch=16, deterministic=deterministic).backward.splits == 1
+
+    def test_the_sweep_reaches_every_compiled_kernel(self, monkeypatch):
+        reached = set()
+        for forced, d, dtype, softcap, n in itertools.product(
+            ("sm90", "sm80", "sm80-99k"), HEAD_SIZES, HALF_DTYPES, (0, 20), KERNEL_LENGTHS
+        ):
+            monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
+            explanation = plan(90, d=d, dtype=dtype, softcap=softcap, n=n)
+            reached |= {explanation.forward.kernel, explanation.backward.kernel}
+        assert reached == set(_extension.load().kernel_names()), "extend KERNEL_LENGTHS"
+
+
+@pytest.mark.gpu_families
+def test_the_explained_kernels_are_of_the_forced_family(family):
+    explanation = explain(*family.dense(BF16, 100).qkv)
+    assert explanation.family == family.name
+    assert explanation.forward.kernel.startswith(f"{family.name[:4]}_forward_d64v64_")

@@ -1,0 +1,58 @@
+"""The table in docs/features.md says what the code does."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from support.calls import FAMILIES
+
+PAGE = Path(__file__).parents[1] / "docs" / "features.md"
+
+# Each row of the table -> a call that needs its feature.
+FEATURES = {
+    "fp16": {"dtype": torch.float16},
+    "bf16": {"dtype": torch.bfloat16},
+    "fp32": {"dtype": torch.float32},
+    "Head sizes from 1 to 256": {"d": 251},
+    "Head size 192 with values of 128": {"d": (192, 128)},
+    "Grouped heads (GQA, MQA)": {"kv_heads": 2},
+    "Packed sequences (`cu_seqlens_q`, `cu_seqlens_k`)": {},
+    "`seqused_q`, `seqused_k`": {"seqused_q": [60, 20], "seqused_k": [30, 80]},
+    "`causal`": {"causal": True},
+    "`window_size`": {"window_size": (20, 10)},
+    "`attention_chunk`": {"attention_chunk": 32},
+    "`softcap`": {"softcap": 2.0},
+    "`alibi_slopes`": {"alibi": "BH"},
+    "`sinks`, with their gradient": {"sinks": True},
+    "`dropout_p`": {"dropout_p": 0.2},
+    "Gradient through the LSE": {"dlse": True},
+    "`deterministic`": {"deterministic": True},
+    "Paged keys and values (`block_table`)": {"block_table": [[0], [1]]},
+    "FP8 (`fp8`)": {"fp8": True},
+}
+
+
+def read_table():
+    """feature -> family -> "yes" or "no"."""
+    lines = [line for line in PAGE.read_text().splitlines() if line.startswith("| ")]
+    (_, *families), *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {feature: dict(zip(families, cells, strict=True)) for feature, *cells in rows}
+
+
+def test_the_table_has_every_feature_and_family():
+    table = read_table()
+    assert list(table) == list(FEATURES)
+    for cells in table.values():
+        assert tuple(cells) == FAMILIES
+        assert set(cells.values()) <= {"yes", "no"}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_each_cell(family, feature):
+    options = {"dtype": torch.bfloat16, "heads": 8} | FEATURES[feature]
+    call = family.packed(q_lengths=[70, 33], k_lengths=[50, 90], **options)
+    if read_table()[feature][family.name] == "yes":
+        call.check()
+    else:
+        with pytest.raises((ValueError, NotImplementedError), match="|".join(FEATURES[feature])):
+            call.run()

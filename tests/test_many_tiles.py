@@ -1,0 +1,69 @@
+"""Far more tiles than SMs, and far fewer.
+
+A persistent block carries its pipeline's stages and phases from one tile to the next. Mistakes
+there show only when it gets several tiles, whose trip counts differ and include zero.
+"""
+
+import pytest
+from support.calls import HEAD_SIZES
+
+pytestmark = pytest.mark.gpu_families
+
+# (queries, keys): from no tiles to five or more on either side, for tiles of 64 to 192 rows.
+SEQUENCES = (
+    (130, 20), (260, 128), (0, 140), (64, 250), (200, 0), (384, 384), (20, 640), (129, 190),
+    (640, 60), (0, 0), (17, 17), (300, 330), (190, 0), (256, 100), (100, 520), (33, 129),
+)  # fmt: skip
+Q_LENGTHS, K_LENGTHS = zip(*SEQUENCES, strict=True)
+
+PATHS = {"plain": {}, "general": {"softcap": 20.0, "alibi": "BH"}}
+
+each_kernel = pytest.mark.parametrize(
+    ("d", "path"), [(d, path) for d in HEAD_SIZES for path in PATHS], ids=str
+)
+
+
+@each_kernel
+def test_ragged_batch(family, dtype, d, path):
+    family.packed(dtype, Q_LENGTHS, K_LENGTHS, heads=16, d=d, **PATHS[path]).check()
+
+
+@each_kernel
+def test_causal_batch(family, dtype, d, path):
+    """The first query tiles see no key, and each later one sees one key tile more."""
+    options = {"causal": True, "deterministic": path == "plain", **PATHS[path]}
+    family.dense(dtype, 730, 590, batch=4, heads=16, kv_heads=8, d=d, **options).check()
+
+
+@pytest.mark.sweep(nk=(50, 128, 250, 380), d=(64, 128, 256))
+def test_equal_tiles(family, dtype, nk, d):
+    family.dense(dtype, nk, batch=1 + 1500 // nk, heads=32, d=d).check()
+
+
+@pytest.mark.parametrize("d", HEAD_SIZES, ids=str)
+def test_dropout_and_windows(family, dtype, d):
+    options = {"dropout_p": 0.2, "window_size": (150, 20), "sinks": True}
+    family.dense(dtype, 390, batch=6, heads=16, kv_heads=4, d=d, **options).check()
+
+
+FEW_KEY_TILES = {
+    "MQA": {"nq": 300, "batch": 1, "heads": 16, "kv_heads": 1},
+    "GQA": {"nq": 520, "batch": 2, "heads": 14, "kv_heads": 2},
+    "short keys": {"nq": 5000, "nk": 77, "batch": 1, "heads": 2},
+    "short keys, MQA": {"nq": 1500, "nk": 140, "batch": 1, "heads": 6, "kv_heads": 1},
+}
+
+
+@pytest.mark.sweep(
+    shape=FEW_KEY_TILES, d=HEAD_SIZES, causal=(False, True), deterministic=(False, True)
+)
+def test_blocks_share_a_key_tile(family, dtype, shape, d, causal, deterministic):
+    """With too few key tiles to fill the GPU, backward splits each one's queries and heads."""
+    options = {"causal": causal, "deterministic": deterministic, **FEW_KEY_TILES[shape]}
+    family.dense(dtype, d=d, **options).check()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_blocks_share_the_key_tiles_of_a_ragged_batch(family, dtype, deterministic):
+    options = {"heads": 8, "kv_heads": 1, "deterministic": deterministic, "softcap": 20.0}
+    family.packed(dtype, [900, 0, 20, 300], [40, 130, 200, 0], spare=5, **options).check()

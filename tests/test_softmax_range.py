@@ -1,0 +1,101 @@
+"""Scores and values at the ends of the floating-point range."""
+
+import math
+
+import pytest
+import torch
+from support.accuracy import assert_equal, assert_rounds_to
+from support.calls import LAYOUTS
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("n", [1, 130, 700])
+def test_scores_so_large_that_their_rounding_error_overflows_exp(family, layout, n):
+    call = family.single(layout, torch.bfloat16, n)
+    for x in call.qkv:
+        x.fill_(133120)
+    results = call.run(backward=n == 1)
+    assert_rounds_to(results["out"], 133120)
+    if n == 1:
+        assert_rounds_to(results["dv"], call.dout, "dv")
+        assert results["dq"].isfinite().all() and results["dk"].isfinite().all()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_scores_below_any_finite_mask_value(family, dtype, layout):
+    call = family.single(layout, dtype, 17, d=128)
+    call.q.fill_(32)
+    call.k.fill_(-32)
+    # Backward starts from a float32 LSE. At this size that is good to 5e-4: enough for 16 bits.
+    results = call.check(backward=dtype != torch.float32, identical_keys=True)
+    assert_rounds_to(results["out"], call.v.double().mean(dim=-3, keepdim=True))
+    assert_rounds_to(results["lse"], -11582.40, "lse")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lse_whose_exp_underflows(family, dtype, layout):
+    call = family.single(layout, dtype, 17)
+    call.q.fill_(4)
+    call.k.fill_(-4)
+    results = call.check(identical_keys=True)
+    assert_rounds_to(results["lse"], -128 + math.log(17), "lse")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_zero_scale_is_not_the_default_scale(family, dtype, layout):
+    call = family.single(layout, dtype, 200, softmax_scale=0.0, causal=True)
+    call.v.copy_(torch.arange(1, 201)[:, None, None])
+    means = (torch.arange(200) + 2) / 2
+    assert_rounds_to(call.check()["out"], means[:, None, None])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("scale", [-0.5, 1e-3, 1.0])
+def test_scale(family, dtype, layout, scale):
+    family.single(layout, dtype, 150, 270, softmax_scale=scale, causal=True).check()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_values_whose_sum_overflows_fp16(family, layout):
+    call = family.single(layout, torch.float16, 20, 4096)
+    call.q.zero_()
+    call.v.fill_(60000)
+    assert_equal(call.run(backward=False)["out"], 60000)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("options", [{}, {"softcap": 20.0}], ids=["plain", "softcap"])
+class TestOneNaN:
+    """NaN reaches just the rows that use it, and does not turn into zeros there."""
+
+    def test_in_q(self, family, dtype, layout, options):
+        call = family.single(layout, dtype, 400, causal=True, **options)
+        call.q[..., 300, 1, 5] = math.nan
+        self.assert_nan_in(call, rows=slice(300, 301), head=1)
+
+    @pytest.mark.parametrize("key", [3, 200, 399])
+    def test_in_k(self, family, dtype, layout, options, key):
+        call = family.single(layout, dtype, 400, causal=True, **options)
+        call.k[..., key, 1, 5] = math.nan
+        self.assert_nan_in(call, rows=slice(key, None), head=1)
+
+    @staticmethod
+    def assert_nan_in(call, rows, head):
+        results = call.run()
+        call.assert_accurate({"out": results["out"], "lse": results["lse"]})
+        expected = torch.zeros_like(results["out"], dtype=torch.bool)
+        expected[..., rows, head, :] = True
+        assert torch.equal(results["out"].isnan(), expected)
+        assert results["dq"][expected].isnan().all()
+        other_heads = [h for h in range(call.q.shape[-2]) if h != head]
+        for name in ("dq", "dk", "dv"):
+            assert results[name][..., other_heads, :].isfinite().all(), name
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_rounding_is_unbiased(family, half):
+    """Truncating the probabilities, not rounding them, meets the accuracy rule but fails here."""
+    call = family.dense(half, 256, batch=1)
+    call.v.uniform_(1, 2, generator=family.generator)
+    out, ref = call.run(backward=False)["out"], call.expected(backward=False)["out"]
+    assert (out - ref).mean().abs() <= 0.05 * torch.finfo(half).eps * ref.mean()
