@@ -49,9 +49,9 @@ def describe(
     if len(inputs) != 3:
         _check_packing(inputs, ndim=5 if cu_seqlens_q is None else 4)
     optional = (alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, rng_state)
-    for name, tensor in zip(OPTIONAL_NAMES, (sinks, *optional), strict=True):
+    for index, tensor in enumerate((sinks, *optional)):
         if tensor is not None:
-            check_tensor(name, tensor, device)
+            check_tensor(OPTIONAL_NAMES[index], tensor, device)
 
     if torch._C._is_any_autocast_enabled() and _autocasts(device):
         dtype = torch.get_autocast_dtype(device.type)
@@ -99,12 +99,12 @@ def describe(
     )  # fmt: skip
 
 
-def check_tensor(name: str, value: Any, device: torch.device | None, like: str = "q") -> None:
+def check_tensor(name: str, value: Any, device: torch.device | None) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{name} is of type {type(value).__name__}. Pass a torch.Tensor.")
     if device is not None and value.device != device:
         raise ValueError(
-            f"{name} is on {value.device}, but {like} is on {device}. "
+            f"{name} is on {value.device}, but this call runs on {device}. "
             f"Move it there with {name}.to('{device}')."
         )
 
@@ -144,13 +144,11 @@ def check_offsets_given(**offsets: Tensor | None) -> None:
 
 
 def _device_of(inputs: Inputs) -> torch.device:
-    device = None
-    for index, tensor in enumerate(inputs):
-        if not isinstance(tensor, Tensor) or (device is not None and tensor.device != device):
-            check_tensor(INPUT_NAMES[len(inputs)][index], tensor, device)
-        if device is None:
-            device = tensor.device
-    assert device is not None
+    names = INPUT_NAMES[len(inputs)]
+    check_tensor(names[0], inputs[0], None)
+    device = inputs[0].device
+    for index in range(1, len(inputs)):
+        check_tensor(names[index], inputs[index], device)
     return device
 
 

@@ -22,8 +22,9 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        grads, dsinks = _gradients(ctx, *grad_outputs)
-        return None, dsinks, *grads
+        dout, dlse = grad_outputs
+        dinputs, dsinks = _gradients(ctx, dout, dlse)
+        return None, dsinks, *dinputs
 
 
 def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:

@@ -151,7 +151,6 @@ def _as_launched(problem: Problem) -> Problem:
         q=stand_in(problem.q),
         k=stand_in(problem.k),
         v=stand_in(problem.v),
-        rng_state=torch.empty(2, dtype=torch.int64, device="cpu") if problem.dropout_p else None,
     )
 
 

@@ -46,7 +46,8 @@ class Problem(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return (*self.q.shape[:-1], self.v.shape[-1])
+        *rows, _ = self.q.shape
+        return (*rows, self.v.shape[-1])
 
     @property
     def lse_shape(self) -> tuple[int, ...]:

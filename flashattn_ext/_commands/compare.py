@@ -1,8 +1,8 @@
 """The default command: causal attention by this library, by torch's SDPA and by the naive way."""
 
+import os
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 
@@ -87,10 +87,9 @@ def _peak_bytes(call: Call, device: torch.device) -> int:
         call()
         return torch.cuda.max_memory_allocated() - before
     # The CPU allocator keeps no statistics, but tells the profiler of each allocation and release.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            call()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs an error when it finds no GPU
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0
