@@ -24,28 +24,45 @@ struct alignas(16) RowStats {
   static constexpr float kLargeLse = 512.f;
   int has_large_lse;
 
-  // By one whole warp.
+  // A lane's rows, on their way from global memory.
+  static constexpr int kPerLane = div_up(kRows, 32);
+  struct Fetched {
+    float lse[kPerLane];
+    float delta[kPerLane];
+  };
+
+  // By one whole warp. One that has other work puts it between `fetch` and `store`.
   FAE_DEVICE void load(BackwardParams const& params, Sequence const& sequence, int head,
                        int first_row) {
-    constexpr int kPerLane = div_up(kRows, 32);
-    float row_lse[kPerLane], row_delta[kPerLane];
+    store(fetch(params, sequence, head, first_row));
+  }
+
+  static FAE_DEVICE Fetched fetch(BackwardParams const& params, Sequence const& sequence, int head,
+                                  int first_row) {
+    float const* lse = &params.lse(sequence.batch, head, sequence.q.start);
+    float const* delta = &params.delta(sequence.batch, head, sequence.q.start);
+    Fetched rows;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int const row = first_row + 32 * i + lane_index();
       bool const exists = row < sequence.q.len;
-      row_lse[i] = exists ? params.lse(sequence.batch, head, sequence.q.start + row) : -kInfinity;
-      row_delta[i] = exists ? params.delta(sequence.batch, head, sequence.q.start + row) : 0.f;
+      rows.lse[i] = exists ? lse[row * params.lse.strides[2]] : -kInfinity;
+      rows.delta[i] = exists ? delta[row * params.delta.strides[2]] : 0.f;
     }
+    return rows;
+  }
+
+  FAE_DEVICE void store(Fetched const& rows) {
     bool large = false;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int const slot = 32 * i + lane_index();
       if (slot >= kRows) break;
-      bool const keyless = row_lse[i] == -kInfinity;
-      large |= !keyless && fabsf(row_lse[i]) > kLargeLse;
-      lse[slot] = keyless ? kInfinity : row_lse[i];
-      lse_log2[slot] = keyless ? kInfinity : row_lse[i] * kLog2E;
-      delta[slot] = keyless ? 0.f : row_delta[i];
+      bool const keyless = rows.lse[i] == -kInfinity;
+      large |= !keyless && fabsf(rows.lse[i]) > kLargeLse;
+      lse[slot] = keyless ? kInfinity : rows.lse[i];
+      lse_log2[slot] = keyless ? kInfinity : rows.lse[i] * kLog2E;
+      delta[slot] = keyless ? 0.f : rows.delta[i];
     }
     large = __any_sync(kWholeWarp, large);
     if (lane_index() == 0) has_large_lse = large;
