@@ -1,0 +1,213 @@
+// The forward pass on mma.sync. A block takes one tile of queries, and its warps split the rows, so
+// softmax stays inside a warp and P in registers. Key tiles go last to first.
+//
+//   copy   Q K0 | V0             | K1       | V1             | K2       |
+//   math        | S0 = Q K0', P0 | O += P0 V0 | S1 = Q K1', P1 | O += P1 V1 | ... O to out
+//
+// Each | is finish_loads: one tile has landed, and the other one's buffer is free to refill. Where
+// they fit, two blocks share an SM, and the MMAs of one run under the softmax of the other.
+#pragma once
+
+#include "common/dropout.cuh"
+#include "common/launch.cuh"
+#include "common/score.cuh"
+#include "common/softmax.cuh"
+#include "sm80/copy.cuh"
+#include "sm80/mma.cuh"
+
+namespace fae::sm80 {
+
+template <class Row>
+struct ForwardLayout {
+  static constexpr int kThreads = 32 * Row::kWarps;
+  static constexpr int kWarpRows = Row::kTileQ / Row::kWarps;
+  static constexpr int kSlabs = kWarpRows / kBlock;
+
+  using QTile = SharedTile<Row::kTileQ, Row::kHeadDim>;
+  using KTile = SharedTile<Row::kTileKv, Row::kHeadDim>;
+  using VTile = SharedTile<Row::kTileKv, Row::kHeadDimV>;
+  using OutTile = SharedTile<Row::kTileQ, Row::kHeadDimV>;
+
+  // Q gives its room to V if it moves to registers. The output passes through Q's room.
+  static constexpr int kKOffset = 0;
+  static constexpr int kVOffset = kKOffset + KTile::kBytes;
+  static constexpr int kQOffset = kVOffset + (Row::kQInRegisters ? 0 : VTile::kBytes);
+  static constexpr int kBytes = greater(kQOffset + QTile::kBytes, kVOffset + VTile::kBytes);
+  static_assert(OutTile::kBytes <= QTile::kBytes);
+  static_assert(kBytes <= Row::kSmemKb * 1024);
+};
+
+// One warp's query rows: their softmax and their O.
+template <class Row>
+class QueryRows {
+  using Layout = ForwardLayout<Row>;
+  static constexpr int kSlabs = Layout::kSlabs;
+  static constexpr bool kGeneral = Row::kPath == Path::general;
+  using Scores = Product<Row::kDType, kSlabs, Row::kTileKv>;
+
+ public:
+  using Probabilities = PackedSlabs<kSlabs, Row::kTileKv>;
+
+  FAE_DEVICE QueryRows(ForwardParams const& params, Work const& work, Mask const& mask,
+                       typename Layout::QTile q_tile)
+      : params_(params),
+        work_(work),
+        mask_(mask),
+        change_(params.score, work.sequence.batch, work.head),
+        dropout_(params.dropout, work.sequence.batch, work.head),
+        q_tile_(q_tile),
+        row_in_tile_(warp_index() * Layout::kWarpRows),
+        first_row_(work.tile * Row::kTileQ + row_in_tile_),
+        kv_tiles_(mask.key_tiles(first_row_, Layout::kWarpRows, Row::kTileKv)) {
+    if (first_row_ >= work.sequence.q.len) kv_tiles_.visible = {0, 0};
+  }
+
+  FAE_DEVICE void move_q_to_registers() { q_.load(rows_as<Operand::a>(q_tile_, row_in_tile_)); }
+
+  FAE_DEVICE bool sees(int kv_tile) const { return kv_tiles_.visible.contains(kv_tile); }
+
+  FAE_DEVICE void weigh(int kv_tile, typename Layout::KTile keys, Probabilities& probs) {
+    bool const cut = !kv_tiles_.uncut.contains(kv_tile);
+    bool const first = kv_tile == kv_tiles_.visible.end - 1;
+    if (kGeneral || cut || first || !weigh_without_maximum(keys, probs)) {
+      weigh_with_maximum(kv_tile, cut, keys, probs);
+    }
+  }
+
+  FAE_DEVICE void add_values(Probabilities const& probs, typename Layout::VTile values) {
+    out_.template add<Row::kTileKv>(probs, cols_as<Operand::b>(values));
+  }
+
+  // Also stores the LSE.
+  FAE_DEVICE void finish(typename Layout::OutTile out_tile) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      out_[slab].scale_rows(softmax_[slab].finish(params_, work_, first_row_ + slab * kBlock));
+      out_tile.store(pack<Row::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
+    }
+  }
+
+ private:
+  FAE_DEVICE Scores multiply_by(typename Layout::KTile keys) const {
+    Scores scores;
+    if constexpr (Row::kQInRegisters) {
+      scores.template add<Row::kHeadDim>(q_, rows_as<Operand::b>(keys));
+    } else {
+      scores.template add<Row::kHeadDim>(rows_as<Operand::a>(q_tile_, row_in_tile_),
+                                         rows_as<Operand::b>(keys));
+    }
+    return scores;
+  }
+
+  // The usual step. If a score has outgrown its reference, it changes nothing and returns false.
+  FAE_DEVICE bool weigh_without_maximum(typename Layout::KTile keys, Probabilities& probs) {
+    Scores scores = multiply_by(keys);
+    RowPair sums[kSlabs];
+    bool in_range = true;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      sums[slab] = softmax_[slab].attempt(scores[slab], params_.score);
+      in_range &= softmax_[slab].in_range(sums[slab]);
+      probs.slabs[slab] = pack<Row::kDType>(scores[slab]);
+    }
+    if (!__all_sync(kWholeWarp, in_range)) return false;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) softmax_[slab].accept(sums[slab]);
+    return true;
+  }
+
+  FAE_DEVICE void weigh_with_maximum(int kv_tile, bool cut, typename Layout::KTile keys,
+                                     Probabilities& probs) {
+    constexpr int kKeys = Row::kTileKv;
+    Scores scores = multiply_by(keys);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
+      if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
+      if (cut) {
+        visible_scores<kKeys, RowsAre::queries>(mask_, corner)
+            .fill_others(scores[slab], -kInfinity);
+      }
+      rescale(out_[slab], softmax_[slab].update(scores[slab], params_.score));
+      probs.slabs[slab] = pack<Row::kDType>(scores[slab]);
+      if (kGeneral && dropout_.active()) {
+        dropout_.kept<kKeys, RowsAre::queries>(corner).zero_others(probs.slabs[slab]);
+      }
+    }
+  }
+
+  ForwardParams const& params_;
+  Work const& work_;
+  Mask const& mask_;
+  ScoreChange change_;
+  Dropout dropout_;
+  typename Layout::QTile q_tile_;
+  int row_in_tile_;
+  int first_row_;
+  TileRanges kv_tiles_;
+  PackedSlabs<kSlabs, Row::kHeadDim> q_;  // only if Row::kQInRegisters
+  Softmax<Row::kDType> softmax_[kSlabs];
+  Product<Row::kDType, kSlabs, Row::kHeadDimV> out_;
+};
+
+template <class Row>
+__global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerSm)
+    forward_kernel(__grid_constant__ ForwardParams const params) {
+  using Layout = ForwardLayout<Row>;
+  constexpr int kThreads = Layout::kThreads;
+
+  if (int(blockIdx.x) >= params.schedule.items(params.geometry)) return;
+  Work const work = params.schedule.work(params.geometry, blockIdx.x);
+  auto const [batch, queries, keys] = work.sequence;
+  int const kv_head = div_down(work.head, params.geometry.group);
+  Mask const mask(params.window, work.sequence);
+  Range const kv_tiles = mask.key_tiles(work.tile * Row::kTileQ, Row::kTileQ, Row::kTileKv).visible;
+
+  uint32_t const shared = dynamic_shared_memory();
+  typename Layout::QTile const q_tile = {shared + Layout::kQOffset};
+  typename Layout::KTile const k_tile = {shared + Layout::kKOffset};
+  typename Layout::VTile const v_tile = {shared + Layout::kVOffset};
+  typename Layout::OutTile const out_tile = {q_tile.address};
+  GlobalTiles<typename Layout::QTile, kThreads> const q(params.q, batch, queries, work.head);
+  GlobalTiles<typename Layout::KTile, kThreads> const k(params.k, batch, keys, kv_head);
+  GlobalTiles<typename Layout::VTile, kThreads> const v(params.v, batch, keys, kv_head);
+
+  if (!kv_tiles.empty()) {
+    q.load(work.tile, q_tile);
+    k.load(kv_tiles.end - 1, k_tile);
+  }
+  QueryRows<Row> rows(params, work, mask, q_tile);
+  if constexpr (Row::kQInRegisters) {
+    finish_loads();
+    rows.move_q_to_registers();
+  }
+
+#pragma unroll 1
+  for (int kv_tile = kv_tiles.end - 1; kv_tile >= kv_tiles.begin; --kv_tile) {
+    typename QueryRows<Row>::Probabilities probs;
+    finish_loads();
+    v.load(kv_tile, v_tile);
+    if (rows.sees(kv_tile)) rows.weigh(kv_tile, k_tile, probs);
+
+    finish_loads();
+    if (kv_tile > kv_tiles.begin) k.load(kv_tile - 1, k_tile);
+    if (rows.sees(kv_tile)) rows.add_values(probs, v_tile);
+  }
+
+  if constexpr (Row::kQInRegisters) __syncthreads();  // V is still being read in the output's room
+  rows.finish(out_tile);
+  __syncthreads();
+  GlobalTiles<typename Layout::OutTile, kThreads>(params.out, batch, queries, work.head)
+      .store(work.tile, out_tile);
+}
+
+template <class Row>
+cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
+  using Layout = ForwardLayout<Row>;
+  return launch<forward_kernel<Row>>({.blocks = dim3(params.schedule.max_items),
+                                      .threads = Layout::kThreads,
+                                      .smem_bytes = Layout::kBytes},
+                                     stream, params);
+}
+
+}  // namespace fae::sm80
