@@ -8,7 +8,12 @@ namespace fae {
 class ScoreChange {
  public:
   FAE_DEVICE ScoreChange(ScoreParams const& params, int batch, int head)
-      : params_(params), slope_(params.slopes ? params.slopes(batch, head) / params.unit : 0.f) {}
+      : ScoreChange(params, slope_of(params, batch, head)) {}
+  FAE_DEVICE ScoreChange(ScoreParams const& params, float slope) : params_(params), slope_(slope) {}
+
+  static FAE_DEVICE float slope_of(ScoreParams const& params, int batch, int head) {
+    return params.slopes ? params.slopes(batch, head) / params.unit : 0.f;
+  }
 
   template <RowsAre kRowsAre, int kCols>
   FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, Corner corner) const {

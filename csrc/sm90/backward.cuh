@@ -1,0 +1,59 @@
+// The Hopper backward kernel: one persistent block per SM, with a warpgroup that copies and two
+// that compute. An item is a tile of keys. K and V stay in shared memory, and dK and dV in
+// registers, while the query tiles of all the group's heads stream past (backward_walk.h). One
+// step, with ' for transposed:
+//
+//   tensor cores  | S'=K Q' | dP'=V dO' | dV+=P' dO |       | dQ=dS K | dK+=dS' Q     |
+//   math group              | P'        | dS'       | sync  |         | hand over dQ  |
+//
+// At the sync, the groups have both put their dS' in shared memory. The next item's first tiles
+// load during the last steps of this one.
+//
+//   ring   written by         read by            a stage is free again when
+//   feed   the query warp     all other warps    dK and dV are stored
+//   q      the query warp     both math groups   dK is done (Q, dO and the row statistics)
+//   k      the key warp       both math groups   the item's last dQ is done
+//   v      the key warp       both math groups   V is in registers, or else the last dP is done
+//   dq     one math group     its adding warp    the bulk addition has read it
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/backward_copy.cuh"
+#include "sm90/backward_math.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+__global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
+    backward(__grid_constant__ BackwardParams const params,
+             __grid_constant__ typename BackwardBlock<Row>::Loaders const loaders) {
+  auto& shared = start_block<typename BackwardBlock<Row>::Shared>();
+  int const warp = uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    BackwardCopy<Row> const copy = {params, loaders, shared};
+    if (warp == 0) copy.load_queries();
+    if (warp == 1) copy.load_keys();
+    if (warp >= 2) copy.add_dq(warp - 2);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    BackwardMath<Row>(params, shared, warp - kGroupWarps).run();
+  }
+}
+
+template <class Row>
+cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
+  using Block = BackwardBlock<Row>;
+  typename Block::Loaders loaders;
+  if (cudaError_t const error = loaders.q.init(params.q, params.k)) return error;
+  if (cudaError_t const error = loaders.dout.init(params.dout, params.k)) return error;
+  if (cudaError_t const error = loaders.k.init(params.k, params.k)) return error;
+  if (cudaError_t const error = loaders.v.init(params.v, params.k)) return error;
+  return launch<backward<Row>>({.blocks = dim3(params.schedule.blocks),
+                                .threads = Block::kThreads,
+                                .smem_bytes = sizeof(typename Block::Shared),
+                                .overlap = params.overlap_launches},
+                               stream, params, loaders);
+}
+
+}  // namespace fae::sm90

@@ -1,0 +1,59 @@
+// The Hopper forward kernel: one persistent block per SM, with a warpgroup that loads and two or
+// three that compute, on 64 query rows each.
+//
+// A math group starts QK for one key tile together with PV for the tile before, and does the
+// softmax while PV runs. The groups take turns, so each softmax also overlaps the others' MMAs.
+// The stream of steps does not stop between items: the first QK of item b goes with the last PV of
+// item a, whose output is then stored while another group has the tensor cores.
+//
+//   tensor cores  | QK a1  PV a0 | QK a1  PV a0 | QK b0  PV a1 | QK b0  PV a1 |
+//   group 0       |        softmax a1           |        softmax b0, store a  |
+//   group 1                      |        softmax a1           |        softmax b0, store a
+//
+//   ring   written by   read by           a stage is free again when
+//   feed   K's warp     all other warps   the item's output is stored
+//   q      Q's warp     one math group    Q is in registers, or else its last QK is done
+//   k      K's warp     all math groups   QK is done and will not be repeated (softmax.cuh)
+//   v      V's warp     all math groups   PV is done
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/forward_load.cuh"
+#include "sm90/forward_math.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+__global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
+    forward(__grid_constant__ ForwardParams const params,
+            __grid_constant__ typename ForwardBlock<Row>::Loaders const loaders) {
+  using Block = ForwardBlock<Row>;
+  auto& shared = start_block<typename Block::Shared>();
+  int const warp = uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Block::kMathGroups == 2 ? 24 : 32>();
+    ForwardLoad<Row> const load = {params, loaders, shared};
+    if (warp == 0) load.keys();
+    if (warp == 1) load.values();
+    if (warp == 2) load.queries();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Block::kMathGroups == 2 ? 240 : 160>();
+    ForwardMath<Row>(params, shared, warp - kGroupWarps).run();
+  }
+}
+
+template <class Row>
+cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
+  using Block = ForwardBlock<Row>;
+  typename Block::Loaders loaders;
+  if (cudaError_t const error = loaders.q.init(params.q, params.q)) return error;
+  if (cudaError_t const error = loaders.k.init(params.k, params.q)) return error;
+  if (cudaError_t const error = loaders.v.init(params.v, params.q)) return error;
+  return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
+                               .threads = Block::kThreads,
+                               .smem_bytes = sizeof(typename Block::Shared),
+                               .overlap = params.overlap_launches},
+                              stream, params, loaders);
+}
+
+}  // namespace fae::sm90

@@ -1,0 +1,83 @@
+// What the warps of a forward block share. forward.cuh draws how they use it.
+#pragma once
+
+#include "common/score.cuh"
+#include "sm90/item_feed.cuh"
+#include "sm90/store.cuh"
+#include "sm90/tma.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+struct ForwardBlock {
+  static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
+  static constexpr int kMathWarps = kMathGroups * kGroupWarps;
+  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+
+  using QTile = Tile<kGroupRows, Row::kHeadDim>;
+  using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
+  using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
+
+  struct Loaders {
+    TileLoader<QTile> q;
+    TileLoader<KTile> k;
+    TileLoader<VTile> v;
+  };
+
+  struct Item {
+    Work work;
+    int kv_head;
+    float slope;
+    Range kv_tiles;             // every role walks them from last to first
+    Range uncut[kMathGroups];   // those that a group need not mask
+    Range steady[kMathGroups];  // those that are also unlikely to move its softmax reference
+
+    FAE_DEVICE void describe(ForwardParams const& params, Work const& claimed) {
+      work = claimed;
+      kv_head = div_down(claimed.head, params.geometry.group);
+      Mask const mask(params.window, claimed.sequence);
+      int const first_row = claimed.tile * Row::kTileQ;
+      Range const visible = mask.key_tiles(first_row, Row::kTileQ, Row::kTileKv).visible;
+      // An item that sees no key takes one step, fully masked, so that no role has a special case.
+      kv_tiles = {visible.begin, greater(visible.end, visible.begin + 1)};
+#pragma unroll 1
+      for (int group = 0; group < kMathGroups; ++group) {
+        int const row = first_row + group * kGroupRows;
+        steady[group] = uncut[group] = mask.key_tiles(row, kGroupRows, Row::kTileKv).uncut;
+        if (Row::kPath == Path::general && params.score.slopes) {
+          // Until the walk has passed the diagonal, ALiBi raises the scores with every tile.
+          int const diagonal = div_down(greater(mask.position(row), 0), Row::kTileKv);
+          steady[group].end = lesser(steady[group].end, diagonal);
+        }
+      }
+      if constexpr (Row::kPath == Path::general) {
+        slope = ScoreChange::slope_of(params.score, claimed.sequence.batch, claimed.head);
+      }
+    }
+  };
+
+  static constexpr int kTileBytes =
+      kMathGroups * QTile::kBytes + Row::kKStages * KTile::kBytes + Row::kVStages * VTile::kBytes;
+  static constexpr bool kIsCramped =
+      kTileBytes + kMathWarps * sizeof(StoreStage<4>) >= kMaxSmemBytes;
+
+  struct Shared {
+    QTile q[kMathGroups];
+    KTile k[Row::kKStages];
+    VTile v[Row::kVStages];
+    StoreStage<kIsCramped ? 2 : 4> out[kMathWarps];
+    Ring<1> q_ring[kMathGroups];
+    Ring<Row::kKStages> k_ring;
+    Ring<Row::kVStages> v_ring;
+    ItemFeed<Item> feed;
+
+    FAE_DEVICE void init() {
+      for (Ring<1>& ring : q_ring) ring.init(1, kGroupWarps);
+      k_ring.init(1, kMathWarps);
+      v_ring.init(1, kMathWarps);
+      feed.init(kMathWarps + 2);  // and the warps that load Q and V
+    }
+  };
+};
+
+}  // namespace fae::sm90

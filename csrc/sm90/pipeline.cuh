@@ -1,0 +1,127 @@
+// How the warps of a persistent block hand things to each other.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "common/sync.cuh"
+#include "sm90/tile.cuh"
+
+namespace fae::sm90 {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+inline constexpr int kMaxSmemBytes = 227 * 1024;
+
+// The shuffle tells ptxas that the value is the same in every lane. It can then keep addresses and
+// MMA descriptors in uniform registers.
+FAE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+FAE_DEVICE bool is_elected_lane() { return cute::elect_one_sync(); }
+
+// One arrival for the whole warp, after what all its lanes did before. It is predicated: a
+// branch at the end of a loop's body would make ptxas take the whole loop for divergent.
+FAE_DEVICE void arrive_as_warp(Barrier& barrier) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
+          "r"(cute::cast_smem_ptr_to_uint(&barrier))
+      : "memory");
+}
+
+// The barriers of a ring of buffers. A stage is `full` once written, and `empty` again once read.
+template <int kStages>
+struct Ring {
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  FAE_DEVICE void init(int writers, int readers) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(writers);
+      empty[stage].init(readers);
+    }
+  }
+};
+
+// A warp's place in a ring. It carries over from one item to the next.
+template <int kStages>
+class Cursor {
+ public:
+  FAE_DEVICE explicit Cursor(Ring<kStages>& ring, uint32_t lap = 0, int stage = 0)
+      : ring_(ring), stage_(stage), lap_(lap) {}
+
+  FAE_DEVICE int stage() const { return stage_; }
+  FAE_DEVICE Barrier& full() const { return ring_.full[stage_]; }
+
+  // These return the stage. In the first lap, every stage counts as empty.
+  FAE_DEVICE int wait_empty() const { return wait(ring_.empty[stage_], lap_ ^ 1); }
+  FAE_DEVICE int wait_full() const { return wait(ring_.full[stage_], lap_); }
+
+  FAE_DEVICE void advance() {
+    if (kStages == 1 || ++stage_ == kStages) {
+      stage_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  FAE_DEVICE void publish() {
+    arrive_as_warp(ring_.full[stage_]);
+    advance();
+  }
+
+  FAE_DEVICE void release() {
+    arrive_as_warp(ring_.empty[stage_]);
+    advance();
+  }
+
+ private:
+  FAE_DEVICE int wait(Barrier const& barrier, uint32_t parity) const {
+    spin_until([&] { return barrier.try_wait(parity); });
+    return stage_;
+  }
+
+  Ring<kStages>& ring_;
+  int stage_;
+  uint32_t lap_;  // its parity
+};
+
+// Hardware barriers for whole warps. Number 0 belongs to __syncthreads.
+struct NamedBarrier {
+  int id;
+  int threads;
+
+  FAE_DEVICE void sync() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  }
+  FAE_DEVICE void arrive() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  }
+  FAE_DEVICE bool all(bool mine) const {
+    int result;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.and.pred p, %1, %2, p; "
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(result)
+        : "r"(id), "r"(threads), "r"(int(mine))
+        : "memory");
+    return __all_sync(kWholeWarp, result);  // or ptxas takes the result for divergent
+  }
+};
+
+// The block's shared memory, with its barriers ready and the earlier kernels' results visible.
+template <class Shared>
+FAE_DEVICE Shared& start_block() {
+  static_assert(sizeof(Shared) <= kMaxSmemBytes);
+  extern __shared__ __align__(1024) char dynamic_smem[];
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_smem);
+  if (threadIdx.x == 0) {
+    shared.init();
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  wait_for_earlier_kernels();
+  return shared;
+}
+
+}  // namespace fae::sm90

@@ -1,0 +1,96 @@
+// Copies by the Tensor Memory Accelerator. One elected lane starts each.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "sm90/pipeline.cuh"
+#include "sm90/tensor_map.h"
+
+namespace fae::sm90 {
+
+using Reuse = cute::TMA::CacheHintSm90;
+
+// Rows of one head of one sequence, from `first_row` on.
+struct RowsToLoad {
+  int batch;
+  Span span;
+  int head;
+  int first_row;
+};
+
+// Loads Tiles from one tensor. What lies past the sequence's end or the head size arrives as zeros.
+template <class Tile>
+struct TileLoader {
+  CUtensorMap map;
+  Rows rows;
+
+  // An empty tensor has no address, but a map needs one; it borrows that of `stand_in`.
+  cudaError_t init(Rows const& tensor, Rows const& stand_in) {
+    rows = tensor;
+    if (!rows.data) rows.data = stand_in.data;
+    return encode_tensor_map(map, rows, Tile::kRows, Tile::kPanelCols);
+  }
+
+  FAE_DEVICE void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map); }
+
+  // By a whole warp. Counts as one of the barrier's writers.
+  FAE_DEVICE void load(Tile& tile, Barrier& full, RowsToLoad from,
+                       Reuse reuse = Reuse::EVICT_NORMAL) const {
+    Coordinates const at = locate(from);
+    if (is_elected_lane()) {
+      full.arrive_and_expect_tx(Tile::kBytes);
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(reuse),
+                                     tile.values + Tile::offset(0, col), col, at.row, at.low,
+                                     at.high);
+      }
+    }
+  }
+
+  // By a whole warp: into L2, for a tile whose buffer is still in use.
+  FAE_DEVICE void prefetch(RowsToLoad from) const {
+    Coordinates const at = locate(from);
+    if (is_elected_lane()) {
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, at.row, at.low, at.high);
+      }
+    }
+  }
+
+ private:
+  struct Coordinates {
+    int row, low, high;
+  };
+
+  // See tensor_map.h.
+  FAE_DEVICE Coordinates locate(RowsToLoad from) const {
+    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
+    int const missing = clamp(from.first_row + Tile::kRows - from.span.len, 0, Tile::kRows);
+    int64_t const chunks =
+        rows.offset(from.batch, from.span.start + from.first_row - missing, from.head) >> 3;
+    return {missing, int(chunks) & kMask, int(chunks >> kOffsetAxisBits) & kMask};
+  }
+};
+
+// global[i] += shared[i], in the background. The same lane must wait for it.
+FAE_DEVICE void start_bulk_add(float* global, float const* shared, int count) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(count * int(sizeof(float)))
+      : "memory");
+}
+
+// Until the shared memory may be written again.
+FAE_DEVICE void wait_bulk_reads() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Until the sums are in global memory.
+FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's bulk copies against its ordinary accesses to global memory.
+FAE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace fae::sm90

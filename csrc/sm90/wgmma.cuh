@@ -1,0 +1,92 @@
+// Asynchronous warpgroup MMAs, on CuTe's atoms.
+//
+// Between `start_mmas` and the `finish_mmas` that retires them, nothing else may touch their
+// accumulators. If anything could, ptxas runs every MMA of the kernel synchronously.
+#pragma once
+
+#include <utility>
+
+#include "sm90/tile.cuh"
+// The atoms 48 and 80 wide. CuTe's switch for them would also bring in 5 MB of headers we do not
+// use.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace fae::sm90 {
+namespace detail {
+
+template <DType kDType, int kWidth>
+struct Atoms;
+
+#define FAE_ATOMS(dtype, types, width)                                                   \
+  template <>                                                                            \
+  struct Atoms<DType::dtype, width> {                                                    \
+    template <gmma::Major kA, gmma::Major kB>                                            \
+    using FromShared = gmma::MMA_64x##width##x16_F32##types##_SS<kA, kB>;                \
+    template <gmma::Major kB>                                                            \
+    using FromRegisters = gmma::MMA_64x##width##x16_F32##types##_RS<gmma::Major::K, kB>; \
+  };
+#define FAE_ATOMS_OF_WIDTH(width) FAE_ATOMS(fp16, F16F16, width) FAE_ATOMS(bf16, BF16BF16, width)
+FAE_ATOMS_OF_WIDTH(32)
+FAE_ATOMS_OF_WIDTH(48)
+FAE_ATOMS_OF_WIDTH(64)
+FAE_ATOMS_OF_WIDTH(80)
+FAE_ATOMS_OF_WIDTH(96)
+FAE_ATOMS_OF_WIDTH(112)
+FAE_ATOMS_OF_WIDTH(128)
+FAE_ATOMS_OF_WIDTH(192)
+FAE_ATOMS_OF_WIDTH(256)
+#undef FAE_ATOMS_OF_WIDTH
+#undef FAE_ATOMS
+
+template <class Atom, int kWidth, size_t... kIndex, class... Inputs>
+FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, bool add,
+                      Inputs const&... inputs) {
+  Atom::fma(inputs..., sum.v[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// Stops the compiler from moving a use of these registers across this point.
+template <class Registers>
+FAE_DEVICE void pin(Registers& registers) {
+#pragma unroll
+  for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
+}
+
+}  // namespace detail
+
+enum class Into { fresh, sum };
+
+// Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
+// `a` is an Operand or a PackedFragment.
+template <DType kDType, Into kInto, int kWidth, class A, class B>
+FAE_DEVICE void start_mmas(Fragment<kWidth>& result, A&& a, B const& b) {
+  using Atoms = detail::Atoms<kDType, kWidth>;
+  using Left = std::remove_reference_t<A>;
+  constexpr bool kFromRegisters = std::is_same_v<Left, PackedFragment<B::kDepth>>;
+  constexpr auto kEach = std::make_index_sequence<Fragment<kWidth>::kSize>{};
+  if constexpr (kFromRegisters) detail::pin(a);
+  detail::pin(result);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < B::kDepth / 16; ++k) {
+    bool const add = kInto == Into::sum || k > 0;
+    if constexpr (kFromRegisters) {
+      detail::issue<typename Atoms::template FromRegisters<B::kMajor>>(
+          result, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
+          b.descriptor(k));
+    } else {
+      static_assert(Left::kDepth == B::kDepth);
+      detail::issue<typename Atoms::template FromShared<Left::kMajor, B::kMajor>>(
+          result, kEach, add, a.descriptor(k), b.descriptor(k));
+    }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Waits until only the kLater newest groups still run. `results` are those of the others.
+template <int kLater, class... Results>
+FAE_DEVICE void finish_mmas(Results&... results) {
+  cute::warpgroup_wait<kLater>();
+  (detail::pin(results), ...);
+}
+
+}  // namespace fae::sm90
