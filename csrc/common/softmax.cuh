@@ -105,7 +105,8 @@ class Softmax {
     float shift;
     float offset;
 
-    FAE_DEVICE Origin(float reference, float c) : shift(0.f), offset(__fmul_rn(reference, c)) {
+    FAE_DEVICE Origin(float reference, float c) : shift(0.f) {
+      offset = __fmul_rn(reference, c);  // the host compiler would see it in the initialiser list
       if (!(fabsf(offset) < 0x1p20f)) {
         shift = reference;
         offset = 0.f;
