@@ -21,15 +21,15 @@ class Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> Any:
-        dout, dlse = grad_outputs
-        dinputs, dsinks = _gradients(ctx, dout, dlse)
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
+        dinputs, dsinks = _gradients(ctx, *grad_outputs)
         return None, dsinks, *dinputs
 
 
 def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
-    ctx.save_for_backward(out, lse, *problem[OPTIONAL_TENSORS], *inputs)
-    ctx.scalars = problem[SCALARS]
+    fields: tuple[Any, ...] = tuple(problem)
+    ctx.save_for_backward(out, lse, *fields[OPTIONAL_TENSORS], *inputs)
+    ctx.scalars = fields[SCALARS]
     ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
 
 

@@ -133,7 +133,7 @@ def _readable(tensor: Tensor) -> Tensor:
     if copy is not tensor:
         head_dim = tensor.shape[-1]
         copy[..., :head_dim] = tensor
-        copy[..., head_dim:] = 0
+        copy[..., head_dim:].zero_()
     return copy
 
 

@@ -41,7 +41,7 @@ def raise_if_set() -> None:
     if _word is not None and (code := _word.cell.value):
         _word.cell.value = 0
         message = _extension.load().index_error_message(code)
-        raise ValueError(f"An earlier attention call on the GPU gave NaN in some rows: {message}")
+        raise ValueError(f"An earlier attention call on the GPU met a bad index: {message}")
 
 
 def check_errors() -> None:

@@ -10,13 +10,15 @@ delta = sum(dO * O) - dlse.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._problem import Problem
+from .forward import attend_rows
 from .geometry import Side, sequence_groups
-from .scores import Scores, by_kv_head, grouped_matmul, softmax_weights_, widen
+from .scores import Scores, by_kv_head, grouped_matmul, softmax_weights_
 
 
 def backward(
@@ -29,55 +31,73 @@ def backward(
 ) -> Tensor | None:
     """Overwrites `grads`, which are dq, dk and dv, and returns the gradient of the sinks."""
     dq, dk, dv = (grad.zero_() for grad in grads)
-    sinks = problem.sinks
-    dsinks = None if sinks is None else sinks.new_zeros(sinks.shape)
+    dsinks = None if problem.sinks is None else problem.sinks.new_zeros(problem.sinks.shape)
     with torch.autocast(dq.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):
             group = _Group(problem, queries, keys)
-            for rows in group.scores.mask.query_tiles():
-                q_tile, out_tile, dout_tile = (
-                    widen(queries.view(tensor)[:, :, rows]) for tensor in (problem.q, out, dout)
-                )
-                lse_tile = queries.view_lse(lse)[:, :, rows]
-                delta = (dout_tile * out_tile).sum(-1, keepdim=True)
-                if dlse is not None:
-                    delta -= queries.view_lse(dlse)[:, :, rows]
-                # Rows that see no key have weights of 0, but 0 * NaN would still reach dk and dv.
-                keyless = lse_tile == -math.inf
-                q_tile, dout_tile, delta = (
-                    tile.masked_fill(keyless, 0) for tile in (q_tile, dout_tile, delta)
-                )
-                queries.view(dq)[:, :, rows] = group.add(rows, q_tile, dout_tile, lse_tile, delta)
-                if sinks is not None and dsinks is not None:
-                    # A sink is a key whose value is 0, so its dP is 0.
-                    sink_scores = sinks[:, None, None].expand_as(lse_tile).clone()
-                    dsinks -= (softmax_weights_(sink_scores, lse_tile) * delta).sum((0, 2, 3))
+            for span in group.scores.mask.query_tiles():
+                rows = group.load(span, out, lse, dout, dlse)
+                queries.view(dq)[:, :, span] = group.differentiate(rows)
+                if dsinks is not None:
+                    dsinks += _sink_gradient(problem, rows)
             keys.view(dk).copy_(group.dk.mul_(problem.scale))
             keys.view(dv).copy_(group.dv)
     return dsinks
+
+
+class _Rows(NamedTuple):
+    """One tile of queries."""
+
+    span: slice
+    q: Tensor
+    dout: Tensor
+    lse: Tensor
+    delta: Tensor
 
 
 class _Group:
     """The keys and values of a group of sequences, and the sums of their gradients."""
 
     def __init__(self, problem: Problem, queries: Side, keys: Side) -> None:
+        self.problem = problem
+        self.queries = queries
         self.scores = Scores(problem, queries, keys)
         self.k = self.scores.k
-        self.v = widen(keys.view(problem.v))
+        self.v = self.scores.widen(keys.view(problem.v))
         self.dk = torch.zeros_like(self.k)
         self.dv = torch.zeros_like(self.v)
 
-    def add(self, rows: slice, q: Tensor, dout: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
-        """Adds one tile of queries' terms to dk and dv, and returns that tile of dq."""
-        problem, heads_kv = self.scores.problem, self.k.shape[1]
-        dout = dout / (1 - problem.dropout_p)
+    def load(
+        self, span: slice, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+    ) -> _Rows:
+        q, out, dout = (
+            self.scores.widen(self.queries.view(tensor)[:, :, span])
+            for tensor in (self.problem.q, out, dout)
+        )
+        lse = self.queries.view_lse(lse)[:, :, span]
+        if lse.dtype != q.dtype:
+            # Its rounding would be the largest error left. An lse over more keys than these, as
+            # merge_attention gives, differs from the recomputed one and stays as it is.
+            _, unrounded = attend_rows(self.scores, q, self.v, span)
+            lse = torch.where(unrounded.to(lse.dtype) == lse, unrounded, lse)
+        delta = (dout * out).sum(-1, keepdim=True)
+        if dlse is not None:
+            delta -= self.queries.view_lse(dlse)[:, :, span]
+        # Rows that see no key have weights of 0, but 0 * NaN would still reach dk and dv.
+        q, dout, delta = (tile.masked_fill(lse == -math.inf, 0) for tile in (q, dout, delta))
+        return _Rows(span, q, dout / (1 - self.problem.dropout_p), lse, delta)
+
+    def differentiate(self, rows: _Rows) -> Tensor:
+        """Adds these queries' terms to dk and dv, and returns their dq."""
+        span, q, dout, lse, delta = rows
+        heads_kv = self.k.shape[1]
         dq = torch.zeros_like(q)
-        for keys in self.scores.mask.key_tiles(rows):
-            scores, cap_slope = self.scores.tile(q, rows, keys, with_slope=True)
+        for keys in self.scores.mask.key_tiles(span):
+            scores, cap_slope = self.scores.tile(q, span, keys, with_slope=True)
             p = softmax_weights_(scores, lse)
             dp = grouped_matmul(dout, self.v[:, :, keys].mT)
             kept_p = p
-            if (kept := self.scores.kept(rows, keys)) is not None:
+            if (kept := self.scores.kept(span, keys)) is not None:
                 kept_p, dp = p * kept, dp.mul_(kept)
             ds = dp.sub_(delta).mul_(p)
             if cap_slope is not None:
@@ -86,4 +106,11 @@ class _Group:
             # With a group's heads stacked as rows, the matmul also sums over the group.
             self.dk[:, :, keys].add_(by_kv_head(ds, heads_kv).mT @ by_kv_head(q, heads_kv))
             self.dv[:, :, keys].add_(by_kv_head(kept_p, heads_kv).mT @ by_kv_head(dout, heads_kv))
-        return dq.mul_(problem.scale)
+        return dq.mul_(self.problem.scale)
+
+
+def _sink_gradient(problem: Problem, rows: _Rows) -> Tensor:
+    """A sink is a key whose value is 0, so its dP is 0 and its dS is -P * delta."""
+    assert problem.sinks is not None
+    scores = torch.empty_like(rows.lse).copy_(problem.sinks[:, None, None])
+    return -(softmax_weights_(scores, rows.lse) * rows.delta).sum((0, 2, 3))

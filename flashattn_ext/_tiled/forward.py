@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._problem import Problem, accumulator_dtype
 from .geometry import sequence_groups
-from .scores import Scores, exp_, grouped_matmul, widen
+from .scores import Scores, exp_, grouped_matmul
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -18,15 +18,16 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):
             scores = Scores(problem, queries, keys)
-            v = widen(keys.view(problem.v))
+            v = scores.widen(keys.view(problem.v))
             for rows in scores.mask.query_tiles():
-                out_tile, lse_tile = _attend(scores, widen(queries.view(q)[:, :, rows]), v, rows)
+                q_tile = scores.widen(queries.view(q)[:, :, rows])
+                out_tile, lse_tile = attend_rows(scores, q_tile, v, rows)
                 queries.view(out)[:, :, rows] = out_tile
                 queries.view_lse(lse)[:, :, rows] = lse_tile
     return out, lse
 
 
-def _attend(scores: Scores, q: Tensor, v: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+def attend_rows(scores: Scores, q: Tensor, v: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
     """One tile of queries against all the keys that it sees.
 
     Over the keys so far, each row keeps its largest score, `row_sum` = sum(exp(s - row_max)) and

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._problem import Problem
 from .geometry import sequence_groups
-from .scores import Scores, softmax_weights_, widen
+from .scores import Scores, softmax_weights_
 
 
 def probs(problem: Problem, lse: Tensor) -> Tensor:
@@ -16,7 +16,8 @@ def probs(problem: Problem, lse: Tensor) -> Tensor:
             scores = Scores(problem, queries, keys)
             all_keys = slice(0, keys.length)
             for rows in scores.mask.query_tiles():
-                tile = scores.tile(widen(queries.view(problem.q)[:, :, rows]), rows, all_keys)
+                q = scores.widen(queries.view(problem.q)[:, :, rows])
+                tile = scores.tile(q, rows, all_keys)
                 weights = softmax_weights_(tile.values, queries.view_lse(lse)[:, :, rows])
                 if (kept := scores.kept(rows, all_keys)) is not None:
                     weights = torch.where(kept, weights, -weights)

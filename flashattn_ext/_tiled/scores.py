@@ -1,6 +1,6 @@
 """One tile of the score matrix, for forward and backward alike.
 
-Tiles are (sequences, heads, rows, columns), in the accumulator's dtype.
+Tiles are (sequences, heads, rows, columns), in float32 or float64.
 """
 
 import math
@@ -16,6 +16,10 @@ from .mask import Mask, indices
 
 LOG2_E = math.log2(math.e)
 
+# Sums should be wider than the inputs. For float32 that halves the speed of the matmuls, so only
+# sequences with at most this many scores get it: their time goes elsewhere.
+MOST_FLOAT64_SCORES = 2048
+
 
 class ScoreTile(NamedTuple):
     values: Tensor  # -inf where masked
@@ -29,7 +33,15 @@ class Scores:
         self.problem = problem
         self.sequences = queries.sequences
         self.mask = Mask(problem, queries.length, keys.length)
-        self.k = widen(keys.view(problem.k))
+        self.dtype = accumulator_dtype(problem.q.dtype)
+        is_short = queries.length * keys.length <= MOST_FLOAT64_SCORES
+        if is_short and problem.q.dtype == torch.float32 and problem.q.is_cpu:
+            self.dtype = torch.float64
+        self.k = self.widen(keys.view(problem.k))
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        """Contiguous too, so that the caller's strides cannot change the order of a sum."""
+        return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
 
     def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
         """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`."""
@@ -58,12 +70,6 @@ class Scores:
         spans = (self.sequences, slice(0, problem.q.shape[-2]), rows, keys)
         coordinates = (indices(span, problem.q.device) for span in spans)
         return batched_keep_mask(problem.rng_state, problem.dropout_p, *coordinates)
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """Contiguous too, so that the caller's strides cannot change the order of a sum."""
-    dtype = accumulator_dtype(tensor.dtype)
-    return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
 def by_kv_head(tile: Tensor, heads_kv: int) -> Tensor:
