@@ -3,7 +3,7 @@
 A test that takes `family` runs once per family; if it also takes `dtype`, once per dtype too.
 
     pytest                                   all that this machine can run
-    pytest --require-gpu -n 12               on a GPU, where a missing one is a failure
+    pytest --require-gpu -m gpu -n 12        the GPU cases, which fail if there is no GPU
     pytest --family sm90 -m smoke            a few seconds of one family
     pytest --full tests/test_sweep.py        whole products in place of pairwise covers
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest -m memcheck
@@ -148,6 +148,8 @@ def family(request, monkeypatch):
         _leave_if_context_is_lost(request)
         flashattn_ext.check_errors()
     guards.verify()
+    if name != "tiled" and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()  # xdist's processes share the GPU
 
 
 @pytest.fixture

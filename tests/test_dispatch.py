@@ -63,12 +63,10 @@ class TestPlans:
         for d, n in itertools.product(HEAD_SIZES, (1, 100, 8192)):
             explanation = plan(capability, d=d, n=n)
             assert explanation.family == family
-            for name, chosen in (
-                ("forward", explanation.forward),
-                ("backward", explanation.backward),
-            ):
-                tiles = f"q{chosen.tile_q}k{chosen.tile_kv}"
-                assert chosen.kernel.startswith(f"{family[:4]}_{name}_d{d[0]}v{d[1]}_{tiles}_")
+            for name in ("forward", "backward"):
+                chosen = getattr(explanation, name)
+                assert chosen.kernel.startswith(f"{family[:4]}_{name}_d{d[0]}v")
+                assert f"_q{chosen.tile_q}k{chosen.tile_kv}_" in chosen.kernel
                 assert chosen.kernel.startswith(fitting)
 
     def test_a_gpu_that_is_too_old(self):

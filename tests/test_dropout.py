@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.accuracy import assert_equal, assert_rounds_to
 from support.calls import LAYOUTS
+from support.graphs import capture
 
 import flashattn_ext
 from flashattn_ext._dropout import keep_mask
@@ -66,6 +67,21 @@ def test_the_same_seed_repeats_the_mask(family):
 
     assert torch.equal(mask_after(1), mask_after(1))
     assert not torch.equal(mask_after(1), mask_after(2))
+
+
+@pytest.mark.gpu_families
+def test_each_replay_of_a_graph_draws_a_new_mask(family):
+    call = family.dense(BF16, 150, dropout_p=0.5)
+    graph, (out, lse, rng_state) = capture(
+        lambda: flashattn_ext.attention_forward(*call.qkv, **call.options)
+    )
+    masks = []
+    for _ in range(2):
+        graph.replay()
+        call.keep = whole_mask(call, rng_state)
+        call.assert_accurate({"out": out, "lse": lse})
+        masks.append(call.keep)
+    assert not torch.equal(*masks)
 
 
 def test_no_dropout_leaves_the_generator_alone(family):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.accuracy import assert_identical
 from support.calls import LAYOUTS
+from support.graphs import capture
 from torch.utils.checkpoint import checkpoint
 
 from flashattn_ext import flash_attn_func
@@ -140,15 +141,6 @@ class TestCompile:
         assert len(graphs) == 1
 
 
-def capture(function):
-    """A CUDA graph of `function`, and the tensors that each replay refills."""
-    function()  # whatever is set up at first use may not happen during capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = function()
-    return graph, results
-
-
 @contextlib.contextmanager
 def synchronising_is_an_error():
     torch.cuda.set_sync_debug_mode("error")
@@ -171,16 +163,6 @@ class TestCuda:
                 call.options[name].copy_(family.offsets(lengths))
             graph.replay()
             assert_identical(results, call.check())
-
-    def test_each_replay_draws_a_new_dropout_mask(self, family):
-        call = family.dense(BF16, 150, dropout_p=0.5)
-        graph, results = capture(call.run)
-        masks = []
-        for _ in range(2):
-            graph.replay()
-            call.assert_accurate(results)
-            masks.append(call.keep.clone())
-        assert not torch.equal(*masks)
 
     @each_layout
     @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

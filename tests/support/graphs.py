@@ -1,0 +1,12 @@
+"""CUDA graphs."""
+
+import torch
+
+
+def capture(function):
+    """A CUDA graph of `function`, and the tensors that each replay refills."""
+    function()  # whatever is set up at first use may not happen during capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = function()
+    return graph, results
