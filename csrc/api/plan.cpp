@@ -94,6 +94,7 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, P
                 .ragged = problem.ragged,
                 .tile_rows = tile_rows,
                 .splits = splits,
+                .heads_together = 1,
                 .merged_items = (is_small ? 4 : 2) * device.sm_count,
                 .max_items = items,
                 .blocks = std::min(items, device.sm_count)};

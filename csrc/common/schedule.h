@@ -1,9 +1,9 @@
 // The order of a call's work. An item is one tile of one head: of queries in the forward pass, of
 // keys in the backward pass. Blocks take items by rising index.
 //
-// Heads go one at a time, so that blocks which run together read the same rows from L2, and each
-// head's longest tile goes first. The last few heads are merged and go longest first as one, so
-// that the call ends on short items. Ragged batches do this per sequence, longest sequence first.
+// Heads go in small sets, so that blocks which run together read the same rows from L2, and each
+// set's longest tiles go first. The last set is larger, so that the call ends on many short items.
+// Ragged batches do this per sequence, longest sequence first.
 #pragma once
 
 #include "common/geometry.h"
@@ -35,7 +35,8 @@ struct Schedule {
   bool over_keys;  // the backward pass
   bool ragged;     // lengths are known only on the device
   int tile_rows;
-  int splits;        // items that share one tile
+  int splits;  // items that share one tile
+  int heads_together;
   int merged_items;  // about this many, at the end, are merged across heads
   int max_items;     // exact unless ragged
   int blocks;        // of a persistent kernel: at most one per SM
@@ -80,16 +81,14 @@ struct Schedule {
  private:
   FAE_PORTABLE Work place(Sequence const& sequence, int heads, int item) const {
     int const per_head = tiles(sequence) * splits;
-    int const merged_heads = lesser(heads, div_up(merged_items, per_head));
-    int const into_merged = item - (heads - merged_heads) * per_head;
-    int head, rank;
-    if (into_merged < 0) {
-      head = div_down(item, per_head);
-      rank = item - head * per_head;
-    } else {
-      rank = div_down(into_merged, merged_heads);
-      head = heads - merged_heads + into_merged - rank * merged_heads;
-    }
+    int const last_heads = lesser(heads, div_up(merged_items, per_head));
+    int const last_set = div_down(heads - last_heads, heads_together) * heads_together;
+    int const set =
+        lesser(div_down(div_down(item, per_head), heads_together) * heads_together, last_set);
+    int const set_heads = set < last_set ? heads_together : heads - last_set;
+    int const within = item - set * per_head;
+    int const rank = div_down(within, set_heads);
+    int const head = set + within - rank * set_heads;
     // Under a causal mask, late queries and early keys have the most to do. The deterministic
     // backward pass also relies on key tiles starting in rising order.
     int const nth = div_down(rank, splits);

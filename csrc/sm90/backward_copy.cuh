@@ -22,12 +22,14 @@ struct BackwardCopy {
     while (items.next(params)) {
       Sequence const& sequence = items.current().work.sequence;
       for (BackwardWalk walk = items.current().walk; !walk.done(); walk.advance()) {
-        int const stage = ring.wait_empty();
         RowsToLoad const rows = {sequence.batch, sequence.q, walk.head(),
                                  walk.q_tile() * Row::kTileQ};
+        auto const stats =
+            RowStats<Row::kTileQ>::fetch(params, sequence, rows.head, rows.first_row);
+        int const stage = ring.wait_empty();
         loaders.q.load(shared.q[stage], ring.full(), rows);
         loaders.dout.load(shared.dout[stage], ring.full(), rows);
-        shared.stats[stage].load(params, sequence, rows.head, rows.first_row);
+        shared.stats[stage].store(stats);
         ring.publish();
       }
     }

@@ -1,0 +1,189 @@
+// Checks the kernels' index arithmetic on the host, against brute force, on seeded random cases.
+// Usage: rules <property>. Prints the number of checks made.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "common/accumulator.h"
+#include "common/backward_walk.h"
+
+namespace {
+
+using namespace fae;
+
+std::mt19937 generator(0);
+int trial = 0;
+long checks = 0;
+
+#define CHECK(condition)                                                   \
+  do {                                                                     \
+    ++checks;                                                              \
+    if (!(condition)) {                                                    \
+      std::printf("trial %d, line %d: %s\n", trial, __LINE__, #condition); \
+      std::exit(1);                                                        \
+    }                                                                      \
+  } while (false)
+
+int draw(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
+
+struct MaskCase {
+  static int side() { return draw(0, 2) == 0 ? Window::kUnbounded : draw(0, 1) * draw(0, 50); }
+
+  Window window = {side(), side(), draw(0, 1) * draw(0, 30)};
+  Sequence sequence = {0, {0, draw(0, 45)}, {0, draw(0, 45)}};
+  Mask mask = {window, sequence};
+  int tile_q = draw(1, 9);
+  int tile_kv = draw(1, 9);
+  int q_tiles = div_up(sequence.q.len, tile_q);
+  int kv_tiles = div_up(sequence.k.len, tile_kv);
+
+  // The definition.
+  bool sees(int query, int key) const {
+    long const p = query + sequence.k.len - sequence.q.len;
+    return query < sequence.q.len && key < sequence.k.len && p - window.left <= key &&
+           key <= p + window.right &&
+           (window.chunk == 0 || (p >= 0 && p / window.chunk == key / window.chunk));
+  }
+
+  int visible_scores(int q_tile, int kv_tile) const {
+    int count = 0;
+    for (int i = 0; i < tile_q; ++i) {
+      for (int j = 0; j < tile_kv; ++j) count += sees(q_tile * tile_q + i, kv_tile * tile_kv + j);
+    }
+    return count;
+  }
+};
+
+void rows_match_the_definition() {
+  MaskCase const c;
+  for (int query = 0; query < c.sequence.q.len; ++query) {
+    for (int key = 0; key < c.sequence.k.len + 9; ++key) {
+      CHECK(c.mask.keys_of(query).contains(key) == c.sees(query, key));
+      CHECK(c.mask.queries_of(key).contains(query) == c.sees(query, key));
+    }
+  }
+}
+
+void tiles_are_skipped_and_masked_exactly() {
+  MaskCase const c;
+  for (int i = 0; i < c.q_tiles; ++i) {
+    for (int j = 0; j < c.kv_tiles; ++j) {
+      TileRanges const forward = c.mask.key_tiles(i * c.tile_q, c.tile_q, c.tile_kv);
+      TileRanges const backward = c.mask.query_tiles(j * c.tile_kv, c.tile_kv, c.tile_q);
+      int const visible = c.visible_scores(i, j);
+      int const real_queries = std::min(c.tile_q, c.sequence.q.len - i * c.tile_q);
+      CHECK(forward.visible.contains(j) == (visible > 0));
+      CHECK(backward.visible.contains(i) == (visible > 0));
+      CHECK(forward.uncut.contains(j) == (visible == real_queries * c.tile_kv));
+      CHECK(backward.uncut.contains(i) == (visible == c.tile_q * c.tile_kv));
+    }
+  }
+}
+
+void longest_sequences_do_not_overflow() {
+  Sequence const sequence = {0, {0, draw(0, 1) ? kMaxRows : 1}, {0, draw(0, 1) ? kMaxRows : 1}};
+  int const chunk = draw(0, 1) * Window::kUnbounded;
+  Mask const mask({Window::kUnbounded, Window::kUnbounded, chunk}, sequence);
+  CHECK(mask.keys_of(sequence.q.len - 1).size() == sequence.k.len);
+  CHECK(mask.keys_of(sequence.q.len + 255).end == sequence.k.len);
+  CHECK(mask.queries_of(0).contains(sequence.q.len - 1));
+  CHECK(mask.key_tiles(0, 128, 128).visible.begin == 0);
+}
+
+// Key tiles run in the schedule's order. Each step must find that its turn has come.
+void backward_steps_come_once_and_in_turn() {
+  MaskCase const c;
+  int const group = draw(1, 4);
+  int const splits = draw(1, 7);
+  std::map<std::pair<int, int>, int> turns;
+  for (int j = 0; j < c.kv_tiles; ++j) {
+    int steps = 0;
+    for (int split = 0; split < splits; ++split) {
+      Work const work = {c.sequence, 2, j, split};
+      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv);
+      for (; !walk.done(); walk.advance(), ++steps) {
+        CHECK(walk.head() / group == work.head);
+        CHECK(c.visible_scores(walk.q_tile(), j) > 0);
+        int& turn = turns[{walk.head(), walk.q_tile()}];
+        CHECK(turn++ == dq_turn(c.mask, walk.q_tile(), j, c.tile_q, c.tile_kv));
+      }
+    }
+    for (int i = 0; i < c.q_tiles; ++i) steps -= group * (c.visible_scores(i, j) > 0);
+    CHECK(steps == 0);
+  }
+}
+
+void schedules_hold_each_item_once() {
+  int const heads = draw(1, 9);
+  Geometry const geometry = {draw(1, 5), 1, {draw(1, 40), heads}, {draw(1, 40), heads}};
+  struct {
+    WorkQueue header = {};
+    QueuedSequence list[5];
+  } queue;
+  Schedule schedule = {.over_keys = bool(draw(0, 1)),
+                       .ragged = bool(draw(0, 1)),
+                       .tile_rows = draw(1, 9),
+                       .splits = draw(1, 3),
+                       .heads_together = draw(1, 12),
+                       .merged_items = draw(1, 60),
+                       .queue = &queue.header};
+  for (int b = 0; b < geometry.batch; ++b) {
+    Sequence const ragged = {b, {0, draw(0, 1) * draw(0, 40)}, {0, draw(0, 1) * draw(0, 40)}};
+    queue.list[b] = {schedule.ragged ? ragged : geometry.sequence(b), queue.header.tiles};
+    queue.header.tiles += schedule.tiles(queue.list[b].sequence);
+  }
+  int const items = queue.header.tiles * heads * schedule.splits;
+  schedule.max_items = items + schedule.ragged * 100;
+  CHECK(schedule.items(geometry) == items);
+
+  // A head's items come one after the other, longest first.
+  std::map<std::pair<int, int>, int> ranks;
+  for (int item = 0; item < items; ++item) {
+    Work const work = schedule.work(geometry, item);
+    CHECK((Range{0, geometry.batch}.contains(work.sequence.batch)));
+    CHECK((Range{0, heads}.contains(work.head)));
+    int const tiles = schedule.tiles(queue.list[work.sequence.batch].sequence);
+    CHECK((Range{0, tiles}.contains(work.tile)));
+    int const nth = schedule.over_keys ? work.tile : tiles - 1 - work.tile;
+    int& rank = ranks[{work.sequence.batch, work.head}];
+    CHECK(rank++ == nth * schedule.splits + work.split);
+  }
+
+  schedule.blocks = draw(1, 7);
+  std::multiset<int> dealt;
+  for (int block = 0; block < schedule.blocks; ++block) {
+    for (int round = 0; schedule.dealt_item(block, round) < items; ++round) {
+      dealt.insert(schedule.dealt_item(block, round));
+    }
+  }
+  for (int item = 0; item < items; ++item) CHECK(dealt.count(item) == 1);
+}
+
+void packed_sequences_share_no_slab() {
+  Accumulator const accumulator = {.slabs_each = 1};
+  int start = draw(0, 40);
+  for (int b = 0; b < 20; ++b) {
+    int const len = draw(0, 1) * draw(0, 50);
+    CHECK(accumulator.first_slab(b, start) + div_up(len, Accumulator::kSlabRows) <=
+          accumulator.first_slab(b + 1, start + len));
+    start += len;
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+#define PROPERTY(name) {#name, name}
+  std::map<std::string, void (*)()> const properties = {
+      PROPERTY(rows_match_the_definition),         PROPERTY(tiles_are_skipped_and_masked_exactly),
+      PROPERTY(longest_sequences_do_not_overflow), PROPERTY(backward_steps_come_once_and_in_turn),
+      PROPERTY(schedules_hold_each_item_once),     PROPERTY(packed_sequences_share_no_slab)};
+  for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();
+  std::printf("%ld\n", checks);
+}
