@@ -1,4 +1,4 @@
-// Moving tiles between global and shared memory, by all threads of a block.
+// Moving tiles between global and shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -7,14 +7,23 @@
 
 namespace fae::sm80 {
 
-// One head of one sequence, cut into tiles. Neighbouring threads take neighbouring chunks of a row.
+// Keeps the compiler from taking a 64-bit sum apart. It would regroup the terms of an address to
+// hoist some out of the main loop, at two registers a tensor, and those spill.
+template <class T>
+FAE_DEVICE T opaque(T value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
+// One head of one sequence, cut into tiles. Any kThreads consecutive threads move a tile together,
+// and neighbours take neighbouring chunks of a row.
 template <class Tile, int kThreads>
 class GlobalTiles {
  public:
   FAE_DEVICE GlobalTiles(Rows const& tensor, int batch, Span span, int head)
-      : tensor_(tensor),
-        first_chunk_(tensor.at(batch, span.start + thread_row(), head) + thread_col()),
-        rows_(span.len) {}
+      : tensor_(tensor), origin_(opaque(tensor.at(batch, span.start, head))), rows_(span.len) {
+    __builtin_assume(__isGlobal(origin_));
+  }
 
   // Starts the copy; see finish_loads. Rows and columns that the tensor lacks become zeros, since
   // the memory there may hold NaN.
@@ -38,34 +47,33 @@ class GlobalTiles {
   static constexpr int kThreadsPerRow = Tile::kPanelCols / kChunkCols;
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
 
-  static FAE_DEVICE int thread_row() { return threadIdx.x / kThreadsPerRow; }
-  static FAE_DEVICE int thread_col() { return threadIdx.x % kThreadsPerRow * kChunkCols; }
-
   FAE_DEVICE bool is_whole(int tile_index) const {
     return (tile_index + 1) * Tile::kRows <= rows_ && tensor_.cols == Tile::kCols;
   }
 
   template <class Move>
   FAE_DEVICE void for_each_chunk(int tile_index, Tile tile, Move move) const {
-    int const first_row = tile_index * Tile::kRows;
-    int const rows_left = rows_ - first_row - thread_row();
-    int const cols_left = tensor_.cols - thread_col();
-    auto const cursor = tile.cursor(thread_row(), thread_col());
-    uint16_t* source = first_chunk_ + first_row * tensor_.row_stride;
+    int const thread_row = threadIdx.x % kThreads / kThreadsPerRow;
+    int const thread_col = threadIdx.x % kThreadsPerRow * kChunkCols;
+    int const first_row = tile_index * Tile::kRows + thread_row;
+    int const rows_left = rows_ - first_row;
+    int const cols_left = tensor_.cols - thread_col;
+    auto const cursor = tile.cursor(thread_row, thread_col);
+    uint16_t* chunk = origin_ + opaque(first_row * tensor_.row_stride + thread_col);
 #pragma unroll
     for (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
-      if (row + kRowsPerPass > Tile::kRows && row + thread_row() >= Tile::kRows) break;
+      if (row + kRowsPerPass > Tile::kRows && row + thread_row >= Tile::kRows) break;
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-        move(*reinterpret_cast<uint4*>(source + col), cursor.template ahead<uint4>(row, col),
+        move(*reinterpret_cast<uint4*>(chunk + col), cursor.template ahead<uint4>(row, col),
              row < rows_left && col < cols_left);
       }
-      source += kRowsPerPass * tensor_.row_stride;
+      chunk += kRowsPerPass * tensor_.row_stride;
     }
   }
 
   Rows const& tensor_;
-  uint16_t* first_chunk_;
+  uint16_t* origin_;
   int rows_;
 };
 
