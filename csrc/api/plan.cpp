@@ -90,11 +90,14 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, P
   bool const is_small = items <= 4 * device.sm_count;
   bool const is_uneven = plan.kernel->arch == Arch::sm90 && p.window.hides_keys() && !is_small;
   plan.uses_queue = problem.ragged || problem.deterministic || is_uneven;
+  // Taking turns at dq, a head's key tiles must start a few microseconds apart, or each waits for
+  // the one before. With 8 heads between them, causal N=4096 runs 1.9 times as fast (H200).
+  int const heads_together = problem.deterministic ? 8 : 1;
   p.schedule = {.over_keys = over_keys,
                 .ragged = problem.ragged,
                 .tile_rows = tile_rows,
                 .splits = splits,
-                .heads_together = 1,
+                .heads_together = heads_together,
                 .merged_items = (is_small ? 4 : 2) * device.sm_count,
                 .max_items = items,
                 .blocks = std::min(items, device.sm_count)};

@@ -7,44 +7,52 @@
 namespace fae {
 
 // A block that holds one tile of keys meets each query tile that sees them, once for each query
-// head of the group. Query tiles go last to first: under a causal mask all key tiles then start at
-// the same place, so they share Q and dO in L2 and hardly wait for each other's turn at dq.
+// head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
+// dO and dq in L2 and hardly wait for each other's turn at dq:
+// - Query tiles go last to first. Under a causal mask all key tiles then start at the same place.
+// - Heads go innermost, so that walks of different lengths stay in step. But in a sliding window
+//   neighbours start a tile apart, and heads go outermost so as not to multiply that distance.
 class BackwardWalk {
  public:
   FAE_PORTABLE BackwardWalk(Mask const& mask, Work const& work, int group, int splits, int tile_q,
-                            int tile_kv)
-      : first_head_(work.head * group), end_head_(first_head_ + group) {
+                            int tile_kv) {
     Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
+    heads_innermost_ = !mask.slides();
+    lap_steps_ = heads_innermost_ ? group : q_tiles.size();
     steps_left_ = q_tiles.size() * group;
-    q_tile_ = q_tiles.end - 1;
-    head_ = first_head_;
-    if (splits > 1) {
+    int lap = 0;
+    in_lap_ = 0;
+    if (splits > 1 && steps_left_ > 0) {
       int const per_split = div_up(steps_left_, splits);
       int const skipped = work.split * per_split;
       steps_left_ = clamp(steps_left_ - skipped, 0, per_split);
-      q_tile_ -= div_down(skipped, group);
-      head_ += skipped - div_down(skipped, group) * group;
+      lap = div_down(skipped, lap_steps_);
+      in_lap_ = skipped - lap * lap_steps_;
     }
+    q_tile_ = q_tiles.end - 1 - (heads_innermost_ ? lap : 0);
+    head_ = work.head * group + (heads_innermost_ ? 0 : lap);
   }
 
   FAE_PORTABLE bool done() const { return steps_left_ == 0; }
   FAE_PORTABLE bool on_last_step() const { return steps_left_ == 1; }
-  FAE_PORTABLE int q_tile() const { return q_tile_; }
-  FAE_PORTABLE int head() const { return head_; }
+  FAE_PORTABLE int q_tile() const { return q_tile_ - (heads_innermost_ ? 0 : in_lap_); }
+  FAE_PORTABLE int head() const { return head_ + (heads_innermost_ ? in_lap_ : 0); }
 
   FAE_PORTABLE void advance() {
     --steps_left_;
-    if (++head_ == end_head_) {
-      head_ = first_head_;
-      --q_tile_;
+    if (++in_lap_ == lap_steps_) {
+      in_lap_ = 0;
+      q_tile_ -= heads_innermost_;
+      head_ += !heads_innermost_;
     }
   }
 
  private:
-  int first_head_;
-  int end_head_;
+  int heads_innermost_;
+  int lap_steps_;  // of the inner loop
+  int in_lap_;
   int steps_left_;
-  int q_tile_;
+  int q_tile_;  // at the lap's start
   int head_;
 };
 

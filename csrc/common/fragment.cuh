@@ -100,6 +100,12 @@ FAE_DEVICE PackedFragment<kCols> pack(Fragment<kCols> const& values) {
   return packed;
 }
 
+template <DType kDType, int kCols>
+FAE_DEVICE PackedFragment<kCols> pack(Fragment<kCols> values, RowPair factor) {
+  values.scale_rows(factor);
+  return pack<kDType>(values);
+}
+
 // One flag for each value of a Fragment. Testing a word's bits compiles to R2P, which costs far
 // less than comparing each column.
 template <int kCols>
@@ -107,6 +113,7 @@ struct FragmentFlags {
   using Word = std::conditional_t<(kCols <= 128), uint32_t, uint64_t>;
   Word rows[2];
 
+  static FAE_DEVICE FragmentFlags all() { return {{~Word(0), ~Word(0)}}; }
   static FAE_DEVICE constexpr Word bit_of(int i) { return Word(1) << (i / 4 * 2 + i % 2); }
   FAE_DEVICE bool operator[](int i) const { return rows[half_of(i)] & bit_of(i); }
 
@@ -120,7 +127,12 @@ struct FragmentFlags {
   // By selection, never by arithmetic, so that a NaN is replaced too.
   FAE_DEVICE void fill_others(Fragment<kCols>& values, float filler) const {
 #pragma unroll
-    for (int i = 0; i < values.kSize; ++i) values[i] = (*this)[i] ? values[i] : filler;
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < values.kSize; ++i) {
+        if (half_of(i) == half) values[i] = (*this)[i] ? values[i] : filler;
+      }
+    }
   }
 
   FAE_DEVICE void zero_others(PackedFragment<kCols>& packed) const {

@@ -32,6 +32,9 @@ class Mask {
   // Alignment is bottom-right: the last query sits at the last key.
   FAE_PORTABLE int position(int query) const { return query + (k_len_ - q_len_); }
 
+  // Whether most queries have left the first keys behind.
+  FAE_PORTABLE bool slides() const { return window_.left < k_len_ / 2; }
+
   // Neither end of these two ranges falls as the argument grows.
   FAE_PORTABLE Range keys_of(int query) const {
     return reach(position(query), window_.left, window_.right).clamped({0, k_len_});

@@ -17,6 +17,11 @@ class ScoreChange {
 
   template <RowsAre kRowsAre, int kCols>
   FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, Corner corner) const {
+    apply(scores, first_distance<kRowsAre>(mask, corner));
+  }
+
+  template <int kCols>
+  FAE_DEVICE void apply(Fragment<kCols>& scores, float first_distance) const {
     if (params_.capped) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
@@ -24,9 +29,8 @@ class ScoreChange {
       scores.scale_rows({params_.prescale, params_.prescale});
     }
     if (params_.slopes) {
-      float const first = first_distance<kRowsAre>(mask, corner);
 #pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first, i);
+      for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first_distance, i);
     }
   }
 

@@ -13,6 +13,10 @@ namespace fae {
 
 template <DType kDType>
 class Softmax {
+  struct NoPause {
+    FAE_DEVICE void operator()(RowPair) const {}
+  };
+
  public:
   // Turns scores into unnormalised probabilities, moving the references that need it. Returns the
   // factors for what was accumulated so far: exactly 1 where the reference stayed.
@@ -36,7 +40,8 @@ class Softmax {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
     }
-    RowPair const added = exponentiate(scores, c, offset);
+    RowPair added;
+    exponentiate<0, kCols / 2>(scores, c, offset, added);
     sum_ = {fmaf(sum_[0], factor[0], added[0]), fmaf(sum_[1], factor[1], added[1])};
     return factor;
   }
@@ -44,8 +49,10 @@ class Softmax {
   // The same without looking for the maximum, which saves a third of the instructions. If
   // `in_range` holds for the returned sums in every lane, pass them to `accept`; the bits are then
   // those that `update` gives. If not, the scores are lost: compute them again and call `update`.
-  template <int kCols>
-  FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params) const {
+  // `pause` is called once, with the sums so far, before value kPauseAt of the fragment.
+  template <int kPauseAt = 0, int kCols, class Pause = NoPause>
+  FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params,
+                             Pause pause = {}) const {
     RowPair offset;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -53,7 +60,11 @@ class Softmax {
       // A row that needs a shift, or has seen no key, overflows on purpose.
       offset[half] = origin.shift == 0.f ? origin.offset : -kInfinity;
     }
-    return exponentiate(scores, params.unit_log2, offset);
+    RowPair sums;
+    exponentiate<0, kPauseAt>(scores, params.unit_log2, offset, sums);
+    pause(sums);
+    exponentiate<kPauseAt, kCols / 2>(scores, params.unit_log2, offset, sums);
+    return sums;
   }
 
   static FAE_DEVICE bool in_range(RowPair sums) {
@@ -122,16 +133,15 @@ class Softmax {
     return {quad_max(fmaxf(chains[0], chains[1])), quad_max(fmaxf(chains[2], chains[3]))};
   }
 
-  // Returns this lane's share of each row's sum.
-  template <int kCols>
-  static FAE_DEVICE RowPair exponentiate(Fragment<kCols>& scores, float c, RowPair offset) {
-    RowPair sums;
+  // Values kBegin to kEnd. `sums` gathers this lane's share of each row's sum.
+  template <int kBegin, int kEnd, int kCols>
+  static FAE_DEVICE void exponentiate(Fragment<kCols>& scores, float c, RowPair offset,
+                                      RowPair& sums) {
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
+    for (int i = kBegin; i < kEnd; ++i) {
       scores[i] = exp2f(fmaf(scores[i], c, -offset[half_of(i)]));
       sums[half_of(i)] = col_of(i) == 0 ? scores[i] : sums[half_of(i)] + scores[i];
     }
-    return sums;
   }
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.

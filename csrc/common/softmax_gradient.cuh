@@ -16,12 +16,13 @@ namespace fae {
 // What a step needs to know of its queries, in shared memory.
 template <int kRows>
 struct alignas(16) RowStats {
-  float lse[kRows];  // +inf, so that P is 0, for rows that see no key or lie past the end
-  float lse_log2[kRows];
-  float delta[kRows];
   // The one-FMA form of exp(S - lse) errs by 2^-24 of lse. Above this bound that would show, and
   // the score is instead rounded exactly as the forward pass rounded it.
   static constexpr float kLargeLse = 512.f;
+
+  // Times log2(e) unless one is large. +inf, so that P is 0, for a row with no key or past the end.
+  float lse[kRows];
+  float delta[kRows];
   int has_large_lse;
 
   // A lane's rows, on their way from global memory.
@@ -56,15 +57,17 @@ struct alignas(16) RowStats {
     bool large = false;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
+      large |= rows.lse[i] != -kInfinity && fabsf(rows.lse[i]) > kLargeLse;
+    }
+    large = __any_sync(kWholeWarp, large);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
       int const slot = 32 * i + lane_index();
       if (slot >= kRows) break;
       bool const keyless = rows.lse[i] == -kInfinity;
-      large |= !keyless && fabsf(rows.lse[i]) > kLargeLse;
-      lse[slot] = keyless ? kInfinity : rows.lse[i];
-      lse_log2[slot] = keyless ? kInfinity : rows.lse[i] * kLog2E;
+      lse[slot] = keyless ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
       delta[slot] = keyless ? 0.f : rows.delta[i];
     }
-    large = __any_sync(kWholeWarp, large);
     if (lane_index() == 0) has_large_lse = large;
   }
 };
@@ -72,39 +75,51 @@ struct alignas(16) RowStats {
 template <DType kDType, Path kPath, int kCols>
 class SoftmaxGradient {
  public:
+  // A statistic of each of the lane's queries.
+  struct PerQuery {
+    float2 pairs[kCols / 8];
+
+    FAE_DEVICE float of(int i) const { return i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y; }
+  };
+
   // `corner` is the fragment's first key and query, and `stats_col` that query's place in the
-  // RowStats. Construct this while the MMAs run: it draws the dropout mask.
+  // RowStats. `cut` says whether the mask hides any of the scores. Construct this while the MMAs
+  // run: it works out the mask and draws the dropout.
+  template <int kRows>
   FAE_DEVICE SoftmaxGradient(BackwardParams const& params, Mask const& mask, int batch, int head,
-                             Corner corner, int stats_col)
+                             Corner corner, RowStats<kRows> const& stats, int stats_col, bool cut)
       : params_(params),
-        mask_(mask),
         change_(params.score, batch, head),
-        corner_(corner),
-        lane_col_(Corner{0, stats_col}.lane_col()) {
-    if (drops()) {
-      kept_ = Dropout(params.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
-    }
+        distance_(ScoreChange::first_distance<RowsAre::keys>(mask, corner)),
+        lse_(stats.lse + Corner{0, stats_col}.lane_col()),
+        delta_(stats.delta + Corner{0, stats_col}.lane_col()),
+        has_large_lse_(stats.has_large_lse),
+        cut_(cut) {
+    if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, corner);
+    if (drops()) kept_ = Dropout(params.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
   }
 
+  // Loads from shared memory, kept apart so that a kernel can start them early.
+  FAE_DEVICE PerQuery lse() const { return load(lse_); }
+  FAE_DEVICE PerQuery delta() const { return load(delta_); }
+
   // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
-  // that `score_gradient` needs. `cut` says whether the mask hides any of the scores.
-  template <int kRows>
+  // that `score_gradient` needs.
   FAE_DEVICE PackedFragment<kCols> probabilities(Fragment<kCols>& scores,
-                                                 RowStats<kRows> const& stats, bool cut) const {
+                                                 PerQuery const& lse) const {
     PackedFragment<kCols> probs;
     if (kGeneral && params_.score.capped) {
-      probs = capped_probabilities(scores, stats);
+      probs = capped_probabilities(scores, lse);
     } else {
-      if constexpr (kGeneral) change_.apply<RowsAre::keys>(scores, mask_, corner_);
-      if (cut) visible().fill_others(scores, -kInfinity);
-      if (stats.has_large_lse) {
+      if constexpr (kGeneral) change_.apply(scores, distance_);
+      if (cut_) visible_.fill_others(scores, -kInfinity);
+      if (has_large_lse_) {
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], of(stats.lse, i));
+        for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
       } else {
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) {
-          scores[i] = fmaf(scores[i], params_.score.unit_log2, -of(stats.lse_log2, i));
-        }
+        for (int i = 0; i < kSize; ++i)
+          scores[i] = fmaf(scores[i], params_.score.unit_log2, -lse.of(i));
       }
 #pragma unroll
       for (int i = 0; i < kSize; ++i) scores[i] = exp2f(scores[i]);
@@ -115,16 +130,13 @@ class SoftmaxGradient {
   }
 
   // Takes dP = v.dout and returns dS.
-  template <int kRows>
   FAE_DEVICE PackedFragment<kCols> score_gradient(Fragment<kCols> const& weights,
                                                   Fragment<kCols>& dprobs,
-                                                  RowStats<kRows> const& stats) const {
+                                                  PerQuery const& delta) const {
     if (drops()) kept_.fill_others(dprobs, 0.f);
     float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      dprobs[i] = weights[i] * (dprobs[i] * keep_scale - of(stats.delta, i));
-    }
+    for (int i = 0; i < kSize; ++i) dprobs[i] = weights[i] * (dprobs[i] * keep_scale - delta.of(i));
     return pack<kDType>(dprobs);
   }
 
@@ -134,42 +146,41 @@ class SoftmaxGradient {
 
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
 
-  FAE_DEVICE FragmentFlags<kCols> visible() const {
-    return visible_scores<kCols, RowsAre::keys>(mask_, corner_);
+  static FAE_DEVICE PerQuery load(float const* first) {
+    PerQuery values;
+#pragma unroll
+    for (int i = 0; i < kCols / 8; ++i)
+      values.pairs[i] = *reinterpret_cast<float2 const*>(first + 8 * i);
+    return values;
   }
 
-  // The statistic of value i's query. Neighbours share one 8-byte load.
-  FAE_DEVICE float of(float const* statistic, int i) const {
-    float2 const pair = *reinterpret_cast<float2 const*>(statistic + lane_col_ + i / 4 * 8);
-    return i % 2 == 0 ? pair.x : pair.y;
-  }
-
-  FAE_DEVICE float exact_exponent(float score, float lse) const {
-    return (__fmul_rn(score, params_.score.unit) - lse) * kLog2E;
+  FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
+    float const unit = is_large ? params_.score.unit : params_.score.unit_log2;
+    return (__fmul_rn(score, unit) - lse) * (is_large ? kLog2E : 1.f);
   }
 
   // One value at a time, so that the cap's derivative joins the weight without a second fragment.
-  template <int kRows>
   FAE_DEVICE PackedFragment<kCols> capped_probabilities(Fragment<kCols>& scores,
-                                                        RowStats<kRows> const& stats) const {
-    FragmentFlags<kCols> const seen = visible();
-    float const distance = change_.first_distance<RowsAre::keys>(mask_, corner_);
+                                                        PerQuery const& lse) const {
     Fragment<kCols> probs;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       float const capped = change_.cap(scores[i]);
-      float const score = seen[i] ? change_.add_alibi(capped, distance, i) : -kInfinity;
-      probs[i] = exp2f(exact_exponent(score, of(stats.lse, i)));
-      scores[i] = seen[i] ? probs[i] * change_.cap_derivative(capped) : 0.f;
+      float const score = visible_[i] ? change_.add_alibi(capped, distance_, i) : -kInfinity;
+      probs[i] = exp2f(exact_exponent(score, lse.of(i), has_large_lse_));
+      scores[i] = visible_[i] ? probs[i] * change_.cap_derivative(capped) : 0.f;
     }
     return pack<kDType>(probs);
   }
 
   BackwardParams const& params_;
-  Mask const& mask_;
   ScoreChange change_;
-  Corner corner_;
-  int lane_col_;
+  float distance_;
+  float const* lse_;
+  float const* delta_;
+  bool has_large_lse_;
+  bool cut_;
+  FragmentFlags<kCols> visible_ = FragmentFlags<kCols>::all();
   FragmentFlags<kCols> kept_ = {};
 };
 

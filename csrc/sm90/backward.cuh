@@ -26,17 +26,17 @@ namespace fae::sm90 {
 template <class Row>
 __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
     backward(__grid_constant__ BackwardParams const params,
-             __grid_constant__ typename BackwardBlock<Row>::Loaders const loaders) {
+             __grid_constant__ typename BackwardBlock<Row>::Maps const maps) {
   auto& shared = start_block<typename BackwardBlock<Row>::Shared>();
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<24>();
-    BackwardCopy<Row> const copy = {params, loaders, shared};
+    cutlass::arch::warpgroup_reg_dealloc<BackwardBlock<Row>::kOwnKeys ? 24 : 40>();
+    BackwardCopy<Row> const copy = {params, maps, shared};
     if (warp == 0) copy.load_queries();
     if (warp == 1) copy.load_keys();
-    if (warp >= 2) copy.add_dq(warp - 2);
+    if (warp >= 2) copy.store_gradients(warp - 2);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<240>();
+    cutlass::arch::warpgroup_reg_alloc<BackwardBlock<Row>::kOwnKeys ? 240 : 232>();
     BackwardMath<Row>(params, shared, warp - kGroupWarps).run();
   }
 }
@@ -44,16 +44,18 @@ __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
 template <class Row>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   using Block = BackwardBlock<Row>;
-  typename Block::Loaders loaders;
-  if (cudaError_t const error = loaders.q.init(params.q, params.k)) return error;
-  if (cudaError_t const error = loaders.dout.init(params.dout, params.k)) return error;
-  if (cudaError_t const error = loaders.k.init(params.k, params.k)) return error;
-  if (cudaError_t const error = loaders.v.init(params.v, params.k)) return error;
+  typename Block::Maps maps;
+  if (cudaError_t const error = maps.q.init(params.q, params.k)) return error;
+  if (cudaError_t const error = maps.dout.init(params.dout, params.k)) return error;
+  if (cudaError_t const error = maps.k.init(params.k, params.k)) return error;
+  if (cudaError_t const error = maps.v.init(params.v, params.k)) return error;
+  if (cudaError_t const error = maps.dk.init(params.dk, params.k)) return error;
+  if (cudaError_t const error = maps.dv.init(params.dv, params.k)) return error;
   return launch<backward<Row>>({.blocks = dim3(params.schedule.blocks),
                                 .threads = Block::kThreads,
                                 .smem_bytes = sizeof(typename Block::Shared),
                                 .overlap = params.overlap_launches},
-                               stream, params, loaders);
+                               stream, params, maps);
 }
 
 }  // namespace fae::sm90

@@ -45,14 +45,22 @@ struct BackwardBlock {
   using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
   using ScoreTile = Tile<Row::kTileKv, Row::kTileQ, panel_cols(ScoreShare::kCols)>;
 
-  struct Loaders {
-    TileLoader<QTile> q;
-    TileLoader<DoutTile> dout;
-    TileLoader<KTile> k;
-    TileLoader<VTile> v;
+  using DkTile = Tile<kGroupRows, DkShare::kCols>;
+  using DvTile = Tile<kGroupRows, DvShare::kCols>;
+
+  struct Maps {
+    TileMap<QTile> q;
+    TileMap<DoutTile> dout;
+    TileMap<KTile> k;
+    TileMap<VTile> v;
+    TileMap<DkTile> dk;
+    TileMap<DvTile> dv;
   };
 
   struct Item {
+    static constexpr int kBatch = 1;
+    static FAE_DEVICE bool is_short(Work const&) { return false; }
+
     Work work;
     BackwardWalk walk;
     Range uncut[kMathGroups];  // the query tiles that a group need not mask
@@ -72,9 +80,19 @@ struct BackwardBlock {
 
   // A warp's 16 rows of dQ, as they are added to the Accumulator.
   static constexpr int kSlabFloats = Accumulator::kSlabRows * DqShare::kCols;
-  // At head size 256 they have no room of their own, and overwrite the step's Q and dO.
-  static constexpr bool kDqOverwrites = Row::kHeadDim == 256;
-  static constexpr int kDqStages = kDqOverwrites ? Row::kQStages : 1;
+
+  // What a math group hands to its storing warp: dQ at every step, then dV and dK.
+  union Outbox {
+    float dq[kGroupWarps][kSlabFloats];
+    DkTile dk;
+    DvTile dv;
+  };
+  // Head size 256 leaves no room for one. dQ then overwrites the step's Q and dO, and the math
+  // warps store dK and dV themselves.
+  static constexpr bool kHasOutbox = Row::kOutStages > 0;
+  static constexpr int kOutStages = kHasOutbox ? Row::kOutStages : Row::kQStages;
+  struct NoOutbox {};
+
   static constexpr int kScoreStages =
       2;  // one group may write the next while the other still reads
 
@@ -84,30 +102,33 @@ struct BackwardBlock {
     QTile q[Row::kQStages];
     DoutTile dout[Row::kQStages];
     ScoreTile scores[kScoreStages][kOwnKeys ? 1 : 2];  // dS, and P if it is exchanged
-    alignas(16) float dq[kDqOverwrites ? 1 : kMathWarps * kSlabFloats];
+    std::conditional_t<kHasOutbox, Outbox[kOutStages][kMathGroups], NoOutbox> outbox;
     RowStats<Row::kTileQ> stats[Row::kQStages];
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
     Ring<Row::kQStages> q_ring;
-    Ring<kDqStages> dq_ring[kMathGroups];
+    Ring<Row::kQStages> dout_ring;
+    Ring<kOutStages> out_ring[kMathGroups];
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init() {
+      constexpr int kLastReaders = kHasOutbox ? kMathWarps : kMathGroups;
       k_ring.init(1, kMathWarps);
       v_ring.init(1, kMathWarps);
-      q_ring.init(3, kDqOverwrites ? kMathGroups : kMathWarps);  // Q, dO and the statistics
-      for (int group = 0; group < kMathGroups; ++group) dq_ring[group].init(kGroupWarps, 1);
-      feed.init(kMathWarps + 1 + kMathGroups);  // and the warps for K and V and for dQ
+      q_ring.init(2, kLastReaders);  // Q, and the statistics
+      dout_ring.init(1, kLastReaders);
+      for (int group = 0; group < kMathGroups; ++group) out_ring[group].init(kGroupWarps, 1);
+      feed.init(kMathWarps + 1 + kMathGroups);  // and the key warp and the storing warps
     }
 
-    FAE_DEVICE float* dq_slab(int warp, int stage) {
-      if constexpr (kDqOverwrites) {
-        // Only over the columns that the warp's own group read last.
-        int const offset = QTile::offset(0, DkShare::of_warp(warp).col);
-        uint16_t* const half = (warp & 2 ? dout[stage].values : q[stage].values) + offset;
-        return reinterpret_cast<float*>(half) + (warp & 1) * kSlabFloats;
+    // Without an outbox, a group's first two warps take its half of Q, and the others that of dO.
+    FAE_DEVICE float* dq_slab(int stage, int group, int nth) {
+      if constexpr (kHasOutbox) {
+        return outbox[stage][group].dq[nth];
       } else {
-        return dq + warp * kSlabFloats;
+        static_assert(QTile::kBytes == DoutTile::kBytes && QTile::kBytes == 16 * kSlabFloats);
+        uint16_t* const tile = nth < 2 ? q[stage].values : dout[stage].values;
+        return reinterpret_cast<float*>(tile) + (2 * group + nth % 2) * kSlabFloats;
       }
     }
   };

@@ -18,7 +18,7 @@ class BackwardMath {
   using PackedScores = PackedFragment<ScoreShare::kCols>;
   static constexpr DType kDType = Row::kDType;
   static constexpr bool kEarlyDv = Row::kEarlyDv;
-  static_assert(Block::kOwnKeys || !(kEarlyDv || Row::kVInRegisters));
+  static_assert(Block::kOwnKeys || !kEarlyDv);
 
  public:
   // `warp` counts the math warps.
@@ -31,7 +31,8 @@ class BackwardMath {
         k_ring_(shared.k_ring),
         v_ring_(shared.v_ring),
         q_ring_(shared.q_ring),
-        dq_ring_(shared.dq_ring[group_]) {}
+        dout_ring_(shared.dout_ring),
+        out_ring_(shared.out_ring[group_]) {}
 
   FAE_DEVICE void run() {
     for (; items_.next(); items_.release_current()) {
@@ -39,48 +40,53 @@ class BackwardMath {
       dv_.clear();
       BackwardWalk walk = items_.current().walk;
       if (!walk.done()) {
+        uncut_ = items_.current().uncut[group_];
         v_ring_.wait_full();
-        if constexpr (Row::kVInRegisters) {
-          v_ = shared_.v[v_ring_.stage()].read(ScoreShare::of_warp(warp_).row);
-          v_ring_.release();
-        }
         k_ring_.wait_full();
         do {
           step(walk);
           walk.advance();
         } while (!walk.done());
       }
-      store<DvShare>(dv_, params_.dv, params_.dv_acc, params_.dropout.keep_scale);
-      store<DkShare>(dk_, params_.dk, params_.dk_acc, params_.score.scale);
+      store<DvShare>(dv_, params_.dropout.keep_scale, &Block::Outbox::dv, params_.dv,
+                     params_.dv_acc);
+      store<DkShare>(dk_, params_.score.scale, &Block::Outbox::dk, params_.dk, params_.dk_acc);
     }
   }
 
  private:
-  // Each stretch of arithmetic has an MMA of this group running beside it.
+  // Each stretch of arithmetic has an MMA of this group running beside it. A load from shared
+  // memory takes some 400 clocks while MMAs run, so the statistics are asked for well before their
+  // use.
   FAE_DEVICE void step(BackwardWalk const& walk) {
     Work const& work = items_.current().work;
+    Corner const mine = ScoreShare::of_warp(warp_);
     auto const& stats = shared_.stats[q_ring_.wait_full()];
     Scores scores, dprobs;
-    start_scores(scores, dprobs);
-
-    Mask const mask(params_.window, work.sequence);
-    Corner const mine = ScoreShare::of_warp(warp_);
+    if (!Row::kStatsFirst) start_scores(scores);
     SoftmaxGradient<kDType, Row::kPath, ScoreShare::kCols> const softmax(
-        params_, mask, work.sequence.batch, walk.head(),
-        {work.tile * Row::kTileKv + mine.row, walk.q_tile() * Row::kTileQ + mine.col}, mine.col);
-    bool const cut = !items_.current().uncut[group_].contains(walk.q_tile());
+        params_, Mask(params_.window, work.sequence), work.sequence.batch, walk.head(),
+        {work.tile * Row::kTileKv + mine.row, walk.q_tile() * Row::kTileQ + mine.col}, stats,
+        mine.col, !uncut_.contains(walk.q_tile()));
+    auto lse = softmax.lse();
+    if (Row::kStatsFirst) start_scores(scores);
+    dout_ring_.wait_full();
+    start_dprobs(dprobs);
 
     finish_mmas<1>(scores);
-    PackedScores probs = softmax.probabilities(scores, stats, cut);
+    PackedScores probs = softmax.probabilities(scores, Row::kLate & 1 ? softmax.lse() : lse);
+    auto const delta = softmax.delta();
     if constexpr (kEarlyDv) start_dv(probs);
     if constexpr (!Block::kOwnKeys) probs_tile().write(probs, mine.row, mine.col);
+    if constexpr (Block::kOwnKeys && !kEarlyDv) compute_now(probs);
 
     finish_mmas<kEarlyDv ? 1 : 0>(dprobs);
-    if (!Row::kVInRegisters && walk.on_last_step()) v_ring_.release();
-    PackedScores dscores = softmax.score_gradient(scores, dprobs, stats);
+    if (walk.on_last_step()) v_ring_.release();
+    PackedScores dscores =
+        softmax.score_gradient(scores, dprobs, Row::kLate & 2 ? softmax.delta() : delta);
     dscores_tile().write(dscores, mine.row, mine.col);
     if constexpr (Block::kOwnKeys && !kEarlyDv) start_dv(probs);
-    publish_to_async_proxy();
+    fence_async_proxy();
     NamedBarrier{1, Block::kMathGroups * kGroupThreads}.sync();
 
     Fragment<DqShare::kCols> dq;
@@ -94,19 +100,18 @@ class BackwardMath {
   }
 
   // S' = K Q' and dP' = V dO'
-  FAE_DEVICE void start_scores(Scores& scores, Scores& dprobs) {
+  FAE_DEVICE void start_scores(Scores& scores) { start_key_by_query(scores, k_tile(), q_tile()); }
+  FAE_DEVICE void start_dprobs(Scores& dprobs) {
+    start_key_by_query(dprobs, v_tile(), dout_tile());
+  }
+
+  template <class KeyTile, class QueryTile>
+  FAE_DEVICE void start_key_by_query(Scores& result, KeyTile const& keys,
+                                     QueryTile const& queries) {
     Corner const ours = ScoreShare::of_group(group_);
-    start_mmas<kDType, Into::fresh>(
-        scores, k_tile().template operand<Sum::over_cols, kGroupRows>(ours.row),
-        q_tile().template operand<Sum::over_cols, ScoreShare::kCols>(ours.col));
-    auto const dout = dout_tile().template operand<Sum::over_cols, ScoreShare::kCols>(ours.col);
-    if constexpr (Row::kVInRegisters) {
-      start_mmas<kDType, Into::fresh>(dprobs, v_, dout);
-    } else {
-      auto const& v = shared_.v[v_ring_.stage()];
-      start_mmas<kDType, Into::fresh>(
-          dprobs, v.template operand<Sum::over_cols, kGroupRows>(ours.row), dout);
-    }
+    start_mmas<kDType>(Into::fresh, result,
+                       keys.template operand<Sum::over_cols, kGroupRows>(ours.row),
+                       queries.template operand<Sum::over_cols, ScoreShare::kCols>(ours.col));
   }
 
   // dV += P' dO and dK += dS' Q
@@ -123,51 +128,57 @@ class BackwardMath {
     auto const right =
         queries.template operand<Sum::over_rows, Share::kCols>(0, Share::of_group(group_).col);
     if constexpr (Block::kOwnKeys) {
-      start_mmas<kDType, Into::sum>(sum, own, right);
+      start_mmas<kDType>(Into::sum, sum, own, right);
     } else {
-      start_mmas<kDType, Into::sum>(sum, exchanged.template operand<Sum::over_cols, kGroupRows>(),
-                                    right);
+      start_mmas<kDType>(Into::sum, sum, exchanged.template operand<Sum::over_cols, kGroupRows>(),
+                         right);
     }
   }
 
   // dQ = dS K
   FAE_DEVICE void start_dq(Fragment<DqShare::kCols>& dq) {
     Corner const ours = DqShare::of_group(group_);
-    start_mmas<kDType, Into::fresh>(
-        dq, dscores_tile().template operand<Sum::over_rows, kGroupRows>(0, ours.row),
-        k_tile().template operand<Sum::over_rows, DqShare::kCols>(0, ours.col));
+    start_mmas<kDType>(Into::fresh, dq,
+                       dscores_tile().template operand<Sum::over_rows, kGroupRows>(0, ours.row),
+                       k_tile().template operand<Sum::over_rows, DqShare::kCols>(0, ours.col));
   }
 
-  // Gives dQ to the warp that adds it to global memory, and ends the step.
+  // Gives dQ to the storing warp, and ends the step.
   FAE_DEVICE void hand_over(Fragment<DqShare::kCols> const& dq) {
-    if constexpr (Block::kDqOverwrites) {
+    if constexpr (!Block::kHasOutbox) {
       finish_mmas<0>(dk_, dv_);
       NamedBarrier{2 + group_, kGroupThreads}.sync();  // every warp has read its Q and dO
     }
-    store_blocks(dq, shared_.dq_slab(warp_, dq_ring_.wait_empty()));
-    publish_to_async_proxy();
-    dq_ring_.publish();
-    if constexpr (Block::kDqOverwrites) {
-      q_ring_.advance();  // the adding warps release this stage
-    } else {
+    store_blocks(dq, shared_.dq_slab(out_ring_.wait_empty(), group_, warp_ % kGroupWarps));
+    out_ring_.publish();
+    if constexpr (Block::kHasOutbox) {
       finish_mmas<0>(dk_, dv_);
       q_ring_.release();
+      dout_ring_.release();
+    } else {
+      q_ring_.advance();  // the storing warps release these
+      dout_ring_.advance();
     }
   }
 
-  template <class Share>
-  FAE_DEVICE void store(Fragment<Share::kCols> const& sum, Rows const& to, Accumulator const& parts,
-                        float scale) {
+  template <class Share, class OutTile>
+  FAE_DEVICE void store(Fragment<Share::kCols> const& sum, float scale,
+                        OutTile Block::Outbox::* tile, Rows const& to, Accumulator const& parts) {
     Work const& work = items_.current().work;
     Sequence const& sequence = work.sequence;
     Corner corner = Share::of_warp(warp_);
     corner.row += work.tile * Row::kTileKv;
-    if (corner.row >= sequence.k.len) return;
     if (params_.schedule.splits > 1) {
       int const slab = parts.first_slab(sequence.batch, sequence.k.start) +
                        div_down(corner.row, Accumulator::kSlabRows);
-      store_blocks(sum,
-                   parts.slab(work.head, slab, work.split) + corner.col * Accumulator::kSlabRows);
+      if (corner.row < sequence.k.len) {
+        store_blocks(sum,
+                     parts.slab(work.head, slab, work.split) + corner.col * Accumulator::kSlabRows);
+      }
+    } else if constexpr (Block::kHasOutbox) {
+      (shared_.outbox[out_ring_.wait_empty()][group_].*tile)
+          .write(pack<kDType>(sum, {scale, scale}), warp_ % kGroupWarps * 16, 0);
+      out_ring_.publish();
     } else {
       // No group still reads the dS stage that comes next, and this part of it is the warp's own.
       Corner const mine = ScoreShare::of_warp(warp_);
@@ -179,9 +190,10 @@ class BackwardMath {
     __syncwarp();
   }
 
+  FAE_DEVICE auto const& v_tile() const { return shared_.v[v_ring_.stage()]; }
   FAE_DEVICE auto const& k_tile() const { return shared_.k[k_ring_.stage()]; }
   FAE_DEVICE auto const& q_tile() const { return shared_.q[q_ring_.stage()]; }
-  FAE_DEVICE auto const& dout_tile() const { return shared_.dout[q_ring_.stage()]; }
+  FAE_DEVICE auto const& dout_tile() const { return shared_.dout[dout_ring_.stage()]; }
   FAE_DEVICE ScoreTile& dscores_tile() const { return shared_.scores[score_stage_][0]; }
   FAE_DEVICE ScoreTile& probs_tile() const {
     return shared_.scores[score_stage_][!Block::kOwnKeys];
@@ -189,16 +201,17 @@ class BackwardMath {
 
   BackwardParams const& params_;
   typename Block::Shared& shared_;
-  int const warp_;
+  unsigned const warp_;
   int const group_;
   ItemFollower<typename Block::Item> items_;
   Cursor<Row::kKStages> k_ring_;
   Cursor<Row::kVStages> v_ring_;
   Cursor<Row::kQStages> q_ring_;
-  Cursor<Block::kDqStages> dq_ring_;
+  Cursor<Row::kQStages> dout_ring_;
+  Cursor<Block::kOutStages> out_ring_;
+  Range uncut_;
   int score_stage_ = 0;
 
-  PackedFragment<Row::kHeadDimV> v_;  // only if kVInRegisters
   Fragment<DkShare::kCols> dk_;
   Fragment<DvShare::kCols> dv_;
 };

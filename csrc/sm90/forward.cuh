@@ -15,10 +15,11 @@
 //   q      Q's warp     one math group    Q is in registers, or else its last QK is done
 //   k      K's warp     all math groups   QK is done and will not be repeated (softmax.cuh)
 //   v      V's warp     all math groups   PV is done
+//   out    math group   the storing warp  TMA has read it
 #pragma once
 
 #include "common/launch.cuh"
-#include "sm90/forward_load.cuh"
+#include "sm90/forward_copy.cuh"
 #include "sm90/forward_math.cuh"
 
 namespace fae::sm90 {
@@ -26,16 +27,19 @@ namespace fae::sm90 {
 template <class Row>
 __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
     forward(__grid_constant__ ForwardParams const params,
-            __grid_constant__ typename ForwardBlock<Row>::Loaders const loaders) {
+            __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
   using Block = ForwardBlock<Row>;
   auto& shared = start_block<typename Block::Shared>();
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Block::kMathGroups == 2 ? 24 : 32>();
-    ForwardLoad<Row> const load = {params, loaders, shared};
-    if (warp == 0) load.keys();
-    if (warp == 1) load.values();
-    if (warp == 2) load.queries();
+    ForwardCopy<Row> const copy = {params, maps, shared};
+    if (warp == 0) copy.load_keys();
+    if (warp == 1) copy.load_values();
+    if (warp == 2) copy.load_queries();
+    if constexpr (Block::kStoresByTma) {
+      if (warp == 3) copy.store_outputs();
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Block::kMathGroups == 2 ? 240 : 160>();
     ForwardMath<Row>(params, shared, warp - kGroupWarps).run();
@@ -45,15 +49,16 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
 template <class Row>
 cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
   using Block = ForwardBlock<Row>;
-  typename Block::Loaders loaders;
-  if (cudaError_t const error = loaders.q.init(params.q, params.q)) return error;
-  if (cudaError_t const error = loaders.k.init(params.k, params.q)) return error;
-  if (cudaError_t const error = loaders.v.init(params.v, params.q)) return error;
+  typename Block::Maps maps;
+  if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
+  if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
+  if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
+  if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
   return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
                                .threads = Block::kThreads,
                                .smem_bytes = sizeof(typename Block::Shared),
                                .overlap = params.overlap_launches},
-                              stream, params, loaders);
+                              stream, params, maps);
 }
 
 }  // namespace fae::sm90

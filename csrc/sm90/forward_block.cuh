@@ -18,13 +18,20 @@ struct ForwardBlock {
   using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
   using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
 
-  struct Loaders {
-    TileLoader<QTile> q;
-    TileLoader<KTile> k;
-    TileLoader<VTile> v;
+  using OutTile = Tile<kGroupRows, Row::kHeadDimV>;
+
+  struct Maps {
+    TileMap<QTile> q;
+    TileMap<KTile> k;
+    TileMap<VTile> v;
+    TileMap<OutTile> out;
   };
 
   struct Item {
+    static constexpr int kBatch = 4;
+    // No later item of the schedule has more keys.
+    static FAE_DEVICE bool is_short(Work const& work) { return work.sequence.k.len <= 256; }
+
     Work work;
     int kv_head;
     float slope;
@@ -56,26 +63,31 @@ struct ForwardBlock {
     }
   };
 
-  static constexpr int kTileBytes =
-      kMathGroups * QTile::kBytes + Row::kKStages * KTile::kBytes + Row::kVStages * VTile::kBytes;
-  static constexpr bool kIsCramped =
-      kTileBytes + kMathWarps * sizeof(StoreStage<4>) >= kMaxSmemBytes;
+  // Output leaves by TMA where it has room. With wide heads the math warps store it themselves.
+  static constexpr int kSpareBytes = kMaxSmemBytes - kMathGroups * QTile::kBytes -
+                                     Row::kKStages * KTile::kBytes - Row::kVStages * VTile::kBytes;
+  static constexpr bool kStoresByTma = kSpareBytes > kMathGroups* OutTile::kBytes;
+  using WarpStage = StoreStage<(kSpareBytes > kMathWarps * sizeof(StoreStage<4>) ? 4 : 2)>;
 
   struct Shared {
     QTile q[kMathGroups];
     KTile k[Row::kKStages];
     VTile v[Row::kVStages];
-    StoreStage<kIsCramped ? 2 : 4> out[kMathWarps];
+    std::conditional_t<kStoresByTma, OutTile[kMathGroups], WarpStage[kMathWarps]> out;
     Ring<1> q_ring[kMathGroups];
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
+    Ring<1> out_ring[kMathGroups];
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init() {
-      for (Ring<1>& ring : q_ring) ring.init(1, kGroupWarps);
+      for (int group = 0; group < kMathGroups; ++group) {
+        q_ring[group].init(1, kGroupWarps);
+        out_ring[group].init(kGroupWarps, 1);
+      }
       k_ring.init(1, kMathWarps);
       v_ring.init(1, kMathWarps);
-      feed.init(kMathWarps + 2);  // and the warps that load Q and V
+      feed.init(kMathWarps + 2 + kStoresByTma);  // and the warps for Q, V and the output
     }
   };
 };

@@ -27,7 +27,8 @@ class ForwardMath {
         items_(shared.feed),
         q_ring_(shared.q_ring[group_]),
         k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring) {}
+        v_ring_(shared.v_ring),
+        out_ring_(shared.out_ring[group_]) {}
 
   FAE_DEVICE void run() {
     if (group_ == Block::kMathGroups - 1) pass_turn();
@@ -36,10 +37,10 @@ class ForwardMath {
     while (true) {
       while (kv_tile_ > first_kv_tile_) {
         --kv_tile_;
-        if (Row::kFrozen && steady_.contains(kv_tile_)) {
+        if (steady_.contains(kv_tile_)) {
           steady_step();
         } else {
-          careful_step();
+          careful_step<false>();
         }
       }
       RowSoftmax const finished = softmax_;
@@ -48,12 +49,21 @@ class ForwardMath {
         finish_pv();
         return store_previous_item(finished);
       }
-      bridging_step();
+      careful_step<true>();
       store_previous_item(finished);
     }
   }
 
  private:
+  // What a step can work out while it waits for its scores.
+  struct Adjustments {
+    bool cut = false;
+    FragmentFlags<Row::kTileKv> visible;  // if cut
+    FragmentFlags<Row::kTileKv> kept;     // with dropout
+    float slope;
+    float distance;
+  };
+
   // The steps. Each ends with P in `probs_`, for the next one to multiply by V.
 
   // The block's very first has no PV to start.
@@ -63,73 +73,100 @@ class ForwardMath {
     wait_turn();
     start_qk(scores);
     pass_turn();
+    Adjustments const adjustments = prepare_masked();
     finish_mmas<0>(scores);
     release_k();
-    careful_softmax(scores);
-    out_.clear();
-    keep_probabilities(scores);
+    softmax_.update(adjust(scores, adjustments), params_.score);
+    probs_ = pack<kDType>(scores);
+    drop(adjustments);
   }
 
-  // The first QK of an item, beside the last PV of the item before.
-  FAE_DEVICE void bridging_step() {
-    Scores scores;
-    compute_scores_beside_pv(scores);
-    release_k();
-    careful_softmax(scores);
-    finish_pv();
-    keep_probabilities(scores);
-  }
-
+  // Masks if need be, and finds the maximum. The first step of an item has nothing to rescale: its
+  // PV is the last of the item before.
+  template <bool kOpensItem>
   FAE_DEVICE void careful_step() {
     Scores scores;
-    compute_scores_beside_pv(scores);
+    start_qk_and_pv(scores);
+    Adjustments const adjustments = prepare_masked();
+    finish_mmas<1>(scores);
     release_k();
-    RowPair const factor = careful_softmax(scores);
+    RowPair const factor = softmax_.update(adjust(scores, adjustments), params_.score);
     finish_pv();
-    rescale(out_, factor);
-    keep_probabilities(scores);
+    if constexpr (!kOpensItem) rescale(out_, factor);
+    probs_ = pack<kDType>(scores);
+    drop(adjustments);
   }
 
   // No mask, no maximum and no rescaling. K is held until the result is known to be in range.
   FAE_DEVICE void steady_step() {
     Scores scores;
-    compute_scores_beside_pv(scores);
-    change(scores);
-    RowPair const sums = softmax_.attempt(scores, params_.score);
+    start_qk_and_pv(scores);
+    Adjustments const adjustments = prepare();
+    finish_mmas<1>(scores);
+    RowPair const sums = kGeneral && params_.score.capped && !params_.score.slopes
+                             ? attempt_capped(scores)
+                             : attempt(adjust(scores, adjustments));
     // A wgmma takes the whole group, so its warps must agree.
-    bool const in_range = group_barrier().all(RowSoftmax::in_range(sums));
-    finish_pv();
-    if (__builtin_expect(in_range, true)) {
+    if (__builtin_expect(group_barrier().all(RowSoftmax::in_range(sums)), true)) {
       softmax_.accept(sums);
     } else {
       start_qk(scores);
       finish_mmas<0>(scores);
-      change(scores);
-      rescale(out_, softmax_.update(scores, params_.score));
+      rescale(out_, softmax_.update(adjust(scores, adjustments), params_.score));
+      probs_ = pack<kDType>(scores);
     }
     release_k();
-    keep_probabilities(scores);
+    drop(adjustments);
+  }
+
+  // PV ends partway through the exponentials, and from then on packing P fills the gaps between
+  // them. Waiting for it any earlier costs 7% at head size 128 (H200).
+  FAE_DEVICE RowPair attempt(Scores& scores) {
+    constexpr int kBesidePv = lesser(Scores::kSize * Row::kHeadDimV / 224 / 4 * 4, Scores::kSize);
+    RowPair const sums =
+        softmax_.template attempt<kBesidePv>(scores, params_.score, [&](RowPair so_far) {
+          compute_now(__float_as_uint(so_far[0] + so_far[1]));
+          finish_pv();
+        });
+    probs_ = pack<kDType>(scores);
+    pin(probs_);
+    return sums;
+  }
+
+  // Softcap doubles the work of the special-function unit. With no branch between tanh and exp, all
+  // other arithmetic can run in its shadow.
+  FAE_DEVICE RowPair attempt_capped(Scores& scores) {
+    ScoreChange const change(params_.score, 0.f);
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores[i] = change.cap(scores[i]);
+    RowPair const sums =
+        softmax_.template attempt<Scores::kSize / 4>(scores, params_.score, [&](RowPair so_far) {
+          compute_now(__float_as_uint(so_far[0] + so_far[1]));
+          finish_pv();
+        });
+    probs_ = pack<kDType>(scores);
+    pin(probs_);
+    asm volatile("// keeps this copy of the exponentials apart from the other");
+    return sums;
   }
 
   // The parts of a step.
 
-  // Returns with PV still running.
-  FAE_DEVICE void compute_scores_beside_pv(Scores& scores) {
+  FAE_DEVICE void start_qk_and_pv(Scores& scores) {
     k_ring_.wait_full();
     wait_turn();
     start_qk(scores);
     start_pv();
     pass_turn();
-    finish_mmas<1>(scores);
   }
 
   FAE_DEVICE void start_qk(Scores& scores) {
     auto const k = shared_.k[k_ring_.stage()].template operand<Sum::over_cols, Row::kTileKv>();
     if constexpr (Row::kQInRegisters) {
-      start_mmas<kDType, Into::fresh>(scores, q_, k);
+      start_mmas<kDType>(Into::fresh, scores, q_, k);
     } else {
       auto const q = shared_.q[group_].template operand<Sum::over_cols, kGroupRows>();
-      start_mmas<kDType, Into::fresh>(scores, q, k);
+      start_mmas<kDType>(Into::fresh, scores, q, k);
     }
   }
 
@@ -141,7 +178,8 @@ class ForwardMath {
   FAE_DEVICE void start_pv() {
     auto const v =
         shared_.v[v_ring_.wait_full()].template operand<Sum::over_rows, Row::kHeadDimV>();
-    start_mmas<kDType, Into::sum>(out_, probs_, v);
+    start_mmas<kDType>(next_pv_, out_, probs_, v);
+    next_pv_ = Into::sum;
   }
 
   FAE_DEVICE void finish_pv() {
@@ -149,29 +187,39 @@ class ForwardMath {
     v_ring_.release();
   }
 
-  FAE_DEVICE void change(Scores& scores) const {
-    if constexpr (kGeneral) {
-      ScoreChange(params_.score, items_.current().slope)
-          .apply<RowsAre::queries>(scores, mask(), corner());
+  FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
+
+  FAE_DEVICE Adjustments prepare() const {
+    Adjustments adjustments = {};
+    if (kGeneral && params_.score.slopes) {
+      adjustments.slope = items_.current().slope;
+      adjustments.distance = ScoreChange::first_distance<RowsAre::queries>(mask(), corner());
     }
+    if (drops()) {
+      adjustments.kept = Dropout(params_.dropout, work().sequence.batch, work().head)
+                             .kept<Row::kTileKv, RowsAre::queries>(corner());
+    }
+    return adjustments;
   }
 
-  FAE_DEVICE RowPair careful_softmax(Scores& scores) {
-    change(scores);
-    if (!items_.current().uncut[group_].contains(kv_tile_)) {
-      visible_scores<Row::kTileKv, RowsAre::queries>(mask(), corner())
-          .fill_others(scores, -kInfinity);
+  FAE_DEVICE Adjustments prepare_masked() const {
+    Adjustments adjustments = prepare();
+    adjustments.cut = !items_.current().uncut[group_].contains(kv_tile_);
+    if (adjustments.cut) {
+      adjustments.visible = visible_scores<Row::kTileKv, RowsAre::queries>(mask(), corner());
     }
-    return softmax_.update(scores, params_.score);
+    return adjustments;
   }
 
-  FAE_DEVICE void keep_probabilities(Scores const& scores) {
-    probs_ = pack<kDType>(scores);
-    if (kGeneral && params_.dropout.threshold != 0) {
-      Dropout(params_.dropout, work().sequence.batch, work().head)
-          .kept<Row::kTileKv, RowsAre::queries>(corner())
-          .zero_others(probs_);
-    }
+  FAE_DEVICE Scores& adjust(Scores& scores, Adjustments const& adjustments) const {
+    if constexpr (kGeneral)
+      ScoreChange(params_.score, adjustments.slope).apply(scores, adjustments.distance);
+    if (adjustments.cut) adjustments.visible.fill_others(scores, -kInfinity);
+    return scores;
+  }
+
+  FAE_DEVICE void drop(Adjustments const& adjustments) {
+    if (drops()) adjustments.kept.zero_others(probs_);
   }
 
   // An item's beginning and end.
@@ -195,10 +243,16 @@ class ForwardMath {
     Work const& work = items_.previous().work;
     int const row = first_row_of(work);
     RowPair const factor = softmax.finish(params_, work, row);
-    store_rows<kDType>(out_, factor, shared_.out[warp_], params_.out, work.sequence.batch,
-                       work.sequence.q, work.head, {row, 0});
+    if constexpr (Block::kStoresByTma) {
+      out_ring_.wait_empty();
+      shared_.out[group_].write(pack<kDType>(out_, factor), warp_ % kGroupWarps * 16, 0);
+      out_ring_.publish();
+    } else {
+      store_rows<kDType>(out_, factor, shared_.out[warp_], params_.out, work.sequence.batch,
+                         work.sequence.q, work.head, {row, 0});
+    }
     items_.release_previous();
-    out_.clear();
+    next_pv_ = Into::fresh;
   }
 
   FAE_DEVICE Work const& work() const { return items_.current().work; }
@@ -220,16 +274,18 @@ class ForwardMath {
 
   ForwardParams const& params_;
   typename Block::Shared& shared_;
-  int const warp_;
+  unsigned const warp_;
   int const group_;
   ItemFollower<typename Block::Item> items_;
   Cursor<1> q_ring_;
   Cursor<Row::kKStages> k_ring_;
   Cursor<Row::kVStages> v_ring_;
+  Cursor<1> out_ring_;
 
   int kv_tile_;
   int first_kv_tile_;
   Range steady_;
+  Into next_pv_ = Into::fresh;
 
   RowSoftmax softmax_;
   PackedFragment<Row::kHeadDim> q_;  // only if kQInRegisters

@@ -6,11 +6,13 @@
 
 namespace fae::sm90 {
 
-// `Item::describe` fills an item from a Work, which it keeps as `work`.
+// `Item::describe` fills an item from a Work, which it keeps as `work`. Up to `Item::kBatch` are
+// claimed at once if `Item::is_short` says so.
 template <class Item>
 struct ItemFeed {
-  // The math warps hold two items where they overlap; the loads may run two more ahead.
-  static constexpr int kStages = 4;
+  // The math warps hold two items where they overlap, and the loads may run two more ahead.
+  static constexpr int kStages = Item::kBatch > 1 ? 8 : 4;
+  static_assert(Item::kBatch + 3 <= kStages);
   static constexpr int kEnd = -1;  // as `work.tile`
 
   Item items[kStages];
@@ -48,25 +50,49 @@ class ItemLeader : public ItemReader<Item> {
  public:
   FAE_DEVICE explicit ItemLeader(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
 
-  // False at the end. An item is claimed only now, when the one before is nearly done: claiming it
-  // early would spoil the balance.
+  // False at the end.
   template <class Params>
   FAE_DEVICE bool next(Params const& params) {
+    // An item is claimed only when the one before is nearly done, since claiming early spoils the
+    // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So while short
+    // items abound, or if all are dealt out in advance, the lanes claim several at once, and early.
+    bool const in_batches = Item::kBatch > 1 && (!params.schedule.queue || short_items_abound_);
+    if (claimed_ - this->taken_ <= (in_batches ? 1 : 0))
+      claim(params, in_batches ? Item::kBatch : 1);
+    return this->take();
+  }
+
+ private:
+  template <class Params>
+  FAE_DEVICE void claim(Params const& params, int count) {
     Schedule const& schedule = params.schedule;
-    auto cursor = this->at(this->taken_);
-    Item& slot = this->feed_.items[cursor.wait_empty()];
-    if (is_elected_lane()) {
-      int const index = schedule.queue ? atomicAdd(&schedule.queue->next_item, 1)
-                                       : schedule.dealt_item(blockIdx.x, this->taken_);
-      if (index < schedule.items(params.geometry)) {
-        slot.describe(params, schedule.work(params.geometry, index));
+    int const lane = lane_index();
+    int index = schedule.dealt_item(blockIdx.x, claimed_ + lane);
+    if (schedule.queue) {
+      if (lane == 0) index = atomicAdd(&schedule.queue->next_item, count);
+      index = uniform(index) + lane;
+    }
+    int const remaining = schedule.items(params.geometry) - index;
+    for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
+    bool abound = false;
+    if (lane < count) {
+      Item& slot = this->feed_.items[this->stage_of(claimed_ + lane)];
+      if (remaining > 0) {
+        Work const work = schedule.work(params.geometry, index);
+        slot.describe(params, work);
+        abound = Item::is_short(work) && remaining > 3 * Item::kBatch * schedule.blocks;
       } else {
         slot.work.tile = ItemFeed<Item>::kEnd;
       }
+      this->at(claimed_ + lane).full().arrive();
     }
-    cursor.publish();
-    return this->take();
+    __syncwarp();
+    short_items_abound_ = __any_sync(kWholeWarp, abound);
+    claimed_ += count;
   }
+
+  uint32_t claimed_ = 0;
+  bool short_items_abound_ = false;
 };
 
 template <class Item>

@@ -81,7 +81,7 @@ struct alignas(1024) Tile {
     return packed;
   }
 
-  // The reverse, to a corner on a panel's edge. The MMAs see it after publish_to_async_proxy().
+  // The reverse, to a corner on a panel's edge. The MMAs see it after fence_async_proxy().
   template <int kWidth>
   FAE_DEVICE void write(PackedFragment<kWidth> const& packed, int row, int col) {
 #pragma unroll
@@ -106,10 +106,8 @@ struct alignas(1024) Tile {
   }
 };
 
-// Ordinary writes to shared memory need this, in each writer and before the barrier, if wgmma or a
-// bulk copy reads them next.
-FAE_DEVICE void publish_to_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them. It may stand
+// on either side of the barrier between them, and stalls a thread until its own writes have landed.
+FAE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace fae::sm90

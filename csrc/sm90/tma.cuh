@@ -10,17 +10,27 @@ namespace fae::sm90 {
 
 using Reuse = cute::TMA::CacheHintSm90;
 
+// Closes a group of copies out of shared memory.
+FAE_DEVICE void commit_bulk_copies() { cute::tma_store_arrive(); }
+
+// Until all groups but the kLater newest have read their shared memory, which is then free.
+template <int kLater = 0>
+FAE_DEVICE void wait_bulk_reads() {
+  cute::tma_store_wait<kLater>();
+}
+
 // Rows of one head of one sequence, from `first_row` on.
-struct RowsToLoad {
+struct TileRows {
   int batch;
   Span span;
   int head;
   int first_row;
 };
 
-// Loads Tiles from one tensor. What lies past the sequence's end or the head size arrives as zeros.
+// Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
+// as zeros, and is not stored.
 template <class Tile>
-struct TileLoader {
+struct TileMap {
   CUtensorMap map;
   Rows rows;
 
@@ -34,7 +44,7 @@ struct TileLoader {
   FAE_DEVICE void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map); }
 
   // By a whole warp. Counts as one of the barrier's writers.
-  FAE_DEVICE void load(Tile& tile, Barrier& full, RowsToLoad from,
+  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from,
                        Reuse reuse = Reuse::EVICT_NORMAL) const {
     Coordinates const at = locate(from);
     if (is_elected_lane()) {
@@ -49,7 +59,7 @@ struct TileLoader {
   }
 
   // By a whole warp: into L2, for a tile whose buffer is still in use.
-  FAE_DEVICE void prefetch(RowsToLoad from) const {
+  FAE_DEVICE void prefetch(TileRows from) const {
     Coordinates const at = locate(from);
     if (is_elected_lane()) {
 #pragma unroll
@@ -59,13 +69,26 @@ struct TileLoader {
     }
   }
 
+  // By a whole warp, in the background: see wait_bulk_reads.
+  FAE_DEVICE void store(Tile const& tile, TileRows to, int first_col = 0) const {
+    Coordinates const at = locate(to);
+    if (is_elected_lane()) {
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_STORE_4D::copy(&map, tile.values + Tile::offset(0, col), first_col + col,
+                                      at.row, at.low, at.high);
+      }
+    }
+    commit_bulk_copies();
+  }
+
  private:
   struct Coordinates {
     int row, low, high;
   };
 
   // See tensor_map.h.
-  FAE_DEVICE Coordinates locate(RowsToLoad from) const {
+  FAE_DEVICE Coordinates locate(TileRows from) const {
     constexpr int kMask = (1 << kOffsetAxisBits) - 1;
     int const missing = clamp(from.first_row + Tile::kRows - from.span.len, 0, Tile::kRows);
     int64_t const chunks =
@@ -74,7 +97,7 @@ struct TileLoader {
   }
 };
 
-// global[i] += shared[i], in the background. The same lane must wait for it.
+// global[i] += shared[i], in the background, as part of the calling lane's next group.
 FAE_DEVICE void start_bulk_add(float* global, float const* shared, int count) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
@@ -82,12 +105,7 @@ FAE_DEVICE void start_bulk_add(float* global, float const* shared, int count) {
       : "memory");
 }
 
-// Until the shared memory may be written again.
-FAE_DEVICE void wait_bulk_reads() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
-// Until the sums are in global memory.
+// Until they have all reached global memory.
 FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Orders this thread's bulk copies against its ordinary accesses to global memory.

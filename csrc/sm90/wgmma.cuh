@@ -44,6 +44,8 @@ FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, boo
   Atom::fma(inputs..., sum.v[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
+}  // namespace detail
+
 // Stops the compiler from moving a use of these registers across this point.
 template <class Registers>
 FAE_DEVICE void pin(Registers& registers) {
@@ -51,24 +53,40 @@ FAE_DEVICE void pin(Registers& registers) {
   for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
 }
 
-}  // namespace detail
+// ptxas lifts a wait for MMAs above the arithmetic that was meant to overlap them, but not above a
+// store. This is a store that never happens, of a word that depends on all that arithmetic.
+FAE_DEVICE void compute_now(uint32_t word) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %1, 0x7fff; @p st.volatile.shared.b32 [%1], %0; }" ::"r"(
+          word),
+      "r"(gridDim.z)
+      : "memory");
+}
+
+template <int kCols>
+FAE_DEVICE void compute_now(PackedFragment<kCols> const& packed) {
+  uint32_t all = 0;
+#pragma unroll
+  for (int i = 0; i < packed.kSize; ++i) all |= packed.v[i];
+  compute_now(all);
+}
 
 enum class Into { fresh, sum };
 
 // Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
 // `a` is an Operand or a PackedFragment.
-template <DType kDType, Into kInto, int kWidth, class A, class B>
-FAE_DEVICE void start_mmas(Fragment<kWidth>& result, A&& a, B const& b) {
+template <DType kDType, int kWidth, class A, class B>
+FAE_DEVICE void start_mmas(Into into, Fragment<kWidth>& result, A&& a, B const& b) {
   using Atoms = detail::Atoms<kDType, kWidth>;
   using Left = std::remove_reference_t<A>;
   constexpr bool kFromRegisters = std::is_same_v<Left, PackedFragment<B::kDepth>>;
   constexpr auto kEach = std::make_index_sequence<Fragment<kWidth>::kSize>{};
-  if constexpr (kFromRegisters) detail::pin(a);
-  detail::pin(result);
+  if constexpr (kFromRegisters) pin(a);
+  pin(result);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < B::kDepth / 16; ++k) {
-    bool const add = kInto == Into::sum || k > 0;
+    bool const add = into == Into::sum || k > 0;
     if constexpr (kFromRegisters) {
       detail::issue<typename Atoms::template FromRegisters<B::kMajor>>(
           result, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
@@ -86,7 +104,7 @@ FAE_DEVICE void start_mmas(Fragment<kWidth>& result, A&& a, B const& b) {
 template <int kLater, class... Results>
 FAE_DEVICE void finish_mmas(Results&... results) {
   cute::warpgroup_wait<kLater>();
-  (detail::pin(results), ...);
+  (pin(results), ...);
 }
 
 }  // namespace fae::sm90

@@ -1,0 +1,91 @@
+// The forward kernel's copying warps. Each tensor has its own, so a full ring holds up no other.
+#pragma once
+
+#include "sm90/forward_block.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+struct ForwardCopy {
+  using Block = ForwardBlock<Row>;
+  using Item = typename Block::Item;
+
+  ForwardParams const& params;
+  typename Block::Maps const& maps;
+  typename Block::Shared& shared;
+
+  // K runs furthest ahead, so its warp claims the items.
+  FAE_DEVICE void load_keys() const {
+    maps.k.prefetch_descriptor();
+    Cursor ring(shared.k_ring);
+    for (ItemLeader items(shared.feed); items.next(params);) {
+      stream(maps.k, shared.k, ring, items.current());
+    }
+  }
+
+  FAE_DEVICE void load_values() const {
+    maps.v.prefetch_descriptor();
+    Cursor ring(shared.v_ring);
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+      stream(maps.v, shared.v, ring, items.current());
+    }
+  }
+
+  FAE_DEVICE void load_queries() const {
+    maps.q.prefetch_descriptor();
+    uint32_t lap = 0;
+    for (ItemFollower items(shared.feed); items.next(); items.release_current(), lap ^= 1) {
+      Item const& item = items.current();
+      if constexpr (!Row::kQInRegisters) {
+        // The buffers come free only half a step before they are needed.
+        for (int group = 0; group < Block::kMathGroups; ++group)
+          maps.q.prefetch(queries(item, group));
+      }
+      for (int group = 0; group < Block::kMathGroups; ++group) {
+        Cursor const ring(shared.q_ring[group], lap);
+        ring.wait_empty();
+        maps.q.load(shared.q[group], ring.full(), queries(item, group), Reuse::EVICT_FIRST);
+      }
+    }
+  }
+
+  FAE_DEVICE void store_outputs() const {
+    maps.out.prefetch_descriptor();
+    uint32_t lap = 0;
+    for (ItemFollower items(shared.feed); items.next(); items.release_current(), lap ^= 1) {
+      for (int group = 0; group < Block::kMathGroups; ++group) {
+        Cursor ring(shared.out_ring[group], lap);
+        ring.wait_full();
+        fence_async_proxy();
+        maps.out.store(shared.out[group], queries(items.current(), group));
+        wait_bulk_reads();
+        ring.release();
+      }
+    }
+    wait_bulk_writes();
+  }
+
+ private:
+  static FAE_DEVICE TileRows queries(Item const& item, int group) {
+    Work const& work = item.work;
+    return {work.sequence.batch, work.sequence.q, work.head,
+            work.tile * Row::kTileQ + group * kGroupRows};
+  }
+
+  static FAE_DEVICE TileRows keys(Item const& item, int tile) {
+    return {item.work.sequence.batch, item.work.sequence.k, item.kv_head, tile * Row::kTileKv};
+  }
+
+  template <class Tile, int kStages>
+  static FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
+                                Item const& item) {
+    for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
+      TileRows const rows = keys(item, tile);
+      int const stage = ring.wait_empty();
+      map.load(stages[stage], ring.full(), rows);
+      ring.advance();
+    }
+  }
+};
+
+}  // namespace fae::sm90
