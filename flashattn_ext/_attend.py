@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _backends, _ops, _tiled
 from ._arguments import check_destination
-from ._autograd import Attention, check_slopes_are_constant
+from ._autograd import Attention, check_no_tangents, check_slopes_are_constant
 from ._dropout import draw_rng_state
 from ._problem import Inputs, Problem
 from ._validate import validate
@@ -34,6 +35,8 @@ def run_forward(
     inputs: Inputs, problem: Problem, out: Tensor | None, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
     q = problem.q
+    if forward_ad._current_level >= 0:
+        check_no_tangents(problem)
     differentiate = torch.is_grad_enabled() and _needs_gradient(problem)
     if out is not None:
         _check_out(out, problem, differentiate)

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _backends, _ops
 from ._problem import OPTIONAL_TENSORS, SCALARS, Inputs, Problem
@@ -73,6 +74,17 @@ def check_slopes_are_constant(problem: Problem) -> None:
             "alibi_slopes requires grad, but flashattn_ext computes no gradient for the slopes. "
             "Pass alibi_slopes.detach()."
         )
+
+
+def check_no_tangents(problem: Problem) -> None:
+    """The kernels would drop a tangent, and torch takes a missing one for zeros."""
+    for name in ("q", "k", "v", "sinks", "alibi_slopes"):
+        tensor = getattr(problem, name)
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(
+                f"{name} has a tangent, but flashattn_ext has no forward-mode derivative. Use "
+                "backward, or compute attention with torch's SDPA under SDPBackend.MATH."
+            )
 
 
 _ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)

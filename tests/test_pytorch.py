@@ -7,6 +7,7 @@ import torch
 from support.accuracy import assert_identical
 from support.calls import LAYOUTS
 from support.graphs import capture
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from flashattn_ext import flash_attn_func
@@ -56,6 +57,14 @@ def test_double_backward_raises(family):
     with pytest.raises(RuntimeError, match=r"(?i)twice|double|second"):
         (dq,) = torch.autograd.grad(flash_attn_func(q, k, v).sum(), q, create_graph=True)
         (dq.square().sum() + q.sum()).backward()
+
+
+def test_forward_mode_raises_only_for_a_tangent(family):
+    q, k, v = family.dense(BF16, 20).qkv
+    with forward_ad.dual_level():
+        flash_attn_func(q, k, v)
+        with pytest.raises(NotImplementedError, match="k has a tangent"):
+            flash_attn_func(q, forward_ad.make_dual(k, torch.ones_like(k)), v)
 
 
 def test_slopes_that_require_grad_raise(family):
