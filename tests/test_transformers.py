@@ -1,0 +1,296 @@
+"""attn_implementation="faext" against transformers' eager attention."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from support import accuracy
+
+from flashattn_ext import _backends
+from flashattn_ext.integrations import transformers as integration
+
+transformers = pytest.importorskip("transformers")
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,  # large enough for scores that a wrong mask or cap would change
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+MODELS = {
+    "llama": {},
+    "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
+    # Every token goes to every expert, so that rounding cannot change its route.
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
+BATCHES = ("full", "left", "right", "position_ids", "cu_seq_lens")
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    integration.register()
+    torch.manual_seed(0)
+
+
+def tiny(kind, auto=transformers.AutoModelForCausalLM, **changes):
+    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | changes)
+    model = auto.from_config(config, attn_implementation="faext", experts_implementation="eager")
+    return model.eval()
+
+
+def eager(model):
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("eager")
+    return model
+
+
+def arrange(sequences, layout, device="cpu"):
+    """The model's inputs for a list of token tensors, and where in them the tokens are."""
+    lengths = [len(tokens) for tokens in sequences]
+    if layout in ("position_ids", "cu_seq_lens"):
+        ids = torch.cat(sequences)[None]
+        inputs = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+        if layout == "cu_seq_lens":
+            offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+            inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+        real = torch.ones_like(ids, dtype=torch.bool)
+    else:
+        side = "left" if layout == "left" else "right"
+        ids, real = (
+            torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+            for rows in (sequences, [torch.ones(n, dtype=torch.bool) for n in lengths])
+        )
+        inputs = {"attention_mask": real.long(), "position_ids": (real.cumsum(1) - 1).clamp(min=0)}
+    inputs["input_ids"] = ids
+    return {name: x.to(device) for name, x in inputs.items()}, real.to(device)
+
+
+def random_tokens(*lengths):
+    return [torch.randint(1, SIZES["vocab_size"], (n,)) for n in lengths]
+
+
+def logits_and_gradients(model, inputs, real, seed):
+    logits = model(**inputs, use_cache=False).logits[real]
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(logits, parameters, seed.to(logits))
+    return {"logits": logits.detach(), **dict(zip(names, gradients, strict=True))}
+
+
+@pytest.mark.families("tiled", "sm90")
+@pytest.mark.parametrize("layout", BATCHES)
+@pytest.mark.parametrize("kind", MODELS)
+def test_logits_and_gradients_match_eager(family, kind, layout, monkeypatch):
+    """As for a single call, eager attention in the same dtype sets the scale of the error."""
+    dtype = torch.float16 if family.on_gpu else torch.float32
+    model = tiny(kind).to(family.device, dtype)
+    lengths = (40, 40, 40) if layout == "full" else (40, 5, 23)
+    sequences = random_tokens(*lengths)
+    seed = torch.randn(sum(lengths), SIZES["vocab_size"]).to(dtype)
+
+    calls, backward = [], _backends.backward
+    monkeypatch.setattr(_backends, "backward", lambda *a: calls.append(1) or backward(*a))
+    ours = logits_and_gradients(model, *arrange(sequences, layout, family.device), seed)
+    assert len(calls) == SIZES["num_hidden_layers"]
+
+    # Always padded, because not every model's eager attention keeps packed sequences apart.
+    batch = (*arrange(sequences, "right", family.device), seed)
+    # Not float64: the eager softmax is in float32, where that dtype's mask value overflows.
+    ref = logits_and_gradients(eager(model).float(), *batch)
+    plain = logits_and_gradients(eager(model), *batch) if family.on_gpu else ref
+    for name, expected in ref.items():
+        error, plain_error = ((x[name].float() - expected).norm() for x in (ours, plain))
+        # Norms, as the largest error of a small parameter is too much a matter of luck.
+        allowed = 2 * plain_error + (2e-3 if family.on_gpu else 2e-5) * expected.norm()
+        assert error <= allowed, f"{name}: error {error:.3g} against a bound of {allowed:.3g}"
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("lengths", [(6, 6), (11, 3)], ids=["full", "left"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "mistral"])
+def test_generation_matches_eager(kind, lengths, cache):
+    model = tiny(kind, **({"sliding_window": 8} if kind == "mistral" else {}))
+    inputs, _ = arrange(random_tokens(*lengths), "left")
+    del inputs["position_ids"]
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    ours, expected = (
+        torch.stack(m.generate(**inputs, **options, cache_implementation=cache).logits)
+        for m in (model, eager(model))
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_unfilled_static_cache_without_a_mask():
+    model, ids = tiny("llama"), torch.stack(random_tokens(9, 9))
+    cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+    with torch.no_grad():
+        steps = [model(part, None, None, cache).logits for part in ids.split(5, dim=1)]
+        torch.testing.assert_close(torch.cat(steps, 1), eager(model)(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_packed_rows_of_a_batch(rows):
+    model, ids = tiny("llama"), torch.stack(random_tokens(7, 7))
+    positions = torch.tensor([[0, 1, 2, 0, 0, 1, 2], [0, 1, 0, 1, 2, 3, 4]])[:rows]
+    ours, expected = (
+        m(ids, position_ids=positions, use_cache=False).logits for m in (model, eager(model))
+    )
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_cross_attention_does_not_mask_queries_by_the_encoders_padding():
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=96, d_model=64, init_std=0.2, **sizes)
+    model = transformers.AutoModel.from_config(config, attn_implementation="faext").eval()
+    inputs, _ = arrange(random_tokens(9, 4), "right")
+    del inputs["position_ids"]
+    inputs["decoder_input_ids"] = torch.stack(random_tokens(9, 9))
+    ours, expected = (m(**inputs).last_hidden_state for m in (model, eager(model)))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["left", "right"])
+def test_bidirectional_window(layout):
+    model = tiny("modernbert", transformers.AutoModel, local_attention=8, head_dim=16)
+    inputs, real = arrange(random_tokens(20, 13), layout)
+    ours, expected = (m(**inputs).last_hidden_state[real] for m in (model, eager(model)))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def layer_call(dtype=torch.float32, mask=None, **kwargs):
+    layer = tiny("llama").to(dtype).model.layers[0].self_attn
+    q, k, v = torch.randn(3, 1, 4, 6, 64)
+    return transformers.AttentionInterface()["faext"](layer, q, k, v, mask, **kwargs)[0]
+
+
+def test_float32_inputs_take_the_autocast_or_weight_dtype():
+    assert layer_call(torch.float16).dtype == torch.float16
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer_call().dtype == torch.bfloat16
+
+
+def test_dropout_and_a_window_pair_are_passed_on():
+    def run(**kwargs):
+        torch.manual_seed(0)
+        return layer_call(**kwargs)
+
+    accuracy.assert_equal(run(sliding_window=(2, 0), is_causal=False), run(sliding_window=3))
+    assert not torch.equal(run(dropout=0.5), run())
+
+
+@pytest.mark.parametrize(
+    ("error", "name", "kwargs"),
+    [
+        (NotImplementedError, "position_bias", {"position_bias": torch.zeros(1, 4, 6, 6)}),
+        (NotImplementedError, "indices", {"indices": torch.zeros(1, 6, 2)}),
+        (NotImplementedError, "output_attentions", {"output_attentions": True}),
+        (NotImplementedError, "attention_mask", {"mask": torch.ones(1, 1, 6, 6).bool()}),
+        (ValueError, "attention_mask", {"mask": torch.ones(1, 7).bool()}),
+        (ValueError, "cu_seq_lens_k", {"cu_seq_lens_q": torch.tensor([0, 6])}),
+        (ValueError, "sliding_window", {"sliding_window": 0}),
+    ],
+)
+def test_layer_refuses(error, name, kwargs):
+    with pytest.raises(error, match=name):
+        layer_call(**kwargs)
+
+
+def make_mask(create, tokens, **kwargs):
+    config = tiny("llama", attention_chunk_size=4).config
+    create = getattr(transformers.masking_utils, create)
+    return create(config, torch.zeros(1, tokens, 64), None, None, **kwargs)
+
+
+@pytest.mark.parametrize("name", ["or_mask_function", "and_mask_function"])
+def test_mask_overlays_are_refused(name):
+    with pytest.raises(NotImplementedError, match=name):
+        make_mask("create_causal_mask", 4, **{name: lambda batch, head, i, j: j == 0})
+
+
+@pytest.mark.parametrize("positions", [None, torch.tensor([[0, 1, 2, 0]])])
+def test_bidirectional_blocks_are_refused_if_there_are_any(positions):
+    def mask(*blocks):
+        ids = torch.tensor([blocks])
+        return make_mask("create_causal_mask", 4, block_sequence_ids=ids, position_ids=positions)
+
+    assert mask(-1, -1, -1, -1) is None
+    with pytest.raises(NotImplementedError, match="block_sequence_ids"):
+        mask(-1, 0, 0, -1)
+
+
+def test_chunked_masks_are_refused_past_the_first_chunk():
+    assert make_mask("create_chunked_causal_mask", 4) is None
+    with pytest.raises(NotImplementedError, match="attention_chunk_size is 4"):
+        make_mask("create_chunked_causal_mask", 5)
+
+
+def test_a_window_that_the_layer_does_not_pass_on_is_refused():
+    model = tiny("llama", sliding_window=4)  # Llama's layers pass none
+    with pytest.raises(NotImplementedError, match="sliding_window is 4"):
+        model(torch.stack(random_tokens(5)))
+
+
+def test_a_model_with_attention_code_of_its_own_is_refused():
+    config = transformers.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1, n_head=2)
+    with pytest.raises((NotImplementedError, ValueError), match="faext"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="faext")
+        model(torch.stack(random_tokens(5)))
+
+
+def test_an_old_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.16.2")
+    with pytest.raises(ImportError, match=r"5\.17 or newer"):
+        integration.register()
+
+
+PRETRAINED = "distilbert/distilgpt2"
+PROMPTS = ("It was the best of times, it was", "Water boils at", "The capital of France is")
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    integration.register()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            PRETRAINED, attn_implementation="faext"
+        )
+    except OSError as error:
+        pytest.skip(f"cannot load {PRETRAINED} from the Hugging Face hub: {error}")
+    return model.requires_grad_(False), [torch.tensor(tokenizer.encode(p)) for p in PROMPTS]
+
+
+def greedy(model, sequences, layout, steps=3):
+    """The longer sequences and the last logits. `generate` can only continue left-padded rows."""
+    for _ in range(steps):
+        inputs, real = arrange(sequences, layout)
+        logits = model(**inputs, use_cache=False).logits[real]
+        rows = logits.split([len(tokens) for tokens in sequences])
+        sequences = [torch.cat([s, x[-1:].argmax(1)]) for s, x in zip(sequences, rows, strict=True)]
+    return [tokens.tolist() for tokens in sequences], logits
+
+
+@pytest.mark.xdist_group("pretrained")
+@pytest.mark.parametrize("layout", ["left", "right", "position_ids"])
+def test_pretrained_model_gives_eagers_logits_and_text(pretrained, layout):
+    model, prompts = pretrained
+    model.set_attn_implementation("eager")
+    expected_text, expected_logits = greedy(model, prompts, layout)
+    model.set_attn_implementation("faext")
+    assert model.config._attn_implementation == "faext"
+    text, logits = greedy(model, prompts, layout)
+    assert text == expected_text
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)  # logits reach 100
+
+    if layout == "left":
+        inputs, _ = arrange(prompts, layout)
+        del inputs["position_ids"]
+        generated = model.generate(**inputs, max_new_tokens=3, do_sample=False, pad_token_id=0)
+        assert generated[:, -3:].tolist() == [tokens[-3:] for tokens in expected_text]
