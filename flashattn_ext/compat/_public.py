@@ -1,0 +1,50 @@
+"""FlashAttention's public functions: ours, with `s_aux` as a second name for `sinks`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from .. import _functions, _varlen_functions
+
+
+def _with_s_aux(function: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers silently drops a model's sinks unless it finds `s_aux` in the signature."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, s_aux: Tensor | None = None, **kwargs: Any) -> Any:
+        if s_aux is not None:
+            if kwargs.get("sinks") is not None:
+                raise ValueError("s_aux and sinks are both given, but mean the same. Pass one.")
+            kwargs["sinks"] = s_aux
+        return function(*args, **kwargs)
+
+    signature = inspect.signature(function)
+    s_aux = signature.parameters["sinks"].replace(name="s_aux")
+    parameters = [*signature.parameters.values(), s_aux]
+    wrapper.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return wrapper
+
+
+def flash_attn_with_kvcache(*args: Any, **kwargs: Any) -> NoReturn:
+    """Raises. transformers imports this name even where it never calls it."""
+    raise NotImplementedError(
+        "flash_attn_with_kvcache is not in this version of flashattn_ext. Write the new keys and "
+        "values to the cache yourself, and call flash_attn_func with their number in seqused_k."
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (
+        _with_s_aux(_functions.flash_attn_func),
+        _with_s_aux(_functions.flash_attn_kvpacked_func),
+        _with_s_aux(_functions.flash_attn_qkvpacked_func),
+        _with_s_aux(_varlen_functions.flash_attn_varlen_func),
+        _with_s_aux(_varlen_functions.flash_attn_varlen_kvpacked_func),
+        _with_s_aux(_varlen_functions.flash_attn_varlen_qkvpacked_func),
+        flash_attn_with_kvcache,
+    )
+}

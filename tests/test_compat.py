@@ -1,0 +1,121 @@
+"""`compat.install()` changes the whole process, so it is only ever called in a child."""
+
+import importlib.util
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+from support import accuracy
+
+import flashattn_ext
+from flashattn_ext.compat import _private, _public
+
+
+def run_child(code):
+    root = Path(flashattn_ext.__file__).parents[1]
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    child = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+
+
+def test_install_provides_the_modules_and_metadata_only_on_request():
+    run_child("""
+        import importlib.metadata, importlib.util, sys, types
+        import pytest
+        import flashattn_ext.compat, flashattn_ext.integrations.transformers
+        assert not {"flash_attn", "transformers"} & sys.modules.keys()
+
+        sys.modules["flash_attn"] = types.ModuleType("flash_attn")
+        with pytest.raises(RuntimeError, match="flash_attn is already imported"):
+            flashattn_ext.compat.install()
+        del sys.modules["flash_attn"]
+
+        flashattn_ext.compat.install()
+        finders = len(sys.meta_path)
+        flashattn_ext.compat.install()
+        assert len(sys.meta_path) == finders
+
+        import flash_attn.flash_attn_interface as interface
+        from flash_attn import __version__, flash_attn_func, flash_attn_with_kvcache
+        from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
+        from flash_attn_2_cuda import varlen_bwd
+        assert interface.flash_attn_func is flash_attn_func
+        assert interface._wrapped_flash_attn_forward is interface._flash_attn_forward
+        assert importlib.util.find_spec("flash_attn").name == "flash_attn"
+        assert importlib.util.find_spec("flash_attn.cute") is None
+        for name in ("flash-attn", "flash_attn"):
+            assert importlib.metadata.version(name) == __version__ == "2.8.3"
+        with pytest.raises(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version("flash-attn-3")
+        for unbuilt in (flash_attn_with_kvcache, varlen_bwd):
+            with pytest.raises(NotImplementedError, match=unbuilt.__name__):
+                unbuilt()
+    """)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
+def test_transformers_finds_flash_attention_2_and_runs_it():
+    run_child("""
+        import flashattn_ext.compat, torch
+        flashattn_ext.compat.install()
+
+        from transformers.utils import import_utils
+        import_utils.is_torch_cuda_available = lambda: True  # its one other condition
+        assert import_utils.is_flash_attn_2_available()
+        assert import_utils.is_flash_attn_greater_or_equal("2.8.0")
+        assert not import_utils.is_flash_attn_4_available()
+
+        from transformers.modeling_flash_attention_utils import _flash_attention_forward
+        q, k, v = torch.randn(3, 2, 9, 4, 16)
+        sinks, lengths = torch.randn(4), torch.tensor([9, 5], dtype=torch.int32)
+        out = _flash_attention_forward(
+            q, k, v, torch.arange(9) < lengths[:, None], query_length=9, is_causal=True,
+            sliding_window=4, softcap=2.0, s_aux=sinks, attn_implementation="flash_attention_2",
+        )
+        expected = flashattn_ext.flash_attn_func(
+            q, k, v, causal=True, window_size=(3, 0), softcap=2.0, sinks=sinks,
+            seqused_q=lengths, seqused_k=lengths,
+        )
+        torch.testing.assert_close(out, expected)
+    """)
+
+
+@pytest.mark.families("tiled", "sm90")
+@pytest.mark.parametrize("dropout_p", [0.0, 0.25])
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_private_passes_by_position(family, layout, dropout_p):
+    options = {"softmax_scale": 0.2, "window_size": (20, 5), "softcap": 5.0, "alibi": "H"}
+    call = family.single(layout, torch.float16, 40, 70, kv_heads=2, dropout_p=dropout_p, **options)
+    rest = (dropout_p, 0.2, False, 20, 5, 5.0, call.options["alibi_slopes"])
+    forward, backward = _private._flash_attn_forward, _private._flash_attn_backward
+    if call.packed:
+        rest = (call.options["cu_seqlens_q"], call.options["cu_seqlens_k"], 40, 70, *rest)
+        forward = _private._flash_attn_varlen_forward
+        backward = _private._flash_attn_varlen_backward
+
+    out, lse, probs, rng_state = forward(*call.qkv, *rest, True)
+    call.keep = ~probs.signbit() if dropout_p else None
+    dq, dk, dv = (family.empty(x.shape, x.dtype) for x in call.qkv)
+    backward(call.dout, *call.qkv, out, lse, dq, dk, dv, *rest, False, rng_state)
+    call.assert_accurate({"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
+
+
+def test_s_aux_is_sinks():
+    attend = _public.FUNCTIONS["flash_attn_qkvpacked_func"]
+    qkv, sinks = torch.randn(1, 5, 3, 2, 8), torch.randn(2)
+    expected = flashattn_ext.flash_attn_qkvpacked_func(qkv, sinks=sinks)
+    accuracy.assert_equal(attend(qkv, s_aux=sinks), expected)
+    with pytest.raises(ValueError, match="s_aux and sinks"):
+        attend(qkv, s_aux=sinks, sinks=sinks)
+
+
+@pytest.mark.parametrize("name", ["leftpad_k", "block_table"])
+def test_cache_arguments_raise(name):
+    q, offsets = torch.randn(5, 2, 8), torch.tensor([0, 5], dtype=torch.int32)
+    with pytest.raises(NotImplementedError, match=name):
+        _private._flash_attn_varlen_forward(
+            q, q, q, offsets, offsets, 5, 5, 0.0, None, False, **{name: offsets[:1]}
+        )
