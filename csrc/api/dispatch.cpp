@@ -32,9 +32,11 @@ std::string title(Device const& device) {
   return name + " (compute capability " + dotted(device.capability) + ")";
 }
 
-// Machine code runs on later minor versions of its own major version.
+// Machine code runs on later minor versions of its own major version, except to and from Jetson's.
 bool is_built_for(int capability) {
+  auto const is_jetson = [](int c) { return c == 87 || c == 101; };
   return std::ranges::any_of(compiled_capabilities(), [&](int built) {
+    if (is_jetson(built) || is_jetson(capability)) return built == capability;
     return built / 10 == capability / 10 && built <= capability;
   });
 }

@@ -1,9 +1,10 @@
 #include "api/plan.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "api/backward_load.h"
 #include "api/failure.h"
+#include "api/workspace.h"
 
 namespace fae {
 namespace {
@@ -12,29 +13,6 @@ namespace {
 // tiles to fill the GPU without splitting them.
 constexpr size_t kMaxSplitBytes = size_t(48) << 20;
 constexpr int kMaxSplits = 32;
-
-// Hands out consecutive pieces of the workspace, each starting on a cache line.
-class Carver {
- public:
-  static constexpr size_t kAlignment = 128;
-
-  explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
-
-  template <class T>
-  T* take(size_t count) {
-    uintptr_t const address = round_up(base_) + taken_;
-    taken_ += round_up(count * sizeof(T));
-    return reinterpret_cast<T*>(address);
-  }
-
-  size_t bytes() const { return taken_ > 0 ? taken_ + kAlignment : 0; }
-
- private:
-  static size_t round_up(size_t x) { return (x + kAlignment - 1) / kAlignment * kAlignment; }
-
-  uintptr_t base_;
-  size_t taken_ = 0;
-};
 
 int checked_count(double count, char const* what) {
   if (count <= kMaxRows) return int(count);
@@ -74,9 +52,10 @@ size_t queue_bytes(int sequences) {
   return sizeof(WorkQueue) + sizeof(QueuedSequence) * size_t(sequences);
 }
 
+// `in_order` asks that items start in the order of their indices.
 template <class Params>
-void plan_schedule(Problem<Params>& problem, Device const& device, int splits, Plan& plan,
-                   Carver& carver) {
+void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool in_order,
+                   Plan& plan, Carver& carver) {
   Params& p = problem.params;
   Geometry const& g = p.geometry;
   bool const over_keys = plan.kernel->pass == Pass::backward;
@@ -89,15 +68,12 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, P
   // launch which resets the queue. The sm80 kernels leave the dealing to the hardware.
   bool const is_small = items <= 4 * device.sm_count;
   bool const is_uneven = plan.kernel->arch == Arch::sm90 && p.window.hides_keys() && !is_small;
-  plan.uses_queue = problem.ragged || problem.deterministic || is_uneven;
-  // Taking turns at dq, a head's key tiles must start a few microseconds apart, or each waits for
-  // the one before. With 8 heads between them, causal N=4096 runs 1.9 times as fast (H200).
-  int const heads_together = problem.deterministic ? 8 : 1;
+  plan.uses_queue = problem.ragged || in_order || is_uneven;
   p.schedule = {.over_keys = over_keys,
                 .ragged = problem.ragged,
                 .tile_rows = tile_rows,
                 .splits = splits,
-                .heads_together = heads_together,
+                .heads_together = 1,
                 .merged_items = (is_small ? 4 : 2) * device.sm_count,
                 .max_items = items,
                 .blocks = std::min(items, device.sm_count)};
@@ -107,14 +83,25 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, P
   }
 }
 
-Accumulator accumulator_for(Sizes const& sizes, Side const& side, int cols, int parts,
-                            bool lane_major) {
+// The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
+// and V read half as much from L2, and gain 1 to 5% (H200). Neighbouring items must walk the same
+// keys.
+void pair_blocks(ForwardParams& p, Plan const& plan) {
+  Schedule& schedule = p.schedule;
+  int64_t const tiles_per_kv_head =
+      int64_t(div_up(p.geometry.q.rows, schedule.tile_rows)) * p.geometry.group;
+  schedule.paired = plan.kernel->arch == Arch::sm90 && !plan.uses_queue && !p.window.hides_keys() &&
+                    tiles_per_kv_head % 2 == 0 && schedule.blocks % 2 == 0;
+  if (schedule.paired) schedule.merged_items = 0;
+}
+
+Accumulator accumulator_for(Sizes const& sizes, Side const& side, int cols, bool lane_major) {
   constexpr int kSlabRows = Accumulator::kSlabRows;
   int const slabs_each = sizes.packed ? 1 : div_up(side.rows, kSlabRows);
   double const slabs =
       double(sizes.g.batch) * slabs_each + (sizes.packed ? side.rows / kSlabRows : 0);
   checked_count(slabs * side.heads, "groups of 16 rows");
-  return {.parts = parts,
+  return {.parts = 1,
           .heads = side.heads,
           .slabs = int(std::min<double>(slabs, kMaxRows)),
           .slabs_each = slabs_each,
@@ -122,41 +109,15 @@ Accumulator accumulator_for(Sizes const& sizes, Side const& side, int cols, int 
           .lane_major = lane_major};
 }
 
-// Few key tiles with long walks (grouped heads, short keys) would leave SMs idle, so several blocks
-// may share a tile's walk. This picks the count by a model of the time, in query rows walked.
-int choose_splits(Sizes const& sizes, Window window, Kernel const& kernel, int sm_count,
-                  int most_splits) {
-  constexpr double kRowsPerItem = 64;  // to load K and V, and store dk and dv
-  constexpr double kRowsPerPart = 2;   // to write a part and read it back, with the whole GPU
-  Geometry const& g = sizes.g;
-  int const q_len = sizes.mean_rows(g.q);
-  int const k_len = sizes.mean_rows(g.k);
-  double const tiles = double(g.batch) * g.k.heads * div_up(k_len, kernel.tile_kv);
-  if (tiles == 0 || g.group == 0) return 1;
-
-  Mask const mask(window, {0, {0, q_len}, {0, k_len}});
-  auto const steps_at = [&](int key) {
-    int const first_key = key / kernel.tile_kv * kernel.tile_kv;
-    return double(g.group) *
-           mask.query_tiles(first_key, kernel.tile_kv, kernel.tile_q).visible.size();
-  };
-  double const ends[] = {steps_at(0), steps_at(k_len / 2), steps_at(k_len - 1)};
-  double const longest = std::ranges::max(ends);
-  double const mean = (ends[0] + 2 * ends[1] + ends[2]) / 4;
-
-  auto const time = [&](int splits) {
-    auto const item = [&](double steps) {
-      return std::ceil(steps / splits) * kernel.tile_q + kRowsPerItem;
-    };
-    double const rounds = tiles * splits / sm_count;
-    double const busy = (mean == longest ? std::ceil(rounds) : rounds) * item(mean);
-    return std::max(busy, item(longest)) + (splits > 1 ? tiles * splits * kRowsPerPart : 0);
-  };
-  int best = 1;
-  for (int splits = 2; splits <= most_splits; ++splits) {
-    if (time(splits) < 0.97 * time(best)) best = splits;
-  }
-  return best;
+DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Arch arch, int splits) {
+  if (problem.deterministic) return DqOrder::fixed;
+  // Letting the first key tile lead saves zeroing dq_acc: 5 to 8% of the pass at N=512 (H200). For
+  // a small one that is cheaper than the wait, and split walks reach a tile at very different
+  // times.
+  constexpr int64_t kWorthwhileFloats = 2 << 20;
+  bool const pays =
+      arch == Arch::sm90 && splits == 1 && problem.params.dq_acc.floats() >= kWorthwhileFloats;
+  return pays ? DqOrder::first_leads : DqOrder::any;
 }
 
 }  // namespace
@@ -164,8 +125,11 @@ int choose_splits(Sizes const& sizes, Window window, Kernel const& kernel, int s
 Plan plan(Problem<ForwardParams>& problem, Device const& device, void* workspace) {
   Plan plan = start_plan(problem, device, Pass::forward);
   Carver carver(workspace);
-  plan_schedule(problem, device, 1, plan, carver);
-  plan.workspace_bytes = plan.workspace_bound = carver.bytes();
+  plan_schedule(problem, device, 1, false, plan, carver);
+  pair_blocks(problem.params, plan);
+  plan.workspace_bytes = carver.bytes();
+  // A smaller call may have smaller tiles, and so the items that call for a queue.
+  plan.workspace_bound = std::max(plan.workspace_bytes, 2 * Carver::kAlignment);
   return plan;
 }
 
@@ -175,25 +139,31 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   BackwardParams& p = problem.params;
   Geometry const& g = p.geometry;
   Sizes const sizes = {g, problem.packed};
+  bool const is_hopper = kernel.arch == Arch::sm90;
 
-  p.dk_acc = accumulator_for(sizes, g.k, kernel.head_dim, 1, true);
-  p.dv_acc = accumulator_for(sizes, g.k, kernel.head_dim_v, 1, true);
+  p.dq_acc = accumulator_for(sizes, g.q, kernel.head_dim, is_hopper);
+  p.dk_acc = accumulator_for(sizes, g.k, kernel.head_dim, true);
+  p.dv_acc = accumulator_for(sizes, g.k, kernel.head_dim_v, true);
   size_t const part_bytes = sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
   size_t const split_bytes = std::min(kMaxSplitBytes, kMaxSplits * part_bytes);
-  int const splits = choose_splits(sizes, p.window, kernel, device.sm_count,
-                                   split_bytes / std::max<size_t>(part_bytes, 1));
+  Sequence const mean = {0, {0, sizes.mean_rows(g.q)}, {0, sizes.mean_rows(g.k)}};
+  BackwardLoad const load(g, mean, p.window, kernel, device.sm_count);
+  int const splits = load.best_splits(split_bytes / std::max<size_t>(part_bytes, 1));
+  p.dq_order = choose_dq_order(problem, kernel.arch, splits);
+  bool const takes_turns = p.dq_order != DqOrder::any;
+  p.first_turn_stores = is_hopper && takes_turns;
 
   Carver carver(workspace);
-  plan_schedule(problem, device, splits, plan, carver);
+  plan_schedule(problem, device, splits, takes_turns, plan, carver);
+  if (takes_turns) p.schedule.heads_together = load.heads_between_turns();
   p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
              {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
-  p.dq_acc = accumulator_for(sizes, g.q, kernel.head_dim, 1, kernel.arch == Arch::sm90);
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());
-  if (problem.deterministic) {
-    p.dq_turns = carver.take<int>(p.dq_acc.slab_index(g.q.heads, 0) * p.kTurnsPerTile);
-  }
-  // A smaller call may split more, and so have the items that call for a queue.
-  plan.workspace_bound = carver.bytes() + split_bytes + 2 * Carver::kAlignment;
+  size_t const counters = p.dq_acc.slab_index(g.q.heads, 0) * p.kTurnsPerTile;
+  // A smaller call may split more or less, and so need parts, counters and a queue that this lacks.
+  plan.workspace_bound =
+      carver.bytes() + split_bytes + sizeof(int) * counters + 3 * Carver::kAlignment;
+  if (takes_turns) p.dq_turns = carver.take<int>(counters);
   if (splits > 1) {
     p.dk_acc.parts = p.dv_acc.parts = splits;
     p.dk_acc.data = carver.take<float>(p.dk_acc.floats());

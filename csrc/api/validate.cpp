@@ -14,6 +14,7 @@ namespace {
 
 constexpr fae_status kInvalid = FAE_INVALID_ARGUMENT;
 constexpr int kMaxHeadDim = 256;
+constexpr float kMaxFactor = 1e30f;  // of softmax_scale and softcap, which kernels multiply further
 
 struct Shape {
   int ndim = 0;
@@ -223,8 +224,9 @@ int64_t check_index_tensors(fae_forward_args const& args, Pointers pointers) {
 }
 
 void check_options(fae_forward_args const& args) {
-  if (std::isinf(args.softmax_scale)) {
-    fail(kInvalid, "softmax_scale is %g. Give a finite number.", args.softmax_scale);
+  if (std::abs(args.softmax_scale) > kMaxFactor) {
+    fail(kInvalid, "softmax_scale is %g. Give a finite number, at most %g in size.",
+         args.softmax_scale, kMaxFactor);
   }
   if (args.window_left < -1 || args.window_right < -1) {
     fail(kInvalid, "window_size is (%d, %d). Give each side as 0 or more, or -1 for no bound.",
@@ -234,8 +236,9 @@ void check_options(fae_forward_args const& args) {
     fail(kInvalid, "attention_chunk is %d. Give a chunk length, or 0 for none.",
          args.attention_chunk);
   }
-  if (!(args.softcap >= 0.f) || std::isinf(args.softcap)) {
-    fail(kInvalid, "softcap is %g. Give a finite positive cap, or 0 for none.", args.softcap);
+  if (!(0.f <= args.softcap && args.softcap <= kMaxFactor)) {
+    fail(kInvalid, "softcap is %g. Give a positive cap of at most %g, or 0 for none.", args.softcap,
+         kMaxFactor);
   }
   if (!(0.f <= args.dropout_p && args.dropout_p < 1.f)) {
     fail(kInvalid, "dropout_p is %g. Give a probability that is at least 0 and less than 1.",

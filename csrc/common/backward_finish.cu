@@ -22,6 +22,7 @@ struct Conversion {
 // One row of the grid for each gradient.
 struct Conversions {
   Geometry geometry;
+  Window window;
   WorkQueue const* ragged_queue;  // null for a dense batch
   Conversion each[3];
 };
@@ -70,16 +71,22 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   int const g = lane_index() / 4;
   int const row = (slab - first_slab(batch)) * Accumulator::kSlabRows + g;
   if (row >= span.len) return;
+  // No key tile may have written a query that sees none. Such queries come first in a sequence.
+  Mask const mask(all.window, sequence);
+  bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
+                           !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
 
 #pragma unroll 2
   for (int block = lane_index() % 4; 8 * block < job.to.cols; block += 4) {
     float rows[2][8] = {};
-    load_row_pair(from, head, slab, block, g, rows);
+    if (!is_blank[1]) load_row_pair(from, head, slab, block, g, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= span.len) break;
       auto const word = [&](int i) {
-        return pack_pair<kDType>(rows[half][2 * i] * job.scale, rows[half][2 * i + 1] * job.scale);
+        return is_blank[half] ? 0
+                              : pack_pair<kDType>(rows[half][2 * i] * job.scale,
+                                                  rows[half][2 * i + 1] * job.scale);
       };
       reinterpret_cast<uint4*>(job.to.at(batch, span.start + row + 8 * half, head))[block] = {
           word(0), word(1), word(2), word(3)};
@@ -114,6 +121,7 @@ __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ Backwar
 
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   Conversions const all = {p.geometry,
+                           p.window,
                            p.schedule.ragged ? p.schedule.queue : nullptr,
                            {{p.dq_acc, p.dq, p.score.scale, false},
                             {p.dk_acc, p.dk, p.score.scale, true},
@@ -133,7 +141,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
 
 cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
-  if (!params.dsinks) return cudaSuccess;
+  if (!params.dsinks || params.geometry.q.heads == 0) return cudaSuccess;
   return launch<sum_dsinks>({.blocks = dim3(params.geometry.q.heads),
                              .threads = kThreads,
                              .overlap = params.overlap_launches},

@@ -90,7 +90,7 @@ cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t str
   if (blocks == 0) return cudaSuccess;
   auto const share = [&](int64_t count) { return int((count + blocks - 1) / blocks); };
   // Whole cache lines, so that no two blocks write to one.
-  int const dq_vectors = 8 * share(params.dq_acc.floats() / 32);
+  int const dq_vectors = params.first_turn_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
   Shares const shares = {row_blocks, dq_vectors, share(turn_count(params))};
   LaunchShape const shape = {
       .blocks = dim3(blocks), .threads = kThreads, .overlap = params.overlap_launches};

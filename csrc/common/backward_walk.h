@@ -56,7 +56,7 @@ class BackwardWalk {
   int head_;
 };
 
-// In deterministic mode, how many key tiles add to this query tile's dq before `kv_tile` does. All
+// How many key tiles come before `kv_tile` among those that add to this query tile's dq. All
 // of them are earlier items, so waiting for them cannot deadlock if items are claimed in order.
 FAE_PORTABLE int dq_turn(Mask const& mask, int q_tile, int kv_tile, int tile_q, int tile_kv) {
   return kv_tile - mask.key_tiles(q_tile * tile_q, tile_q, tile_kv).visible.begin;

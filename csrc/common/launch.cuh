@@ -12,6 +12,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   int smem_bytes = 0;
+  int cluster_blocks = 1;
   bool overlap = false;  // only for kernels that call wait_for_earlier_kernels()
 };
 
@@ -34,15 +35,22 @@ cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) 
   if (shape.smem_bytes > 48 * 1024) {
     if (cudaError_t const error = allow_shared_memory<kKernel>(shape.smem_bytes)) return error;
   }
-  cudaLaunchAttribute overlap = {};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (shape.overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster_blocks), 1, 1};
+  }
   cudaLaunchConfig_t const config = {.gridDim = shape.blocks,
                                      .blockDim = dim3(shape.threads),
                                      .dynamicSmemBytes = size_t(shape.smem_bytes),
                                      .stream = stream,
-                                     .attrs = &overlap,
-                                     .numAttrs = shape.overlap ? 1u : 0u};
+                                     .attrs = attributes,
+                                     .numAttrs = count};
   return cudaLaunchKernelEx(&config, kKernel, args...);
 }
 

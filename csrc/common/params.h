@@ -47,6 +47,9 @@ struct ForwardParams {
   bool overlap_launches;  // sm90: each kernel may start while the one before it ends
 };
 
+// In what order the key tiles add to a tile of dq_acc (see dq_turn).
+enum class DqOrder { any, first_leads, fixed };
+
 struct BackwardParams : ForwardParams {
   // Each query tile has this many counters in `dq_turns`, so that its parts can go separately.
   static constexpr int kTurnsPerTile = 2;
@@ -55,9 +58,13 @@ struct BackwardParams : ForwardParams {
   Strided<float const> dlse;
   Strided<float> dsinks;
   Strided<float> delta;        // sum(dout * out) - dlse, indexed as lse
-  Accumulator dq_acc;          // zeroed before the main kernel, which adds unscaled terms
+  Accumulator dq_acc;          // the main kernel adds unscaled terms
   Accumulator dk_acc, dv_acc;  // only if schedule.splits > 1: one unscaled part per split
-  int* dq_turns;               // only if deterministic: zeroed; see turns_of
+  DqOrder dq_order;
+  int* dq_turns;  // zeroed; null if dq_order is `any`
+  // The first key tile overwrites its tile of dq_acc, which is then not zeroed. That saves a
+  // quarter of the backward pass's traffic to GPU memory.
+  bool first_turn_stores;
 
   // The counters of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* turns_of(int head, int slab) const {

@@ -12,7 +12,7 @@ namespace fae {
 cudaError_t launch_prepare(ForwardParams const& params, cudaStream_t stream);
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
 
-// Computes delta, and zeroes dq_acc and dq_turns.
+// Computes delta, and zeroes dq_turns and, if need be, dq_acc.
 cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
 
 // Turns the accumulators into gradients, and computes dsinks.

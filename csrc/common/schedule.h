@@ -40,6 +40,7 @@ struct Schedule {
   int merged_items;  // about this many, at the end, are merged across heads
   int max_items;     // exact unless ragged
   int blocks;        // of a persistent kernel: at most one per SM
+  bool paired;       // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
   WorkQueue* queue;  // null when the items are dealt out in advance
 
   FAE_PORTABLE QueuedSequence* queued() const {

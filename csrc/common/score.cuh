@@ -23,8 +23,7 @@ class ScoreChange {
   template <int kCols>
   FAE_DEVICE void apply(Fragment<kCols>& scores, float first_distance) const {
     if (params_.capped) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
+      cap(scores);
     } else if (params_.prescale != 1.f) {
       scores.scale_rows({params_.prescale, params_.prescale});
     }
@@ -32,6 +31,12 @@ class ScoreChange {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first_distance, i);
     }
+  }
+
+  template <int kCols>
+  FAE_DEVICE void cap(Fragment<kCols>& scores) const {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
   }
 
   FAE_DEVICE float cap(float product) const {

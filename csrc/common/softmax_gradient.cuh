@@ -32,12 +32,7 @@ struct alignas(16) RowStats {
     float delta[kPerLane];
   };
 
-  // By one whole warp. One that has other work puts it between `fetch` and `store`.
-  FAE_DEVICE void load(BackwardParams const& params, Sequence const& sequence, int head,
-                       int first_row) {
-    store(fetch(params, sequence, head, first_row));
-  }
-
+  // `fetch` and `store` are for one whole warp, which can do other work between them.
   static FAE_DEVICE Fetched fetch(BackwardParams const& params, Sequence const& sequence, int head,
                                   int first_row) {
     float const* lse = &params.lse(sequence.batch, head, sequence.q.start);
@@ -156,7 +151,8 @@ class SoftmaxGradient {
 
   FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
     float const unit = is_large ? params_.score.unit : params_.score.unit_log2;
-    return (__fmul_rn(score, unit) - lse) * (is_large ? kLog2E : 1.f);
+    float const exponent = (__fmul_rn(score, unit) - lse) * (is_large ? kLog2E : 1.f);
+    return exponent > 0.f ? 0.f : exponent;  // a huge lse may have been rounded to below its score
   }
 
   // One value at a time, so that the cap's derivative joins the weight without a second fragment.

@@ -27,7 +27,7 @@ FAE_DEVICE void wait_for_turn(int const* counter, int turn) {
   spin_until([&] {
     int now;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
-    return now == turn;
+    return now >= turn;
   });
 }
 

@@ -157,14 +157,14 @@ class BackwardBlock {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), share.row),
                                   cols_as<Operand::b>(shared_.k(), share.col));
     }
-    if (params_.dq_turns) {
+    if (params_.dq_order == DqOrder::fixed) {
       if (threadIdx.x == 0) {
         wait_for_turn(turn_counter(at), dq_turn(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
       }
       __syncthreads();
     }
     if (DqGrid::employs(warp_)) add_atomically(terms, at, share);
-    if (params_.dq_turns) {
+    if (params_.dq_order == DqOrder::fixed) {
       __syncthreads();
       if (threadIdx.x == 0) end_turn(turn_counter(at));
     }
@@ -206,7 +206,9 @@ class BackwardBlock {
 FAE_DEVICE bool claim_work(BackwardParams const& params, Work& work) {
   // A deterministic block waits for earlier items, so those must have started. Only a counter
   // promises that.
-  int const item = params.dq_turns ? atomicAdd(&params.schedule.queue->next_item, 1) : blockIdx.x;
+  int const item = params.dq_order == DqOrder::fixed
+                       ? atomicAdd(&params.schedule.queue->next_item, 1)
+                       : blockIdx.x;
   if (item >= params.schedule.items(params.geometry)) return false;
   work = params.schedule.work(params.geometry, item);
   return true;

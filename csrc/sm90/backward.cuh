@@ -3,18 +3,18 @@
 // registers, while the query tiles of all the group's heads stream past (backward_walk.h). One
 // step, with ' for transposed:
 //
-//   tensor cores  | S'=K Q' | dP'=V dO' | dV+=P' dO |       | dQ=dS K | dK+=dS' Q     |
-//   math group              | P'        | dS'       | sync  |         | hand over dQ  |
+//   tensor cores  | S'=K Q' | dP'=V dO' | dV+=P' dO | dK+=dS' Q | dQ=dS K |
+//   math group              | P'        | dS'       | exchange  |         | hand over dQ
 //
-// At the sync, the groups have both put their dS' in shared memory. The next item's first tiles
-// load during the last steps of this one.
+// dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. The next
+// item's first tiles load during the last steps of this one.
 //
-//   ring   written by         read by            a stage is free again when
-//   feed   the query warp     all other warps    dK and dV are stored
-//   q      the query warp     both math groups   dK is done (Q, dO and the row statistics)
-//   k      the key warp       both math groups   the item's last dQ is done
-//   v      the key warp       both math groups   V is in registers, or else the last dP is done
-//   dq     one math group     its adding warp    the bulk addition has read it
+//   ring      written by       read by            a stage is free again when
+//   feed      the query warp   all other warps    dK and dV are stored
+//   q, dout   the query warp   both math groups   the step is done (q also holds the row
+//   statistics) k         the key warp     both math groups   the item's last dQ is done v the key
+//   warp     both math groups   the item's last dP is done out       one math group   its storing
+//   warp   the bulk copy has read it
 #pragma once
 
 #include "common/launch.cuh"
@@ -27,7 +27,7 @@ template <class Row>
 __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
     backward(__grid_constant__ BackwardParams const params,
              __grid_constant__ typename BackwardBlock<Row>::Maps const maps) {
-  auto& shared = start_block<typename BackwardBlock<Row>::Shared>();
+  auto& shared = start_block<typename BackwardBlock<Row>::Shared>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<BackwardBlock<Row>::kOwnKeys ? 24 : 40>();

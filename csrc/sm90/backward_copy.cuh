@@ -98,11 +98,17 @@ struct BackwardCopy {
     int const slab = params.dq_acc.first_slab(work.sequence.batch, work.sequence.q.start) +
                      div_down(first_row, Accumulator::kSlabRows);
     float* const tile = params.dq_acc.slab(walk.head(), slab);
-    int* const turns = params.dq_turns ? params.turns_of(walk.head(), slab) + group : nullptr;
-    if (turns) {
+    int* const turns = params.turns_of(walk.head(), slab) + group;
+    bool const in_fixed_order = params.dq_order == DqOrder::fixed;
+    bool is_first = false;
+    if (params.dq_order != DqOrder::any) {
       Mask const mask(params.window, work.sequence);
-      wait_for_turn(turns, dq_turn(mask, walk.q_tile(), work.tile, Row::kTileQ, Row::kTileKv));
-      fence_bulk_copies();
+      int const turn = dq_turn(mask, walk.q_tile(), work.tile, Row::kTileQ, Row::kTileKv);
+      is_first = turn == 0;
+      if (!is_first) {
+        wait_for_turn(turns, in_fixed_order ? turn : 1);
+        fence_bulk_copies();
+      }
     }
 
     int const stage = ring.wait_full();
@@ -112,8 +118,9 @@ struct BackwardCopy {
       Corner const corner = Block::DqShare::of_warp(group * kGroupWarps + nth);
       // Slabs past the sequence's end belong to the next one.
       if (corner.row < rows && is_elected_lane()) {
-        start_bulk_add(tile + corner.row * Row::kHeadDim + corner.col * Accumulator::kSlabRows,
-                       shared.dq_slab(stage, group, nth), Block::kSlabFloats);
+        start_bulk_write(is_first ? BulkWrite::store : BulkWrite::add,
+                         tile + corner.row * Row::kHeadDim + corner.col * Accumulator::kSlabRows,
+                         shared.dq_slab(stage, group, nth), Block::kSlabFloats);
       }
       if (nth % 2 == 1) commit_bulk_copies();
     }
@@ -125,7 +132,7 @@ struct BackwardCopy {
     if constexpr (!Block::kHasOutbox) arrive_as_warp(shared.dout_ring.empty[stage]);
     ring.release();
 
-    if (turns) {
+    if (is_first || in_fixed_order) {
       wait_bulk_writes();
       fence_bulk_copies();
       if (is_elected_lane()) end_turn(turns);

@@ -17,8 +17,10 @@ class BackwardMath {
   using Scores = Fragment<ScoreShare::kCols>;
   using PackedScores = PackedFragment<ScoreShare::kCols>;
   static constexpr DType kDType = Row::kDType;
-  static constexpr bool kEarlyDv = Row::kEarlyDv;
-  static_assert(Block::kOwnKeys || !kEarlyDv);
+  static constexpr bool kOwnKeys = Block::kOwnKeys;
+  // Whether P and delta fit in registers beside S and dP.
+  static constexpr bool kRoomy = ScoreShare::kCols <= 64;
+  static constexpr bool kEarlyDv = kOwnKeys && kRoomy;
 
  public:
   // `warp` counts the math warps.
@@ -55,48 +57,53 @@ class BackwardMath {
   }
 
  private:
-  // Each stretch of arithmetic has an MMA of this group running beside it. A load from shared
-  // memory takes some 400 clocks while MMAs run, so the statistics are asked for well before their
-  // use.
+  // A load from shared memory takes some 400 clocks while MMAs run, so the statistics are asked for
+  // well before their use.
   FAE_DEVICE void step(BackwardWalk const& walk) {
     Work const& work = items_.current().work;
     Corner const mine = ScoreShare::of_warp(warp_);
-    auto const& stats = shared_.stats[q_ring_.wait_full()];
-    Scores scores, dprobs;
-    if (!Row::kStatsFirst) start_scores(scores);
     SoftmaxGradient<kDType, Row::kPath, ScoreShare::kCols> const softmax(
         params_, Mask(params_.window, work.sequence), work.sequence.batch, walk.head(),
-        {work.tile * Row::kTileKv + mine.row, walk.q_tile() * Row::kTileQ + mine.col}, stats,
-        mine.col, !uncut_.contains(walk.q_tile()));
-    auto lse = softmax.lse();
-    if (Row::kStatsFirst) start_scores(scores);
+        {work.tile * Row::kTileKv + mine.row, walk.q_tile() * Row::kTileQ + mine.col},
+        shared_.stats[q_ring_.wait_full()], mine.col, !uncut_.contains(walk.q_tile()));
+    auto const lse = softmax.lse();
+    Scores scores, dprobs;
+    start_scores(scores);
     dout_ring_.wait_full();
     start_dprobs(dprobs);
 
     finish_mmas<1>(scores);
-    PackedScores probs = softmax.probabilities(scores, Row::kLate & 1 ? softmax.lse() : lse);
-    auto const delta = softmax.delta();
-    if constexpr (kEarlyDv) start_dv(probs);
-    if constexpr (!Block::kOwnKeys) probs_tile().write(probs, mine.row, mine.col);
-    if constexpr (Block::kOwnKeys && !kEarlyDv) compute_now(probs);
+    PackedScores probs = softmax.probabilities(scores, lse);
+    auto const early_delta = softmax.delta();
+    if constexpr (kEarlyDv) {
+      start_dv(probs);
+    } else if constexpr (kOwnKeys) {
+      compute_now(probs);
+    } else {
+      probs_tile().write(probs, mine.row, mine.col);
+    }
 
     finish_mmas<kEarlyDv ? 1 : 0>(dprobs);
     if (walk.on_last_step()) v_ring_.release();
     PackedScores dscores =
-        softmax.score_gradient(scores, dprobs, Row::kLate & 2 ? softmax.delta() : delta);
+        softmax.score_gradient(scores, dprobs, kRoomy ? early_delta : softmax.delta());
     dscores_tile().write(dscores, mine.row, mine.col);
-    if constexpr (Block::kOwnKeys && !kEarlyDv) start_dv(probs);
-    fence_async_proxy();
-    NamedBarrier{1, Block::kMathGroups * kGroupThreads}.sync();
+    if constexpr (!kOwnKeys) exchange_scores();
+    if constexpr (!kEarlyDv) start_dv(probs);
+    start_dk(dscores);
+    if constexpr (kOwnKeys) exchange_scores();
 
     Fragment<DqShare::kCols> dq;
     start_dq(dq);
-    if constexpr (!Block::kOwnKeys) start_dv(probs);
-    start_dk(dscores);
-    finish_mmas<Block::kOwnKeys ? 1 : 2>(dq);
+    finish_mmas<0>(dq, dk_, dv_);
     if (walk.on_last_step()) k_ring_.release();
     hand_over(dq);
     score_stage_ ^= 1;
+  }
+
+  FAE_DEVICE void exchange_scores() const {
+    fence_async_proxy();
+    NamedBarrier{1, Block::kMathGroups * kGroupThreads}.sync();
   }
 
   // S' = K Q' and dP' = V dO'
@@ -127,7 +134,7 @@ class BackwardMath {
                                 ScoreTile const& exchanged, QueryTile const& queries) {
     auto const right =
         queries.template operand<Sum::over_rows, Share::kCols>(0, Share::of_group(group_).col);
-    if constexpr (Block::kOwnKeys) {
+    if constexpr (kOwnKeys) {
       start_mmas<kDType>(Into::sum, sum, own, right);
     } else {
       start_mmas<kDType>(Into::sum, sum, exchanged.template operand<Sum::over_cols, kGroupRows>(),
@@ -145,20 +152,16 @@ class BackwardMath {
 
   // Gives dQ to the storing warp, and ends the step.
   FAE_DEVICE void hand_over(Fragment<DqShare::kCols> const& dq) {
-    if constexpr (!Block::kHasOutbox) {
-      finish_mmas<0>(dk_, dv_);
-      NamedBarrier{2 + group_, kGroupThreads}.sync();  // every warp has read its Q and dO
-    }
-    store_blocks(dq, shared_.dq_slab(out_ring_.wait_empty(), group_, warp_ % kGroupWarps));
-    out_ring_.publish();
     if constexpr (Block::kHasOutbox) {
-      finish_mmas<0>(dk_, dv_);
       q_ring_.release();
       dout_ring_.release();
     } else {
-      q_ring_.advance();  // the storing warps release these
+      NamedBarrier{2 + group_, kGroupThreads}.sync();  // every warp has read its Q and dO
+      q_ring_.advance();                               // the storing warps release them
       dout_ring_.advance();
     }
+    store_blocks(dq, shared_.dq_slab(out_ring_.wait_empty(), group_, warp_ % kGroupWarps));
+    out_ring_.publish();
   }
 
   template <class Share, class OutTile>
@@ -195,9 +198,7 @@ class BackwardMath {
   FAE_DEVICE auto const& q_tile() const { return shared_.q[q_ring_.stage()]; }
   FAE_DEVICE auto const& dout_tile() const { return shared_.dout[dout_ring_.stage()]; }
   FAE_DEVICE ScoreTile& dscores_tile() const { return shared_.scores[score_stage_][0]; }
-  FAE_DEVICE ScoreTile& probs_tile() const {
-    return shared_.scores[score_stage_][!Block::kOwnKeys];
-  }
+  FAE_DEVICE ScoreTile& probs_tile() const { return shared_.scores[score_stage_][!kOwnKeys]; }
 
   BackwardParams const& params_;
   typename Block::Shared& shared_;

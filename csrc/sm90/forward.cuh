@@ -1,4 +1,4 @@
-// The Hopper forward kernel: one persistent block per SM, with a warpgroup that loads and two or
+// The Hopper forward kernel: one persistent block per SM, with a warpgroup that copies and two or
 // three that compute, on 64 query rows each.
 //
 // A math group starts QK for one key tile together with PV for the tile before, and does the
@@ -16,6 +16,8 @@
 //   k      K's warp     all math groups   QK is done and will not be repeated (softmax.cuh)
 //   v      V's warp     all math groups   PV is done
 //   out    math group   the storing warp  TMA has read it
+//
+// Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
 #pragma once
 
 #include "common/launch.cuh"
@@ -29,7 +31,7 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
     forward(__grid_constant__ ForwardParams const params,
             __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
   using Block = ForwardBlock<Row>;
-  auto& shared = start_block<typename Block::Shared>();
+  auto& shared = start_block<typename Block::Shared>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Block::kMathGroups == 2 ? 24 : 32>();
@@ -57,6 +59,7 @@ cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
   return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
                                .threads = Block::kThreads,
                                .smem_bytes = sizeof(typename Block::Shared),
+                               .cluster_blocks = params.schedule.paired ? 2 : 1,
                                .overlap = params.overlap_launches},
                               stream, params, maps);
 }

@@ -78,6 +78,9 @@ struct ForwardBlock {
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
     Ring<1> out_ring[kMathGroups];
+    // In a pair, block 0 loads K for both and block 1 loads V. Each hears here that the other has
+    // room.
+    Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init() {
@@ -87,6 +90,7 @@ struct ForwardBlock {
       }
       k_ring.init(1, kMathWarps);
       v_ring.init(1, kMathWarps);
+      for (Barrier& barrier : peer_has_room) barrier.init(1);
       feed.init(kMathWarps + 2 + kStoresByTma);  // and the warps for Q, V and the output
     }
   };

@@ -19,7 +19,7 @@ struct ForwardCopy {
     maps.k.prefetch_descriptor();
     Cursor ring(shared.k_ring);
     for (ItemLeader items(shared.feed); items.next(params);) {
-      stream(maps.k, shared.k, ring, items.current());
+      stream(maps.k, shared.k, ring, items.current(), 0);
     }
   }
 
@@ -27,7 +27,7 @@ struct ForwardCopy {
     maps.v.prefetch_descriptor();
     Cursor ring(shared.v_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      stream(maps.v, shared.v, ring, items.current());
+      stream(maps.v, shared.v, ring, items.current(), 1);
     }
   }
 
@@ -76,14 +76,23 @@ struct ForwardCopy {
     return {item.work.sequence.batch, item.work.sequence.k, item.kv_head, tile * Row::kTileKv};
   }
 
+  // `sender` is the block of a pair that loads this tensor.
   template <class Tile, int kStages>
-  static FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
-                                Item const& item) {
-    for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
-      TileRows const rows = keys(item, tile);
+  FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
+                         Item const& item, unsigned sender) const {
+    for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
       int const stage = ring.wait_empty();
-      map.load(stages[stage], ring.full(), rows);
-      ring.advance();
+      Barrier& peer_has_room = shared.peer_has_room[stage];
+      if (!params.schedule.paired) {
+        map.load(stages[stage], ring.full(), keys(item, tile));
+      } else if (cute::block_rank_in_cluster() == sender) {
+        spin_until([&] { return peer_has_room.try_wait(ring.lap()); });
+        map.load_for_pair(stages[stage], ring.full(), keys(item, tile));
+      } else if (is_elected_lane()) {
+        ring.full().arrive_and_expect_tx(Tile::kBytes);
+        peer_has_room.arrive(sender);
+      }
+      __syncwarp();
     }
   }
 };

@@ -1,10 +1,8 @@
 // A forward math warpgroup: 64 query rows, from the scores to the output.
 #pragma once
 
-#include "common/dropout.cuh"
-#include "common/score.cuh"
 #include "common/softmax.cuh"
-#include "sm90/forward_block.cuh"
+#include "sm90/forward_scores.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace fae::sm90 {
@@ -15,7 +13,6 @@ class ForwardMath {
   using Scores = Fragment<Row::kTileKv>;
   using RowSoftmax = Softmax<Row::kDType>;
   static constexpr DType kDType = Row::kDType;
-  static constexpr bool kGeneral = Row::kPath == Path::general;
 
  public:
   // `warp` counts the math warps.
@@ -55,15 +52,6 @@ class ForwardMath {
   }
 
  private:
-  // What a step can work out while it waits for its scores.
-  struct Adjustments {
-    bool cut = false;
-    FragmentFlags<Row::kTileKv> visible;  // if cut
-    FragmentFlags<Row::kTileKv> kept;     // with dropout
-    float slope;
-    float distance;
-  };
-
   // The steps. Each ends with P in `probs_`, for the next one to multiply by V.
 
   // The block's very first has no PV to start.
@@ -73,12 +61,12 @@ class ForwardMath {
     wait_turn();
     start_qk(scores);
     pass_turn();
-    Adjustments const adjustments = prepare_masked();
+    ScoreEdits<Row> const edits = prepare_edits(is_cut());
     finish_mmas<0>(scores);
     release_k();
-    softmax_.update(adjust(scores, adjustments), params_.score);
+    update_softmax(scores, edits);
     probs_ = pack<kDType>(scores);
-    drop(adjustments);
+    edits.drop(probs_);
   }
 
   // Masks if need be, and finds the maximum. The first step of an item has nothing to rescale: its
@@ -87,67 +75,34 @@ class ForwardMath {
   FAE_DEVICE void careful_step() {
     Scores scores;
     start_qk_and_pv(scores);
-    Adjustments const adjustments = prepare_masked();
+    ScoreEdits<Row> const edits = prepare_edits(is_cut());
     finish_mmas<1>(scores);
     release_k();
-    RowPair const factor = softmax_.update(adjust(scores, adjustments), params_.score);
+    RowPair const factor = update_softmax(scores, edits);
     finish_pv();
     if constexpr (!kOpensItem) rescale(out_, factor);
     probs_ = pack<kDType>(scores);
-    drop(adjustments);
+    edits.drop(probs_);
   }
 
   // No mask, no maximum and no rescaling. K is held until the result is known to be in range.
   FAE_DEVICE void steady_step() {
     Scores scores;
     start_qk_and_pv(scores);
-    Adjustments const adjustments = prepare();
+    ScoreEdits<Row> const edits = prepare_edits(false);
     finish_mmas<1>(scores);
-    RowPair const sums = kGeneral && params_.score.capped && !params_.score.slopes
-                             ? attempt_capped(scores)
-                             : attempt(adjust(scores, adjustments));
+    RowPair const sums = attempt_softmax(scores, edits);
     // A wgmma takes the whole group, so its warps must agree.
     if (__builtin_expect(group_barrier().all(RowSoftmax::in_range(sums)), true)) {
       softmax_.accept(sums);
     } else {
       start_qk(scores);
       finish_mmas<0>(scores);
-      rescale(out_, softmax_.update(adjust(scores, adjustments), params_.score));
+      rescale(out_, update_softmax(scores, edits));
       probs_ = pack<kDType>(scores);
     }
     release_k();
-    drop(adjustments);
-  }
-
-  // PV ends partway through the exponentials, and from then on packing P fills the gaps between
-  // them. Waiting for it any earlier costs 7% at head size 128 (H200).
-  FAE_DEVICE RowPair attempt(Scores& scores) {
-    constexpr int kBesidePv = lesser(Scores::kSize * Row::kHeadDimV / 224 / 4 * 4, Scores::kSize);
-    RowPair const sums =
-        softmax_.template attempt<kBesidePv>(scores, params_.score, [&](RowPair so_far) {
-          compute_now(__float_as_uint(so_far[0] + so_far[1]));
-          finish_pv();
-        });
-    probs_ = pack<kDType>(scores);
-    pin(probs_);
-    return sums;
-  }
-
-  // Softcap doubles the work of the special-function unit. With no branch between tanh and exp, all
-  // other arithmetic can run in its shadow.
-  FAE_DEVICE RowPair attempt_capped(Scores& scores) {
-    ScoreChange const change(params_.score, 0.f);
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) scores[i] = change.cap(scores[i]);
-    RowPair const sums =
-        softmax_.template attempt<Scores::kSize / 4>(scores, params_.score, [&](RowPair so_far) {
-          compute_now(__float_as_uint(so_far[0] + so_far[1]));
-          finish_pv();
-        });
-    probs_ = pack<kDType>(scores);
-    pin(probs_);
-    asm volatile("// keeps this copy of the exponentials apart from the other");
-    return sums;
+    edits.drop(probs_);
   }
 
   // The parts of a step.
@@ -187,39 +142,45 @@ class ForwardMath {
     v_ring_.release();
   }
 
-  FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
+  FAE_DEVICE bool is_cut() const { return !items_.current().uncut[group_].contains(kv_tile_); }
 
-  FAE_DEVICE Adjustments prepare() const {
-    Adjustments adjustments = {};
-    if (kGeneral && params_.score.slopes) {
-      adjustments.slope = items_.current().slope;
-      adjustments.distance = ScoreChange::first_distance<RowsAre::queries>(mask(), corner());
-    }
-    if (drops()) {
-      adjustments.kept = Dropout(params_.dropout, work().sequence.batch, work().head)
-                             .kept<Row::kTileKv, RowsAre::queries>(corner());
-    }
-    return adjustments;
+  FAE_DEVICE ScoreEdits<Row> prepare_edits(bool cut) const {
+    return {params_, items_.current(), int(warp_), kv_tile_, cut};
   }
 
-  FAE_DEVICE Adjustments prepare_masked() const {
-    Adjustments adjustments = prepare();
-    adjustments.cut = !items_.current().uncut[group_].contains(kv_tile_);
-    if (adjustments.cut) {
-      adjustments.visible = visible_scores<Row::kTileKv, RowsAre::queries>(mask(), corner());
+  FAE_DEVICE RowPair update_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
+    edits.apply(scores);
+    return softmax_.update(scores, params_.score);
+  }
+
+  // Also finishes PV, and leaves the attempt's P in `probs_`.
+  FAE_DEVICE RowPair attempt_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
+    if (edits.is_only_a_cap()) {
+      // With no branch between tanh and exp, all else runs in the shadow of the unit that does
+      // both. Softcap then adds 26% to the time in place of 35% (H200).
+      edits.apply_cap(scores);
+      RowPair const sums = exponentiate_beside_pv<Scores::kSize / 4>(scores);
+      asm volatile("// keeps the compiler from merging the two branches' ends");
+      return sums;
     }
-    return adjustments;
+    edits.apply(scores);
+    // PV takes about as long as this many exponentials.
+    constexpr int kBesidePv = Scores::kSize * Row::kHeadDimV / 224 / 4 * 4;
+    return exponentiate_beside_pv<lesser(kBesidePv, Scores::kSize)>(scores);
   }
 
-  FAE_DEVICE Scores& adjust(Scores& scores, Adjustments const& adjustments) const {
-    if constexpr (kGeneral)
-      ScoreChange(params_.score, adjustments.slope).apply(scores, adjustments.distance);
-    if (adjustments.cut) adjustments.visible.fill_others(scores, -kInfinity);
-    return scores;
-  }
-
-  FAE_DEVICE void drop(Adjustments const& adjustments) {
-    if (drops()) adjustments.kept.zero_others(probs_);
+  // Once PV has ended, packing P fills the gaps between the remaining exponentials. Waiting for it
+  // before the first one costs 7% at head size 128 (H200).
+  template <int kBesidePv>
+  FAE_DEVICE RowPair exponentiate_beside_pv(Scores& scores) {
+    RowPair const sums =
+        softmax_.template attempt<kBesidePv>(scores, params_.score, [&](RowPair so_far) {
+          compute_now(__float_as_uint(so_far[0] + so_far[1]));
+          finish_pv();
+        });
+    probs_ = pack<kDType>(scores);
+    pin(probs_);
+    return sums;
   }
 
   // An item's beginning and end.
@@ -241,7 +202,7 @@ class ForwardMath {
 
   FAE_DEVICE void store_previous_item(RowSoftmax const& softmax) {
     Work const& work = items_.previous().work;
-    int const row = first_row_of(work);
+    int const row = work.tile * Row::kTileQ + 16 * warp_;
     RowPair const factor = softmax.finish(params_, work, row);
     if constexpr (Block::kStoresByTma) {
       out_ring_.wait_empty();
@@ -254,13 +215,6 @@ class ForwardMath {
     items_.release_previous();
     next_pv_ = Into::fresh;
   }
-
-  FAE_DEVICE Work const& work() const { return items_.current().work; }
-  FAE_DEVICE int first_row_of(Work const& work) const {
-    return work.tile * Row::kTileQ + 16 * warp_;
-  }
-  FAE_DEVICE Corner corner() const { return {first_row_of(work()), kv_tile_ * Row::kTileKv}; }
-  FAE_DEVICE Mask mask() const { return Mask(params_.window, work().sequence); }
 
   // The groups start their MMAs in turn, so that one's softmax runs beside another's MMAs.
   static FAE_DEVICE NamedBarrier turn_of(int group) { return {1 + group, 2 * kGroupThreads}; }

@@ -52,6 +52,7 @@ class Cursor {
       : ring_(ring), stage_(stage), lap_(lap) {}
 
   FAE_DEVICE int stage() const { return stage_; }
+  FAE_DEVICE uint32_t lap() const { return lap_; }
   FAE_DEVICE Barrier& full() const { return ring_.full[stage_]; }
 
   // These return the stage. In the first lap, every stage counts as empty.
@@ -111,7 +112,7 @@ struct NamedBarrier {
 
 // The block's shared memory, with its barriers ready and the earlier kernels' results visible.
 template <class Shared>
-FAE_DEVICE Shared& start_block() {
+FAE_DEVICE Shared& start_block(Schedule const& schedule) {
   static_assert(sizeof(Shared) <= kMaxSmemBytes);
   extern __shared__ __align__(1024) char dynamic_smem[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_smem);
@@ -120,6 +121,7 @@ FAE_DEVICE Shared& start_block() {
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
+  if (schedule.paired) cute::cluster_sync();
   wait_for_earlier_kernels();
   return shared;
 }

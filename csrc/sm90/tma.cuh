@@ -58,6 +58,20 @@ struct TileMap {
     }
   }
 
+  // The same into both blocks of a pair. The other block must have room, and expect the bytes too.
+  FAE_DEVICE void load_for_pair(Tile& tile, Barrier& full, TileRows from) const {
+    Coordinates const at = locate(from);
+    if (is_elected_lane()) {
+      full.arrive_and_expect_tx(Tile::kBytes);
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(
+            &map, reinterpret_cast<uint64_t*>(&full), 0b11, uint64_t(Reuse::EVICT_NORMAL),
+            tile.values + Tile::offset(0, col), col, at.row, at.low, at.high);
+      }
+    }
+  }
+
   // By a whole warp: into L2, for a tile whose buffer is still in use.
   FAE_DEVICE void prefetch(TileRows from) const {
     Coordinates const at = locate(from);
@@ -97,11 +111,15 @@ struct TileMap {
   }
 };
 
-// global[i] += shared[i], in the background, as part of the calling lane's next group.
-FAE_DEVICE void start_bulk_add(float* global, float const* shared, int count) {
+enum class BulkWrite { store, add };
+
+// Writes floats to global memory in the background, as part of the calling lane's next group.
+FAE_DEVICE void start_bulk_write(BulkWrite how, float* global, float const* shared, int count) {
+  int const bytes = count * sizeof(float);
+  if (how == BulkWrite::store) return cute::SM90_BULK_COPY_S2G::copy(shared, global, bytes);
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
-      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(count * int(sizeof(float)))
+      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)
       : "memory");
 }
 

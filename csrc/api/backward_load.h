@@ -1,0 +1,33 @@
+// An estimate of a backward pass's work, and what follows from it for the schedule.
+#pragma once
+
+#include "api/kernel_table.h"
+
+namespace fae {
+
+class BackwardLoad {
+ public:
+  // The host does not know ragged lengths, and takes every sequence for one of the mean length.
+  BackwardLoad(Geometry const& geometry, Sequence const& mean, Window window, Kernel const& kernel,
+               int sm_count);
+
+  // Few key tiles with long walks (grouped heads, short keys) would leave SMs idle, so several
+  // blocks may share a tile's walk.
+  int best_splits(int most_splits) const;
+
+  // A key tile that waits for its turn at dq should start about a step after the one before it.
+  // This many heads, run side by side, make that gap.
+  int heads_between_turns() const;
+
+ private:
+  // In query rows walked by the busiest SM.
+  double time(int splits) const;
+
+  int tile_q_;
+  int sm_count_;
+  double key_tiles_ = 0;
+  double mean_steps_ = 0;
+  double most_steps_ = 0;
+};
+
+}  // namespace fae
