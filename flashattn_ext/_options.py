@@ -1,6 +1,5 @@
 """Reads the scalar arguments of the public functions into plain, checked Python values."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,8 @@ WindowSize = Sequence[int | None] | None
 MaxSeqlen = int | Tensor | None
 
 INT32_MAX = 2**31 - 1
+
+MAX_FACTOR = 1e30  # the kernels multiply the scale and the cap further, in float32
 
 
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
@@ -37,12 +38,13 @@ def flag(name: str, value: Any) -> bool:
 
 
 def softmax_scale(value: Any) -> float:
-    largest = 3.4e38  # the kernels take it as a float32
-    return real("softmax_scale", value, -largest, largest, "a finite number, or None for d ** -0.5")
+    wanted = f"a number below {MAX_FACTOR} in size, or None for d ** -0.5"
+    return real("softmax_scale", value, -MAX_FACTOR, MAX_FACTOR, wanted)
 
 
 def softcap(value: Any) -> float:
-    return real("softcap", value, 0.0, math.inf, "a positive finite number, or 0.0 for no cap")
+    wanted = f"a positive number below {MAX_FACTOR}, or 0.0 for no cap"
+    return real("softcap", value, 0.0, MAX_FACTOR, wanted)
 
 
 def dropout_p(value: Any) -> float:

@@ -63,6 +63,8 @@ BAD_PROBLEMS = {
     "negative dropout": (DENSE | {"dropout_p": -0.1}, r"^dropout_p is -0\.1"),
     "NaN dropout": (DENSE | {"dropout_p": math.nan}, r"^dropout_p is -?nan"),
     "negative softcap": (DENSE | {"softcap": -2.0}, r"^softcap is -2"),
+    "softcap that would overflow": (DENSE | {"softcap": 3e38}, r"^softcap is 3e\+38"),
+    "scale that would overflow": (DENSE | {"softmax_scale": -3e38}, r"^softmax_scale is -3e\+38"),
     "infinite scale": (DENSE | {"softmax_scale": math.inf}, r"^softmax_scale is inf"),
     "left side below -1": (DENSE | {"window_size": (-2, 0)}, r"^window_size.*-2"),
     "right side below -1": (DENSE | {"window_size": (0, -7)}, r"^window_size.*-7"),

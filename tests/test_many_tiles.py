@@ -46,6 +46,27 @@ def test_dropout_and_windows(family, dtype, d):
     family.dense(dtype, 390, batch=6, heads=16, kv_heads=4, d=d, **options).check()
 
 
+@pytest.mark.sweep(nq=(250, 330, 2100), group=(1, 2, 3), d=HEAD_SIZES)
+def test_blocks_that_share_their_keys(family, dtype, nq, group, d):
+    """Without a mask, two blocks load K and V together if a KV head has an even number of tiles."""
+    options = {"batch": 1 + 3000 // nq, "heads": 5 * group, "kv_heads": 5}
+    family.dense(dtype, nq, 650, d=d, **options).check(backward=False)
+
+
+MASKS = {
+    "none": {},
+    "causal": {"causal": True},
+    "window": {"window_size": (100, 30)},
+    "chunks": {"attention_chunk": 150},
+}
+
+
+@pytest.mark.sweep(mask=MASKS, d=HEAD_SIZES, nk=(300, 700))
+def test_dq_sums_too_large_to_zero(family, dtype, mask, d, nk):
+    """The first key tile then overwrites them, and some query tiles have no key tile at all."""
+    family.dense(dtype, 530, nk, batch=6, heads=22, d=d, **MASKS[mask]).check()
+
+
 FEW_KEY_TILES = {
     "MQA": {"nq": 300, "batch": 1, "heads": 16, "kv_heads": 1},
     "GQA": {"nq": 520, "batch": 2, "heads": 14, "kv_heads": 2},

@@ -21,6 +21,18 @@ def test_scores_so_large_that_their_rounding_error_overflows_exp(family, layout,
         assert results["dq"].isfinite().all() and results["dk"].isfinite().all()
 
 
+@pytest.mark.gpu_families
+def test_no_probability_passes_one_when_the_lse_is_too_large_to_be_exact(family):
+    """Two scores a few units apart, in different tiles, where float32 counts in steps of 8."""
+    call = family.single("dense", torch.float16, 16, 400, softmax_scale=0.7)
+    call.q.zero_()[..., :2] = torch.tensor([16384.0, 1.0])
+    call.k.zero_()
+    call.k[..., [0, -1], :, 0] = 6000.0
+    call.k[..., 0, :, 1] = 8.0
+    call.dout.fill_(1)
+    assert 0 < call.run()["dv"].max() <= 16
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_scores_below_any_finite_mask_value(family, dtype, layout):
     call = family.single(layout, dtype, 17, d=128)

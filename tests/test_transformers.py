@@ -40,7 +40,8 @@ def _registered():
     torch.manual_seed(0)
 
 
-def tiny(kind, auto=transformers.AutoModelForCausalLM, **changes):
+def tiny(kind, auto=None, **changes):
+    auto = auto or transformers.AutoModelForCausalLM  # slow to import, so not at collection
     config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | changes)
     model = auto.from_config(config, attn_implementation="faext", experts_implementation="eager")
     return model.eval()
