@@ -1,0 +1,66 @@
+"""What both forms of attention ask of one rank's arguments."""
+
+from torch import Tensor
+
+from .._arguments import describe
+from .._autograd import check_no_tangents, check_slopes_are_constant
+from .._families import family_for
+from .._options import WindowSize
+from .._problem import Problem
+from .._validate import validate
+from . import _zigzag
+from ._agreement import Facts, check_served, tensor_facts
+from ._peers import Peers
+
+
+def describe_shards(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    peers: Peers,
+    *,
+    softmax_scale: float | None,
+    causal: bool,
+    softcap: float,
+    deterministic: bool,
+    window_size: WindowSize = (-1, -1),
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Problem, Facts]:
+    """The checked problem on this rank's shards, after autocast, and what all ranks must share."""
+    _, problem = describe(
+        (q, k, v),
+        dropout_p=0.0,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=deterministic,
+        sinks=sinks,
+        seqused_q=None,
+        seqused_k=None,
+        attention_chunk=0,
+        num_splits=0,
+        batch_invariant=False,
+    )
+    # The local attention would check these too, but only once the others are waiting for it.
+    validate(problem)
+    family_for(q)
+    check_no_tangents(problem)
+    check_slopes_are_constant(problem)
+
+    check_served("q", q, peers)
+    _zigzag.check_shard("q", q, dim=1)
+    _zigzag.check_shard("k", k, dim=1)
+
+    facts: Facts = {}
+    for name in ("q", "k", "v", "alibi_slopes", "sinks"):
+        facts |= tensor_facts(name, getattr(problem, name))
+    return problem, facts | {
+        "softmax_scale": problem.softmax_scale,
+        "causal": bool(causal),
+        "window_size": (problem.window_left, problem.window_right),
+        "softcap": problem.softcap,
+        "deterministic": problem.deterministic,
+    }
