@@ -16,7 +16,9 @@ struct Conversion {
   float scale;
   bool of_keys;
 
-  FAE_PORTABLE int64_t warps() const { return int64_t(from.slabs) * from.heads; }
+  // Only small calls have parts. More warps there keep enough loads in flight.
+  FAE_PORTABLE int warps_per_slab() const { return from.parts > 1 ? 4 : 1; }
+  FAE_PORTABLE int64_t warps() const { return int64_t(from.slabs) * from.heads * warps_per_slab(); }
 };
 
 // One row of the grid for each gradient.
@@ -30,6 +32,7 @@ struct Conversions {
 // Rows g and g + 8 of one block of 8 columns, summed over the parts.
 FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int block, int g,
                               float (&rows)[2][8]) {
+#pragma unroll 2
   for (int part = 0; part < from.parts; ++part) {
     auto const* floats = reinterpret_cast<float4 const*>(from.slab(head, slab, part) +
                                                          block * Accumulator::kBlockFloats);
@@ -49,17 +52,19 @@ FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int b
   }
 }
 
-// A warp converts one slab of one head.
+// A warp converts one slab of one head, or every fourth run of 32 columns of it.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
   Conversion const& job = all.each[blockIdx.y];
   Accumulator const& from = job.from;
-  // The last heads go first: they were written last, and may still be in L2.
-  int64_t const index = job.warps() - 1 - (int64_t(blockIdx.x) * kWarps + threadIdx.x / 32);
+  int64_t const warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
   wait_for_earlier_kernels();
-  if (index < 0 || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
-  int const slab = unsigned(index) / from.heads;
-  int const head = unsigned(index) % from.heads;
+  if (warp >= job.warps() || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
+  // The last sequences go first: they were written last, and may still be in L2.
+  unsigned const index = job.warps() - 1 - warp;
+  int const first_block = index % job.warps_per_slab() * 4 + lane_index() % 4;
+  int const slab = index / job.warps_per_slab() / from.heads;
+  int const head = index / job.warps_per_slab() % from.heads;
 
   Side const& side = job.of_keys ? all.geometry.k : all.geometry.q;
   auto const first_slab = [&](int b) { return from.first_slab(b, side.room(b).start); };
@@ -76,8 +81,7 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
                            !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
 
-#pragma unroll 2
-  for (int block = lane_index() % 4; 8 * block < job.to.cols; block += 4) {
+  for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
     if (!is_blank[1]) load_row_pair(from, head, slab, block, g, rows);
 #pragma unroll

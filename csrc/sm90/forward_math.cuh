@@ -157,7 +157,7 @@ class ForwardMath {
   FAE_DEVICE RowPair attempt_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
     if (edits.is_only_a_cap()) {
       // With no branch between tanh and exp, all else runs in the shadow of the unit that does
-      // both. Softcap then adds 26% to the time in place of 35% (H200).
+      // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
       edits.apply_cap(scores);
       RowPair const sums = exponentiate_beside_pv<Scores::kSize / 4>(scores);
       asm volatile("// keeps the compiler from merging the two branches' ends");

@@ -6,7 +6,7 @@ sequences that geometry.py finds, and take each tile's scores from scores.py.
 
 from .backward import backward
 from .forward import forward
-from .mask import TILE_KV, TILE_Q
+from .mask import TILE_Q, tile_kv
 from .probs import probs
 
-__all__ = ["TILE_KV", "TILE_Q", "backward", "forward", "probs"]
+__all__ = ["TILE_Q", "backward", "forward", "probs", "tile_kv"]

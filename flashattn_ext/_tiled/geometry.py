@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._problem import Problem
-from .mask import TILE_KV, TILE_Q
+from .mask import TILE_Q, tile_kv
 
 # Sequences share a step until a tile of theirs has this many scores. More would leave the cache.
 SCORES_PER_STEP = 2**19
@@ -62,7 +62,7 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
         rows = problem.q.shape[-2] * min(extent_q.length, TILE_Q)
         if rows == 0:
             continue
-        step = max(1, SCORES_PER_STEP // (rows * max(1, min(extent_k.length, TILE_KV))))
+        step = max(1, SCORES_PER_STEP // (rows * max(1, min(extent_k.length, tile_kv()))))
         for first in range(begin, end, step):
             sequences = slice(first, min(first + step, end))
             yield (

@@ -10,7 +10,11 @@ from .._problem import UNBOUNDED, Problem
 
 # Large enough to hide the cost of calling torch, small enough for a few heads to stay in cache.
 TILE_Q = 256
-TILE_KV = 256
+
+
+def tile_kv() -> int:
+    """Threads share each operation on a tile, so many of them need a wider one."""
+    return 256 if torch.get_num_threads() < 8 else 512
 
 
 def tiles(begin: int, end: int, size: int) -> Iterator[slice]:
@@ -51,7 +55,7 @@ class Mask:
 
     def key_tiles(self, rows: slice) -> Iterator[slice]:
         """Only the keys that some of these rows see."""
-        return tiles(self.visible(rows.start)[0], self.visible(rows.stop - 1)[1], TILE_KV)
+        return tiles(self.visible(rows.start)[0], self.visible(rows.stop - 1)[1], tile_kv())
 
     def hidden(self, rows: slice, keys: slice) -> Tensor | None:
         """Bool (rows, keys), or None if every row sees every key."""

@@ -38,15 +38,19 @@ class Scores:
         if is_short and problem.q.dtype == torch.float32 and problem.q.is_cpu:
             self.dtype = torch.float64
         self.k = self.widen(keys.view(problem.k))
+        self._buffer = self.k.new_empty(0)
 
     def widen(self, tensor: Tensor) -> Tensor:
         """Contiguous too, so that the caller's strides cannot change the order of a sum."""
         return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
 
     def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
-        """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`."""
+        """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`.
+
+        The next tile overwrites this one.
+        """
         problem = self.problem
-        scores = grouped_matmul(q, self.k[:, :, keys].mT).mul_(problem.scale)
+        scores = self._scaled_products(q, self.k[:, :, keys])
         cap_slope = None
         if problem.softcap > 0:
             tanh = scores.div_(problem.softcap).tanh_()
@@ -60,6 +64,16 @@ class Scores:
         if (hidden := self.mask.hidden(rows, keys)) is not None:
             scores.masked_fill_(hidden, -math.inf)
         return ScoreTile(scores, cap_slope)
+
+    def _scaled_products(self, q: Tensor, k: Tensor) -> Tensor:
+        """Always into the same memory: a fresh tile would cost page faults."""
+        left, right = by_kv_head(q, k.shape[1]).flatten(0, 1), k.flatten(0, 1).mT
+        products = self._buffer.resize_(*left.shape[:2], right.shape[2])
+        if self.problem.scale == 0:  # BLAS would skip the product, and with it any NaN
+            torch.bmm(left, right, out=products).mul_(0)
+        else:
+            products.baddbmm_(left, right, beta=0, alpha=self.problem.scale)
+        return products.view(*q.shape[:3], k.shape[2])
 
     def kept(self, rows: slice, keys: slice) -> Tensor | None:
         """Which entries of a tile dropout keeps, or None without dropout."""
