@@ -6,6 +6,7 @@ Nothing is downloaded: these builds use the running environment's torch, setupto
 import json
 import os
 import shutil
+import site
 import subprocess
 import sys
 import tarfile
@@ -57,10 +58,10 @@ class Install:
     log: str
 
     @classmethod
-    def from_sdist(cls, sdist, site, **variables):
+    def from_sdist(cls, sdist, target, **variables):
         offline = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
-        command = ["-m", "pip", "install", "--verbose", *offline, "--target", site, sdist]
-        return cls(site, run_python(*command, cwd=site.parent, **variables))
+        command = ["-m", "pip", "install", "--verbose", *offline, "--target", target, sdist]
+        return cls(target, run_python(*command, cwd=target.parent, **variables))
 
     @property
     def package(self):
@@ -71,7 +72,11 @@ class Install:
         return json.loads((self.package / "_build_info.json").read_text())
 
     def python(self, *arguments):
-        return run_python(*arguments, cwd=self.site.parent, PYTHONPATH=str(self.site))
+        """With -S, so that an editable install of the checkout cannot lend it a module."""
+        path = os.pathsep.join(
+            [str(self.site), *site.getsitepackages(), site.getusersitepackages()]
+        )
+        return run_python("-S", *arguments, cwd=self.site.parent, PYTHONPATH=path)
 
 
 @pytest.fixture(scope="module")

@@ -10,14 +10,15 @@ namespace fae {
 // head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
 // dO and dq in L2 and hardly wait for each other's turn at dq:
 // - Query tiles go last to first. Under a causal mask all key tiles then start at the same place.
-// - Heads go innermost, so that walks of different lengths stay in step. But in a sliding window
-//   neighbours start a tile apart, and heads go outermost so as not to multiply that distance.
+// - With heads innermost, walks of different lengths stay in step. But in a sliding window,
+//   neighbours start a tile apart, and that order multiplies the distance: a window of 1024 with
+//   groups of 4 runs at 320 TFLOP/s with it, and at 416 without (sm90 kernel, H200).
 class BackwardWalk {
  public:
   FAE_PORTABLE BackwardWalk(Mask const& mask, Work const& work, int group, int splits, int tile_q,
-                            int tile_kv) {
+                            int tile_kv, bool heads_innermost)
+      : heads_innermost_(heads_innermost) {
     Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
-    heads_innermost_ = !mask.slides();
     lap_steps_ = heads_innermost_ ? group : q_tiles.size();
     steps_left_ = q_tiles.size() * group;
     int lap = 0;
@@ -29,30 +30,30 @@ class BackwardWalk {
       lap = div_down(skipped, lap_steps_);
       in_lap_ = skipped - lap * lap_steps_;
     }
-    q_tile_ = q_tiles.end - 1 - (heads_innermost_ ? lap : 0);
-    head_ = work.head * group + (heads_innermost_ ? 0 : lap);
+    q_tile_ = q_tiles.end - 1 - (heads_innermost_ ? lap : in_lap_);
+    head_ = work.head * group + (heads_innermost_ ? in_lap_ : lap);
   }
 
   FAE_PORTABLE bool done() const { return steps_left_ == 0; }
   FAE_PORTABLE bool on_last_step() const { return steps_left_ == 1; }
-  FAE_PORTABLE int q_tile() const { return q_tile_ - (heads_innermost_ ? 0 : in_lap_); }
-  FAE_PORTABLE int head() const { return head_ + (heads_innermost_ ? in_lap_ : 0); }
+  FAE_PORTABLE int q_tile() const { return q_tile_; }
+  FAE_PORTABLE int head() const { return head_; }
 
   FAE_PORTABLE void advance() {
     --steps_left_;
-    if (++in_lap_ == lap_steps_) {
-      in_lap_ = 0;
-      q_tile_ -= heads_innermost_;
-      head_ += !heads_innermost_;
-    }
+    bool const ends_lap = ++in_lap_ == lap_steps_;
+    int const inner = ends_lap ? 1 - lap_steps_ : 1;
+    if (ends_lap) in_lap_ = 0;
+    q_tile_ -= heads_innermost_ ? ends_lap : inner;
+    head_ += heads_innermost_ ? inner : ends_lap;
   }
 
  private:
-  int heads_innermost_;
+  bool heads_innermost_;
   int lap_steps_;  // of the inner loop
   int in_lap_;
   int steps_left_;
-  int q_tile_;  // at the lap's start
+  int q_tile_;
   int head_;
 };
 

@@ -52,8 +52,9 @@ class BackwardBlock {
         gradient_(warp_) {}
 
   FAE_DEVICE void run() {
+    // Heads are always innermost: a choice would take registers that the widest rows lack.
     BackwardWalk next(mask_, work_, params_.geometry.group, params_.schedule.splits, kTileQ,
-                      kTileKv);
+                      kTileKv, true);
     if (!next.done()) start(next);
 #pragma unroll 1
     for (int stage = 0; !next.done(); stage = (stage + 1) % Row::kQStages) {

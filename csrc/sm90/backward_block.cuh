@@ -69,7 +69,7 @@ struct BackwardBlock {
       work = claimed;
       Mask const mask(params.window, claimed.sequence);
       walk = BackwardWalk(mask, claimed, params.geometry.group, params.schedule.splits, Row::kTileQ,
-                          Row::kTileKv);
+                          Row::kTileKv, !mask.slides());
 #pragma unroll 1
       for (int group = 0; group < kMathGroups; ++group) {
         int const first_key = claimed.tile * Row::kTileKv + ScoreShare::of_group(group).row;

@@ -106,7 +106,7 @@ void backward_steps_come_once_and_in_turn() {
     int steps = 0;
     for (int split = 0; split < splits; ++split) {
       Work const work = {c.sequence, 2, j, split};
-      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv);
+      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2);
       for (; !walk.done(); walk.advance(), ++steps) {
         CHECK(walk.head() / group == work.head);
         CHECK(c.visible_scores(walk.q_tile(), j) > 0);
