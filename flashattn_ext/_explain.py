@@ -114,7 +114,7 @@ def explain(
     gpu = _described_gpu(compute_capability, sm_count)
     family = family_for(q) if gpu is None else requested_family()
     if family is Family.TILED:
-        tiles = (_tiled.TILE_Q, _tiled.tile_kv())
+        tiles = (_tiled.tile_size(), _tiled.tile_size())
         return Explanation(
             family.label, Plan("tiled_forward", *tiles, 1, 0), Plan("tiled_backward", *tiles, 1, 0)
         )

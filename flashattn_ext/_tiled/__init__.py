@@ -6,7 +6,7 @@ sequences that geometry.py finds, and take each tile's scores from scores.py.
 
 from .backward import backward
 from .forward import forward
-from .mask import TILE_Q, tile_kv
+from .mask import tile_size
 from .probs import probs
 
-__all__ = ["TILE_Q", "backward", "forward", "probs", "tile_kv"]
+__all__ = ["backward", "forward", "probs", "tile_size"]

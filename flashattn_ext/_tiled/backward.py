@@ -18,7 +18,7 @@ from torch import Tensor
 from .._problem import Problem
 from .forward import attend_rows
 from .geometry import Side, sequence_groups
-from .scores import Scores, by_kv_head, grouped_matmul, softmax_weights_
+from .scores import Scores, add_grouped_matmul_, by_kv_head, grouped_matmul, softmax_weights_
 
 
 def backward(
@@ -102,7 +102,7 @@ class _Group:
             ds = dp.sub_(delta).mul_(p)
             if cap_slope is not None:
                 ds.mul_(cap_slope)
-            dq += grouped_matmul(ds, self.k[:, :, keys])
+            add_grouped_matmul_(dq, ds, self.k[:, :, keys])
             # With a group's heads stacked as rows, the matmul also sums over the group.
             self.dk[:, :, keys].add_(by_kv_head(ds, heads_kv).mT @ by_kv_head(q, heads_kv))
             self.dv[:, :, keys].add_(by_kv_head(kept_p, heads_kv).mT @ by_kv_head(dout, heads_kv))

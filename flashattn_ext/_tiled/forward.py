@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._problem import Problem, accumulator_dtype
 from .geometry import sequence_groups
-from .scores import Scores, exp_, grouped_matmul
+from .scores import Scores, add_grouped_matmul_, exp_
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -51,7 +51,7 @@ def attend_rows(scores: Scores, q: Tensor, v: Tensor, rows: slice) -> tuple[Tens
         row_sum.mul_(shrink).add_(weights.sum(-1, keepdim=True))
         if (kept := scores.kept(rows, keys)) is not None:
             weights.mul_(kept)  # after the sum: dropout leaves the denominator alone
-        out.mul_(shrink).add_(grouped_matmul(weights, v[:, :, keys]))
+        add_grouped_matmul_(out.mul_(shrink), weights, v[:, :, keys])
 
     # The largest score adds 1 to its row's sum, so the clamp only meets rows that saw no key.
     denominator = row_sum.clamp(min=1) * (1 - problem.dropout_p)

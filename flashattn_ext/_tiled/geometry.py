@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._problem import Problem
-from .mask import TILE_Q, tile_kv
+from .mask import tile_size
 
 # Sequences share a step until a tile of theirs has this many scores. More would leave the cache.
 SCORES_PER_STEP = 2**19
@@ -59,10 +59,10 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
     end = 0
     for (extent_q, extent_k), run in itertools.groupby(zip(extents_q, extents_k, strict=True)):
         begin, end = end, end + len(list(run))
-        rows = problem.q.shape[-2] * min(extent_q.length, TILE_Q)
+        rows = problem.q.shape[-2] * min(extent_q.length, tile_size())
         if rows == 0:
             continue
-        step = max(1, SCORES_PER_STEP // (rows * max(1, min(extent_k.length, tile_kv()))))
+        step = max(1, SCORES_PER_STEP // (rows * max(1, min(extent_k.length, tile_size()))))
         for first in range(begin, end, step):
             sequences = slice(first, min(first + step, end))
             yield (

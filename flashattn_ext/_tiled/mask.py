@@ -8,12 +8,13 @@ from torch import Tensor
 
 from .._problem import UNBOUNDED, Problem
 
-# Large enough to hide the cost of calling torch, small enough for a few heads to stay in cache.
-TILE_Q = 256
 
+def tile_size() -> int:
+    """Queries, and keys, per tile.
 
-def tile_kv() -> int:
-    """Threads share each operation on a tile, so many of them need a wider one."""
+    Large enough to hide the cost of calling torch, small enough for a few heads to stay in cache.
+    Threads share each operation on a tile, so many of them need a larger one.
+    """
     return 256 if torch.get_num_threads() < 8 else 512
 
 
@@ -51,11 +52,11 @@ class Mask:
         return begin, end
 
     def query_tiles(self) -> Iterator[slice]:
-        return tiles(0, self.len_q, TILE_Q)
+        return tiles(0, self.len_q, tile_size())
 
     def key_tiles(self, rows: slice) -> Iterator[slice]:
         """Only the keys that some of these rows see."""
-        return tiles(self.visible(rows.start)[0], self.visible(rows.stop - 1)[1], tile_kv())
+        return tiles(self.visible(rows.start)[0], self.visible(rows.stop - 1)[1], tile_size())
 
     def hidden(self, rows: slice, keys: slice) -> Tensor | None:
         """Bool (rows, keys), or None if every row sees every key."""

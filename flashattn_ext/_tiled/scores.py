@@ -96,6 +96,12 @@ def grouped_matmul(tile: Tensor, kv: Tensor) -> Tensor:
     return (by_kv_head(tile, kv.shape[1]) @ kv).view(*tile.shape[:3], kv.shape[3])
 
 
+def add_grouped_matmul_(total: Tensor, tile: Tensor, kv: Tensor) -> None:
+    """total += grouped_matmul(tile, kv), for a contiguous `total`."""
+    sums, left = (by_kv_head(x, kv.shape[1]).flatten(0, 1) for x in (total, tile))
+    sums.baddbmm_(left, kv.flatten(0, 1))
+
+
 def exp_(exponents: Tensor) -> Tensor:
     """exp in place, of values up to 0, with results far below the rounding error set to zero.
 
