@@ -34,7 +34,8 @@ FEATURES = {
 
 def read_table():
     """feature -> family -> "yes" or "no"."""
-    lines = [line for line in PAGE.read_text().splitlines() if line.startswith("| ")]
+    first_section = PAGE.read_text().partition("\n## ")[0]
+    lines = [line for line in first_section.splitlines() if line.startswith("| ")]
     (_, *families), *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return {feature: dict(zip(families, cells, strict=True)) for feature, *cells in rows}
 
