@@ -112,12 +112,12 @@ struct BackwardBlock {
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init() {
-      constexpr int kLastReaders = warps(kHasOutbox ? kMathWarps : kMathGroups);
-      k_ring.init(1, warps(kMathWarps));
-      v_ring.init(1, warps(kMathWarps));
-      q_ring.init(1 + warps(1), kLastReaders);  // Q, and the statistics
+      constexpr int kLastReaders = kHasOutbox ? kMathWarps : kMathGroups;
+      k_ring.init(1, kMathWarps);
+      v_ring.init(1, kMathWarps);
+      q_ring.init(2, kLastReaders);  // Q, and the statistics
       dout_ring.init(1, kLastReaders);
-      for (auto& ring : out_ring) ring.init(warps(kGroupWarps), warps(1));
+      for (int group = 0; group < kMathGroups; ++group) out_ring[group].init(kGroupWarps, 1);
       feed.init(kMathWarps + 1 + kMathGroups);  // and the key warp and the storing warps
     }
 

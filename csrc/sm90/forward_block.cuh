@@ -85,11 +85,11 @@ struct ForwardBlock {
 
     FAE_DEVICE void init() {
       for (int group = 0; group < kMathGroups; ++group) {
-        q_ring[group].init(1, warps(kGroupWarps));
-        out_ring[group].init(warps(kGroupWarps), warps(1));
+        q_ring[group].init(1, kGroupWarps);
+        out_ring[group].init(kGroupWarps, 1);
       }
-      k_ring.init(1, warps(kMathWarps));
-      v_ring.init(1, warps(kMathWarps));
+      k_ring.init(1, kMathWarps);
+      v_ring.init(1, kMathWarps);
       for (Barrier& barrier : peer_has_room) barrier.init(1);
       feed.init(kMathWarps + 2 + kStoresByTma);  // and the warps for Q, V and the output
     }

@@ -18,7 +18,7 @@ struct ItemFeed {
   Item items[kStages];
   Ring<kStages> ring;
 
-  FAE_DEVICE void init(int following_warps) { ring.init(1, warps(following_warps)); }
+  FAE_DEVICE void init(int following_warps) { ring.init(1, following_warps); }
 };
 
 template <class Item>

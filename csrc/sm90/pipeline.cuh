@@ -19,28 +19,14 @@ FAE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 FAE_DEVICE bool is_elected_lane() { return cute::elect_one_sync(); }
 
-#ifdef FAE_DEBUG
-// racecheck does not see that __syncwarp orders the other lanes before the one that arrives.
-inline constexpr int kArrivalsPerWarp = 32;
-#else
-inline constexpr int kArrivalsPerWarp = 1;
-#endif
-
-// A barrier's count for this many warps that call arrive_as_warp.
-constexpr int warps(int count) { return count * kArrivalsPerWarp; }
-
-// Arrives after what all the warp's lanes did before. It is predicated: a branch at the end of a
-// loop's body would make ptxas take the whole loop for divergent.
+// One arrival for the whole warp, after what all its lanes did before. It is predicated: a
+// branch at the end of a loop's body would make ptxas take the whole loop for divergent.
 FAE_DEVICE void arrive_as_warp(Barrier& barrier) {
-  if constexpr (kArrivalsPerWarp == 32) {
-    barrier.arrive();
-  } else {
-    __syncwarp();
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff; "
-        "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(cute::cast_smem_ptr_to_uint(&barrier))
-        : "memory");
-  }
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::
+          "r"(cute::cast_smem_ptr_to_uint(&barrier))
+      : "memory");
 }
 
 // The barriers of a ring of buffers. A stage is `full` once written, and `empty` again once read.
