@@ -16,6 +16,9 @@
 
 #define FAE_VERSION 100 /* major * 10000 + minor * 100 + patch */
 
+#define FAE_FP8_BLOCK 128 /* tokens that share a per-block descale */
+#define FAE_MAX_MERGE_PARTS 16
+
 #if defined(__GNUC__)
 #define FAE_API __attribute__((visibility("default")))
 #else
@@ -43,7 +46,8 @@ typedef enum fae_dtype {
   FAE_BFLOAT16 = 2,
   FAE_FLOAT32 = 3,
   FAE_INT32 = 4,
-  FAE_INT64 = 5
+  FAE_INT64 = 5,
+  FAE_FLOAT8_E4M3 = 6 /* true value = stored value * descale */
 } fae_dtype;
 
 typedef enum fae_kernels {
@@ -59,7 +63,12 @@ typedef enum fae_index_error {
   FAE_BAD_CU_SEQLENS_Q = 1,
   FAE_BAD_CU_SEQLENS_K = 2,
   FAE_BAD_SEQUSED_Q = 3,
-  FAE_BAD_SEQUSED_K = 4
+  FAE_BAD_SEQUSED_K = 4,
+  FAE_BAD_BLOCK_TABLE = 5,
+  FAE_BAD_CACHE_BATCH_IDX = 6,
+  FAE_BAD_CACHE_LEFTPAD = 7,
+  FAE_CACHE_IS_FULL = 8,
+  FAE_ROTARY_IS_SHORT = 9
 } fae_index_error;
 
 /* Device memory. Strides count elements. A zeroed struct is an absent tensor. */
@@ -80,9 +89,9 @@ typedef struct fae_tensor {
  *   out     (B, Nq, H, dv)   (Tq, H, dv)
  *   lse     (B, H, Nq)       (H, Tq)
  *
- * q, k, v, out and their gradients share one 16-bit dtype. Their head sizes are multiples of 8, at
- * most 256. Their last stride is 1; their address and other strides are multiples of 16 bytes.
- * All other tensors may have any strides.
+ * q, k, v, out and their gradients share one 16-bit dtype, except that in fae_forward k and v, or
+ * q, k and v, may be e4m3. Their head sizes are at most 256. Their last stride is 1; their address,
+ * other strides and head size are multiples of 16 bytes. All other tensors may have any strides.
  *
  * Query i sits at key position p = i + Nk - Nq, by its own sequence's lengths. */
 typedef struct fae_forward_args {
@@ -106,6 +115,24 @@ typedef struct fae_forward_args {
   /* Optional, writable by the device. A bad value in an index tensor gives NaN in the rows
    * concerned and a fae_index_error here. The library never clears it. */
   int32_t* error_word;
+
+  /* Non-zero, or implied by one of the next four: k and v are a KV cache, and fae_backward refuses
+   * the call. They are then (rows or pages, slots, Hk, d) for dense and packed q alike, and
+   * cu_seqlens_k is absent. Sequence b's keys lie in its slots from cache_leftpad[b] up to
+   * seqused_k[b]. No other slot or table entry affects the result. */
+  int32_t kv_cache;
+  int32_t batch_invariant;    /* non-zero: a row's bits depend only on its query and its keys */
+  fae_tensor block_table;     /* optional, int32 (B, max_pages): each sequence's pages, in order */
+  fae_tensor block_table_v;   /* optional, likewise: the pages of v, where they are not k's */
+  fae_tensor cache_batch_idx; /* optional, int32 (B), unpaged: each sequence's row; absent: b */
+  fae_tensor cache_leftpad;   /* optional, int32 (B), unpaged */
+  /* Optional, float32, ignored for a 16-bit tensor. Each is one element; or (B, Hk), for q too; or,
+   * unpaged, (B, the tensor's heads, blocks), by FAE_FP8_BLOCK tokens from a sequence's start. */
+  fae_tensor q_descale, k_descale, v_descale;
+  int32_t num_splits; /* the most pieces that a sequence's keys may be split into; 0: no limit */
+  /* With packed q and a cache: no sequence has more queries; 0: unknown. At 16 or less the kernels
+   * for prefill are not launched. A bound that is too low costs time, and nothing else. */
+  int32_t max_seqlen_q;
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -119,6 +146,42 @@ typedef struct fae_backward_args {
   int32_t deterministic; /* non-zero: the same bits on every run */
   int32_t reserved;      /* 0 */
 } fae_backward_args;
+
+/* Writes new keys and values into a KV cache, and applies rotary embeddings. A sequence that has no
+ * room, or whose positions pass the rotary tables, writes nothing; nor does a token with a bad
+ * page. */
+typedef struct fae_append_args {
+  size_t struct_size;
+  fae_tensor k, v;             /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
+  fae_tensor k_cache, v_cache; /* their dtype, or e4m3: divided by the descale, and saturated */
+  fae_tensor cache_seqlens;    /* int32 (B): the slot that each sequence's first new token takes */
+  /* Optional, int32 (B), overwritten; not the memory of cache_seqlens. Where each cache now ends,
+   * for fae_forward. A sequence that wrote nothing gets a negative value, and so NaN from that
+   * call. */
+  fae_tensor seqused_k;
+  fae_tensor block_table, block_table_v, cache_batch_idx,
+      cache_leftpad;               /* as in fae_forward_args */
+  fae_tensor k_descale, v_descale; /* likewise */
+  /* Optional, float32 or k's dtype, (positions, r / 2) with r a multiple of 16. They turn the first
+   * r channels of k, and of q. A token's position is its slot. */
+  fae_tensor rotary_cos, rotary_sin;
+  fae_tensor q, q_rotated;    /* optional, k's dtype, (B, Nq, H, d); they may be the same memory */
+  int32_t rotary_interleaved; /* non-zero: pairs channels (2m, 2m + 1); 0: (m, m + r / 2) */
+  int32_t q_advances;  /* non-zero: query i is at cache_seqlens + i; 0: all are at the first */
+  int32_t* error_word; /* as in fae_forward_args */
+} fae_append_args;
+
+/* Joins the results of attention over disjoint sets of keys. */
+typedef struct fae_merge_args {
+  size_t struct_size;
+  size_t count; /* of parts, from 1 to FAE_MAX_MERGE_PARTS */
+  const fae_tensor*
+      outs; /* `count` in host memory, each shaped as out; all 16-bit or all float32 */
+  const fae_tensor*
+      lses;       /* likewise, as lse. Where one is -inf, that row of its part is ignored. */
+  fae_tensor out; /* 16-bit or float32, dense or packed; may be one of `outs` */
+  fae_tensor lse; /* optional, float32; may be one of `lses` */
+} fae_merge_args;
 
 /* A GPU to plan for, which need not be present. */
 typedef struct fae_device {
@@ -145,7 +208,17 @@ typedef struct fae_plan {
   {sizeof(fae_forward_args), NAN, -1, -1, 0,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0.0f, 0.0f, 0, FAE_KERNELS_AUTO, NULL}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0.0f, 0.0f, 0, FAE_KERNELS_AUTO, NULL, 0, 0,        \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
+#define FAE_APPEND_ARGS_INIT                                                             \
+  {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   1, 1, NULL}
+#define FAE_MERGE_ARGS_INIT                                                              \
+  {sizeof(fae_merge_args), 0, NULL, NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_BACKWARD_ARGS_INIT                                                           \
   {sizeof(fae_backward_args), NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,   \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
@@ -158,11 +231,17 @@ FAE_API fae_status fae_forward(const fae_forward_args* args, void* workspace, si
                                fae_stream stream);
 FAE_API fae_status fae_backward(const fae_backward_args* args, void* workspace, size_t bytes,
                                 fae_stream stream);
+FAE_API fae_status fae_append_kv(const fae_append_args* args, void* workspace, size_t bytes,
+                                 fae_stream stream);
+FAE_API fae_status fae_merge(const fae_merge_args* args, void* workspace, size_t bytes,
+                             fae_stream stream);
 
 /* Bytes that suffice for this call, and for every call with the same options and smaller sizes.
  * These check the arguments but read no `data` pointer. */
 FAE_API fae_status fae_forward_workspace(const fae_forward_args* args, size_t* bytes);
 FAE_API fae_status fae_backward_workspace(const fae_backward_args* args, size_t* bytes);
+FAE_API fae_status fae_append_kv_workspace(const fae_append_args* args, size_t* bytes);
+FAE_API fae_status fae_merge_workspace(const fae_merge_args* args, size_t* bytes);
 
 /* What exactly this call would run on `device` (NULL: the current one). Its `workspace_bytes` may
  * be less than the bound above. These read no `data` pointer, and need no GPU if given a device. */
