@@ -1,4 +1,4 @@
-"""Builds flashattn_ext._C. The metadata is in pyproject.toml and the logic in build_support/."""
+"""Builds the compiled parts. The metadata is in pyproject.toml and the logic in build_support/."""
 
 import sys
 from pathlib import Path

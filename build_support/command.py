@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from build_support import ninja, toolchain
+from build_support import linking, ninja, toolchain
 from build_support.errors import NoCudaError
 from build_support.jobs import job_count
 from build_support.recipe import Recipe, system_includes
@@ -32,6 +33,7 @@ class BuildKernels(cpp_extension.BuildExtension):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         toolchain.put_ninja_on_path()
         super().__init__(*args, **kwargs)
+        self._shipped: list[str] = []
 
     def run(self) -> None:
         # setuptools turns `inplace` off while it builds, and copies only the module afterwards.
@@ -61,11 +63,21 @@ class BuildKernels(cpp_extension.BuildExtension):
             f"building {len(kernels)} of {len(table)} kernels for compute capability "
             f"{dotted(self._targets.capabilities)} with nvcc {self._cuda.version}, {jobs} at a time"
         )
-        ninja.write(folder, units, module.name, recipe.host_compiler, recipe.link_flags())
+        ninja.write(folder, units, linking.products(recipe, units, module.name))
         ninja.run(folder, jobs)
         module.parent.mkdir(parents=True, exist_ok=True)
         self.copy_file(str(folder / module.name), str(module))
+        for name, source in linking.library_files(folder).items():
+            for destination in self._make_room_for(name):
+                shutil.copy2(source, destination)
         self._ship(PTXAS_REPORT, ninja.ptxas_report(folder, units))
+
+    def get_outputs(self) -> list[str]:
+        """A strict editable install takes only the files that are listed here."""
+        return [
+            *super().get_outputs(),
+            *(str(Path(self.build_lib, PACKAGE, name)) for name in self._shipped),
+        ]
 
     def _work_folder(self) -> Path:
         # An editable install is given a throwaway folder, and would compile everything each time.
@@ -92,7 +104,8 @@ class BuildKernels(cpp_extension.BuildExtension):
         self.extensions = []
         # What an earlier build left would be installed beside a record that denies it.
         for folder in self._destinations:
-            for stale in (*folder.glob("_C.*.so"), folder / PTXAS_REPORT):
+            library = (folder / name for name in linking.library_files(self._work_folder()))
+            for stale in (*folder.glob("_C.*.so"), *library, folder / PTXAS_REPORT):
                 stale.unlink(missing_ok=True)
         self._write_build_info(reason, nvcc="", capabilities=[])
 
@@ -101,9 +114,17 @@ class BuildKernels(cpp_extension.BuildExtension):
         self._ship(BUILD_INFO, json.dumps(info) + "\n")
 
     def _ship(self, name: str, text: str) -> None:
-        for folder in self._destinations:
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
+        for destination in self._make_room_for(name):
+            destination.write_text(text, encoding="utf-8")
+
+    def _make_room_for(self, name: str) -> list[Path]:
+        """Where a file of the package goes. Writing over a library would crash those who run it."""
+        self._shipped.append(name)
+        paths = [folder / name for folder in self._destinations]
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+        return paths
 
 
 def _say(message: str) -> None:

@@ -31,7 +31,7 @@ rule device
   description = nvcc $out
 
 rule link
-  command = $linker $in $flags -o $out
+  command = $commands
   description = link $out
 """
 
@@ -48,13 +48,24 @@ class Unit:
         return self.source.suffix == ".cu"
 
     @property
+    def binds_python(self) -> bool:
+        return self.source.parent.name == "python"
+
+    @property
     def object_name(self) -> str:
         return f"objects/{self.source.parent.name}/{self.source.name}.o"
 
 
-def write(
-    folder: Path, units: Sequence[Unit], library: str, linker: list[str], link_flags: list[str]
-) -> None:
+@dataclass(frozen=True)
+class Product:
+    """A file made from objects, and the commands that make it, in order."""
+
+    name: str
+    inputs: list[str]
+    commands: list[list[str]]
+
+
+def write(folder: Path, units: Sequence[Unit], products: Sequence[Product]) -> None:
     blocks = [_RULES]
     for unit in units:
         rule = "device" if unit.on_device else "host"
@@ -62,11 +73,11 @@ def write(
             f"build {_path(unit.object_name)}: {rule} {_path(str(unit.source))}\n"
             f"  compiler = {_words(unit.command)}\n"
         )
-    blocks.append(
-        f"build {_path(library)}: link {' '.join(_path(unit.object_name) for unit in units)}\n"
-        f"  linker = {_words(linker)}\n"
-        f"  flags = {_words(link_flags)}\n"
-    )
+    for product in products:
+        blocks.append(
+            f"build {_path(product.name)}: link {' '.join(map(_path, product.inputs))}\n"
+            f"  commands = {' && '.join(map(_words, product.commands))}\n"
+        )
     write_if_changed(folder / "build.ninja", "\n".join(blocks))
 
 

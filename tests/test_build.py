@@ -257,7 +257,7 @@ class TestNinja:
         kernel = '#include "value.h"\n__global__ void store(int* x) { *x = VALUE; }\n'
         write_files(folder, {"store.cu": kernel})
         units = [ninja.Unit(folder / "store.cu", [str(nvcc), "-Xptxas=-v", "-Xcompiler=-fPIC"])]
-        ninja.write(folder, units, "store.so", ["c++"], ["-shared"])
+        ninja.write(folder, units, [])
 
         def build(header):
             codegen.write_if_changed(folder / "value.h", header)

@@ -1,7 +1,6 @@
 """The C API as a C99 program sees it. The cases are in host/c_api.c."""
 
 import ctypes
-import importlib.util
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,10 +8,11 @@ from pathlib import Path
 import pytest
 from support.build import needs_build, skip_unless_built_for
 
+from flashattn_ext._paths import get_include, get_library_dir
+
 pytestmark = needs_build
 
 SOURCE = Path(__file__).parent / "host" / "c_api.c"
-INCLUDE = Path(__file__).parents[1] / "csrc" / "include"
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +23,10 @@ def caller(tmp_path_factory):
         pytest.skip("needs a C compiler")
     built = tmp_path_factory.mktemp("c_api") / "caller.so"
     flags = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
-    module = importlib.util.find_spec("flashattn_ext._C").origin
-    subprocess.run([compiler, *flags, f"-I{INCLUDE}", SOURCE, module, "-o", built], check=True)
+    library = [f"-L{get_library_dir()}", f"-Wl,-rpath,{get_library_dir()}", "-lflashattn_ext"]
+    subprocess.run(
+        [compiler, *flags, f"-I{get_include()}", SOURCE, *library, "-o", built], check=True
+    )
     return ctypes.CDLL(built)
 
 

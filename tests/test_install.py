@@ -82,7 +82,10 @@ class Install:
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A clean copy, since setuptools reuses the file list of an earlier build."""
-    return shutil.copytree(PROJECT, tmp_path_factory.mktemp("source") / "it", ignore=BUILD_PRODUCTS)
+    copy = shutil.copytree(PROJECT, tmp_path_factory.mktemp("source") / "it", ignore=BUILD_PRODUCTS)
+    for built in ("include", "lib"):
+        shutil.rmtree(copy / "flashattn_ext" / built, ignore_errors=True)
+    return copy
 
 
 @pytest.fixture(scope="module")

@@ -46,7 +46,8 @@ def module_path():
 def binary(module_path, tmp_path_factory):
     if sass.tool_path() is None:
         pytest.skip("needs cuobjdump and nvdisasm, from the test extra")
-    return sass.Binary(module_path, tmp_path_factory.mktemp("cubins"))
+    library = module_path.parent / "lib" / "libflashattn_ext.so"
+    return sass.Binary(library, tmp_path_factory.mktemp("cubins"))
 
 
 @pytest.fixture(scope="module")
