@@ -23,6 +23,23 @@ def forward(
     stream: int,
     /,
 ) -> None: ...
+def append(
+    problem: Problem,
+    kernels: int,
+    out: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    rotary_interleaved: bool,
+    q_advances: bool,
+    q_rotated: Tensor | None,
+    seqused_k: Tensor,
+    error_word: int,
+    allocate_workspace: Callable[[int], Tensor],
+    stream: int,
+    /,
+) -> None: ...
 def backward(
     problem: Problem,
     kernels: int,

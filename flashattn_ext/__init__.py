@@ -9,8 +9,11 @@ from ._functions import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
 )
+from ._kvcache import flash_attn_with_kvcache
 from ._merge import merge_attention
 from ._passes import attention_backward, attention_forward
+from ._paths import get_include, get_library_dir
+from ._problem import FP8_BLOCK
 from ._varlen_functions import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
@@ -20,6 +23,7 @@ from ._varlen_functions import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "FP8_BLOCK",
     "Explanation",
     "Plan",
     "attention_backward",
@@ -33,5 +37,8 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+    "get_include",
+    "get_library_dir",
     "merge_attention",
 ]

@@ -1,21 +1,32 @@
 """From the arguments of a public function to a Problem.
 
-This checks what no lower layer can see: Python types, devices, and options that are not built.
+This checks what no lower layer can see: Python types, devices, and options that do not combine.
 Shapes and dtypes are left to the backend. Every eager call pays for this code, so a default value
 costs one comparison.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from . import _options
+from . import _families, _options
 from ._options import MaxSeqlen, WindowSize
-from ._problem import OPTIONAL_TENSORS, UNBOUNDED, Inputs, Problem, accumulator_dtype, unpack
+from ._problem import (
+    E4M3,
+    OPTIONAL_TENSORS,
+    UNBOUNDED,
+    Inputs,
+    Problem,
+    accumulator_dtype,
+    result_dtype,
+    unpack,
+)
+from ._tensor_checks import check_tensor
 
 INPUT_NAMES = {3: ("q", "k", "v"), 2: ("q", "kv"), 1: ("qkv",)}
 OPTIONAL_NAMES = Problem._fields[OPTIONAL_TENSORS]
+
+Descales = tuple[Tensor | None, ...]
+NO_DESCALES = (None, None, None)
 
 
 def describe(
@@ -34,13 +45,16 @@ def describe(
     attention_chunk: int,
     num_splits: int,
     batch_invariant: bool,
-    descales: tuple[Tensor | None, Tensor | None, Tensor | None] = (None, None, None),
+    descales: Descales = NO_DESCALES,
     fp8: bool = False,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: MaxSeqlen = None,
     max_seqlen_k: MaxSeqlen = None,
+    kv_cache: bool = False,
     block_table: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     rng_state: Tensor | None = None,
     return_attn_probs: bool = False,
 ) -> tuple[Inputs, Problem]:
@@ -53,16 +67,28 @@ def describe(
         if tensor is not None:
             check_tensor(OPTIONAL_NAMES[index], tensor, device)
 
-    if torch._C._is_any_autocast_enabled() and _autocasts(device):
-        dtype = torch.get_autocast_dtype(device.type)
-        inputs = [_autocast(tensor, dtype) for tensor in inputs]
-        sinks = None if sinks is None else _autocast(sinks, torch.float32)
-    q, k, v = unpack(inputs)
-    _refuse_unbuilt(q, k, v, descales, fp8, block_table, batch_invariant)
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+    if kv_cache or block_table is not None:
+        kv_cache = True
+        _check_tables(device, block_table, cache_batch_idx, cache_leftpad)
+        if cu_seqlens_q is not None or cu_seqlens_k is not None:
+            cu_seqlens_k, seqused_k = None, _cached_lengths(cu_seqlens_k, seqused_k)
+    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
         check_offsets_given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+
+    if torch._C._is_any_autocast_enabled() and _autocasts(device):
+        # A cast would copy a cache.
+        inputs = (*autocast(inputs[:1]), *inputs[1:]) if kv_cache else autocast(inputs)
+        sinks = None if sinks is None else _cast(sinks, torch.float32)
+    q, k, v = unpack(inputs)
+    if fp8:
+        raise NotImplementedError(
+            f"fp8 is {fp8!r}, but this version of flashattn_ext cannot quantise its inputs. "
+            "Pass fp8=False."
+        )
+    quantised = k.dtype is E4M3
+    descales = _used_descales((q, k, v), descales) if quantised else NO_DESCALES
     if sinks is not None:
-        sinks = _widen_sinks(sinks, q.dtype)
+        sinks = _widen_sinks(sinks, result_dtype(q.dtype))
 
     if softmax_scale is not None:
         softmax_scale = _options.softmax_scale(softmax_scale)
@@ -70,68 +96,49 @@ def describe(
         softcap = _options.softcap(softcap)
     if type(dropout_p) is not float or dropout_p != 0.0:
         dropout_p = _options.dropout_p(dropout_p)
+        if dropout_p > 0 and (kv_cache or quantised):
+            raise ValueError(
+                f"dropout_p is {dropout_p}, but a KV cache and e4m3 inputs are for inference, and "
+                "have no dropout. Pass dropout_p=0.0."
+            )
     if type(attention_chunk) is not int or attention_chunk != 0:
         attention_chunk = _options.integer(
             "attention_chunk", attention_chunk, 0, "a chunk length, or 0 for no chunks"
         )
     if type(num_splits) is not int or num_splits != 0:
-        # An upper bound, which the kernels honour by never splitting the keys.
-        _options.integer("num_splits", num_splits, 0, "a positive bound, or 0 for our choice")
+        num_splits = _options.integer(
+            "num_splits", num_splits, 0, "a positive bound, or 0 for our choice"
+        )
     if type(causal) is not bool:
         causal = _options.flag("causal", causal)
     if type(deterministic) is not bool:
         deterministic = _options.flag("deterministic", deterministic)
+    if type(batch_invariant) is not bool:
+        batch_invariant = _options.flag("batch_invariant", batch_invariant)
     left = right = UNBOUNDED
     if type(window_size) is not tuple or window_size != (UNBOUNDED, UNBOUNDED):
         left, right = _options.window(window_size)
     if max_seqlen_q is not None or max_seqlen_k is not None:
         # The CPU path holds the lengths to these bounds, and they are the shape of the probs.
-        needed = (q.is_cpu and not torch.compiler.is_compiling()) or (
-            return_attn_probs and dropout_p > 0
-        )
+        needed = _runs_tiled_on_cpu(q) or (return_attn_probs and dropout_p > 0)
         max_seqlen_q = _options.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
         max_seqlen_k = _options.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
 
     return inputs, Problem(
-        q, k, v, sinks, *optional,
+        q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, rng_state,
         softmax_scale, softcap, dropout_p, left, 0 if causal else right, attention_chunk,
         max_seqlen_q, max_seqlen_k, deterministic,
+        kv_cache, block_table, cache_batch_idx, cache_leftpad,
+        descales[0], descales[1], descales[2], num_splits, batch_invariant,
     )  # fmt: skip
 
 
-def check_tensor(name: str, value: Any, device: torch.device | None) -> None:
-    if not isinstance(value, Tensor):
-        raise ValueError(f"{name} is of type {type(value).__name__}. Pass a torch.Tensor.")
-    if device is not None and value.device != device:
-        raise ValueError(
-            f"{name} is on {value.device}, but this call runs on {device}. "
-            f"Move it there with {name}.to('{device}')."
-        )
-
-
-def check_like(
-    name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    check_tensor(name, value, device)
-    if value.shape != shape or value.dtype != dtype:
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)} and dtype {value.dtype}. "
-            f"This call needs shape {tuple(shape)} and dtype {dtype}."
-        )
-
-
-def check_destination(
-    name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    check_like(name, value, shape, dtype, device)
-    strides = value.stride()
-    if 0 not in strides or value.numel() == 0:
-        return
-    if any(stride == 0 and size > 1 for stride, size in zip(strides, shape, strict=True)):
-        raise ValueError(
-            f"{name} has strides {strides}, so several of its elements share one address. "
-            "Pass a tensor that is not expanded."
-        )
+def autocast(tensors: Inputs) -> Inputs:
+    """Tensors of one device, in the dtype that SDPA would give them here."""
+    device = tensors[0].device
+    if not _autocasts(device):
+        return tensors
+    return [_cast(tensor, torch.get_autocast_dtype(device.type)) for tensor in tensors]
 
 
 def check_offsets_given(**offsets: Tensor | None) -> None:
@@ -162,56 +169,72 @@ def _check_packing(inputs: Inputs, ndim: int) -> None:
         )
 
 
+def _check_tables(
+    device: torch.device,
+    block_table: Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+) -> None:
+    if block_table is not None:
+        check_tensor("block_table", block_table, device)
+    for name, tensor in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
+        if tensor is None:
+            continue
+        check_tensor(name, tensor, device)
+        if block_table is not None:
+            raise ValueError(
+                f"{name} is given with block_table, but it is for unpaged caches. Leave it None, "
+                "and let block_table pick each sequence's pages."
+            )
+
+
+def _cached_lengths(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None) -> Tensor:
+    """Callers of FlashAttention-2 give the lengths of paged keys as offsets."""
+    if seqused_k is not None:
+        return seqused_k
+    if cu_seqlens_k is None:
+        raise ValueError(
+            "seqused_k is None, but a paged call needs it. Pass each sequence's number of keys, "
+            "as int32 of shape (batch,)."
+        )
+    if cu_seqlens_k.ndim != 1 or cu_seqlens_k.dtype != torch.int32:
+        raise ValueError(
+            f"cu_seqlens_k is a {cu_seqlens_k.dtype} tensor of shape {tuple(cu_seqlens_k.shape)}. "
+            "Pass int32 offsets of shape (batch + 1,), or the lengths in seqused_k."
+        )
+    return cu_seqlens_k.diff()
+
+
+def _used_descales(tensors: Inputs, descales: Descales) -> Descales:
+    """Engines send descales whatever the dtype, so those of wider tensors are dropped unread."""
+    used = []
+    for name, tensor, descale in zip(INPUT_NAMES[3], tensors, descales, strict=True):
+        if tensor.dtype is not E4M3:
+            descale = None
+        elif descale is not None:
+            check_tensor(f"{name}_descale", descale, tensor.device)
+        used.append(descale)
+    return tuple(used)
+
+
+def _runs_tiled_on_cpu(q: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not q.is_cpu:
+        return False
+    return _families.family_for(q) is _families.Family.TILED
+
+
 def _autocasts(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As torch's own ops do, this leaves float64 alone."""
     if tensor.dtype in (torch.float32, torch.float16, torch.bfloat16):
         return tensor.to(dtype)
     return tensor
 
 
-def _widen_sinks(sinks: Tensor, q_dtype: torch.dtype) -> Tensor:
-    if sinks.dtype not in (torch.float32, q_dtype):
-        raise ValueError(f"sinks has dtype {sinks.dtype}. Pass torch.float32 or q's {q_dtype}.")
-    return sinks.to(accumulator_dtype(q_dtype))
-
-
-def _refuse_unbuilt(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    descales: tuple[Tensor | None, ...],
-    fp8: bool,
-    block_table: Tensor | None,
-    batch_invariant: bool,
-) -> None:
-    no_fp8 = "this version of flashattn_ext has no FP8 kernels"
-    e4m3 = torch.float8_e4m3fn
-    for name, tensor, descale in (
-        ("q", q, descales[0]),
-        ("k", k, descales[1]),
-        ("v", v, descales[2]),
-    ):
-        if tensor.dtype is e4m3:
-            raise NotImplementedError(
-                f"{name} has dtype {e4m3}, but {no_fp8}. Convert it to bfloat16 or float16."
-            )
-        if descale is not None:
-            raise NotImplementedError(
-                f"{name}_descale is given, but {no_fp8}. Leave it None and pass {name} unscaled."
-            )
-    if fp8:
-        raise NotImplementedError(f"fp8 is {fp8!r}, but {no_fp8}. Pass fp8=False.")
-    if block_table is not None:
-        raise NotImplementedError(
-            "block_table is given, but this version of flashattn_ext has no paged KV cache. "
-            "Gather the pages into packed k and v, and pass cu_seqlens_k."
-        )
-    if batch_invariant and q.is_cuda:
-        raise NotImplementedError(
-            f"batch_invariant is {batch_invariant!r}, but this version of flashattn_ext has no "
-            "batch-invariant kernels. Pass batch_invariant=False."
-        )
+def _widen_sinks(sinks: Tensor, out_dtype: torch.dtype) -> Tensor:
+    if sinks.dtype not in (torch.float32, out_dtype):
+        raise ValueError(f"sinks has dtype {sinks.dtype}. Pass torch.float32 or {out_dtype}.")
+    return sinks.to(accumulator_dtype(out_dtype))

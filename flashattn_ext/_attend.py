@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _backends, _ops, _tiled
-from ._arguments import check_destination
-from ._autograd import Attention, check_no_tangents, check_slopes_are_constant
+from ._autograd import Attention, check_differentiable, check_no_tangents, check_slopes_are_constant
 from ._dropout import draw_rng_state
-from ._problem import Inputs, Problem
+from ._problem import Append, Inputs, Problem
+from ._tensor_checks import check_destination
 from ._validate import validate
 
 
@@ -27,6 +27,25 @@ def attend(
     return (out, lse) if return_lse else out
 
 
+def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_lse: bool) -> Any:
+    """`attend`, after writing `new` to the cache."""
+    if forward_ad._current_level >= 0:
+        check_no_tangents(problem)
+        check_no_tangents(problem._replace(k=new.k, v=new.v))
+    if torch.is_grad_enabled() and (
+        _needs_gradient(problem) or any(x is not None and x.requires_grad for x in new[:4])
+    ):
+        check_differentiable(problem)
+    if out is not None:
+        _check_out(out, problem, differentiate=False)
+    if _ops.is_traced(problem.q):
+        result, lse = _ops.append_and_forward(*new, *problem)
+        out = result if out is None else out.copy_(result)
+    else:
+        out, lse = _backends.forward(problem, out, return_lse, new)
+    return (out, lse) if return_lse else out
+
+
 def with_rng_state(problem: Problem) -> Problem:
     return problem._replace(rng_state=draw_rng_state(problem.q.device))
 
@@ -38,6 +57,8 @@ def run_forward(
     if forward_ad._current_level >= 0:
         check_no_tangents(problem)
     differentiate = torch.is_grad_enabled() and _needs_gradient(problem)
+    if differentiate:
+        check_differentiable(problem)
     if out is not None:
         _check_out(out, problem, differentiate)
     if _ops.is_traced(q):
@@ -56,9 +77,8 @@ def _needs_gradient(problem: Problem) -> bool:
 
 
 def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:
-    q = problem.q
     try:
-        check_destination("out", out, problem.out_shape, q.dtype, q.device)
+        check_destination("out", out, problem.out_shape, problem.out_dtype, problem.q.device)
     except (ValueError, IndexError):
         validate(problem)  # if the inputs are at fault, name them rather than out
         raise

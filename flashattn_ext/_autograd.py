@@ -52,12 +52,13 @@ def _gradients(
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     problem = _ops.problem_from(*inputs)
+    check_differentiable(problem)
     check_slopes_are_constant(problem)
     _save(ctx, inputs[0], problem, *output)
 
 
 def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    after_sinks = len(Problem._fields) - OPTIONAL_TENSORS.start - 1
+    after_sinks = len(ctx.needs_input_grad) - 2  # torch leaves out trailing defaults
     return *_gradients(ctx, dout, dlse), *[None] * after_sinks
 
 
@@ -66,6 +67,15 @@ def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
         "flashattn_ext has no second derivative (double backward). Where one is needed, compute "
         "attention with matmul and softmax, or with torch's SDPA under SDPBackend.MATH."
     )
+
+
+def check_differentiable(problem: Problem) -> None:
+    if problem.is_forward_only:
+        cause = "a KV cache" if problem.kv_cache else f"{problem.k.dtype} inputs"
+        raise NotImplementedError(
+            f"This call needs a gradient, but attention over {cause} is forward only. Call it "
+            "under torch.no_grad(), or train on 16-bit q, k and v without a cache."
+        )
 
 
 def check_slopes_are_constant(problem: Problem) -> None:

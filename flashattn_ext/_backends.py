@@ -6,18 +6,24 @@ from torch import Tensor
 
 from . import _cuda, _tiled
 from ._families import Family, family_for
-from ._problem import Inputs, Problem, unpack
-from ._validate import validate
+from ._problem import Append, Inputs, Problem, unpack
+from ._validate import validate, validate_append
 
 
 def forward(
-    problem: Problem, out: Tensor | None = None, with_lse: bool = True
+    problem: Problem, out: Tensor | None = None, with_lse: bool = True, new: Append | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """out, which is contiguous unless it was given, and the lse, at least if `with_lse`."""
+    """out, which is contiguous unless it was given, and the lse, at least if `with_lse`.
+
+    Any `new` tokens are first written to the cache, and are attended to.
+    """
     family = family_for(problem.q)
     if family is not Family.TILED:
-        return _cuda.forward(problem, family, out, with_lse)
+        return _cuda.forward(problem, family, out, with_lse, new)
     validate(problem)
+    if new is not None:
+        validate_append(problem, new)
+        problem = _tiled.append(problem, new)
     result, lse = _tiled.forward(problem)
     return result if out is None else out.copy_(result), lse
 

@@ -2,6 +2,7 @@
 
 The kernels move 16 bytes at a time. A tensor that does not allow that, by its address, strides or
 head size, goes through an aligned copy. Zeros pad the head size, and add nothing to any product.
+A KV cache is never copied.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,11 +13,10 @@ from torch import Tensor
 
 from . import _error_word, _extension
 from ._families import Family
-from ._problem import Problem
-from ._validate import validate
+from ._problem import E4M3, Append, Problem
+from ._validate import validate, validate_append
 
 VECTOR_BYTES = 16
-VECTOR_ELEMS = 8
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -25,21 +25,27 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 
 def forward(
-    problem: Problem, family: Family, out: Tensor | None, with_lse: bool
+    problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None = None
 ) -> tuple[Tensor, Tensor | None]:
     extension = _extension.load()
     _error_word.raise_if_set()
-    q, v = problem.q, problem.v
-    device = q.device
+    device = problem.q.device
     aligned = _with_aligned_inputs(problem)
     if out is None:
-        out = allocate(problem.out_shape, q.dtype, device)
-        target = out if aligned.v is v else _writable(out)
+        out = allocate(problem.out_shape, problem.out_dtype, device)
+        target = out if aligned is problem else _writable(out, aligned.v.shape[-1])
     else:
-        target = _writable(out)
+        target = _writable(out, aligned.v.shape[-1])
         torch.autograd.graph.increment_version(out)
     lse = allocate(problem.lse_shape, torch.float32, device) if with_lse else None
-    _launch(extension.forward, device, aligned, family, target, lse)
+    try:
+        if new is not None:
+            aligned = _append(aligned, family, new, target)
+        _launch(extension.forward, device, aligned, family, target, lse)
+    except ValueError:
+        if problem.kv_cache:
+            _validate(problem, new)  # the C library has other names for a cache's arguments
+        raise
     if target is not out:
         _copy_back(out, target)
     return out, lse
@@ -74,16 +80,38 @@ def is_deterministic(problem: Problem) -> bool:
     return problem.deterministic or torch.are_deterministic_algorithms_enabled()
 
 
-def padded_shape(tensor: Tensor) -> tuple[int, ...]:
-    *outer, head_dim = tensor.shape
-    return (*outer, head_dim + -head_dim % VECTOR_ELEMS)
+def padded_head_dim(tensor: Tensor) -> int:
+    head_dim = tensor.shape[-1]
+    return head_dim + -head_dim % _vector_elems(tensor)
+
+
+def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Problem:
+    """Writes `new` to the cache, and returns the problem that is left."""
+    q, device = problem.q, out.device
+    if not (_is_aligned(new.k) and _is_aligned(new.v)):
+        _validate(problem, new)
+        new = new._replace(k=_readable(new.k), v=_readable(new.v))
+    q_rotated = None if new.rotary_cos is None else allocate(q.shape, q.dtype, device)
+    ends = allocate((problem.batch,), torch.int32, device)
+    torch.autograd.graph.increment_version((problem.k, problem.v))
+    run = _extension.load().append
+    _launch(run, device, problem, family, out, *new, problem.is_masked, q_rotated, ends)
+    return problem._replace(q=q if q_rotated is None else q_rotated, seqused_k=ends)
+
+
+def _validate(problem: Problem, new: Append | None) -> None:
+    validate(problem)
+    if new is not None:
+        validate_append(problem, new)
 
 
 def _launch(
     run: Callable[..., None], device: torch.device, problem: Problem, family: Family, *tensors: Any
 ) -> None:
     index = device.index
-    has_indices = not (problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is None)
+    has_indices = problem.kv_cache or not (
+        problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is None
+    )
     # torch.cuda.device and torch.cuda.current_stream would add microseconds to every call.
     previous = torch.cuda._exchange_device(index)
     try:
@@ -105,35 +133,51 @@ def _with_aligned_inputs(problem: Problem) -> Problem:
     if _is_aligned(q) and _is_aligned(k) and _is_aligned(v):
         return problem
     validate(problem)  # padding would hide a mismatch of head sizes from the C library
-    return problem._replace(
-        q=_readable(q), k=_readable(k), v=_readable(v), softmax_scale=problem.scale
-    )
+    if problem.kv_cache:
+        _check_cache_is_aligned(problem)
+    k, v = _readable(k), _readable(v)
+    return problem._replace(q=_readable(q, k.shape[-1]), k=k, v=v, softmax_scale=problem.scale)
+
+
+def _check_cache_is_aligned(problem: Problem) -> None:
+    for name, cache in zip(problem.kv_names, (problem.k, problem.v), strict=False):
+        if not _is_aligned(cache) and cache.numel() > 0:
+            raise ValueError(
+                f"{name} has shape {tuple(cache.shape)}, strides {cache.stride()} and storage "
+                f"offset {cache.storage_offset()}, and a cache is never copied. Give it a last "
+                f"stride of 1, and make the head size, the other strides and the offset multiples "
+                f"of {_vector_elems(cache)}."
+            )
+
+
+def _vector_elems(tensor: Tensor) -> int:
+    return VECTOR_BYTES if tensor.dtype is E4M3 else VECTOR_BYTES // 2
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    shape, strides = tensor.shape, tensor.stride()
+    shape, strides, elems = tensor.shape, tensor.stride(), _vector_elems(tensor)
     if len(shape) < 3 or strides[-1] != 1 or tensor.data_ptr() % VECTOR_BYTES:
         return False
-    if (shape[-1] | strides[0] | strides[-3] | strides[-2]) % VECTOR_ELEMS == 0:
+    if (shape[-1] | strides[0] | strides[-3] | strides[-2]) % elems == 0:
         return True
-    return shape[-1] % VECTOR_ELEMS == 0 and all(
-        size == 1 or stride % VECTOR_ELEMS == 0
-        for size, stride in zip(shape[:-1], strides, strict=False)
+    return shape[-1] % elems == 0 and all(
+        size == 1 or stride % elems == 0 for size, stride in zip(shape[:-1], strides, strict=False)
     )
 
 
-def _writable(tensor: Tensor) -> Tensor:
-    if _is_aligned(tensor):
+def _writable(tensor: Tensor, head_dim: int | None = None) -> Tensor:
+    """`head_dim` is for q and out, which are padded as far as k and v are."""
+    if _is_aligned(tensor) and (head_dim is None or head_dim == tensor.shape[-1]):
         return tensor
-    return allocate(padded_shape(tensor), tensor.dtype, tensor.device)
+    shape = (*tensor.shape[:-1], head_dim or padded_head_dim(tensor))
+    return allocate(shape, tensor.dtype, tensor.device)
 
 
-def _readable(tensor: Tensor) -> Tensor:
-    copy = _writable(tensor)
+def _readable(tensor: Tensor, head_dim: int | None = None) -> Tensor:
+    copy = _writable(tensor, head_dim)
     if copy is not tensor:
-        head_dim = tensor.shape[-1]
-        copy[..., :head_dim] = tensor
-        copy[..., head_dim:].zero_()
+        copy[..., : tensor.shape[-1]] = tensor
+        copy[..., tensor.shape[-1] :].zero_()
     return copy
 
 

@@ -48,8 +48,9 @@ def check_errors() -> None:
     """Waits for the GPU, and raises if an attention call met a bad value in an index tensor.
 
     Calls on the GPU never synchronise, so they cannot raise at once for a bad value inside
-    `cu_seqlens_*` or `seqused_*`. They give NaN in the rows concerned, and the error is raised by
-    a later forward call or by this function, whichever finds it first. It is raised once.
+    offsets, lengths or a cache's tables, or for a cache that is full. They give NaN in the rows
+    concerned, and the error is raised by a later forward call or by this function, whichever finds
+    it first. It is raised once.
 
     Raises:
         ValueError: naming the argument that held the bad value.

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import _cuda, _extension, _options, _tiled
 from ._arguments import describe
 from ._families import Family, family_for, requested_family
+from ._kvcache import CacheSeqlens, cache_ends
 from ._options import MaxSeqlen, WindowSize
 from ._problem import Problem
 from ._validate import validate
@@ -38,10 +39,11 @@ class Explanation:
 
     family: str
     forward: Plan
-    backward: Plan
+    backward: Plan | None  # None for a KV cache or e4m3 inputs, which are forward only
 
     def __str__(self) -> str:
-        return f"family:   {self.family}\nforward:  {self.forward}\nbackward: {self.backward}"
+        backward = self.backward or "none"
+        return f"family:   {self.family}\nforward:  {self.forward}\nbackward: {backward}"
 
 
 def explain(
@@ -62,6 +64,9 @@ def explain(
     max_seqlen_q: MaxSeqlen = None,
     max_seqlen_k: MaxSeqlen = None,
     block_table: Tensor | None = None,
+    cache_seqlens: CacheSeqlens = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -82,11 +87,18 @@ def explain(
     The arguments are those of `flash_attn_func`, or with `cu_seqlens_q` those of
     `flash_attn_varlen_func`. Only shapes and dtypes are read, so the tensors may be expanded views.
 
+    With `block_table` or a `cache_*` argument, k and v are a KV cache, as in
+    `flash_attn_with_kvcache`. The plan then names the decode kernel if only that would run, and
+    otherwise the prefill kernel.
+
     Args:
         compute_capability: Plan for such a GPU, given as 90 or (9, 0), rather than for q's device.
             It need not be present, and the tensors may be on the CPU.
         sm_count: That GPU's number of multiprocessors. By default an H100's 132.
     """
+    kv_cache = not (cache_seqlens is cache_batch_idx is cache_leftpad is None)
+    if kv_cache:
+        seqused_k = cache_ends(q, cache_seqlens, seqused_k, cu_seqlens_q)
     _, problem = describe(
         (q, k, v),
         cu_seqlens_q=cu_seqlens_q,
@@ -108,16 +120,18 @@ def explain(
         batch_invariant=batch_invariant,
         descales=(q_descale, k_descale, v_descale),
         fp8=fp8,
+        kv_cache=kv_cache,
         block_table=block_table,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
     )
     validate(problem)
     gpu = _described_gpu(compute_capability, sm_count)
     family = family_for(q) if gpu is None else requested_family()
     if family is Family.TILED:
         tiles = (_tiled.tile_size(), _tiled.tile_size())
-        return Explanation(
-            family.label, Plan("tiled_forward", *tiles, 1, 0), Plan("tiled_backward", *tiles, 1, 0)
-        )
+        backward = None if problem.is_forward_only else Plan("tiled_backward", *tiles, 1, 0)
+        return Explanation(family.label, Plan("tiled_forward", *tiles, 1, 0), backward)
     with torch.cuda.device(q.device if gpu is None else -1):
         return _plan(_as_launched(problem), family, gpu)
 
@@ -143,19 +157,19 @@ def _described_gpu(
 def _as_launched(problem: Problem) -> Problem:
     """The problem as the kernels would get it, on stand-ins that take next to no memory."""
 
-    def stand_in(tensor: Tensor) -> Tensor:
-        shape = _cuda.padded_shape(tensor)
-        return torch.empty(shape[-1], dtype=tensor.dtype, device="cpu").expand(shape)
+    def stand_in(tensor: Tensor, like: Tensor) -> Tensor:
+        head_dim = like.shape[-1] if problem.kv_cache else _cuda.padded_head_dim(like)
+        row = torch.empty(head_dim, dtype=tensor.dtype, device="cpu")
+        return row.expand(*tensor.shape[:-1], head_dim)
 
-    return problem._replace(
-        q=stand_in(problem.q),
-        k=stand_in(problem.k),
-        v=stand_in(problem.v),
-    )
+    q, k, v = problem.q, problem.k, problem.v
+    return problem._replace(q=stand_in(q, like=k), k=stand_in(k, like=k), v=stand_in(v, like=v))
 
 
 def _plan(problem: Problem, family: Family, gpu: tuple[int, int] | None) -> Explanation:
     extension = _extension.load()
     chosen, *forward = extension.plan_forward(problem, family, gpu)
+    if problem.is_forward_only:
+        return Explanation(Family(chosen).label, Plan(*forward), None)
     _, *backward = extension.plan_backward(problem, family, _cuda.is_deterministic(problem), gpu)
     return Explanation(Family(chosen).label, Plan(*forward), Plan(*backward))

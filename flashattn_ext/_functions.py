@@ -46,7 +46,9 @@ def flash_attn_func(
 
     Args:
         q: (B, Nq, H, d), with d at most 256. float16 or bfloat16; on CPU also float32 or float64.
-        k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk).
+            Forward only, it may be float8_e4m3fn if k and v are, and out is then bfloat16.
+        k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk). k and v have
+            q's dtype or, forward only, float8_e4m3fn.
         v: (B, Nk, Hk, dv).
         dropout_p: The share of attention weights to drop, by torch's generator for q's device.
             Pass 0.0 when evaluating.
@@ -67,12 +69,15 @@ def flash_attn_func(
         seqused_q: int32 (B,). Only the first n queries of each sequence count, and n is its Nq.
         seqused_k: The same for the keys.
         attention_chunk: If c > 0, keep only the keys with j // c == p // c.
-        q_descale: For FP8 inputs, which this version lacks. Must be None.
-        k_descale: As q_descale.
-        v_descale: As q_descale.
+        q_descale: float32. An e4m3 q stands for its stored values times this; None is 1. One
+            element; or (B, Hk); or (B, H, ceil(Nq / FP8_BLOCK)), by blocks of tokens from each
+            sequence's start. Ignored unless q is e4m3.
+        k_descale: The same for k, with blocks of shape (B, Hk, ceil(Nk / FP8_BLOCK)).
+        v_descale: The same for v.
         fp8: Must be False in this version.
         num_splits: The most pieces that the keys may be split into; 0 leaves the choice to us.
-        batch_invariant: Must be False on the GPU in this version. On CPU it promises nothing.
+        batch_invariant: On one GPU model and build, make the bits of a row of out depend only on
+            its query and its keys, not on the rest of the batch. On CPU it promises nothing.
 
     Returns:
         out, of shape (B, Nq, H, dv). Where asked for, also lse: the natural log of each row's

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._arguments import check_destination, check_like, check_tensor
 from ._problem import accumulator_dtype
+from ._tensor_checks import check_destination, check_like, check_tensor
 from ._validate import FLOAT_DTYPES
 
 

@@ -1,7 +1,7 @@
 """The backends as `torch.library` ops, for whoever traces a call rather than runs it.
 
-Each op ends in the arguments `inputs`, then a Problem's fields after q, k and v. _autograd.py
-gives them their derivatives.
+Each op ends in q, k and v, or the `inputs` that hold them, and then a Problem's other fields.
+_autograd.py gives them their derivatives.
 """
 
 from typing import Any
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from . import _backends, _tiled
-from ._problem import Inputs, Problem, accumulator_dtype, unpack
-from ._validate import validate
+from ._problem import Append, Inputs, Problem, accumulator_dtype, unpack
+from ._validate import validate, validate_append
 
 _SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
     Tensor | None: "Tensor?",
     float | None: "float?",
     int | None: "SymInt?",
@@ -21,10 +22,20 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     bool: "bool",
 }
-_PROBLEM = "Tensor[] inputs, " + ", ".join(
-    f"{_SCHEMA_TYPES[Problem.__annotations__[name]]} {name}" for name in Problem._fields[3:]
-)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def _schema(record: type[Problem | Append], first: int = 0) -> str:
+    defaults = {name: f"={value}" for name, value in record._field_defaults.items()}
+    return ", ".join(
+        f"{_SCHEMA_TYPES[record.__annotations__[name]]} {name}{defaults.get(name, '')}"
+        for name in record._fields[first:]
+    )
+
+
+_AFTER_QKV = _schema(Problem, first=3)
+_PROBLEM = f"Tensor[] inputs, {_AFTER_QKV}"
+_CACHE_PROBLEM = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_QKV}"
 
 
 def is_traced(q: Tensor) -> bool:
@@ -43,7 +54,8 @@ def arguments(inputs: Inputs, problem: Problem) -> tuple[Any, ...]:
 
 
 def problem_from(inputs: Inputs, *fields: Any) -> Problem:
-    return Problem._make((*unpack(inputs), *fields))
+    q, k, v = unpack(inputs)
+    return Problem(q, k, v, *fields)
 
 
 @torch.library.custom_op(
@@ -57,9 +69,36 @@ def forward(*problem: Any) -> Any:
 def _forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
     problem = problem_from(*fields)
     validate(problem)
+    return _empty_results(problem)
+
+
+def _empty_results(problem: Problem) -> tuple[Tensor, Tensor]:
     q = problem.q
     lse = q.new_empty(problem.lse_shape, dtype=accumulator_dtype(q.dtype))
-    return q.new_empty(problem.out_shape), lse
+    return q.new_empty(problem.out_shape, dtype=problem.out_dtype), lse
+
+
+@torch.library.custom_op(
+    "flashattn_ext::append_and_forward",
+    mutates_args=("k_cache", "v_cache"),
+    schema=f"({_schema(Append)}, {_CACHE_PROBLEM}) -> (Tensor, Tensor)",
+)
+def append_and_forward(*fields: Any) -> Any:
+    new, problem = _append_and_problem(fields)
+    return _backends.forward(problem, new=new)
+
+
+@append_and_forward.register_fake
+def _append_and_forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
+    new, problem = _append_and_problem(fields)
+    validate(problem)
+    validate_append(problem, new)
+    return _empty_results(problem)
+
+
+def _append_and_problem(fields: tuple[Any, ...]) -> tuple[Append, Problem]:
+    count = len(Append._fields)
+    return Append(*fields[:count]), Problem(*fields[count:])
 
 
 @torch.library.custom_op(

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from . import _backends, _ops
-from ._arguments import check_destination, check_like, describe
+from ._arguments import describe
 from ._attend import run_forward, with_rng_state
+from ._autograd import check_differentiable
 from ._options import MaxSeqlen, WindowSize
 from ._problem import Inputs, Problem, accumulator_dtype
+from ._tensor_checks import check_destination, check_like
 from ._validate import validate
 
 
@@ -186,6 +188,7 @@ def _check_backward(
     buffers: tuple[Tensor | None, ...],
 ) -> None:
     validate(problem)
+    check_differentiable(problem)
     dtype, device = problem.q.dtype, problem.q.device
     check_like("out", out, problem.out_shape, dtype, device)
     check_like("dout", dout, problem.out_shape, dtype, device)

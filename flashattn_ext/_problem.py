@@ -8,13 +8,19 @@ from torch import Tensor
 
 UNBOUNDED = -1
 
+E4M3 = torch.float8_e4m3fn
+FP8_BLOCK = 128  # tokens that share a per-block descale
+
 # The tensors that hold q, k and v as the caller gave them: (q, k, v), (q, kv) or (qkv,).
 # Gradients come back packed in the same way.
 Inputs = Sequence[Tensor]
 
 
 class Problem(NamedTuple):
-    """What to compute. The ops and the binding (csrc/python) take these fields in order."""
+    """What to compute. The ops and the binding (csrc/python) take these fields in order.
+
+    Exported programs hold calls of the ops, so a new field goes at the end and has a default.
+    """
 
     q: Tensor
     k: Tensor
@@ -35,6 +41,16 @@ class Problem(NamedTuple):
     max_seqlen_q: int | None
     max_seqlen_k: int | None
     deterministic: bool
+    # k and v are (rows or pages, slots, Hk, d), and seqused_k is the slot where a sequence ends.
+    kv_cache: bool = False
+    block_table: Tensor | None = None
+    cache_batch_idx: Tensor | None = None
+    cache_leftpad: Tensor | None = None
+    q_descale: Tensor | None = None  # each is None unless its tensor is e4m3
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+    num_splits: int = 0
+    batch_invariant: bool = False
 
     @property
     def scale(self) -> float:
@@ -43,6 +59,26 @@ class Problem(NamedTuple):
     @property
     def batch(self) -> int:
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the keys that a query sees depend on its position."""
+        return max(self.window_left, self.window_right) > UNBOUNDED or self.attention_chunk > 0
+
+    @property
+    def is_forward_only(self) -> bool:
+        return self.kv_cache or self.k.dtype is E4M3
+
+    @property
+    def kv_names(self) -> tuple[str, str, str]:
+        """What the caller knows k, v and seqused_k as."""
+        if self.kv_cache and self.cu_seqlens_q is None:
+            return "k_cache", "v_cache", "cache_seqlens"
+        return "k", "v", "seqused_k"
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return result_dtype(self.q.dtype)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -63,9 +99,20 @@ class Problem(NamedTuple):
         return (self.batch, self.q.shape[-2], rows, keys)
 
 
-# A Problem's fields come in three runs: q, k and v, the optional tensors, and the scalars.
+class Append(NamedTuple):
+    """New tokens for a Problem's cache. They take the slots from its seqused_k on."""
+
+    k: Tensor
+    v: Tensor
+    rotary_cos: Tensor | None
+    rotary_sin: Tensor | None
+    rotary_interleaved: bool
+
+
+# A Problem's fields come in four runs: q, k and v, the optional tensors, the scalars, and those
+# that backward does not read.
 OPTIONAL_TENSORS = slice(Problem._fields.index("sinks"), Problem._fields.index("softmax_scale"))
-SCALARS = slice(OPTIONAL_TENSORS.stop, None)
+SCALARS = slice(OPTIONAL_TENSORS.stop, Problem._fields.index("kv_cache"))
 
 
 def unpack(inputs: Inputs) -> Sequence[Tensor]:
@@ -73,6 +120,10 @@ def unpack(inputs: Inputs) -> Sequence[Tensor]:
     if len(inputs) == 3:
         return inputs
     return (*inputs[:-1], *inputs[-1].unbind(-3))
+
+
+def result_dtype(q_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if q_dtype is E4M3 else q_dtype
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:

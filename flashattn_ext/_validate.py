@@ -7,10 +7,15 @@ path, tracing, and calls whose tensors are copied or padded on their way to the 
 import torch
 from torch import Tensor
 
-from ._problem import Problem, accumulator_dtype
+from ._problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
 
 MAX_HEAD_DIM = 256
+ROTARY_MULTIPLE = 16  # of the channels that are turned
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+DENSE = "(batch, seqlen, heads, head_dim)"
+PACKED = "(total_tokens, heads, head_dim)"
+CACHE = "(rows or pages, slots, heads, head_dim)"
 
 
 def validate(problem: Problem) -> None:
@@ -18,52 +23,80 @@ def validate(problem: Problem) -> None:
     _check_shapes(problem)
     _check_index_tensors(problem)
     _check_head_tensors(problem)
+    if problem.kv_cache:
+        _check_cache(problem)
+    if problem.k.dtype is E4M3:
+        _check_descales(problem)
+
+
+def validate_append(problem: Problem, new: Append) -> None:
+    """For a problem that is valid."""
+    if problem.k.dtype is not E4M3:
+        dtype = problem.k.dtype
+    else:
+        dtype = new.k.dtype if new.k.dtype in FLOAT_DTYPES else problem.out_dtype
+    if new.k.ndim != 4:
+        raise ValueError(f"k has shape {tuple(new.k.shape)}. Pass it as {DENSE}.")
+    tokens = (problem.batch, new.k.shape[1])
+    _check("k", new.k, dtype, (*tokens, *problem.k.shape[2:]))
+    _check("v", new.v, dtype, (*tokens, *problem.v.shape[2:]))
+    if new.rotary_cos is not None:
+        _check_rotary(problem.q, new.k, new.rotary_cos)
+        _check("rotary_sin", new.rotary_sin, new.rotary_cos.dtype, tuple(new.rotary_cos.shape))
 
 
 def _check_dtypes(problem: Problem) -> None:
-    dtype = problem.q.dtype
-    if dtype not in FLOAT_DTYPES:
+    q, k, v = problem.q.dtype, problem.k.dtype, problem.v.dtype
+    k_name, v_name, _ = problem.kv_names
+    if q not in FLOAT_DTYPES and q is not E4M3:
         raise ValueError(
-            f"q has dtype {dtype}. Pass float16 or bfloat16; on CPU, float32 and float64 work too."
+            f"q has dtype {q}. Pass float16, bfloat16 or float8_e4m3fn; on CPU, float32 and "
+            "float64 work too."
         )
-    for name, tensor in (("k", problem.k), ("v", problem.v)):
-        if tensor.dtype != dtype:
-            raise ValueError(
-                f"{name} has dtype {tensor.dtype}, but q has {dtype}. Give q, k and v one dtype."
-            )
+    remedy = "Give all three one dtype, or make both the keys and the values float8_e4m3fn."
+    if k != q and k is not E4M3:
+        raise ValueError(f"{k_name} has dtype {k}, but q has {q}. {remedy}")
+    if v != k:
+        raise ValueError(f"{v_name} has dtype {v}, but {k_name} has {k}. {remedy}")
+
+
+def _check_layout(name: str, tensor: Tensor, layout: str) -> None:
+    if tensor.ndim != (3 if layout == PACKED else 4):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}. Pass it as {layout}.")
+    if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
+        raise ValueError(
+            f"{name} has head size {tensor.shape[-1]}. Pass a head size from 1 to "
+            f"{MAX_HEAD_DIM}, and check that the layout is {layout}."
+        )
 
 
 def _check_shapes(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
-    dense = problem.cu_seqlens_q is None
-    layout = "(batch, seqlen, heads, head_dim)" if dense else "(total_tokens, heads, head_dim)"
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if tensor.ndim != (4 if dense else 3):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}. Pass it as {layout}.")
-        if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
-            raise ValueError(
-                f"{name} has head size {tensor.shape[-1]}. Pass a head size from 1 to "
-                f"{MAX_HEAD_DIM}, and check that the layout is {layout}."
-            )
-    if dense and k.shape[0] != q.shape[0]:
+    k_name, v_name, _ = problem.kv_names
+    q_layout = DENSE if problem.cu_seqlens_q is None else PACKED
+    layout = CACHE if problem.kv_cache else q_layout
+    _check_layout("q", q, q_layout)
+    _check_layout(k_name, k, layout)
+    _check_layout(v_name, v, layout)
+    if layout == DENSE and k.shape[0] != q.shape[0]:
         raise ValueError(
             f"k has batch size {k.shape[0]}, but q has {q.shape[0]}. Give them the same; "
             "k.expand(...) shares keys between sequences without a copy."
         )
     if k.shape[-1] != q.shape[-1]:
         raise ValueError(
-            f"k has head size {k.shape[-1]}, but q has {q.shape[-1]}. Give them the same."
+            f"{k_name} has head size {k.shape[-1]}, but q has {q.shape[-1]}. Give them the same."
         )
     if v.shape[:-1] != k.shape[:-1]:
         raise ValueError(
-            f"v has shape {tuple(v.shape)}, but k has {tuple(k.shape)}. "
+            f"{v_name} has shape {tuple(v.shape)}, but {k_name} has {tuple(k.shape)}. "
             "Give them the same sizes, apart from the head size."
         )
     heads_q, heads_kv = q.shape[-2], k.shape[-2]
     if heads_q % heads_kv != 0 if heads_kv > 0 else heads_q > 0:
         raise ValueError(
-            f"k has {heads_kv} heads, which does not divide the {heads_q} heads of q. Give k and v "
-            f"a head count that divides it, and check that the layout is {layout}."
+            f"{k_name} has {heads_kv} heads, which does not divide the {heads_q} heads of q. Give "
+            f"it a head count that divides it, and check that the layout is {layout}."
         )
 
 
@@ -77,7 +110,7 @@ def _check_index_tensors(problem: Problem) -> None:
     _check("cu_seqlens_q", offsets, torch.int32, (batch + 1,))
     _check("cu_seqlens_k", problem.cu_seqlens_k, torch.int32, (batch + 1,))
     _check("seqused_q", problem.seqused_q, torch.int32, (batch,))
-    _check("seqused_k", problem.seqused_k, torch.int32, (batch,))
+    _check(problem.kv_names[2], problem.seqused_k, torch.int32, (batch,))
     _check("rng_state", problem.rng_state, torch.int64, (2,))
 
 
@@ -85,6 +118,56 @@ def _check_head_tensors(problem: Problem) -> None:
     heads = problem.q.shape[-2]
     _check("sinks", problem.sinks, accumulator_dtype(problem.q.dtype), (heads,))
     _check("alibi_slopes", problem.alibi_slopes, torch.float32, (heads,), (problem.batch, heads))
+
+
+def _check_cache(problem: Problem) -> None:
+    batch, table, name = problem.batch, problem.block_table, problem.kv_names[0]
+    _check("cache_batch_idx", problem.cache_batch_idx, torch.int32, (batch,))
+    _check("cache_leftpad", problem.cache_leftpad, torch.int32, (batch,))
+    if table is not None:
+        if table.ndim != 2:
+            raise ValueError(
+                f"block_table has shape {tuple(table.shape)}. Pass it as (batch, max_pages)."
+            )
+        _check("block_table", table, torch.int32, (batch, table.shape[1]))
+        if problem.k.shape[1] == 0:
+            raise ValueError(f"{name} has pages of 0 slots. Pass it as {CACHE}.")
+    elif problem.cache_batch_idx is None and problem.k.shape[0] < batch:
+        raise ValueError(
+            f"{name} has {problem.k.shape[0]} rows, but there are {batch} sequences. Give each a "
+            "row, or pass cache_batch_idx or block_table."
+        )
+
+
+def _check_descales(problem: Problem) -> None:
+    per_head = (problem.batch, problem.k.shape[-2])
+    for name in ("q", "k", "v"):
+        tensor, descale = getattr(problem, name), getattr(problem, f"{name}_descale")
+        if descale is None:
+            continue
+        shapes: list[tuple[int, ...]] = [(1,) * descale.ndim, per_head]
+        if name == "q" or problem.block_table is None:
+            blocks = (tensor.shape[-3] + FP8_BLOCK - 1) // FP8_BLOCK
+            if tensor.ndim == descale.ndim == 3:  # packed: only the longest sequence matters
+                blocks = descale.shape[2]
+            shapes.append((problem.batch, tensor.shape[-2], blocks))
+        _check(f"{name}_descale", descale, torch.float32, *shapes)
+
+
+def _check_rotary(q: Tensor, k: Tensor, cos: Tensor) -> None:
+    if q.dtype != k.dtype:
+        raise ValueError(
+            f"q has dtype {q.dtype}, but rotary turns it with k, which has {k.dtype}. Give them "
+            "one dtype, or apply rotary before the call."
+        )
+    if cos.dtype not in (torch.float32, k.dtype):
+        raise ValueError(f"rotary_cos has dtype {cos.dtype}. Pass torch.float32 or k's {k.dtype}.")
+    head_dim = k.shape[-1]
+    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= head_dim or 2 * cos.shape[1] % ROTARY_MULTIPLE:
+        raise ValueError(
+            f"rotary_cos has shape {tuple(cos.shape)}. Pass it as (positions, r / 2), where r is "
+            f"a multiple of {ROTARY_MULTIPLE} and at most the head size, {head_dim}."
+        )
 
 
 def _check(name: str, tensor: Tensor | None, dtype: torch.dtype, *shapes: tuple[int, ...]) -> None:

@@ -48,15 +48,17 @@ def flash_attn_varlen_func(
 
     Args:
         q: (Tq, H, d).
-        k: (Tk, Hk, d).
-        v: (Tk, Hk, dv).
+        k: (Tk, Hk, d), or with `block_table` (pages, page_size, Hk, d).
+        v: As k, with head size dv.
         cu_seqlens_q: int32 (B + 1,), on q's device. Sequence b has the queries from
             cu_seqlens_q[b] up to cu_seqlens_q[b + 1].
-        cu_seqlens_k: The same for the keys. Required.
+        cu_seqlens_k: The same for the keys. A paged call gives `seqused_k` in its place.
         max_seqlen_q: Any upper bound of the query lengths, or None. The kernels do not need it: it
-            is checked on CPU, and gives the shape of the probs of `return_attn_probs`.
+            is checked on CPU, and gives the shape of the probs of `return_attn_probs`. In a paged
+            call, an int of 16 or less spares the launch of the kernel for prefill.
         max_seqlen_k: The same for the keys.
-        block_table: For a paged KV cache, which this version lacks. Must be None.
+        block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
+            only. Slots and entries that no query sees may hold anything.
 
     Returns:
         out, of shape (Tq, H, dv). Where asked for, also lse, of shape (H, Tq), and probs, of shape

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import accuracy
+from support.inference import cached
 
 import flashattn_ext
 from flashattn_ext.compat import _private, _public
@@ -50,9 +51,9 @@ def test_install_provides_the_modules_and_metadata_only_on_request():
             assert importlib.metadata.version(name) == __version__ == "2.8.3"
         with pytest.raises(importlib.metadata.PackageNotFoundError):
             importlib.metadata.version("flash-attn-3")
-        for unbuilt in (flash_attn_with_kvcache, varlen_bwd):
-            with pytest.raises(NotImplementedError, match=unbuilt.__name__):
-                unbuilt()
+        assert interface.flash_attn_with_kvcache is flash_attn_with_kvcache
+        with pytest.raises(NotImplementedError, match="varlen_bwd"):
+            varlen_bwd()
     """)
 
 
@@ -112,10 +113,26 @@ def test_s_aux_is_sinks():
         attend(qkv, s_aux=sinks, sinks=sinks)
 
 
-@pytest.mark.parametrize("name", ["leftpad_k", "block_table"])
-def test_cache_arguments_raise(name):
+def test_leftpad_k_raises():
     q, offsets = torch.randn(5, 2, 8), torch.tensor([0, 5], dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match=name):
+    with pytest.raises(NotImplementedError, match="leftpad_k"):
         _private._flash_attn_varlen_forward(
-            q, q, q, offsets, offsets, 5, 5, 0.0, None, False, **{name: offsets[:1]}
+            q, q, q, offsets, offsets, 5, 5, 0.0, None, False, leftpad_k=offsets[:1]
         )
+
+
+def test_the_cache_call_takes_s_aux(family):
+    call = cached(family, torch.bfloat16, 1, [70, 9], sinks=True)
+    options = {"s_aux" if name == "sinks" else name: x for name, x in call.options.items()}
+    call.assert_accurate(
+        {"out": _public.FUNCTIONS["flash_attn_with_kvcache"](*call.qkv, **options)}
+    )
+
+
+def test_a_paged_call_may_give_its_lengths_as_offsets(family):
+    call = cached(family, torch.bfloat16, [3, 20], [70, 33], page_size=16, causal=True)
+    offsets = (call.options["cu_seqlens_q"], family.offsets([70, 33]))
+    out, lse, _, _ = _private._flash_attn_varlen_forward(
+        *call.qkv, *offsets, 20, 70, 0.0, None, True, block_table=call.options["block_table"]
+    )
+    call.assert_accurate({"out": out, "lse": lse})

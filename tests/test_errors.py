@@ -91,15 +91,6 @@ BAD_CALLS = {
     ),
 }
 
-UNBUILT = {
-    "block_table": PACKED | {"cu_seqlens_k": None, "block_table": ints([0], [1])},
-    "fp8": DENSE | {"fp8": True},
-    "float8_e4m3fn": {name: x.to(torch.float8_e4m3fn) for name, x in DENSE.items()},
-    "q_descale": DENSE | {"q_descale": torch.ones(1)},
-    "k_descale": DENSE | {"k_descale": torch.ones(1)},
-    "v_descale": DENSE | {"v_descale": torch.ones(1)},
-}
-
 
 def moved(family, arguments):
     return {n: x.to(family.device) if torch.is_tensor(x) else x for n, x in arguments.items()}
@@ -122,7 +113,8 @@ def test_message_gives_argument_value_and_remedy(family, fault):
 @pytest.mark.parametrize("fault", BAD_PROBLEMS)
 def test_the_c_library_rejects_the_same_problems(fault):
     arguments, pattern = BAD_PROBLEMS[fault]
-    fields = dict.fromkeys(Problem._fields) | {"softcap": 0.0, "dropout_p": 0.0}
+    fields = dict.fromkeys(Problem._fields) | Problem._field_defaults
+    fields |= {"softcap": 0.0, "dropout_p": 0.0}
     fields |= {"attention_chunk": 0, "deterministic": False} | arguments
     fields["window_left"], fields["window_right"] = fields.pop("window_size", (-1, -1))
     gpu = (built_capabilities()[0], 132)
@@ -151,16 +143,9 @@ def test_wide_dtypes_do_not_fall_back_to_the_tiled_path(family, wide):
         attend({name: x.to(family.device, wide) for name, x in DENSE.items()})
 
 
-@pytest.mark.parametrize("option", UNBUILT)
-def test_unbuilt_options(family, option):
-    with pytest.raises(NotImplementedError, match=option):
-        attend(moved(family, UNBUILT[option]))
-
-
-@pytest.mark.gpu_families
-def test_batch_invariance_is_not_promised_in_vain(family):
-    with pytest.raises(NotImplementedError, match="batch_invariant"):
-        attend(moved(family, DENSE) | {"batch_invariant": True})
+def test_fp8_is_not_ignored(family):
+    with pytest.raises(NotImplementedError, match="fp8"):
+        attend(moved(family, DENSE) | {"fp8": True})
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 from support.calls import FAMILIES
+from support.inference import cached, quantised
 
+BF16 = torch.bfloat16
 PAGE = Path(__file__).parents[1] / "docs" / "features.md"
 
 # Each row of the table -> a call that needs its feature.
@@ -27,8 +29,19 @@ FEATURES = {
     "`dropout_p`": {"dropout_p": 0.2},
     "Gradient through the LSE": {"dlse": True},
     "`deterministic`": {"deterministic": True},
-    "Paged keys and values (`block_table`)": {"block_table": [[0], [1]]},
-    "FP8 (`fp8`)": {"fp8": True},
+    "`batch_invariant`": {"batch_invariant": True},
+    "Quantising to FP8 (`fp8`)": {"fp8": True},
+}
+# The rows that are forward only -> the call of a family.
+INFERENCE = {
+    "KV cache, with append and rotary": lambda family: cached(
+        family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
+    ),
+    "Paged keys and values (`block_table`)": lambda family: cached(
+        family, BF16, [70, 1], [90, 50], page_size=16
+    ),
+    "e4m3 k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "kv", "head"),
+    "e4m3 q, k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "qkv", "head"),
 }
 
 
@@ -42,7 +55,7 @@ def read_table():
 
 def test_the_table_has_every_feature_and_family():
     table = read_table()
-    assert list(table) == list(FEATURES)
+    assert list(table) == [*FEATURES, *INFERENCE]
     for cells in table.values():
         assert tuple(cells) == FAMILIES
         assert set(cells.values()) <= {"yes", "no"}
@@ -56,4 +69,14 @@ def test_each_cell(family, feature):
         call.check()
     else:
         with pytest.raises((ValueError, NotImplementedError), match="|".join(FEATURES[feature])):
+            call.run()
+
+
+@pytest.mark.parametrize("feature", INFERENCE)
+def test_each_cell_that_is_forward_only(family, feature):
+    call = INFERENCE[feature](family)
+    if read_table()[feature][family.name] == "yes":
+        call.check()
+    else:
+        with pytest.raises(NotImplementedError, match="e4m3"):
             call.run()

@@ -56,6 +56,24 @@ def test_signatures_follow_flash_attention_2(name):
     assert {n: p.default for n, p in parameters.items() if p.kind == p.KEYWORD_ONLY} == KEYWORDS
 
 
+def test_the_cache_signature_follows_flash_attention_2():
+    parameters = inspect.signature(fae.flash_attn_with_kvcache).parameters
+    tensors = "k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table"
+    options = dict.fromkeys(tensors.split()) | {
+        "softmax_scale": None,
+        "causal": False,
+        "window_size": (-1, -1),
+        "softcap": 0.0,
+        "rotary_interleaved": True,
+        "alibi_slopes": None,
+        "num_splits": 0,
+        "return_softmax_lse": False,
+    }
+    positional = [n for n, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+    assert positional == ["q", "k_cache", "v_cache", *options]
+    assert {n: p.default for n, p in list(parameters.items())[3:]} == options | KEYWORDS
+
+
 def test_the_default_result_is_out_alone(family, dtype):
     call = family.dense(dtype, 70, 90)
     call.assert_accurate({"out": fae.flash_attn_func(*call.qkv)})

@@ -16,6 +16,10 @@
 #include "flashattn_ext.h"
 #include "tensors.h"
 
+// Declared but not yet defined by the library. Without these lines the module would not load.
+#pragma weak fae_append_kv
+#pragma weak fae_append_kv_workspace
+
 namespace py = pybind11;
 
 namespace fae::python {
@@ -39,13 +43,21 @@ class ProblemReader {
   fae_tensor tensor(char const* name) { return to_tensor(next(), name); }
   float real() { return next().cast<float>(); }
   int32_t integer() { return next().cast<int32_t>(); }
+  bool flag() { return next().cast<bool>(); }
+  template <class T>
+  T optional(T if_none) {
+    py::handle const value = next();
+    return value.is_none() ? if_none : value.cast<T>();
+  }
 
  private:
   py::tuple const& problem_;
   size_t index_ = 0;
 };
 
-fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels) {
+enum class Pass { forward, backward };
+
+fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels, Pass pass) {
   fae_forward_args args = FAE_FORWARD_ARGS_INIT;
   ProblemReader fields(problem);
   args.q = fields.tensor("q");
@@ -58,47 +70,99 @@ fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels) {
   args.seqused_q = fields.tensor("seqused_q");
   args.seqused_k = fields.tensor("seqused_k");
   args.rng_state = fields.tensor("rng_state");
-  if (py::handle scale = fields.next(); !scale.is_none()) args.softmax_scale = scale.cast<float>();
+  args.softmax_scale = fields.optional(args.softmax_scale);
   args.softcap = fields.real();
   args.dropout_p = fields.real();
   args.window_left = fields.integer();
   args.window_right = fields.integer();
   args.attention_chunk = fields.integer();
   args.kernels = kernels;
+  if (pass == Pass::backward) return args;
+
+  args.max_seqlen_q = fields.optional(0);
+  fields.next();  // max_seqlen_k
+  fields.next();  // deterministic
+  args.kv_cache = fields.flag();
+  args.block_table = fields.tensor("block_table");
+  args.cache_batch_idx = fields.tensor("cache_batch_idx");
+  args.cache_leftpad = fields.tensor("cache_leftpad");
+  args.q_descale = fields.tensor("q_descale");
+  args.k_descale = fields.tensor("k_descale");
+  args.v_descale = fields.tensor("v_descale");
+  args.num_splits = fields.integer();
+  args.batch_invariant = fields.flag();
   return args;
 }
 
-// Plans a pass, gets just the workspace that it needs from `allocate`, and launches it.
-template <class Args, class Plan, class Launch>
-void run(Args const& args, Plan make_plan, Launch launch, py::handle allocate, uintptr_t stream) {
+template <class Args, class Plan>
+fae_plan plan_of(Args const& args, Plan make_plan, fae_device const* device = nullptr) {
   fae_plan plan = FAE_PLAN_INIT;
-  check(make_plan(&args, nullptr, &plan));
+  check(make_plan(&args, device, &plan));
+  return plan;
+}
+
+// Gets the workspace from `allocate`, and launches.
+template <class Args, class Launch>
+void run(Args const& args, size_t workspace_bytes, Launch launch, py::handle allocate,
+         uintptr_t stream) {
   // torch reuses memory in stream order, so the workspace may be freed once the launch is queued.
-  py::object const workspace =
-      plan.workspace_bytes > 0 ? allocate(plan.workspace_bytes) : py::none();
+  py::object const workspace = workspace_bytes > 0 ? allocate(workspace_bytes) : py::none();
   void* const memory = data_of(workspace);
   fae_status status;
   {
     py::gil_scoped_release const unlocked;  // a launch blocks while the GPU's queue is full
-    status = launch(&args, memory, plan.workspace_bytes, reinterpret_cast<fae_stream>(stream));
+    status = launch(&args, memory, workspace_bytes, reinterpret_cast<fae_stream>(stream));
   }
   check(status);
 }
 
 void forward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
              uintptr_t error_word, py::handle allocate, uintptr_t stream) {
-  fae_forward_args args = to_forward_args(problem, kernels);
+  fae_forward_args args = to_forward_args(problem, kernels, Pass::forward);
   args.out = to_tensor(out, "out");
   args.lse = to_tensor(lse, "lse");
   args.error_word = reinterpret_cast<int32_t*>(error_word);
-  run(args, fae_forward_plan, fae_forward, allocate, stream);
+  run(args, plan_of(args, fae_forward_plan).workspace_bytes, fae_forward, allocate, stream);
+}
+
+// Writes k and v to the cache of `problem`, whose attention will follow and go to `out`.
+void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handle k, py::handle v,
+            py::handle rotary_cos, py::handle rotary_sin, bool rotary_interleaved, bool q_advances,
+            py::handle q_rotated, py::handle seqused_k, uintptr_t error_word, py::handle allocate,
+            uintptr_t stream) {
+  fae_forward_args attention = to_forward_args(problem, kernels, Pass::forward);
+  attention.out = to_tensor(out, "out");
+  plan_of(attention, fae_forward_plan);  // a call that will be refused must not write first
+
+  fae_append_args args = FAE_APPEND_ARGS_INIT;
+  args.k = to_tensor(k, "k");
+  args.v = to_tensor(v, "v");
+  args.k_cache = attention.k;
+  args.v_cache = attention.v;
+  args.cache_seqlens = attention.seqused_k;
+  args.seqused_k = to_tensor(seqused_k, "seqused_k");
+  args.block_table = attention.block_table;
+  args.cache_batch_idx = attention.cache_batch_idx;
+  args.cache_leftpad = attention.cache_leftpad;
+  args.k_descale = attention.k_descale;
+  args.v_descale = attention.v_descale;
+  args.rotary_cos = to_tensor(rotary_cos, "rotary_cos");
+  args.rotary_sin = to_tensor(rotary_sin, "rotary_sin");
+  if (!q_rotated.is_none()) args.q = attention.q;
+  args.q_rotated = to_tensor(q_rotated, "q_rotated");
+  args.rotary_interleaved = rotary_interleaved;
+  args.q_advances = q_advances;
+  args.error_word = reinterpret_cast<int32_t*>(error_word);
+  size_t workspace_bytes = 0;
+  check(fae_append_kv_workspace(&args, &workspace_bytes));
+  run(args, workspace_bytes, fae_append_kv, allocate, stream);
 }
 
 void backward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
               py::handle dout, py::handle dlse, py::handle dq, py::handle dk, py::handle dv,
               py::handle dsinks, bool deterministic, uintptr_t error_word, py::handle allocate,
               uintptr_t stream) {
-  fae_forward_args forward = to_forward_args(problem, kernels);
+  fae_forward_args forward = to_forward_args(problem, kernels, Pass::backward);
   forward.out = to_tensor(out, "out");
   forward.lse = to_tensor(lse, "lse");
   forward.error_word = reinterpret_cast<int32_t*>(error_word);
@@ -111,7 +175,7 @@ void backward(py::tuple const& problem, int32_t kernels, py::handle out, py::han
   args.dv = to_tensor(dv, "dv");
   args.dsinks = to_tensor(dsinks, "dsinks");
   args.deterministic = deterministic;
-  run(args, fae_backward_plan, fae_backward, allocate, stream);
+  run(args, plan_of(args, fae_backward_plan).workspace_bytes, fae_backward, allocate, stream);
 }
 
 // A compute capability and a count of multiprocessors, or nothing for the current device.
@@ -121,8 +185,7 @@ template <class Args, class Plan>
 py::tuple plan_for(Args const& args, Plan make_plan, Gpu const& gpu) {
   fae_device device = FAE_DEVICE_INIT;
   if (gpu) std::tie(device.compute_capability, device.sm_count) = *gpu;
-  fae_plan plan = FAE_PLAN_INIT;
-  check(make_plan(&args, gpu ? &device : nullptr, &plan));
+  fae_plan const plan = plan_of(args, make_plan, gpu ? &device : nullptr);
   return py::make_tuple(plan.kernels, plan.kernel, plan.tile_q, plan.tile_kv, plan.splits,
                         plan.workspace_bytes);
 }
@@ -146,20 +209,21 @@ fae_tensor unallocated_like(fae_tensor const& tensor) {
   return unallocated(tensor.dtype, {tensor.sizes, tensor.sizes + tensor.ndim});
 }
 
-fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels) {
-  fae_forward_args args = to_forward_args(problem, kernels);
-  args.out = unallocated(args.q.dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
+fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels, Pass pass) {
+  fae_forward_args args = to_forward_args(problem, kernels, pass);
+  int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? FAE_BFLOAT16 : args.q.dtype;
+  args.out = unallocated(out_dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
   args.lse = unallocated(FAE_FLOAT32, problem.attr("lse_shape").cast<std::vector<int64_t>>());
   return args;
 }
 
 py::tuple plan_forward(py::tuple const& problem, int32_t kernels, Gpu const& gpu) {
-  return plan_for(to_planned_args(problem, kernels), fae_forward_plan, gpu);
+  return plan_for(to_planned_args(problem, kernels, Pass::forward), fae_forward_plan, gpu);
 }
 
 py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool deterministic,
                         Gpu const& gpu) {
-  fae_forward_args const forward = to_planned_args(problem, kernels);
+  fae_forward_args const forward = to_planned_args(problem, kernels, Pass::backward);
   fae_backward_args args = FAE_BACKWARD_ARGS_INIT;
   args.forward = &forward;
   args.dout = forward.out;
@@ -185,6 +249,7 @@ PYBIND11_MODULE(_C, module) {
   module.doc() = "The C library of flashattn_ext. Private: _C.pyi describes it.";
   module.def("use_tensor_type", use_tensor_type);
   module.def("forward", forward);
+  module.def("append", append);
   module.def("backward", backward);
   module.def("plan_forward", plan_forward);
   module.def("plan_backward", plan_backward);

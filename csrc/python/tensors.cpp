@@ -30,6 +30,7 @@ fae_dtype to_dtype(DLDataType type) {
   if (type.code == kDLFloat && type.bits == 32) return FAE_FLOAT32;
   if (type.code == kDLInt && type.bits == 32) return FAE_INT32;
   if (type.code == kDLInt && type.bits == 64) return FAE_INT64;
+  if (type.code == kDLFloat8_e4m3fn) return FAE_FLOAT8_E4M3;
   return FAE_ABSENT;
 }
 
@@ -68,8 +69,8 @@ fae_tensor to_tensor(py::handle tensor, char const* name) {
   result.dtype = to_dtype(source.dtype);
   if (result.dtype == FAE_ABSENT) {
     reject(tensor, name, "dtype",
-           "On the GPU, pass q, k and v as float16 or bfloat16, offsets and lengths as int32, "
-           "and slopes as float32.");
+           "On the GPU, pass q, k and v as float16, bfloat16 or float8_e4m3fn, offsets, lengths "
+           "and tables as int32, and slopes and descales as float32.");
   }
   if (source.ndim > std::ssize(result.sizes)) {
     reject(tensor, name, "shape", "Pass a tensor of at most 4 dimensions.");

@@ -4,38 +4,20 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
-from .. import _extension, explain, flash_attn_func
+from .. import _extension
 from .._families import VARIABLE, Family, requested_family
+from .cases import CacheCase, Case, TrainingCase
 from .info import describe_device
-from .naive import allowed_error, max_error, naive_attention
 
 # None is a multiple of a tile. Some kernels are only chosen for long sequences, up to 4096.
 SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201]
-EXTRA_KEYS = 19
-HEADS_Q, HEADS_KV = 2, 1
-
-
-@dataclass(frozen=True)
-class Case:
-    family: Family
-    seqlen: int
-    head_dims: tuple[int, int]
-    dtype: torch.dtype
-    softcap: float  # a cap selects the general kernels
-    causal: bool
-
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Those of q, k, v and dout."""
-        rows, keys = (1, self.seqlen, HEADS_Q), (1, self.seqlen + EXTRA_KEYS, HEADS_KV)
-        d, dv = self.head_dims
-        return [(*rows, d), (*keys, d), (*keys, dv), (*rows, dv)]
+# Queries, and heads per KV head: each height of decode tile, and then prefill.
+CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
+PAGE_SIZES = [16, None]
 
 
 def run(device: torch.device) -> int:
@@ -46,13 +28,13 @@ def run(device: torch.device) -> int:
     for case in _cases(device):
         with _forced(case.family):
             try:
-                kernels = _kernels(case, device)
+                kernels = case.kernels(device)
             except NotImplementedError as error:  # a family or head size that this GPU cannot run
                 refusal = refusal or error
                 continue
             if checked.issuperset(kernels):
                 continue
-            shares = _error_shares(case, device)
+            shares = case.error_shares(device)
         for kernel, share in zip(kernels, shares, strict=True):
             passed = share <= 1
             if kernel not in checked or not passed:
@@ -73,7 +55,7 @@ def run(device: torch.device) -> int:
 
 
 def _cases(device: torch.device) -> Iterator[Case]:
-    """Many more than are needed, with the long ones last. Planning one costs next to nothing."""
+    """Many more than are needed, with the short ones first. Planning one costs next to nothing."""
     requested = requested_family()
     dtypes = [torch.float16, torch.bfloat16]
     if device.type == "cpu" or requested is Family.TILED:
@@ -83,8 +65,11 @@ def _cases(device: torch.device) -> Iterator[Case]:
         families = [family for family in Family if requested in (Family.AUTO, family)]
         families = [family for family in families if family is not Family.TILED]
         seqlens, head_dims = SEQLENS, _compiled_head_dims()
-    axes = (families, seqlens, head_dims, dtypes, (0.0, 3.0), (True, False))
-    return itertools.starmap(Case, itertools.product(*axes))
+    shared = (families, head_dims, dtypes, (0.0, 3.0))
+    training = itertools.product(*shared, seqlens, (True, False))
+    cached = itertools.product(*shared, CACHE_ROWS, PAGE_SIZES, (False, True))
+    yield from itertools.starmap(TrainingCase, training)
+    yield from itertools.starmap(CacheCase, cached)
 
 
 def _compiled_head_dims() -> list[tuple[int, int]]:
@@ -100,40 +85,3 @@ def _forced(family: Family) -> Iterator[None]:
         yield
     finally:
         os.environ[VARIABLE] = before
-
-
-def _kernels(case: Case, device: torch.device) -> tuple[str, str]:
-    element = torch.empty((), dtype=case.dtype, device=device)
-    q, k, v, _ = (element.expand(shape) for shape in case.shapes())
-    plans = explain(q, k, v, causal=case.causal, softcap=case.softcap)
-    if case.family is not Family.TILED:
-        return plans.forward.kernel, plans.backward.kernel
-    # The tiled path has one name for all its variants, and each deserves a check.
-    variant = f"{str(case.dtype).removeprefix('torch.')}_{'general' if case.softcap else 'plain'}"
-    return f"{plans.forward.kernel}_{variant}", f"{plans.backward.kernel}_{variant}"
-
-
-def _error_shares(case: Case, device: torch.device) -> tuple[float, float]:
-    """The errors of forward and of backward, as shares of what is allowed. NaN stays NaN."""
-    torch.manual_seed(0)
-    tensors = [torch.randn(shape, dtype=case.dtype, device=device) for shape in case.shapes()]
-    attention, reference = (
-        partial(function, causal=case.causal, softcap=case.softcap)
-        for function in (flash_attn_func, naive_attention)
-    )
-    results = zip(
-        _out_and_gradients(attention, tensors),
-        _out_and_gradients(reference, tensors),
-        _out_and_gradients(reference, [tensor.double() for tensor in tensors]),
-        strict=True,
-    )
-    shares = torch.tensor(
-        [max_error(ours, exact) / allowed_error(naive, exact) for ours, naive, exact in results]
-    )
-    return shares[0].item(), shares[1:].max().item()
-
-
-def _out_and_gradients(attention: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
-    inputs = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
-    out = attention(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, inputs, tensors[3])]

@@ -1,12 +1,14 @@
 """The kernels' algorithm in PyTorch operations: every feature, on any device, in O(N) memory.
 
 Start with forward.py, then backward.py. Both walk the tiles that mask.py picks, within the
-sequences that geometry.py finds, and take each tile's scores from scores.py.
+sequences that geometry.py finds, and take each tile's scores from scores.py. operands.py reads q,
+k and v, through cache.py where they are a KV cache, and append.py writes to one.
 """
 
+from .append import append
 from .backward import backward
 from .forward import forward
 from .mask import tile_size
 from .probs import probs
 
-__all__ = ["backward", "forward", "probs", "tile_size"]
+__all__ = ["append", "backward", "forward", "probs", "tile_size"]

@@ -18,6 +18,7 @@ from torch import Tensor
 from .._problem import Problem
 from .forward import attend_rows
 from .geometry import Side, sequence_groups
+from .operands import widen
 from .scores import Scores, add_grouped_matmul_, by_kv_head, grouped_matmul, softmax_weights_
 
 
@@ -62,8 +63,8 @@ class _Group:
         self.problem = problem
         self.queries = queries
         self.scores = Scores(problem, queries, keys)
-        self.k = self.scores.k
-        self.v = self.scores.widen(keys.view(problem.v))
+        self.k = self.scores.k.whole
+        self.v = self.scores.v.whole
         self.dk = torch.zeros_like(self.k)
         self.dv = torch.zeros_like(self.v)
 
@@ -71,14 +72,14 @@ class _Group:
         self, span: slice, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
     ) -> _Rows:
         q, out, dout = (
-            self.scores.widen(self.queries.view(tensor)[:, :, span])
+            widen(self.queries.view(tensor)[:, :, span], self.scores.dtype)
             for tensor in (self.problem.q, out, dout)
         )
         lse = self.queries.view_lse(lse)[:, :, span]
         if lse.dtype != q.dtype:
             # Its rounding would be the largest error left. An lse over more keys than these, as
             # merge_attention gives, differs from the recomputed one and stays as it is.
-            _, unrounded = attend_rows(self.scores, q, self.v, span)
+            _, unrounded = attend_rows(self.scores, q, span)
             lse = torch.where(unrounded.to(lse.dtype) == lse, unrounded, lse)
         delta = (dout * out).sum(-1, keepdim=True)
         if dlse is not None:

@@ -1,4 +1,4 @@
-"""Where the sequences lie in the tensors, whether those are dense or packed."""
+"""Where the sequences lie in the tensors, whether those are dense, packed or a KV cache."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._problem import Problem
+from .._problem import FP8_BLOCK, Problem
+from . import cache
 from .mask import tile_size
 
 # Sequences share a step until a tile of theirs has this many scores. More would leave the cache.
@@ -25,7 +26,7 @@ class Side:
 
     sequences: slice
     extent: Extent
-    first_token: int | None  # None if the layout is dense
+    first_token: int | None  # None unless the layout is packed
 
     @property
     def length(self) -> int:
@@ -51,7 +52,13 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
     A `max_seqlen_*` that is too small is an error on CPU, and elsewhere if `check_bounds`.
     """
     starts_q, extents_q = _locate("q", problem.q, problem.cu_seqlens_q, problem.seqused_q)
-    starts_k, extents_k = _locate("k", problem.k, problem.cu_seqlens_k, problem.seqused_k)
+    if problem.kv_cache:
+        starts_k, extents_k = None, [Extent(length, length) for length in cache.lengths(problem)]
+    else:
+        starts_k, extents_k = _locate("k", problem.k, problem.cu_seqlens_k, problem.seqused_k)
+    _check_blocks("q", problem.q_descale, extents_q)
+    _check_blocks("k", problem.k_descale, extents_k)
+    _check_blocks("v", problem.v_descale, extents_k)
     if check_bounds or problem.q.is_cpu:
         _check_bound("q", problem.max_seqlen_q, extents_q)
         _check_bound("k", problem.max_seqlen_k, extents_k)
@@ -101,6 +108,17 @@ def _check_offsets(side: str, offsets: list[int], tokens: int) -> None:
                 f"offsets that never decrease, from 0 up to the {tokens} tokens of {side}."
             )
         previous = offset
+
+
+def _check_blocks(name: str, descale: Tensor | None, extents: list[Extent]) -> None:
+    if descale is None or descale.ndim != 3 or descale.numel() == 1:
+        return
+    longest = max((extent.length for extent in extents), default=0)
+    if descale.shape[2] * FP8_BLOCK < longest:
+        raise ValueError(
+            f"{name}_descale has shape {tuple(descale.shape)}, but a sequence has {longest} "
+            f"tokens. Pass a descale for each block of {FP8_BLOCK}."
+        )
 
 
 def _check_bound(side: str, bound: int | None, extents: list[Extent]) -> None:

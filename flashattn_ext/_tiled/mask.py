@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._problem import UNBOUNDED, Problem
+from .._problem import E4M3, FP8_BLOCK, UNBOUNDED, Problem
 
 
 def tile_size() -> int:
@@ -56,7 +56,12 @@ class Mask:
 
     def key_tiles(self, rows: slice) -> Iterator[slice]:
         """Only the keys that some of these rows see."""
-        return tiles(self.visible(rows.start)[0], self.visible(rows.stop - 1)[1], tile_size())
+        begin, end = self.visible(rows.start)[0], self.visible(rows.stop - 1)[1]
+        if self.problem.q.dtype is not E4M3 or begin >= end:
+            return tiles(begin, end, tile_size())
+        # The weights are rounded by the maximum so far, so take the FP8 kernel's blocks and order.
+        blocks = reversed(list(tiles(begin - begin % FP8_BLOCK, end, FP8_BLOCK)))
+        return (slice(max(block.start, begin), block.stop) for block in blocks)
 
     def hidden(self, rows: slice, keys: slice) -> Tensor | None:
         """Bool (rows, keys), or None if every row sees every key."""

@@ -16,7 +16,7 @@ def probs(problem: Problem, lse: Tensor) -> Tensor:
             scores = Scores(problem, queries, keys)
             all_keys = slice(0, keys.length)
             for rows in scores.mask.query_tiles():
-                q = scores.widen(queries.view(problem.q)[:, :, rows])
+                q = scores.q.block(rows)
                 tile = scores.tile(q, rows, all_keys)
                 weights = softmax_weights_(tile.values, queries.view_lse(lse)[:, :, rows])
                 if (kept := scores.kept(rows, all_keys)) is not None:

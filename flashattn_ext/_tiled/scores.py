@@ -13,6 +13,7 @@ from .._dropout import batched_keep_mask
 from .._problem import Problem, accumulator_dtype
 from .geometry import Side
 from .mask import Mask, indices
+from .operands import Operand
 
 LOG2_E = math.log2(math.e)
 
@@ -37,12 +38,10 @@ class Scores:
         is_short = queries.length * keys.length <= MOST_FLOAT64_SCORES
         if is_short and problem.q.dtype == torch.float32 and problem.q.is_cpu:
             self.dtype = torch.float64
-        self.k = self.widen(keys.view(problem.k))
-        self._buffer = self.k.new_empty(0)
-
-    def widen(self, tensor: Tensor) -> Tensor:
-        """Contiguous too, so that the caller's strides cannot change the order of a sum."""
-        return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
+        self.q = Operand(problem, "q", queries, self.dtype)
+        self.k = Operand(problem, "k", keys, self.dtype)
+        self.v = Operand(problem, "v", keys, self.dtype)
+        self._buffer = problem.q.new_empty(0, dtype=self.dtype)
 
     def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
         """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`.
@@ -50,7 +49,7 @@ class Scores:
         The next tile overwrites this one.
         """
         problem = self.problem
-        scores = self._scaled_products(q, self.k[:, :, keys])
+        scores = self._scaled_products(q, self.k.block(keys))
         cap_slope = None
         if problem.softcap > 0:
             tanh = scores.div_(problem.softcap).tanh_()

@@ -65,7 +65,7 @@ def _flash_attn_varlen_forward(
 ) -> Forward:
     if leftpad_k is not None:
         raise NotImplementedError(
-            "leftpad_k is given, but this version of flashattn_ext has no left-padded caches. "
+            "leftpad_k is given, but flashattn_ext has no left padding for packed keys. "
             "Add the padding to cu_seqlens_k, and give the lengths in seqused_k."
         )
     return _forward(

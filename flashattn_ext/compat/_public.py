@@ -3,11 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
-from .. import _functions, _varlen_functions
+from .. import _functions, _kvcache, _varlen_functions
 
 
 def _with_s_aux(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,14 +28,6 @@ def _with_s_aux(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def flash_attn_with_kvcache(*args: Any, **kwargs: Any) -> NoReturn:
-    """Raises. transformers imports this name even where it never calls it."""
-    raise NotImplementedError(
-        "flash_attn_with_kvcache is not in this version of flashattn_ext. Write the new keys and "
-        "values to the cache yourself, and call flash_attn_func with their number in seqused_k."
-    )
-
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
@@ -45,6 +37,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
         _with_s_aux(_varlen_functions.flash_attn_varlen_func),
         _with_s_aux(_varlen_functions.flash_attn_varlen_kvpacked_func),
         _with_s_aux(_varlen_functions.flash_attn_varlen_qkvpacked_func),
-        flash_attn_with_kvcache,
+        _with_s_aux(_kvcache.flash_attn_with_kvcache),
     )
 }

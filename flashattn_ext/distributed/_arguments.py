@@ -6,7 +6,7 @@ from .._arguments import describe
 from .._autograd import check_no_tangents, check_slopes_are_constant
 from .._families import family_for
 from .._options import WindowSize
-from .._problem import Problem
+from .._problem import E4M3, Problem
 from .._validate import validate
 from . import _zigzag
 from ._agreement import Facts, check_served, tensor_facts
@@ -46,6 +46,11 @@ def describe_shards(
     )
     # The local attention would check these too, but only once the others are waiting for it.
     validate(problem)
+    if problem.k.dtype is E4M3:
+        raise NotImplementedError(
+            f"k has dtype {E4M3}, but distributed attention has no FP8. Convert q, k and v to "
+            "bfloat16 or float16."
+        )
     family_for(q)
     check_no_tangents(problem)
     check_slopes_are_constant(problem)

@@ -20,7 +20,7 @@ HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)
 KERNEL_LENGTHS = (45, 200, 2100)
 
 # Options that choose how the result is computed, and mean nothing to the reference.
-_HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits")
+HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant")
 
 
 def dtypes_of(family):
@@ -133,7 +133,7 @@ class Call:
         return out, lse
 
     def _reference(self, q, k, v, **options):
-        options = {name: value for name, value in options.items() if name not in _HINTS}
+        options = {name: value for name, value in options.items() if name not in HINTS}
         return reference.attention(q, k, v, keep=self.keep, **options)
 
     def _allowances(self, out, identical_keys):

@@ -41,7 +41,9 @@ class Guards:
 
     def expect_unchanged(self, name, before, after):
         """Notes for `verify`, without synchronising, whether a call changed one of its inputs."""
-        bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[before.element_size()]
+        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
+            before.element_size()
+        ]
         changed = (before.view(bits) != after.view(bits)).any()
         self._changes.append((f"the input {name} was changed", changed))
 

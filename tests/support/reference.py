@@ -46,11 +46,13 @@ def dense_attention(
     sinks=None,
     dropout_p=0.0,
     keep=None,
+    e4m3_probs=False,
     **mask,
 ):
     """(B, Nq, H, d), (B, Nk, Hk, d), (B, Nk, Hk, dv) -> out (B, Nq, H, dv), lse (B, H, Nq).
 
     `keep` is the dropout mask, (B, H, Nq, Nk) bool. `mask` holds the options of `visible`.
+    `e4m3_probs` rounds the weights as FP8 attention must, with each row's largest scaled to 256.
     """
     batch, nq, heads, d = q.shape
     nk, kv_heads = k.shape[1:3]
@@ -77,6 +79,9 @@ def dense_attention(
     lse = scores.logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)
     probs = scores.softmax(dim=-1)[..., :nk].masked_fill(empty, 0)
 
+    if e4m3_probs and nk:
+        unit = probs.float().amax(dim=-1, keepdim=True).clamp(min=1e-30) / 256
+        probs = ((probs / unit).to(torch.float8_e4m3fn).float() * unit).to(q.dtype)
     if dropout_p > 0:
         probs = probs * keep / (1 - dropout_p)
     return matmul(probs, v).transpose(1, 2), lse

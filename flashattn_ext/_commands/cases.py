@@ -1,0 +1,142 @@
+"""The calls that `check` makes. Each can name its kernels, and measure their errors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import explain, flash_attn_func, flash_attn_with_kvcache
+from .._families import Family
+from .._problem import E4M3
+from .naive import allowed_error, max_error, naive_attention
+
+EXTRA_KEYS = 19
+HEADS_Q, HEADS_KV = 2, 1
+
+CACHE_SLOTS, CACHED_KEYS = 416, 403
+DESCALE = 0.25  # a power of two, so that naive attention starts from the same values
+
+
+@dataclass(frozen=True)
+class Case:
+    family: Family
+    head_dims: tuple[int, int]
+    dtype: torch.dtype
+    softcap: float  # a cap selects the general kernels
+
+    def kernels(self, device: torch.device) -> list[str]:
+        raise NotImplementedError
+
+    def error_shares(self, device: torch.device) -> list[float]:
+        """Each kernel's error, as a share of what is allowed. NaN stays NaN."""
+        raise NotImplementedError
+
+    def _name(self, kernel: str, variant: str = "") -> str:
+        """The tiled path has one name for all its variants, and each deserves a check."""
+        if self.family is not Family.TILED:
+            return kernel
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{kernel}_{dtype}_{'general' if self.softcap else 'plain'}{variant}"
+
+
+@dataclass(frozen=True)
+class TrainingCase(Case):
+    seqlen: int
+    causal: bool
+
+    def kernels(self, device: torch.device) -> list[str]:
+        element = torch.empty((), dtype=self.dtype, device=device)
+        q, k, v, _ = (element.expand(shape) for shape in self._shapes())
+        plans = explain(q, k, v, causal=self.causal, softcap=self.softcap)
+        return [self._name(plan.kernel) for plan in (plans.forward, plans.backward) if plan]
+
+    def error_shares(self, device: torch.device) -> list[float]:
+        torch.manual_seed(0)
+        tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self._shapes()]
+        attention, reference = (
+            partial(function, causal=self.causal, softcap=self.softcap)
+            for function in (flash_attn_func, naive_attention)
+        )
+        results = zip(
+            _out_and_gradients(attention, tensors),
+            _out_and_gradients(reference, tensors),
+            _out_and_gradients(reference, [tensor.double() for tensor in tensors]),
+            strict=True,
+        )
+        shares = torch.tensor([_error_share(*versions) for versions in results])
+        return [shares[0].item(), shares[1:].max().item()]
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        """Those of q, k, v and dout."""
+        rows, keys = (1, self.seqlen, HEADS_Q), (1, self.seqlen + EXTRA_KEYS, HEADS_KV)
+        d, dv = self.head_dims
+        return [(*rows, d), (*keys, d), (*keys, dv), (*rows, dv)]
+
+
+@dataclass(frozen=True)
+class CacheCase(Case):
+    """One sequence appends its last token and attends. Its pages lie in reverse order."""
+
+    rows: tuple[int, int]  # queries, and heads per KV head
+    page_size: int | None
+    e4m3: bool
+
+    def kernels(self, device: torch.device) -> list[str]:
+        q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
+        k, v = (x.new_empty(self._paged(x).shape, dtype=self._cache_dtype) for x in (k, v))
+        plan = explain(q, k, v, **self._options(device)).forward
+        return [self._name(plan.kernel, "_e4m3_cache" if self.e4m3 else "_cache")]
+
+    def error_shares(self, device: torch.device) -> list[float]:
+        torch.manual_seed(0)
+        q, *stored = (torch.randn(shape, device=device) for shape in self._shapes())
+        q, stored = q.to(self.dtype), [x.to(self._cache_dtype).to(self.dtype) for x in stored]
+        k, v = (x[:, :CACHED_KEYS] * (DESCALE if self.e4m3 else 1) for x in stored)
+        for x in stored:
+            x[:, CACHED_KEYS - 1 :] = torch.nan
+        k_cache, v_cache = (self._paged(x).flip(0).to(self._cache_dtype) for x in stored)
+        options = self._options(device)
+        out = flash_attn_with_kvcache(q, k_cache, v_cache, k[:, -1:], v[:, -1:], **options)
+        reference = partial(naive_attention, causal=True, softcap=self.softcap)
+        exact = reference(q.double(), k.double(), v.double())
+        return [_error_share(out, reference(q, k, v), exact)]
+
+    @property
+    def _cache_dtype(self) -> torch.dtype:
+        return E4M3 if self.e4m3 else self.dtype
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        (queries, group), (d, dv) = self.rows, self.head_dims
+        slots = (1, CACHE_SLOTS, HEADS_KV)
+        return [(1, queries, group * HEADS_KV, d), (*slots, d), (*slots, dv)]
+
+    def _paged(self, x: Tensor) -> Tensor:
+        return x.view(-1, self.page_size or CACHE_SLOTS, *x.shape[2:])
+
+    def _options(self, device: torch.device) -> dict[str, Any]:
+        table = None
+        if self.page_size is not None:
+            pages = CACHE_SLOTS // self.page_size
+            table = torch.arange(pages, dtype=torch.int32, device=device).flip(0)[None]
+        descale = torch.full((1,), DESCALE, device=device)
+        return {
+            "cache_seqlens": CACHED_KEYS - 1,
+            "block_table": table,
+            "causal": True,
+            "softcap": self.softcap,
+            "k_descale": descale,
+            "v_descale": descale,
+        }
+
+
+def _error_share(ours: Tensor, naive: Tensor, exact: Tensor) -> float:
+    return max_error(ours, exact) / allowed_error(naive, exact)
+
+
+def _out_and_gradients(attention: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    inputs = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
+    out = attention(*inputs)
+    return [out.detach(), *torch.autograd.grad(out, inputs, tensors[3])]

@@ -1,0 +1,163 @@
+"""Attention over a KV cache, to which the call may first append."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _options
+from ._arguments import autocast, describe
+from ._attend import append_and_attend, attend
+from ._options import WindowSize
+from ._problem import Append, Problem
+from ._tensor_checks import check_not_expanded, check_tensor
+
+CacheSeqlens = int | Tensor | None
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: CacheSeqlens = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    sinks: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    attention_chunk: int = 0,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    fp8: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Writes k and v to a KV cache in place, if they are given, and attends to that cache.
+
+    Forward only. Slots outside a sequence, and table entries that no query sees, may hold anything.
+    The cache is never copied, so on the GPU its last stride is 1 and all else is aligned to 16
+    bytes. The arguments that are not listed here are those of `flash_attn_func`.
+
+    Args:
+        q: (B, Nq, H, d).
+        k_cache: (rows, slots, Hk, d), or with `block_table` (pages, page_size, Hk, d). q's dtype or
+            float8_e4m3fn.
+        v_cache: As k_cache, with head size dv.
+        k: New keys, (B, Nnew, Hk, d), which take the slots from `cache_seqlens` on. For an e4m3
+            cache they are divided by `k_descale`, and saturate.
+        v: Their values, (B, Nnew, Hk, dv).
+        rotary_cos: (positions, r / 2), float32 or k's dtype, with r a multiple of 16. Turns the
+            first r channels of k and q, from position `cache_seqlens` on. Without a mask, every
+            query takes that first position. Needs k and v.
+        rotary_sin: As rotary_cos.
+        cache_seqlens: An int, or int32 (B,): the slot where each sequence ends before this call.
+            None means that the cache is full. It is not changed.
+        cache_batch_idx: int32 (B,), unpaged only: each sequence's row. By default row b.
+        cache_leftpad: int32 (B,), unpaged only: each sequence's first slot.
+        block_table: int32 (B, max_pages): each sequence's pages, in order.
+        rotary_interleaved: Pair the channels (2m, 2m + 1), rather than (m, m + r / 2).
+        return_softmax_lse: Another name for `return_lse`.
+        seqused_k: Another name for `cache_seqlens`.
+
+    Returns:
+        out, of shape (B, Nq, H, dv). Where asked for, also lse, of shape (B, H, Nq).
+    """
+    check_tensor("q", q, None)
+    device = q.device
+    check_tensor("k_cache", k_cache, device)
+    check_tensor("v_cache", v_cache, device)
+    inputs, problem = describe(
+        (q, k_cache, v_cache),
+        kv_cache=True,
+        block_table=block_table,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        dropout_p=0.0,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        deterministic=False,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=cache_ends(q, cache_seqlens, seqused_k),
+        attention_chunk=attention_chunk,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+        descales=(q_descale, k_descale, v_descale),
+        fp8=fp8,
+    )
+    return_lse = return_lse or return_softmax_lse
+    if k is None and v is None and rotary_cos is None and rotary_sin is None:
+        return attend(inputs, problem, out, return_lse, return_attn_probs=False)
+    new = _describe_append(problem, k, v, rotary_cos, rotary_sin, rotary_interleaved)
+    return append_and_attend(problem, new, out, return_lse)
+
+
+def cache_ends(
+    q: Tensor,
+    cache_seqlens: CacheSeqlens,
+    seqused_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+) -> Tensor | None:
+    """`cache_seqlens` as a Problem's seqused_k."""
+    if cache_seqlens is None:
+        return seqused_k
+    if seqused_k is not None:
+        raise ValueError("cache_seqlens and seqused_k are both given, but mean the same. Pass one.")
+    if isinstance(cache_seqlens, Tensor):
+        check_tensor("cache_seqlens", cache_seqlens, q.device)
+        return cache_seqlens
+    end = _options.integer("cache_seqlens", cache_seqlens, 0, "a length, or an int32 tensor")
+    batch = q.shape[:1] if cu_seqlens_q is None else cu_seqlens_q[1:].shape
+    return torch.full(batch, end, dtype=torch.int32, device=q.device)
+
+
+def _describe_append(
+    problem: Problem,
+    k: Tensor | None,
+    v: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+) -> Append:
+    if k is None or v is None:
+        raise ValueError(
+            f"{'k' if k is None else 'v'} is None, but appending and rotary need both k and v. "
+            "Pass both, or leave k, v, rotary_cos and rotary_sin as None."
+        )
+    if problem.seqused_k is None:
+        raise ValueError(
+            "cache_seqlens is None, which means a full cache, but k and v are given. Pass the "
+            "slot where each sequence ends."
+        )
+    device = problem.q.device
+    check_tensor("k", k, device)
+    check_tensor("v", v, device)
+    if cos is not None or sin is not None:
+        check_tensor("rotary_cos", cos, device)
+        check_tensor("rotary_sin", sin, device)
+    check_not_expanded("k_cache", problem.k)
+    check_not_expanded("v_cache", problem.v)
+    if torch._C._is_any_autocast_enabled():
+        k, v = autocast((k, v))
+    if type(interleaved) is not bool:
+        interleaved = _options.flag("rotary_interleaved", interleaved)
+    return Append(k, v, cos, sin, interleaved)

@@ -1,0 +1,59 @@
+"""The true values of q, k and v, a block of tokens at a time, however they are stored."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from .._problem import E4M3, FP8_BLOCK, Problem
+from . import cache
+from .geometry import Side
+from .mask import indices
+
+
+class Operand:
+    """q, k or v of a group of sequences, as (sequences, heads, tokens, channels) in `dtype`."""
+
+    def __init__(self, problem: Problem, name: str, side: Side, dtype: torch.dtype) -> None:
+        self.problem = problem
+        self.side = side
+        self.dtype = dtype
+        self.stored: Tensor = getattr(problem, name)
+        self.descale: Tensor | None = getattr(problem, f"{name}_descale")
+        self.is_cached = problem.kv_cache and name != "q"
+        # Every tile of queries reads k and v again, so it pays to widen them once.
+        self.is_kept = name != "q" and not self.is_cached and self.stored.dtype is not E4M3
+
+    @functools.cached_property
+    def whole(self) -> Tensor:
+        return self._read(slice(0, self.side.length))
+
+    def block(self, span: slice) -> Tensor:
+        return self.whole[:, :, span] if self.is_kept else self._read(span)
+
+    def _read(self, span: slice) -> Tensor:
+        sequences, device = self.side.sequences, self.stored.device
+        if self.is_cached:
+            places = cache.locate(self.problem, sequences, indices(span, device)[None])
+            block = widen(cache.read(self.stored, places).transpose(1, 2), self.dtype)
+        else:
+            block = widen(self.side.view(self.stored)[:, :, span], self.dtype)
+        if self.descale is None:
+            return block
+        positions = indices(span, device)[None]
+        return block.mul_(descale_of(self.descale, sequences, block.shape[1], positions))
+
+
+def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Contiguous too, so that the caller's strides cannot change the order of a sum."""
+    return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def descale_of(descale: Tensor, sequences: slice, heads: int, positions: Tensor) -> Tensor:
+    """For tokens at `positions`, (sequences or 1, tokens). Broadcasts as an Operand's blocks do."""
+    if descale.numel() == 1:
+        return descale.reshape(())
+    descale = descale[sequences]
+    if descale.ndim == 2:
+        return descale.repeat_interleave(heads // descale.shape[1], dim=1)[..., None, None]
+    return descale.take_along_dim(positions[:, None] // FP8_BLOCK, dim=2)[..., None]
