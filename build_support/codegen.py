@@ -7,9 +7,12 @@ from build_support.table import DISPATCH_COLUMNS, Kernel
 
 _BANNER = "// Generated from csrc/kernel_table.txt. Edit that file, not this one."
 
+# Passes that are variants of another's kernel, and so have its header and launcher.
+_KERNEL_OF_PASS = {"prefill": "forward"}
+
 _ROW_FILE = """\
 {banner}
-#include "{arch}/{pass_name}.cuh"
+#include "{arch}/{kernel}.cuh"
 
 namespace fae {{
 {definitions}
@@ -18,13 +21,14 @@ namespace fae {{
 
 _DEFINITION = """
 struct {name} {{
+  static constexpr Pass kPass = Pass::{pass_name};
   static constexpr DType kDType = DType::{dtype};
   static constexpr Path kPath = Path::{path};
 {constants}
 }};
 
 {signature} {{
-  return {arch}::launch_{pass_name}<{name}>(p, s);
+  return {arch}::launch_{kernel}<{name}>(p, s);
 }}
 """
 
@@ -60,7 +64,7 @@ def row_source(kernels: Sequence[Kernel]) -> str:
     return _ROW_FILE.format(
         banner=_BANNER,
         arch=row.arch,
-        pass_name=row.pass_name,
+        kernel=_KERNEL_OF_PASS.get(row.pass_name, row.pass_name),
         definitions="".join(map(_definition, kernels)),
     )
 
@@ -86,7 +90,7 @@ def write_if_changed(path: Path, text: str) -> Path:
 
 
 def _signature(kernel: Kernel) -> str:
-    params = f"{kernel.row.pass_name.capitalize()}Params"
+    params = "BackwardParams" if kernel.row.pass_name == "backward" else "InferenceParams"
     return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
 
 
@@ -95,17 +99,19 @@ def _constant_name(column: str) -> str:
 
 
 def _definition(kernel: Kernel) -> str:
+    numbers = {**kernel.row.numbers, "e4m3_inputs": kernel.row.e4m3_inputs}
     return _DEFINITION.format(
         name=kernel.name,
         dtype=kernel.dtype,
         path=kernel.path,
         constants="\n".join(
             f"  static constexpr int {_constant_name(column)} = {value};"
-            for column, value in kernel.row.numbers.items()
+            for column, value in numbers.items()
         ),
         signature=_signature(kernel),
         arch=kernel.row.arch,
         pass_name=kernel.row.pass_name,
+        kernel=_KERNEL_OF_PASS.get(kernel.row.pass_name, kernel.row.pass_name),
     )
 
 
@@ -119,8 +125,8 @@ def _entry(kernel: Kernel) -> str:
         "dtype": f"DType::{kernel.dtype}",
         "path": f"Path::{kernel.path}",
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
-        "launch_forward": launcher if row.pass_name == "forward" else "nullptr",
-        "launch_backward": launcher if row.pass_name == "backward" else "nullptr",
+        "e4m3_inputs": str(row.e4m3_inputs),
+        "launch_backward" if row.pass_name == "backward" else "launch_forward": launcher,
     }
     initialisers = ", ".join(f".{name} = {value}" for name, value in fields.items())
     return f"      Kernel{{{initialisers}}},"

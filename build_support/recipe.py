@@ -40,7 +40,7 @@ class Recipe:
         units = []
         for row, group in itertools.groupby(kernels, key=lambda kernel: kernel.row):
             source = self._generate(f"{row.name}.cu", codegen.row_source(list(group)))
-            units.append(self._device_unit(source, self.targets.kernel_gencode(row.arch)))
+            units.append(self._device_unit(source, self.targets.kernel_gencode(row)))
         for source in self._find("common/*.cu"):
             units.append(self._device_unit(source, self.targets.common_gencode()))
         for source in self._find("python/*.cpp"):

@@ -8,11 +8,13 @@ from pathlib import Path
 from build_support.errors import BuildError
 
 ARCHS = ("sm80", "sm90")
-PASSES = ("forward", "backward")
+PASSES = ("forward", "backward", "decode", "prefill", "fp8")
 DTYPES = ("fp16", "bf16")
 PATHS = {"plain": ("plain",), "general": ("general",), "both": ("plain", "general")}
 # Every section has these. Dispatch reads them, as the fields of fae::Kernel with the same names.
 DISPATCH_COLUMNS = ("head_dim", "head_dim_v", "tile_q", "tile_kv", "smem_kb", "min_rows")
+# How many of v, k and q are e4m3, and what that adds to a name. A section may leave the column out.
+E4M3_SUFFIXES = {0: "", 2: "_e4m3", 3: "_e4m3q"}
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,16 @@ class Row:
         return f"{self.arch}_{self.pass_name}_{shape}"
 
     @property
+    def e4m3_inputs(self) -> int:
+        return self.numbers.get("e4m3_inputs", 0)
+
+    @property
+    def suffix(self) -> str:
+        return E4M3_SUFFIXES[self.e4m3_inputs]
+
+    @property
     def name(self) -> str:
-        return self.prefix if self.path == "both" else f"{self.prefix}_{self.path}"
+        return self.prefix + ("" if self.path == "both" else f"_{self.path}") + self.suffix
 
     @property
     def kernels(self) -> list["Kernel"]:
@@ -47,7 +57,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return f"{self.row.prefix}_{self.dtype}_{self.path}"
+        return f"{self.row.prefix}_{self.dtype}_{self.path}{self.row.suffix}"
 
 
 def read_table(path: Path) -> list[Kernel]:
@@ -123,4 +133,7 @@ def _parse_row(text: str, section: tuple[str, str], columns: list[str]) -> Row:
     for name, value in cells.items():
         if not re.fullmatch(r"-?[0-9]+", value):
             raise ValueError(f"{name} is {value!r}. Give a whole number.")
-    return Row(*section, path, {name: int(value) for name, value in cells.items()})
+    row = Row(*section, path, {name: int(value) for name, value in cells.items()})
+    if row.e4m3_inputs not in E4M3_SUFFIXES:
+        raise ValueError(f"e4m3_inputs is {row.e4m3_inputs}. Use 0, 2 (k and v) or 3 (q too).")
+    return row

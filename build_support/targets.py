@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from build_support.errors import BuildError, NoCudaError
-from build_support.table import Kernel
+from build_support.table import Kernel, Row
 
 OLDEST = 80
 HOPPER = 90
@@ -43,13 +43,15 @@ class Targets:
     def capabilities_of(self, arch: str) -> list[int]:
         return [HOPPER] if arch == "sm90" else self.capabilities
 
-    def kernel_gencode(self, arch: str) -> list[str]:
-        if arch == "sm90":
+    def kernel_gencode(self, row: Row) -> list[str]:
+        if row.arch == "sm90":
             return ["-gencode=arch=compute_90a,code=sm_90a"]
+        if row.pass_name == "decode":
+            return self.common_gencode()
         return _gencode(OLDEST, self.capabilities)
 
     def common_gencode(self) -> list[str]:
-        """The small kernels use griddepcontrol where it exists, and compute_80 would hide it."""
+        """For kernels that use griddepcontrol where it exists, which compute_80 would hide."""
         before = [capability for capability in self.capabilities if capability < HOPPER]
         since = [capability for capability in self.capabilities if capability >= HOPPER]
         return _gencode(OLDEST, before) + _gencode(HOPPER, since)

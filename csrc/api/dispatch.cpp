@@ -10,13 +10,6 @@ namespace {
 
 constexpr int kSmallSmemKb = 99;
 
-// The most shared memory that one block may use.
-int smem_kb(int capability) {
-  if (capability == 80 || capability == 87) return 163;
-  if (90 <= capability && capability < 120) return 227;
-  return kSmallSmemKb;
-}
-
 std::string dotted(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
 }
@@ -60,6 +53,12 @@ void check_supported(Device const& device) {
 
 }  // namespace
 
+int smem_kb(int capability) {
+  if (capability == 80 || capability == 87) return 163;
+  if (90 <= capability && capability < 120) return 227;
+  return kSmallSmemKb;
+}
+
 Device current_device() {
   int index;
   check_cuda(cudaGetDevice(&index), "find the current device");
@@ -89,22 +88,35 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
 
 Kernel const& choose_kernel(Device const& device, fae_kernels family,
                             KernelRequest const& request) {
-  Arch const arch = family == FAE_KERNELS_SM90 ? Arch::sm90 : Arch::sm80;
+  if (request.e4m3_inputs == 3 && family != FAE_KERNELS_SM90) {
+    fail(FAE_UNSUPPORTED,
+         "q has dtype float8_e4m3fn, which needs the sm90 kernels, and %s runs the sm80 ones. Give "
+         "16-bit queries; k and v may stay e4m3.",
+         title(device).c_str());
+  }
+  // The decode kernel widens e4m3 queries itself. Only the sm80 kernels widen e4m3 keys.
+  int const e4m3_inputs =
+      request.pass == Pass::decode ? std::min(request.e4m3_inputs, 2) : request.e4m3_inputs;
+  bool const is_sm90 =
+      family == FAE_KERNELS_SM90 && request.pass != Pass::decode && e4m3_inputs != 2;
   int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
   for (Kernel const& kernel : compiled_kernels()) {
-    if (kernel.arch == arch && kernel.pass == request.pass && kernel.dtype == request.dtype &&
-        kernel.path == request.path && kernel.head_dim >= request.head_dim &&
-        kernel.head_dim_v >= request.head_dim_v && kernel.smem_kb <= offered_kb &&
-        kernel.min_rows <= request.rows) {
+    if (kernel.arch == (is_sm90 ? Arch::sm90 : Arch::sm80) && kernel.pass == request.pass &&
+        kernel.dtype == request.dtype && kernel.e4m3_inputs == e4m3_inputs &&
+        (kernel.path == request.path || kernel.path == Path::general) &&
+        kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
+        kernel.smem_kb <= offered_kb && kernel.min_rows <= request.rows) {
       return kernel;
     }
   }
+  constexpr char const* kPassNames[] = {"forward", "backward", "decode", "prefill", "fp8"};
   fail(FAE_UNSUPPORTED,
-       "This build has no %s %s %s %s kernel for head sizes %d and %d. Reinstall without "
+       "This build has no %s %s %s %s%s kernel for head sizes %d and %d. Reinstall without "
        "FLASHATTN_EXT_ROWS.",
-       arch == Arch::sm90 ? "sm90" : "sm80", request.pass == Pass::forward ? "forward" : "backward",
+       is_sm90 ? "sm90" : "sm80", kPassNames[int(request.pass)],
        request.dtype == DType::fp16 ? "fp16" : "bf16",
-       request.path == Path::plain ? "plain" : "general", request.head_dim, request.head_dim_v);
+       request.path == Path::plain ? "plain" : "general", e4m3_inputs ? " e4m3" : "",
+       request.head_dim, request.head_dim_v);
 }
 
 }  // namespace fae

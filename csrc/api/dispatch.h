@@ -14,6 +14,9 @@ struct Device {
 
 Device current_device();
 
+// The most shared memory that one block may use.
+int smem_kb(int capability);
+
 // Resolves FAE_KERNELS_AUTO. Fails if this build or this GPU cannot run the family.
 fae_kernels choose_family(Device const& device, fae_kernels wanted);
 
@@ -23,7 +26,8 @@ struct KernelRequest {
   Path path;
   int head_dim;
   int head_dim_v;
-  int rows;  // queries per sequence, on average
+  int rows;  // queries per sequence, on average; in the decode pass, times the heads of a group
+  int e4m3_inputs;
 };
 
 // The first row of the table that fits.

@@ -1,9 +1,8 @@
 // The functions of flashattn_ext.h. A call is read, checked, described, planned and launched.
 #include <algorithm>
 #include <cstring>
-#include <exception>
 
-#include "api/failure.h"
+#include "api/call.h"
 #include "api/plan.h"
 #include "api/validate.h"
 #include "common/passes.h"
@@ -12,48 +11,7 @@
 namespace fae {
 namespace {
 
-thread_local char last_error[sizeof(Failure::message)] = "";
-
-template <class Body>
-fae_status guarded(Body body) noexcept {
-  try {
-    body();
-    return FAE_OK;
-  } catch (Failure const& failure) {
-    std::memcpy(last_error, failure.message, sizeof(last_error));
-    return failure.status;
-  } catch (std::exception const& error) {
-    std::snprintf(last_error, sizeof(last_error), "The host failed: %s.", error.what());
-    return FAE_CUDA_ERROR;
-  }
-}
-
-template <class T>
-T& not_null(T* pointer, char const* name) {
-  if (!pointer) fail(FAE_INVALID_ARGUMENT, "%s is NULL. Give a pointer to one.", name);
-  return *pointer;
-}
-
-// A struct from an older header ends early, and takes `defaults` from there on. One from a newer
-// header may ask for something that this library would ignore, so it is refused.
-template <class Struct>
-Struct read_struct(Struct const* given, Struct defaults, char const* name) {
-  size_t const size = not_null(given, name).struct_size;
-  if (size <= sizeof(size_t)) {
-    fail(FAE_INVALID_ARGUMENT, "%s has struct_size %zu. Start from its FAE_*_INIT macro.", name,
-         size);
-  }
-  if (size > sizeof(Struct)) {
-    fail(FAE_UNSUPPORTED,
-         "%s has struct_size %zu, but this library (version %d) knows only %zu bytes. Link the "
-         "library that matches your header.",
-         name, size, FAE_VERSION, sizeof(Struct));
-  }
-  std::memcpy(&defaults, given, size);
-  return defaults;
-}
-
-Problem<ForwardParams> read(fae_forward_args const* given, Pointers pointers) {
+Problem<InferenceParams> read(fae_forward_args const* given, Pointers pointers) {
   auto const args = read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args");
   validate(args, pointers);
   return describe(args);
@@ -77,10 +35,14 @@ Device read(fae_device const* given) {
   return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
 }
 
-void launch(ForwardParams const& params, Plan const& plan, cudaStream_t stream) {
+void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream) {
   if (plan.uses_queue) check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
   if (params.schedule.max_items > 0) {
     check_cuda(plan.kernel->launch_forward(params, stream), "launch the forward kernel");
+  }
+  if (plan.decode_kernel) {
+    check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
+    check_cuda(launch_join(params, stream), "launch the join kernel");
   }
 }
 
@@ -122,12 +84,13 @@ fae_status query_plan(Args const* args, fae_device const* device, fae_plan* resu
     size_t const size = read_struct<fae_plan>(result, FAE_PLAN_INIT, "plan").struct_size;
     auto problem = read(args, Pointers::ignore);
     Plan const chosen = plan(problem, read(device), nullptr);
+    Kernel const& kernel = chosen.kernel ? *chosen.kernel : *chosen.decode_kernel;
     fae_plan const report = {.struct_size = size,
-                             .kernel = chosen.kernel->name,
+                             .kernel = kernel.name,
                              .kernels = chosen.family,
-                             .tile_q = chosen.kernel->tile_q,
-                             .tile_kv = chosen.kernel->tile_kv,
-                             .splits = problem.params.schedule.splits,
+                             .tile_q = kernel.tile_q,
+                             .tile_kv = kernel.tile_kv,
+                             .splits = chosen.splits,
                              .workspace_bytes = chosen.workspace_bytes};
     std::memcpy(result, &report, size);
   });
@@ -185,8 +148,34 @@ char const* fae_index_error_message(int32_t error) {
       return "seqused_q held a count that was negative or longer than its sequence, so that "
              "sequence's results are NaN. Give counts from 0 to each sequence's length.";
     case FAE_BAD_SEQUSED_K:
-      return "seqused_k held a count that was negative or longer than its sequence, so that "
-             "sequence's results are NaN. Give counts from 0 to each sequence's length.";
+      return "seqused_k or cache_seqlens held a count that was negative or longer than its "
+             "sequence "
+             "or cache, so that sequence's results are NaN. Give counts from 0 to that length.";
+    case FAE_BAD_BLOCK_TABLE:
+      return "block_table held a page that the cache does not have, in an entry that was used. "
+             "Nothing "
+             "was written there, and rows that see it are NaN. Give pages from 0 to the last of "
+             "k_cache.";
+    case FAE_BAD_CACHE_BATCH_IDX:
+      return "cache_batch_idx held a row that the cache does not have. Nothing was written for "
+             "that "
+             "sequence, and its results are NaN. Give rows from 0 to the last of k_cache.";
+    case FAE_BAD_CACHE_LEFTPAD:
+      return "cache_leftpad held a slot that was negative or past cache_seqlens, so that "
+             "sequence's "
+             "results are NaN. Give slots from 0 to where each cache ends.";
+    case FAE_CACHE_IS_FULL:
+      return "cache_seqlens left no room for the new tokens of a sequence. None of them was "
+             "written, and "
+             "its results are NaN. Give it a longer cache, or more pages in block_table.";
+    case FAE_ROTARY_IS_SHORT:
+      return "rotary_cos ended before a position that cache_seqlens called for. Nothing was "
+             "written for "
+             "that sequence, and its results are NaN. Give tables with a row for every position.";
+    case FAE_DESCALE_IS_SHORT:
+      return "q_descale, k_descale or v_descale had too few blocks for a sequence, whose results "
+             "are "
+             "NaN. Give one for every 128 tokens of the longest sequence.";
     default:
       return "The error word holds a value that no kernel writes. Zero it before the first call.";
   }

@@ -5,12 +5,11 @@
 
 #include <span>
 
-#include "common/params.h"
+#include "common/inference_params.h"
 
 namespace fae {
 
 enum class Arch { sm80, sm90 };
-enum class Pass { forward, backward };
 
 struct Kernel {
   char const* name;
@@ -24,8 +23,9 @@ struct Kernel {
   int tile_kv;
   int smem_kb;
   int min_rows;
+  int e4m3_inputs;
   // The one that matches `pass` is set.
-  cudaError_t (*launch_forward)(ForwardParams const&, cudaStream_t);
+  cudaError_t (*launch_forward)(InferenceParams const&, cudaStream_t);
   cudaError_t (*launch_backward)(BackwardParams const&, cudaStream_t);
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/backward_load.h"
+#include "api/decode_plan.h"
 #include "api/failure.h"
 #include "api/workspace.h"
 
@@ -38,14 +39,18 @@ struct Sizes {
 };
 
 template <class Params>
-Plan start_plan(Problem<Params>& problem, Device const& device, Pass pass) {
-  Params& p = problem.params;
+Plan start_plan(Problem<Params>& problem, Device const& device) {
   fae_kernels const family = choose_family(device, problem.kernels);
-  int const rows = Sizes{p.geometry, problem.packed}.mean_rows(p.geometry.q);
-  p.overlap_launches = family == FAE_KERNELS_SM90;
-  return {.family = family,
-          .kernel = &choose_kernel(device, family,
-                                   {pass, p.dtype, problem.path, p.q.cols, p.v.cols, rows})};
+  problem.params.overlap_launches = family == FAE_KERNELS_SM90;
+  problem.params.schedule.ragged = problem.ragged;
+  return {.family = family, .splits = 1};
+}
+
+// batch_invariant takes the prefill kernel with and without a cache, so that the two agree.
+Pass forward_pass_of(Problem<InferenceParams> const& problem) {
+  InferenceParams const& p = problem.params;
+  if (p.e4m3_inputs == 3) return Pass::fp8;
+  return p.is_cache || p.e4m3_inputs > 0 || problem.batch_invariant ? Pass::prefill : Pass::forward;
 }
 
 size_t queue_bytes(int sequences) {
@@ -90,8 +95,9 @@ void pair_blocks(ForwardParams& p, Plan const& plan) {
   Schedule& schedule = p.schedule;
   int64_t const tiles_per_kv_head =
       int64_t(div_up(p.geometry.q.rows, schedule.tile_rows)) * p.geometry.group;
-  schedule.paired = plan.kernel->arch == Arch::sm90 && !plan.uses_queue && !p.window.hides_keys() &&
-                    tiles_per_kv_head % 2 == 0 && schedule.blocks % 2 == 0;
+  schedule.paired = plan.kernel->arch == Arch::sm90 && plan.kernel->pass == Pass::forward &&
+                    !plan.uses_queue && !p.window.hides_keys() && tiles_per_kv_head % 2 == 0 &&
+                    schedule.blocks % 2 == 0;
   if (schedule.paired) schedule.merged_items = 0;
 }
 
@@ -122,23 +128,35 @@ DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Arch arch, int s
 
 }  // namespace
 
-Plan plan(Problem<ForwardParams>& problem, Device const& device, void* workspace) {
-  Plan plan = start_plan(problem, device, Pass::forward);
+Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspace) {
+  Plan plan = start_plan(problem, device);
+  InferenceParams& p = problem.params;
   Carver carver(workspace);
-  plan_schedule(problem, device, 1, false, plan, carver);
-  pair_blocks(problem.params, plan);
+  if (!plan_decode(problem, device, plan, carver)) {
+    int const rows = Sizes{p.geometry, problem.packed}.mean_rows(p.geometry.q);
+    plan.kernel =
+        &choose_kernel(device, plan.family, request_for(problem, forward_pass_of(problem), rows));
+    plan_schedule(problem, device, 1, false, plan, carver);
+    pair_blocks(p, plan);
+  }
   plan.workspace_bytes = carver.bytes();
-  // A smaller call may have smaller tiles, and so the items that call for a queue.
-  plan.workspace_bound = std::max(plan.workspace_bytes, 2 * Carver::kAlignment);
+  // A smaller call may have smaller tiles, and so the items that call for a queue; or may decode.
+  Carver bound(nullptr);
+  bound.take<char>(queue_bytes(problem.ragged ? p.geometry.batch : 0));
+  plan.workspace_bound =
+      bound.bytes() + (p.is_cache ? most_decode_bytes(device, problem.head_dim_v) : 0);
   return plan;
 }
 
 Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace) {
-  Plan plan = start_plan(problem, device, Pass::backward);
-  Kernel const& kernel = *plan.kernel;
+  Plan plan = start_plan(problem, device);
   BackwardParams& p = problem.params;
   Geometry const& g = p.geometry;
   Sizes const sizes = {g, problem.packed};
+  Kernel const& kernel = choose_kernel(device, plan.family,
+                                       {Pass::backward, p.dtype, problem.path, problem.head_dim,
+                                        problem.head_dim_v, sizes.mean_rows(g.q)});
+  plan.kernel = &kernel;
   bool const is_hopper = kernel.arch == Arch::sm90;
 
   p.dq_acc = accumulator_for(sizes, g.q, kernel.head_dim, is_hopper);
@@ -149,6 +167,7 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   Sequence const mean = {0, {0, sizes.mean_rows(g.q)}, {0, sizes.mean_rows(g.k)}};
   BackwardLoad const load(g, mean, p.window, kernel, device.sm_count);
   int const splits = load.best_splits(split_bytes / std::max<size_t>(part_bytes, 1));
+  plan.splits = splits;
   p.dq_order = choose_dq_order(problem, kernel.arch, splits);
   bool const takes_turns = p.dq_order != DqOrder::any;
   p.first_turn_stores = is_hopper && takes_turns;

@@ -10,14 +10,21 @@ namespace fae {
 
 struct Plan {
   fae_kernels family;
-  Kernel const* kernel;
+  Kernel const* kernel;  // null if the decode kernel does everything
+  Kernel const* decode_kernel;
+  int splits;
   bool uses_queue;
   size_t workspace_bytes;
   size_t workspace_bound;  // enough for every smaller call too
 };
 
+inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass pass, int rows) {
+  return {pass, problem.params.dtype,      problem.path, problem.head_dim, problem.head_dim_v,
+          rows, problem.params.e4m3_inputs};
+}
+
 // Completes `problem.params`, with pointers into `workspace`, which may be null for a query.
-Plan plan(Problem<ForwardParams>& problem, Device const& device, void* workspace);
+Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspace);
 Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace);
 
 }  // namespace fae

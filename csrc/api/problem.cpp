@@ -4,39 +4,11 @@
 #include <cmath>
 #include <numbers>
 
-#include "api/validate.h"
+#include "api/cache_arguments.h"
+#include "api/views.h"
 
 namespace fae {
 namespace {
-
-// The size and stride of an axis counted from the end. A missing axis or one of size 1 has stride
-// 0.
-int size_from_end(fae_tensor const& tensor, int nth) { return tensor.sizes[tensor.ndim - nth]; }
-
-int64_t stride_from_end(fae_tensor const& tensor, int nth) {
-  return nth <= tensor.ndim && size_from_end(tensor, nth) > 1 ? tensor.strides[tensor.ndim - nth]
-                                                              : 0;
-}
-
-Rows rows_of(fae_tensor const& tensor) {
-  bool const empty = std::count(tensor.sizes, tensor.sizes + tensor.ndim, 0) > 0;
-  if (empty) return {.cols = size_from_end(tensor, 1)};
-  return {.data = static_cast<uint16_t*>(tensor.data),
-          .batch_stride = stride_from_end(tensor, 4),
-          .row_stride = stride_from_end(tensor, 3),
-          .head_stride = stride_from_end(tensor, 2),
-          .cols = size_from_end(tensor, 1)};
-}
-
-// With `axes` indices; the tensor may lack leading ones, and is then the same along them.
-template <class T>
-Strided<T> strided(fae_tensor const& tensor, int axes = 1) {
-  Strided<T> view = {};
-  if (!given(tensor)) return view;
-  view.data = static_cast<T*>(tensor.data);
-  for (int axis = 0; axis < axes; ++axis) view.strides[axis] = stride_from_end(tensor, axes - axis);
-  return view;
-}
 
 Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor const& used) {
   return {.rows = size_from_end(tensor, 3),
@@ -47,7 +19,8 @@ Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor con
 
 Geometry geometry_of(fae_forward_args const& args) {
   Side const q = side_of(args.q, args.cu_seqlens_q, args.seqused_q);
-  Side const k = side_of(args.k, args.cu_seqlens_k, args.seqused_k);
+  Side k = side_of(args.k, args.cu_seqlens_k, args.seqused_k);
+  k.rows = CacheArguments(args, args.k, args.v).slots();
   int const batch = given(args.cu_seqlens_q) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
   return {.batch = batch, .group = k.heads > 0 ? q.heads / k.heads : 0, .q = q, .k = k};
 }
@@ -83,42 +56,70 @@ DropoutParams dropout_of(fae_forward_args const& args) {
           .rng_state = strided<int64_t const>(args.rng_state)};
 }
 
-}  // namespace
+ForwardParams forward_params(fae_forward_args const& args) {
+  return {.dtype = dtype_of(args.out),
+          .geometry = geometry_of(args),
+          .window = window_of(args),
+          .score = score_of(args),
+          .dropout = dropout_of(args),
+          .q = rows_of(args.q),
+          .k = rows_of(args.k),
+          .v = rows_of(args.v),
+          .out = rows_of(args.out),
+          .lse = strided<float>(args.lse, 3),
+          .sinks = strided<float const>(args.sinks),
+          .error_word = args.error_word};
+}
 
-Problem<ForwardParams> describe(fae_forward_args const& args) {
-  ForwardParams const params = {.dtype = args.q.dtype == FAE_FLOAT16 ? DType::fp16 : DType::bf16,
-                                .geometry = geometry_of(args),
-                                .window = window_of(args),
-                                .score = score_of(args),
-                                .dropout = dropout_of(args),
-                                .q = rows_of(args.q),
-                                .k = rows_of(args.k),
-                                .v = rows_of(args.v),
-                                .out = rows_of(args.out),
-                                .lse = strided<float>(args.lse, 3),
-                                .sinks = strided<float const>(args.sinks),
-                                .error_word = args.error_word};
+template <class Params>
+Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
   bool const general = params.score.capped || params.score.prescale != 1.f ||
                        given(args.alibi_slopes) || args.dropout_p > 0.f;
   bool const packed = given(args.cu_seqlens_q);
+  int const rows = params.geometry.q.rows;
   return {.params = params,
           .kernels = fae_kernels(args.kernels),
           .path = general ? Path::general : Path::plain,
           .packed = packed,
-          .ragged = packed || given(args.seqused_q) || given(args.seqused_k),
-          .deterministic = false};
+          .ragged =
+              packed || given(args.seqused_q) || given(args.seqused_k) || given(args.cache_leftpad),
+          .head_dim = size_from_end(args.q, 1),
+          .head_dim_v = size_from_end(args.v, 1),
+          .batch_invariant = args.batch_invariant != 0,
+          .queries_vary = packed || given(args.seqused_q),
+          .max_queries = packed && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
+          .num_splits = args.num_splits};
+}
+
+}  // namespace
+
+Problem<InferenceParams> describe(fae_forward_args const& args) {
+  InferenceParams params = {forward_params(args)};
+  CacheArguments const cache(args, args.k, args.v);
+  params.is_cache = is_cache(args);
+  params.e4m3_inputs = args.q.dtype == FAE_FLOAT8_E4M3   ? 3
+                       : args.k.dtype == FAE_FLOAT8_E4M3 ? 2
+                                                         : 0;
+  params.q_descale = DescaleArgument{"", args.q_descale, args.q}.describe();
+  params.k_descale = DescaleArgument{"", args.k_descale, args.k}.describe();
+  params.v_descale = DescaleArgument{"", args.v_descale, args.v}.describe();
+  params.k_pages = cache.k_pages(params.geometry.batch);
+  params.v_pages = cache.v_pages(params.geometry.batch);
+  params.first_slot = strided<int const>(args.cache_leftpad);
+  return problem_of(params, args);
 }
 
 Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args) {
-  Problem<ForwardParams> const call = describe(forward);
-  BackwardParams params = {call.params};
+  BackwardParams params = {forward_params(forward)};
   params.dout = rows_of(args.dout);
   params.dq = rows_of(args.dq);
   params.dk = rows_of(args.dk);
   params.dv = rows_of(args.dv);
   params.dlse = strided<float const>(args.dlse, 3);
   params.dsinks = strided<float>(args.dsinks);
-  return {params, call.kernels, call.path, call.packed, call.ragged, args.deterministic != 0};
+  Problem<BackwardParams> problem = problem_of(params, forward);
+  problem.deterministic = args.deterministic != 0;
+  return problem;
 }
 
 }  // namespace fae

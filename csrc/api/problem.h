@@ -1,7 +1,7 @@
 // Checked arguments, in the kernels' terms.
 #pragma once
 
-#include "common/params.h"
+#include "common/inference_params.h"
 #include "flashattn_ext.h"
 
 namespace fae {
@@ -15,10 +15,16 @@ struct Problem {
   Path path;
   bool packed;
   bool ragged;
-  bool deterministic;
+  int head_dim;
+  int head_dim_v;
+  bool deterministic;  // backward only; the rest are forward only
+  bool batch_invariant;
+  bool queries_vary;  // their counts are known only on the device
+  int max_queries;    // of one sequence; the caller's word for it may be too low
+  int num_splits;
 };
 
-Problem<ForwardParams> describe(fae_forward_args const& args);
+Problem<InferenceParams> describe(fae_forward_args const& args);
 Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args);
 
 }  // namespace fae

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/portable.h"
+#include "flashattn_ext.h"
 
 namespace fae {
 
@@ -29,7 +30,8 @@ struct Sequence {
   Span k;
 };
 
-// q, k, v, out or a gradient: rows of `cols` contiguous 16-bit elements.
+// q, k, v, out or a gradient: rows of `cols` contiguous 16-bit words. A word of an e4m3 tensor
+// holds two values, so its `cols` and strides are half those that the caller gave.
 struct Rows {
   uint16_t* data;
   int64_t batch_stride;  // 0 when packed, where a sequence's start does that job
@@ -82,6 +84,9 @@ struct Geometry {
 
   // A sequence with a bad seqused counts as empty; the prepare kernel fills its rows with NaN.
   FAE_PORTABLE bool is_valid(int b) const { return q.used_is_valid(b) && k.used_is_valid(b); }
+  FAE_PORTABLE fae_index_error fault(int b) const {
+    return q.used_is_valid(b) ? FAE_BAD_SEQUSED_K : FAE_BAD_SEQUSED_Q;
+  }
   FAE_PORTABLE Sequence sequence(int b) const {
     return is_valid(b) ? Sequence{b, q.span(b), k.span(b)} : Sequence{b, {0, 0}, {0, 0}};
   }

@@ -45,6 +45,12 @@ class Mask {
     return positions.clamped({position(0), k_len_}).shifted(-position(0));
   }
 
+  // From the first key that any of these queries sees to the last.
+  FAE_PORTABLE Range keys_of_any(int first_query, int queries) const {
+    int const last_query = lesser(first_query + queries, q_len_) - 1;
+    return {keys_of(lesser(first_query, last_query)).begin, keys_of(last_query).end};
+  }
+
   // Rows past the last query are never stored, so they need no mask.
   FAE_PORTABLE TileRanges key_tiles(int first_query, int queries, int tile_keys) const {
     int const last_query = lesser(first_query + queries, q_len_) - 1;

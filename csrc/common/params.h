@@ -10,6 +10,10 @@ namespace fae {
 
 enum class DType { fp16, bf16 };
 
+// The last three are forward passes: few queries against a cache, any number against a cache, and
+// e4m3 queries.
+enum class Pass { forward, backward, decode, prefill, fp8 };
+
 // A plain kernel has nothing optional in its main loop. A general one reads the score changes and
 // dropout at run time.
 enum class Path { plain, general };

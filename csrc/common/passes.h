@@ -3,14 +3,20 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/params.h"
+#include "common/append_params.h"
 
 namespace fae {
 
 // Sets up the WorkQueue. For a ragged batch it also checks the index tensors, sorts the sequences,
 // and fills the rows of the results that belong to no sequence.
-cudaError_t launch_prepare(ForwardParams const& params, cudaStream_t stream);
+cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream);
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
+
+// Finishes the items that the decode kernel split. If no prepare kernel ran, it also checks the
+// index tensors and fills the rows that belong to no sequence.
+cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream);
+
+cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 
 // Computes delta, and zeroes dq_turns and, if need be, dq_acc.
 cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);

@@ -23,6 +23,22 @@ FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return lesser(great
 FAE_PORTABLE constexpr int div_down(int x, int y) { return int(unsigned(x) / unsigned(y)); }
 FAE_PORTABLE constexpr int div_up(int x, int y) { return div_down(x + y - 1, y); }
 
+// Divides numbers below 2^31 by one that is fixed at run time, with a product and a shift.
+struct Divisor {
+  int value;
+  int shift;
+  uint32_t multiplier;
+
+  static Divisor of(int value) {
+    int shift = 31;
+    while (int64_t(1) << (shift - 31) < value) ++shift;
+    return {value, shift, uint32_t(((uint64_t(1) << shift) + value - 1) / value)};
+  }
+  FAE_PORTABLE int quotient(int x) const {
+    return int(uint64_t(uint32_t(x)) * multiplier >> shift);
+  }
+};
+
 // Half-open.
 struct Range {
   int begin;

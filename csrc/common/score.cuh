@@ -22,14 +22,25 @@ class ScoreChange {
 
   template <int kCols>
   FAE_DEVICE void apply(Fragment<kCols>& scores, float first_distance) const {
-    if (params_.capped) {
-      cap(scores);
-    } else if (params_.prescale != 1.f) {
-      scores.scale_rows({params_.prescale, params_.prescale});
-    }
+    cap_or_prescale(scores);
     if (params_.slopes) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first_distance, i);
+    }
+  }
+
+  // For rows of any heads and positions, each with its own slope and first distance.
+  template <int kCols>
+  static FAE_DEVICE void apply_by_row(ScoreParams const& params, Fragment<kCols>& scores,
+                                      RowPair slopes, RowPair first_distances) {
+    ScoreChange(params, 0.f).cap_or_prescale(scores);
+    if (params.slopes) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) {
+        int const half = half_of(i);
+        scores[i] = ScoreChange(params, slopes[half])
+                        .add_alibi(scores[i], first_distances[half], i - 2 * half);
+      }
     }
   }
 
@@ -61,6 +72,15 @@ class ScoreChange {
   }
 
  private:
+  template <int kCols>
+  FAE_DEVICE void cap_or_prescale(Fragment<kCols>& scores) const {
+    if (params_.capped) {
+      cap(scores);
+    } else if (params_.prescale != 1.f) {
+      scores.scale_rows({params_.prescale, params_.prescale});
+    }
+  }
+
   ScoreParams const& params_;
   float slope_;
 };

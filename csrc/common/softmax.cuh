@@ -5,9 +5,7 @@
 // than P's format can hold. After a row's first tile that is rare, and O is hardly ever rescaled.
 #pragma once
 
-#include <cfloat>
-
-#include "common/fragment.cuh"
+#include "common/partial.cuh"
 
 namespace fae {
 
@@ -84,7 +82,7 @@ class Softmax {
       float const reference = reference_[half];
       float const sum = quad_sum(sum_[half]);
       Origin const origin(reference, c);
-      float const offset_error = origin.shift == 0.f ? fmaf(reference, c, -origin.offset) : 0.f;
+      float const offset_error = origin.error(reference, c);
       // The product is rounded on its own, as the backward pass rounds a large score.
       float lse = __fmul_rn(reference, params.score.unit) + (log2f(sum) - offset_error) * kLn2;
       factor[half] = params.dropout.keep_scale / sum;
@@ -92,11 +90,7 @@ class Softmax {
         lse = -kInfinity;
         factor[half] = 0.f;
       }
-      if (sink != -kInfinity) {
-        float const lead = lse - sink;
-        factor[half] /= 1.f + expf(-lead);
-        lse = fmaxf(lse, sink) + logf(1.f + expf(-fabsf(lead)));
-      }
+      add_sink(sink, lse, factor[half]);
       Span const queries = work.sequence.q;
       int const row = Corner{first_row, 0}.lane_row(half);
       if (params.lse && row < queries.len && lane_index() % 4 == 0) {
@@ -104,6 +98,15 @@ class Softmax {
       }
     }
     return factor;
+  }
+
+  // In place of `finish`, for rows whose other keys are summed elsewhere. Returns the factor that
+  // turns the accumulated O of one row into its mean over these keys.
+  FAE_DEVICE float hand_over(ScoreParams const& params, int half, Weight& weight) const {
+    float const sum = quad_sum(sum_[half]);
+    Origin const origin(reference_[half], params.unit_log2);
+    weight = {reference_[half], sum * exp2f(-origin.error(reference_[half], params.unit_log2))};
+    return sum == 0.f ? 0.f : 1.f / sum;
   }
 
  private:
@@ -122,6 +125,11 @@ class Softmax {
         shift = reference;
         offset = 0.f;
       }
+    }
+
+    // What the rounding of the offset adds to every exponent.
+    FAE_DEVICE float error(float reference, float c) const {
+      return shift == 0.f ? fmaf(reference, c, -offset) : 0.f;
     }
   };
 

@@ -68,7 +68,8 @@ typedef enum fae_index_error {
   FAE_BAD_CACHE_BATCH_IDX = 6,
   FAE_BAD_CACHE_LEFTPAD = 7,
   FAE_CACHE_IS_FULL = 8,
-  FAE_ROTARY_IS_SHORT = 9
+  FAE_ROTARY_IS_SHORT = 9,
+  FAE_DESCALE_IS_SHORT = 10
 } fae_index_error;
 
 /* Device memory. Strides count elements. A zeroed struct is an absent tensor. */

@@ -7,13 +7,15 @@
 // Each | is finish_loads: one tile has landed, and the other one's buffer is free to refill. Small
 // blocks share an SM, so the MMAs of one run under the softmax of another. A second stage for K and
 // V would save a barrier, but measured no faster on an H200, and on Ampere it costs a block.
+//
+// The prefill kernel is the same, with K and V from a cache.
 #pragma once
 
 #include "common/dropout.cuh"
 #include "common/launch.cuh"
 #include "common/score.cuh"
 #include "common/softmax.cuh"
-#include "sm80/copy.cuh"
+#include "sm80/key_tiles.cuh"
 #include "sm80/mma.cuh"
 
 namespace fae::sm80 {
@@ -44,12 +46,14 @@ class QueryRows {
   using Layout = ForwardLayout<Row>;
   static constexpr int kSlabs = Layout::kSlabs;
   static constexpr bool kGeneral = Row::kPath == Path::general;
+  static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
+  static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % Row::kTileKv == 0));
   using Scores = Product<Row::kDType, kSlabs, Row::kTileKv>;
 
  public:
   using Probabilities = PackedSlabs<kSlabs, Row::kTileKv>;
 
-  FAE_DEVICE QueryRows(ForwardParams const& params, Work const& work, Mask const& mask,
+  FAE_DEVICE QueryRows(ParamsOf<Row> const& params, Work const& work, Mask const& mask,
                        typename Layout::QTile q_tile)
       : params_(params),
         work_(work),
@@ -85,6 +89,7 @@ class QueryRows {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       out_[slab].scale_rows(softmax_[slab].finish(params_, work_, first_row_ + slab * kBlock));
+      if constexpr (kE4m3) out_[slab].scale_rows({units_[slab].value(), units_[slab].value()});
       out_tile.store(pack<Row::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
     }
   }
@@ -126,12 +131,19 @@ class QueryRows {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
+      if constexpr (kE4m3) {
+        float const descale = descale_of(params_.k_descale, kv_tile);
+        scores[slab].scale_rows({descale, descale});
+      }
       if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
       if (cut) {
         visible_scores<kKeys, RowsAre::queries>(mask_, corner)
             .fill_others(scores[slab], -kInfinity);
       }
       rescale(out_[slab], softmax_[slab].update(scores[slab], params_.score));
+      if constexpr (kE4m3) {
+        units_[slab].admit(descale_of(params_.v_descale, kv_tile), scores[slab], out_[slab]);
+      }
       probs.slabs[slab] = pack<Row::kDType>(scores[slab]);
       if (kGeneral && dropout_.active()) {
         dropout_.kept<kKeys, RowsAre::queries>(corner).zero_others(probs.slabs[slab]);
@@ -139,7 +151,12 @@ class QueryRows {
     }
   }
 
-  ForwardParams const& params_;
+  FAE_DEVICE float descale_of(Descale const& descale, int kv_tile) const {
+    return descale.at(work_.sequence.batch, div_down(work_.head, params_.geometry.group),
+                      kv_tile * Row::kTileKv, params_.error_word);
+  }
+
+  ParamsOf<Row> const& params_;
   Work const& work_;
   Mask const& mask_;
   ScoreChange change_;
@@ -151,11 +168,12 @@ class QueryRows {
   PackedSlabs<kSlabs, Row::kHeadDim> q_;  // only if Row::kQInRegisters
   Softmax<Row::kDType> softmax_[kSlabs];
   Product<Row::kDType, kSlabs, Row::kHeadDimV> out_;
+  ValueUnit units_[kSlabs];  // only if kE4m3
 };
 
 template <class Row>
 __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerSm)
-    forward_kernel(__grid_constant__ ForwardParams const params) {
+    forward_kernel(__grid_constant__ ParamsOf<Row> const params) {
   using Layout = ForwardLayout<Row>;
   constexpr int kThreads = Layout::kThreads;
 
@@ -172,8 +190,8 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
   typename Layout::VTile const v_tile = {shared + Layout::kVOffset};
   typename Layout::OutTile const out_tile = {q_tile.address};
   GlobalTiles<typename Layout::QTile, kThreads> const q(params.q, batch, queries, work.head);
-  GlobalTiles<typename Layout::KTile, kThreads> const k(params.k, batch, keys, kv_head);
-  GlobalTiles<typename Layout::VTile, kThreads> const v(params.v, batch, keys, kv_head);
+  KeyTiles<Row, typename Layout::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.end - 1);
+  KeyTiles<Row, typename Layout::VTile, Holds::values> v(params, work, kv_head, kv_tiles.end - 1);
 
   if (!kv_tiles.empty()) {
     q.load(work.tile, q_tile);
@@ -205,7 +223,7 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
 }
 
 template <class Row>
-cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
   using Layout = ForwardLayout<Row>;
   return launch<forward_kernel<Row>>({.blocks = dim3(params.schedule.max_items),
                                       .threads = Layout::kThreads,

@@ -1,11 +1,11 @@
 // What the warps of a backward block share. backward.cuh draws how they use it.
 #pragma once
 
+#include "async/item_feed.cuh"
+#include "async/tma.cuh"
 #include "common/backward_walk.h"
 #include "common/softmax_gradient.cuh"
-#include "sm90/item_feed.cuh"
 #include "sm90/store.cuh"
-#include "sm90/tma.cuh"
 
 namespace fae::sm90 {
 

@@ -18,6 +18,9 @@
 //   out    math group   the storing warp  TMA has read it
 //
 // Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
+//
+// The prefill kernel is the same, but K and V come from a cache by cp.async, since a page may be a
+// single row.
 #pragma once
 
 #include "common/launch.cuh"
@@ -28,13 +31,13 @@ namespace fae::sm90 {
 
 template <class Row>
 __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
-    forward(__grid_constant__ ForwardParams const params,
+    forward(__grid_constant__ ParamsOf<Row> const params,
             __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
   using Block = ForwardBlock<Row>;
   auto& shared = start_block<typename Block::Shared>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<Block::kMathGroups == 2 ? 24 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<Block::kCopyRegisters>();
     ForwardCopy<Row> const copy = {params, maps, shared};
     if (warp == 0) copy.load_keys();
     if (warp == 1) copy.load_values();
@@ -43,18 +46,20 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
       if (warp == 3) copy.store_outputs();
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Block::kMathGroups == 2 ? 240 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
     ForwardMath<Row>(params, shared, warp - kGroupWarps).run();
   }
 }
 
 template <class Row>
-cudaError_t launch_forward(ForwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
   using Block = ForwardBlock<Row>;
-  typename Block::Maps maps;
+  typename Block::Maps maps = {};
   if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
-  if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
-  if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
+  if constexpr (!Block::kReadsCache) {
+    if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
+    if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
+  }
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
   return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
                                .threads = Block::kThreads,

@@ -1,10 +1,11 @@
 // What the warps of a forward block share. forward.cuh draws how they use it.
 #pragma once
 
+#include "async/item_feed.cuh"
+#include "async/tma.cuh"
+#include "common/inference_params.h"
 #include "common/score.cuh"
-#include "sm90/item_feed.cuh"
 #include "sm90/store.cuh"
-#include "sm90/tma.cuh"
 
 namespace fae::sm90 {
 
@@ -13,6 +14,9 @@ struct ForwardBlock {
   static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
   static constexpr int kMathWarps = kMathGroups * kGroupWarps;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+  static constexpr bool kReadsCache = Row::kPass == Pass::prefill;
+  static constexpr int kCopyRegisters = kMathGroups == 3 ? 32 : kReadsCache ? 40 : 24;
+  static constexpr int kMathRegisters = kMathGroups == 3 ? 160 : kReadsCache ? 232 : 240;
 
   using QTile = Tile<kGroupRows, Row::kHeadDim>;
   using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
@@ -88,8 +92,8 @@ struct ForwardBlock {
         q_ring[group].init(1, kGroupWarps);
         out_ring[group].init(kGroupWarps, 1);
       }
-      k_ring.init(1, kMathWarps);
-      v_ring.init(1, kMathWarps);
+      k_ring.init(kReadsCache ? 32 : 1, kMathWarps);  // each lane's cp.async arrives for itself
+      v_ring.init(kReadsCache ? 32 : 1, kMathWarps);
       for (Barrier& barrier : peer_has_room) barrier.init(1);
       feed.init(kMathWarps + 2 + kStoresByTma);  // and the warps for Q, V and the output
     }

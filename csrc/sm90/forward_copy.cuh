@@ -1,6 +1,7 @@
 // The forward kernel's copying warps. Each tensor has its own, so a full ring holds up no other.
 #pragma once
 
+#include "async/cache_stream.cuh"
 #include "sm90/forward_block.cuh"
 
 namespace fae::sm90 {
@@ -10,25 +11,35 @@ struct ForwardCopy {
   using Block = ForwardBlock<Row>;
   using Item = typename Block::Item;
 
-  ForwardParams const& params;
+  ParamsOf<Row> const& params;
   typename Block::Maps const& maps;
   typename Block::Shared& shared;
 
   // K runs furthest ahead, so its warp claims the items.
   FAE_DEVICE void load_keys() const {
-    maps.k.prefetch_descriptor();
+    if constexpr (!Block::kReadsCache) maps.k.prefetch_descriptor();
     Cursor ring(shared.k_ring);
     for (ItemLeader items(shared.feed); items.next(params);) {
-      stream(maps.k, shared.k, ring, items.current(), 0);
+      if constexpr (Block::kReadsCache) {
+        stream_cache(params.k, params.k_pages, shared.k, ring, items.current());
+      } else {
+        stream(maps.k, shared.k, ring, items.current(), 0);
+      }
     }
+    if constexpr (Block::kReadsCache) finish_cache_streams();
   }
 
   FAE_DEVICE void load_values() const {
-    maps.v.prefetch_descriptor();
+    if constexpr (!Block::kReadsCache) maps.v.prefetch_descriptor();
     Cursor ring(shared.v_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      stream(maps.v, shared.v, ring, items.current(), 1);
+      if constexpr (Block::kReadsCache) {
+        stream_cache(params.v, params.v_pages, shared.v, ring, items.current());
+      } else {
+        stream(maps.v, shared.v, ring, items.current(), 1);
+      }
     }
+    if constexpr (Block::kReadsCache) finish_cache_streams();
   }
 
   FAE_DEVICE void load_queries() const {
@@ -74,6 +85,16 @@ struct ForwardCopy {
 
   static FAE_DEVICE TileRows keys(Item const& item, int tile) {
     return {item.work.sequence.batch, item.work.sequence.k, item.kv_head, tile * Row::kTileKv};
+  }
+
+  template <class Tile, int kStages>
+  FAE_DEVICE void stream_cache(Rows const& tensor, PageTable const& table, Tile* stages,
+                               Cursor<kStages>& ring, Item const& item) const {
+    Sequence const sequence = item.work.sequence;
+    Range const seen =
+        Mask(params.window, sequence).keys_of_any(item.work.tile * Row::kTileQ, Row::kTileQ);
+    stream_cache_tiles({tensor, table, params.error_word, sequence, item.kv_head, seen},
+                       item.kv_tiles, stages, ring);
   }
 
   // `sender` is the block of a pair that loads this tensor.

@@ -42,6 +42,7 @@ class ForwardMath {
       }
       RowSoftmax const finished = softmax_;
       if (!start_item()) {
+        if constexpr (Block::kReadsCache) wait_for_tile(v_ring_);
         start_pv();
         finish_pv();
         return store_previous_item(finished);
@@ -57,7 +58,7 @@ class ForwardMath {
   // The block's very first has no PV to start.
   FAE_DEVICE void opening_step() {
     Scores scores;
-    k_ring_.wait_full();
+    wait_for_tile(k_ring_);
     wait_turn();
     start_qk(scores);
     pass_turn();
@@ -107,8 +108,16 @@ class ForwardMath {
 
   // The parts of a step.
 
+  template <int kStages>
+  static FAE_DEVICE void wait_for_tile(Cursor<kStages> const& ring) {
+    ring.wait_full();
+    if constexpr (Block::kReadsCache) fence_async_proxy();  // cp.async is an ordinary write
+  }
+
   FAE_DEVICE void start_qk_and_pv(Scores& scores) {
-    k_ring_.wait_full();
+    // One fence then serves both tiles, and stands outside the turn.
+    if constexpr (Block::kReadsCache) v_ring_.wait_full();
+    wait_for_tile(k_ring_);
     wait_turn();
     start_qk(scores);
     start_pv();

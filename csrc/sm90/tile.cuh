@@ -1,4 +1,4 @@
-// A tile of 16-bit values in shared memory, in the swizzled layout that TMA writes and wgmma reads.
+// A tile in shared memory as an operand of wgmma, and as a warp's registers.
 #pragma once
 
 #include <cute/tensor_impl.hpp>
@@ -7,18 +7,13 @@
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/atom/mma_traits_sm90_gmma.hpp>
 
-#include "common/fragment.cuh"
+#include "async/swizzled_tile.cuh"
 
 namespace fae::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
-inline constexpr int kGroupThreads = 128;  // a warpgroup
-inline constexpr int kGroupWarps = 4;
 inline constexpr int kGroupRows = 64;  // of one wgmma; each of the group's warps gets 16
-
-// The widest swizzle that fits a whole number of times into `cols`.
-constexpr int panel_cols(int cols) { return cols % 64 == 0 ? 64 : cols % 32 == 0 ? 32 : 16; }
 
 // Which of a tile's axes an MMA sums over.
 enum class Sum { over_cols, over_rows };
@@ -40,21 +35,13 @@ struct Operand {
   }
 };
 
-// The columns are cut into panels, each one swizzle wide and stored whole after the one before.
 // A tile can be divided between MMAs only at a panel's edge, or at a multiple of 8 rows.
-template <int kRows_, int kCols_, int kPanelCols_ = panel_cols(kCols_)>
-struct alignas(1024) Tile {
-  static constexpr int kRows = kRows_;
-  static constexpr int kCols = kCols_;
-  static constexpr int kPanelCols = kPanelCols_;
-  static constexpr int kBytes = 2 * kRows * kCols;
-
-  uint16_t values[kRows * kCols];
-
-  // Before the swizzle, which the hardware applies to addresses.
-  static FAE_DEVICE constexpr int offset(int row, int col) {
-    return (div_down(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
-  }
+template <int kRows, int kCols, int kPanelCols = panel_cols(kCols)>
+struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
+  using Base = SwizzledTile<kRows, kCols, kPanelCols>;
+  using Base::offset;
+  using Base::values;
+  using ByteSwizzle = typename Base::ByteSwizzle;
 
   // kExtent is the MMA's extent along the axis that it does not sum over.
   template <Sum kSum, int kExtent>
@@ -93,8 +80,6 @@ struct alignas(1024) Tile {
   }
 
  private:
-  using ByteSwizzle = cute::Swizzle<kPanelCols == 64 ? 3 : kPanelCols == 32 ? 2 : 1, 4, 3>;
-
   // The 8 values that this lane addresses in an ldmatrix or stmatrix of the k-th 16 columns. Only
   // the last XOR depends on both the lane and k, so a loop over k needs few registers.
   FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k) {
@@ -105,9 +90,5 @@ struct alignas(1024) Tile {
     return *reinterpret_cast<cute::uint128_t*>(corner + (lane_bytes ^ 2 * within_panel));
   }
 };
-
-// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them. It may stand
-// on either side of the barrier between them, and stalls a thread until its own writes have landed.
-FAE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace fae::sm90

@@ -4,13 +4,15 @@
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "async/swizzled_tile.cuh"
 #include "common/sync.cuh"
-#include "sm90/tile.cuh"
 
-namespace fae::sm90 {
+namespace fae {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
+inline constexpr int kGroupThreads = 128;  // a warpgroup
+inline constexpr int kGroupWarps = 4;
 inline constexpr int kMaxSmemBytes = 227 * 1024;
 
 // The shuffle tells ptxas that the value is the same in every lane. It can then keep addresses and
@@ -126,4 +128,4 @@ FAE_DEVICE Shared& start_block(Schedule const& schedule) {
   return shared;
 }
 
-}  // namespace fae::sm90
+}  // namespace fae

@@ -2,9 +2,9 @@
 // The others read that from shared memory, which spares their registers and their time.
 #pragma once
 
-#include "sm90/pipeline.cuh"
+#include "async/pipeline.cuh"
 
-namespace fae::sm90 {
+namespace fae {
 
 // `Item::describe` fills an item from a Work, which it keeps as `work`. Up to `Item::kBatch` are
 // claimed at once if `Item::is_short` says so.
@@ -110,4 +110,4 @@ class ItemFollower : public ItemReader<Item> {
   FAE_DEVICE void release_previous() const { this->at(this->taken_ - 2).release(); }
 };
 
-}  // namespace fae::sm90
+}  // namespace fae

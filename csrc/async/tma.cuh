@@ -3,10 +3,10 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "sm90/pipeline.cuh"
-#include "sm90/tensor_map.h"
+#include "async/pipeline.cuh"
+#include "async/tensor_map.h"
 
-namespace fae::sm90 {
+namespace fae {
 
 using Reuse = cute::TMA::CacheHintSm90;
 
@@ -129,4 +129,4 @@ FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" 
 // Orders this thread's bulk copies against its ordinary accesses to global memory.
 FAE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
-}  // namespace fae::sm90
+}  // namespace fae

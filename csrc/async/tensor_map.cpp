@@ -1,8 +1,8 @@
-#include "sm90/tensor_map.h"
+#include "async/tensor_map.h"
 
 #include <cudaTypedefs.h>
 
-namespace fae::sm90 {
+namespace fae {
 namespace {
 
 // Looked up at run time, so that the library loads on a machine without a driver.
@@ -42,4 +42,4 @@ cudaError_t encode_tensor_map(CUtensorMap& map, Rows const& rows, int box_rows, 
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-}  // namespace fae::sm90
+}  // namespace fae

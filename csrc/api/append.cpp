@@ -1,0 +1,160 @@
+// fae_append_kv: checked, described and launched.
+#include "api/cache_arguments.h"
+#include "api/call.h"
+#include "api/dispatch.h"
+#include "api/views.h"
+#include "common/passes.h"
+
+namespace fae {
+namespace {
+
+void check_new_tokens(fae_append_args const& args, Pointers pointers) {
+  for (auto const& [name, tensor] : {std::pair{"k", &args.k},
+                                     {"v", &args.v},
+                                     {"k_cache", &args.k_cache},
+                                     {"v_cache", &args.v_cache}}) {
+    Argument(name, *tensor, pointers).required();
+    check_layout(name, *tensor,
+                 tensor == &args.k || tensor == &args.v ? Layout::dense : Layout::cache);
+  }
+  int const dtype = args.k.dtype;
+  if (!is_16_bit(dtype)) {
+    fail(kInvalid, "k has dtype %s. Convert k and v to float16 or bfloat16.", dtype_name(dtype));
+  }
+  int const stored = args.k_cache.dtype == FAE_FLOAT8_E4M3 ? FAE_FLOAT8_E4M3 : dtype;
+  Shape const cache(args.k_cache);
+  Shape const k = {args.k.sizes[0], args.k.sizes[1], cache.heads(), cache.cols()};
+  int64_t const head_dim_v = Shape(args.v_cache).cols();
+  Argument("k_cache", args.k_cache, pointers)
+      .is(stored, cache, "")
+      .has_aligned_rows()
+      .is_writable();
+  Argument("v_cache", args.v_cache, pointers)
+      .is(stored, cache.with_cols(head_dim_v), "that of k_cache, but for the head size")
+      .has_aligned_rows()
+      .is_writable();
+  Argument("k", args.k, pointers).is(dtype, k, "k_cache's heads and head size").has_aligned_rows();
+  Argument("v", args.v, pointers)
+      .is(dtype, k.with_cols(head_dim_v), "k's, with the head size of v_cache")
+      .has_aligned_rows();
+}
+
+void check_rotary(fae_append_args const& args, Pointers pointers) {
+  if (given(args.rotary_cos) != given(args.rotary_sin)) {
+    fail(kInvalid, "Only one of rotary_cos and rotary_sin is given. Give both or neither.");
+  }
+  Shape const k(args.k);
+  if (given(args.rotary_cos)) {
+    Shape const table(args.rotary_cos);
+    if (args.rotary_cos.ndim != 2 || table.sizes[0] < 0 || table.sizes[1] < 0 ||
+        table.sizes[1] % 8 != 0 || 2 * table.sizes[1] > k.cols()) {
+      fail(kInvalid,
+           "rotary_cos has shape %s. Give it shape (positions, r / 2), where r is a multiple of 16 "
+           "and at most the head size, %" PRId64 ".",
+           table.text().c_str(), k.cols());
+    }
+    int const dtype = args.rotary_cos.dtype == FAE_FLOAT32 ? FAE_FLOAT32 : args.k.dtype;
+    Argument("rotary_cos", args.rotary_cos, pointers).is(dtype, table, "");
+    Argument("rotary_sin", args.rotary_sin, pointers).is(dtype, table, "that of rotary_cos");
+  }
+  if (given(args.q) != given(args.q_rotated)) {
+    fail(kInvalid, "Only one of q and q_rotated is given. Give both or neither.");
+  }
+  if (!given(args.q)) return;
+  check_layout("q", args.q, Layout::dense);
+  Shape const q = {k.sizes[0], args.q.sizes[1], args.q.sizes[2], k.cols()};
+  Argument("q", args.q, pointers).is(args.k.dtype, q, "k's batch and head size").has_aligned_rows();
+  Argument("q_rotated", args.q_rotated, pointers)
+      .is(args.k.dtype, q, "that of q")
+      .has_aligned_rows()
+      .is_writable();
+}
+
+fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
+  auto const args = read_struct<fae_append_args>(given_args, FAE_APPEND_ARGS_INIT, "args");
+  check_new_tokens(args, pointers);
+  check_rotary(args, pointers);
+  int64_t const batch = args.k.sizes[0];
+  CacheArguments(args, args.k_cache, args.v_cache).check(batch, pointers);
+  Argument("cache_seqlens", args.cache_seqlens, pointers)
+      .required()
+      .is(FAE_INT32, {batch}, "one per sequence");
+  Argument("seqused_k", args.seqused_k, pointers)
+      .is(FAE_INT32, {batch}, "one per sequence")
+      .is_writable();
+  if (pointers == Pointers::check && batch > 0 && given(args.seqused_k) &&
+      args.seqused_k.data == args.cache_seqlens.data) {
+    fail(kInvalid, "seqused_k is at %p, as cache_seqlens is. Give it memory of its own.",
+         args.seqused_k.data);
+  }
+  using Blocks = DescaleArgument::Blocks;
+  Blocks const blocks = given(args.block_table) ? Blocks::none : Blocks::as_needed;
+  int64_t const heads = Shape(args.k).heads();
+  DescaleArgument{"k_descale", args.k_descale, args.k_cache}.check(batch, heads, blocks, pointers);
+  DescaleArgument{"v_descale", args.v_descale, args.v_cache}.check(batch, heads, blocks, pointers);
+  return args;
+}
+
+Transfer transfer(fae_tensor const& from, fae_tensor const& to) {
+  if (!given(from)) return {};
+  return {rows_of(from), rows_of(to), size_from_end(from, 3), size_from_end(from, 2)};
+}
+
+Rotary rotary_of(fae_append_args const& args) {
+  if (!given(args.rotary_cos)) return {};
+  bool const is_fp32 = args.rotary_cos.dtype == FAE_FLOAT32;
+  auto const in_bytes = [&](fae_tensor const& table) {
+    Strided<char const> view = strided<char const>(table, 2);
+    for (int64_t& stride : view.strides) stride *= is_fp32 ? 4 : 2;
+    return view;
+  };
+  return {.cos = in_bytes(args.rotary_cos),
+          .sin = in_bytes(args.rotary_sin),
+          .is_fp32 = is_fp32,
+          .interleaved = args.rotary_interleaved != 0,
+          .channels = 2 * int(args.rotary_cos.sizes[1]),
+          .positions = int(std::min<int64_t>(args.rotary_cos.sizes[0], INT_MAX))};
+}
+
+AppendParams describe(fae_append_args const& args, fae_kernels family) {
+  CacheArguments const cache(args, args.k_cache, args.v_cache);
+  int const batch = args.k.sizes[0];
+  return {.dtype = dtype_of(args.k),
+          .cache_is_e4m3 = args.k_cache.dtype == FAE_FLOAT8_E4M3,
+          .batch = batch,
+          .slots = cache.slots(),
+          .k = transfer(args.k, args.k_cache),
+          .v = transfer(args.v, args.v_cache),
+          .q = transfer(args.q, args.q_rotated),
+          .k_pages = cache.k_pages(batch),
+          .v_pages = cache.v_pages(batch),
+          .k_descale = DescaleArgument{"", args.k_descale, args.k_cache}.describe(),
+          .v_descale = DescaleArgument{"", args.v_descale, args.v_cache}.describe(),
+          .lengths = strided<int const>(args.cache_seqlens),
+          .first_slot = strided<int const>(args.cache_leftpad),
+          .new_lengths = strided<int>(args.seqused_k),
+          .rotary = rotary_of(args),
+          .q_advances = args.q_advances != 0,
+          .error_word = args.error_word,
+          .overlap_launches = family == FAE_KERNELS_SM90};
+}
+
+}  // namespace
+}  // namespace fae
+
+fae_status fae_append_kv(fae_append_args const* args, void*, size_t, fae_stream stream) {
+  using namespace fae;
+  return guarded([&] {
+    fae_append_args const checked = read(args, Pointers::check);
+    fae_kernels const family = choose_family(current_device(), FAE_KERNELS_AUTO);
+    check_cuda(launch_append(describe(checked, family), stream), "launch the append kernel");
+  });
+}
+
+fae_status fae_append_kv_workspace(fae_append_args const* args, size_t* bytes) {
+  using namespace fae;
+  return guarded([&] {
+    read(args, Pointers::ignore);
+    not_null(bytes, "bytes") = 0;
+  });
+}

@@ -1,0 +1,87 @@
+#include "api/cache_arguments.h"
+
+#include "api/views.h"
+
+namespace fae {
+namespace {
+
+bool is_one_element(fae_tensor const& tensor) {
+  Shape const shape(tensor);
+  return std::count(shape.sizes, shape.sizes + shape.ndim, 1) == tensor.ndim;
+}
+
+}  // namespace
+
+void CacheArguments::check(int64_t batch, Pointers pointers) const {
+  if (given(block_table)) {
+    Shape const table(block_table);
+    if (block_table.ndim != 2 || table.sizes[1] < 0 || table.sizes[1] > kMaxRows) {
+      fail(kInvalid, "block_table has shape %s. Give it shape (batch, max_pages).",
+           table.text().c_str());
+    }
+    Argument("block_table", block_table, pointers)
+        .is(FAE_INT32, {batch, table.sizes[1]}, "one row per sequence");
+    Argument("block_table_v", block_table_v, pointers).is(FAE_INT32, table, "that of block_table");
+    if (given(batch_idx) || given(leftpad)) {
+      fail(kInvalid, "%s is given with block_table, but is for caches without pages. Leave it out.",
+           given(batch_idx) ? "cache_batch_idx" : "cache_leftpad");
+    }
+    return;
+  }
+  if (given(block_table_v)) {
+    fail(kInvalid, "block_table_v is given without block_table. Give the pages of k there.");
+  }
+  Argument("cache_batch_idx", batch_idx, pointers).is(FAE_INT32, {batch}, "one per sequence");
+  Argument("cache_leftpad", leftpad, pointers).is(FAE_INT32, {batch}, "one per sequence");
+  if (!given(batch_idx) && k.sizes[0] < batch) {
+    fail(kInvalid,
+         "k_cache has %" PRId64 " rows, for %" PRId64
+         " sequences. Give it a row for each, or give cache_batch_idx or block_table.",
+         k.sizes[0], batch);
+  }
+}
+
+int CacheArguments::slots() const {
+  int64_t const pages = given(block_table) ? block_table.sizes[1] : 1;
+  return std::min<int64_t>(pages * size_from_end(k, 3), kMaxRows);
+}
+
+PageTable CacheArguments::pages_in(fae_tensor const& table, int batch) const {
+  int const pages = k.ndim == 4 ? k.sizes[0] : batch;
+  if (given(table)) {
+    return {strided<int const>(table, 2), Divisor::of(std::max(size_from_end(k, 3), 1)), pages,
+            FAE_BAD_BLOCK_TABLE};
+  }
+  return {strided<int const>(batch_idx), Divisor::of(kMaxRows), pages, FAE_BAD_CACHE_BATCH_IDX};
+}
+
+void DescaleArgument::check(int64_t batch, int64_t kv_heads, Blocks blocks,
+                            Pointers pointers) const {
+  if (tensor.dtype != FAE_FLOAT8_E4M3) return;
+  Argument const argument(name, descale, pointers);
+  if (is_one_element(descale)) {
+    argument.is(FAE_FLOAT32, descale, "");
+  } else if (descale.ndim != 3 || blocks == Blocks::none) {
+    argument.is(FAE_FLOAT32, {batch, kv_heads},
+                blocks == Blocks::none ? "one per sequence and KV head, or a single element"
+                                       : "one per sequence and KV head, or a single element, or "
+                                         "(batch, heads, blocks of 128 tokens)");
+  } else {
+    Shape const shape(tensor);
+    int64_t const count = blocks == Blocks::exactly
+                              ? div_up(shape.rows(), FAE_FP8_BLOCK)
+                              : std::clamp<int64_t>(descale.sizes[2], 0, kMaxRows);
+    argument.is(FAE_FLOAT32, {batch, shape.heads(), count},
+                "one per sequence, head and block of 128 tokens");
+  }
+}
+
+Descale DescaleArgument::describe() const {
+  if (tensor.dtype != FAE_FLOAT8_E4M3 || !given(descale)) return {};
+  if (is_one_element(descale)) return {{static_cast<float const*>(descale.data)}, 1, kMaxRows};
+  if (descale.ndim == 3) return {strided<float const>(descale, 3), 1, int(descale.sizes[2])};
+  int const group = size_from_end(tensor, 2) / std::max<int>(descale.sizes[1], 1);
+  return {strided<float const>(descale, 2), group, kMaxRows};
+}
+
+}  // namespace fae

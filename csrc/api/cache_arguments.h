@@ -1,0 +1,63 @@
+// The arguments that describe a KV cache and e4m3 tensors, which fae_forward and fae_append_kv
+// share.
+#pragma once
+
+#include "api/argument.h"
+#include "common/inference_params.h"
+
+namespace fae {
+
+struct CacheArguments {
+  fae_tensor const& k;
+  fae_tensor const& v;
+  fae_tensor const& block_table;
+  fae_tensor const& block_table_v;
+  fae_tensor const& batch_idx;
+  fae_tensor const& leftpad;
+
+  template <class Args>
+  CacheArguments(Args const& args, fae_tensor const& k, fae_tensor const& v)
+      : k(k),
+        v(v),
+        block_table(args.block_table),
+        block_table_v(args.block_table_v),
+        batch_idx(args.cache_batch_idx),
+        leftpad(args.cache_leftpad) {}
+
+  bool has_indices() const {
+    return given(block_table) || given(block_table_v) || given(batch_idx) || given(leftpad);
+  }
+
+  // All but k and v themselves.
+  void check(int64_t batch, Pointers pointers) const;
+
+  // That each sequence has.
+  int slots() const;
+
+  PageTable k_pages(int batch) const { return pages_in(block_table, batch); }
+  PageTable v_pages(int batch) const {
+    return pages_in(given(block_table_v) ? block_table_v : block_table, batch);
+  }
+
+ private:
+  PageTable pages_in(fae_tensor const& table, int batch) const;
+};
+
+inline bool is_cache(fae_forward_args const& args) {
+  return args.kv_cache || CacheArguments(args, args.k, args.v).has_indices();
+}
+
+// The descale of `tensor`. Unless that is e4m3, it is ignored.
+struct DescaleArgument {
+  // How its blocks, if it has any, must match the tensor.
+  enum class Blocks { exactly, as_needed, none };
+
+  char const* name;
+  fae_tensor const& descale;
+  fae_tensor const& tensor;
+
+  void check(int64_t batch, int64_t kv_heads, Blocks blocks, Pointers pointers) const;
+  Descale describe() const;
+};
+
+}  // namespace fae

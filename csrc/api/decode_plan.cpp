@@ -1,0 +1,66 @@
+#include "api/decode_plan.h"
+
+#include <algorithm>
+
+namespace fae {
+namespace {
+
+// Sequences with this many queries decode whatever their group, and longer ones if they fit one
+// tile.
+constexpr int kDecodeQueries = 16;
+
+// No row of the table puts more on one SM, in all its blocks.
+constexpr int kMaxBlocksPerSm = 2;
+constexpr int kMaxRowsPerSm = 128;
+
+PieceSlots take_slots(Carver& carver, size_t blocks, int rows, int cols) {
+  return {.pieces = carver.take<Piece>(2 * blocks),
+          .weights = reinterpret_cast<Weight*>(carver.take<float>(2 * blocks * rows * 2)),
+          .means = carver.take<float>(2 * blocks * rows * cols),
+          .rows = rows};
+}
+
+}  // namespace
+
+bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& plan,
+                 Carver& carver) {
+  InferenceParams& p = problem.params;
+  Geometry const& g = p.geometry;
+  double const head_rows = double(g.q.rows) * g.q.heads;
+  if (!p.is_cache || problem.batch_invariant || g.batch == 0) return false;
+  if (head_rows == 0 || head_rows > kMaxRows) return false;
+
+  // In a mixed batch, most of the short sequences have one query.
+  int const longest = problem.max_queries;
+  int const usual_rows = g.group * (longest <= kDecodeQueries ? longest : 1);
+  Kernel const& kernel =
+      choose_kernel(device, plan.family, request_for(problem, Pass::decode, usual_rows));
+  int const most_queries = std::max(kDecodeQueries, kernel.tile_q / g.group);
+  bool const takes_all = longest <= most_queries;
+  if (!takes_all && !problem.queries_vary) return false;
+
+  int const blocks_per_sm = std::min({kMaxBlocksPerSm, kMaxRowsPerSm / kernel.tile_q,
+                                      smem_kb(device.capability) / kernel.smem_kb});
+  int const kv_tiles = div_up(g.k.rows, kernel.tile_kv);
+  double const items = double(g.batch) * g.k.heads * div_up(usual_rows, kernel.tile_q);
+  int const blocks = std::min<double>(blocks_per_sm * device.sm_count,
+                                      items * (kv_tiles + Stretch::kOverheadTiles));
+  p.line = {.blocks = blocks,
+            .most_queries = takes_all ? kMaxRows : most_queries,
+            .most_pieces = problem.num_splits > 0 ? problem.num_splits : kMaxRows,
+            .tile_rows = kernel.tile_q,
+            .tile_keys = kernel.tile_kv};
+  p.slots = take_slots(carver, blocks, std::min(kernel.tile_q, g.q.rows * g.group), p.out.cols);
+  plan.decode_kernel = &kernel;
+  plan.splits = std::max(1, std::min({int(blocks / items), kv_tiles, p.line.most_pieces}));
+  return takes_all;
+}
+
+size_t most_decode_bytes(Device const& device, int head_dim_v) {
+  Carver carver(nullptr);
+  take_slots(carver, kMaxBlocksPerSm * device.sm_count, kMaxRowsPerSm / kMaxBlocksPerSm,
+             head_dim_v);
+  return carver.bytes();
+}
+
+}  // namespace fae

@@ -1,0 +1,53 @@
+// Where the keys of a KV cache lie.
+//
+// A sequence has slots, and a table says which page holds each run of them. A cache without pages
+// has one endless page per sequence, and cache_batch_idx is its table. Plain k and v are such a
+// cache with no table.
+#pragma once
+
+#include <climits>
+
+#include "common/geometry.h"
+
+namespace fae {
+
+// One of the two tensors of a cache. Its Rows take the page in place of the batch.
+struct PageTable {
+  Strided<int const> ids;  // (batch, nth page); absent: the batch is the page
+  Divisor page_slots;
+  int pages;
+  fae_index_error bad_id;
+
+  FAE_PORTABLE int page_of(int batch, int slot) const {
+    return ids ? ids(batch, page_slots.quotient(slot)) : batch;
+  }
+  FAE_PORTABLE int row_of(int slot) const {
+    return slot - page_slots.quotient(slot) * page_slots.value;
+  }
+  FAE_PORTABLE bool has(int page) const { return unsigned(page) < unsigned(pages); }
+};
+
+// As seqused_k, for a sequence that could not be appended to. The error word already says why.
+inline constexpr int kFailedAppend = INT_MIN;
+
+// `k.rows` is the number of slots that a sequence has, and `k.used` is where its keys end.
+struct CacheGeometry : Geometry {
+  Strided<int const> first_slot;  // cache_leftpad
+
+  FAE_PORTABLE bool is_valid(int b) const {
+    return Geometry::is_valid(b) &&
+           (!first_slot || (0 <= first_slot(b) && first_slot(b) <= k.span(b).len));
+  }
+  FAE_PORTABLE fae_index_error fault(int b) const {
+    if (Geometry::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
+    return k.used && k.used(b) == kFailedAppend ? FAE_INDEX_OK : Geometry::fault(b);
+  }
+  FAE_PORTABLE Sequence sequence(int b) const {
+    if (!is_valid(b)) return {b, {0, 0}, {0, 0}};
+    Span const keys = k.span(b);
+    int const padding = first_slot ? first_slot(b) : 0;
+    return {b, q.span(b), {keys.start + padding, keys.len - padding}};
+  }
+};
+
+}  // namespace fae

@@ -1,0 +1,99 @@
+// Reading a KV cache row by row, so that pages of any size cost the same.
+//
+// Each lane looks up one row. The warp then moves those rows together, neighbours taking
+// neighbouring chunks of a row, and passes the addresses round by shuffles.
+#pragma once
+
+#include "common/cache.h"
+#include "common/fragment.cuh"
+
+namespace fae {
+
+// What a bad page reads as: NaN in every format.
+struct alignas(16) NanRow {
+  uint32_t words[128];
+
+  constexpr NanRow() : words() {
+    for (uint32_t& word : words) word = ~0u;
+  }
+};
+static __device__ constexpr NanRow kNanRow;
+
+// One head of one sequence. Keys outside `seen` read as zeros: their slots may hold NaN, and their
+// entries of the table anything.
+class CacheRows {
+ public:
+  FAE_DEVICE CacheRows(Rows const& tensor, PageTable const& table, int* error_word,
+                       Sequence const& sequence, int head, Range seen)
+      : tensor_(tensor),
+        table_(table),
+        error_word_(error_word),
+        batch_(sequence.batch),
+        head_(head),
+        first_slot_(sequence.k.start),
+        seen_(seen) {}
+
+  FAE_DEVICE int cols() const { return tensor_.cols; }
+
+  // This reads global memory, so call it well before `locate`.
+  FAE_DEVICE int page_of(int key) const {
+    return seen_.contains(key) ? table_.page_of(batch_, first_slot_ + key) : 0;
+  }
+
+  // Null for zeros.
+  FAE_DEVICE uint16_t const* locate(int key, int page) const {
+    if (!seen_.contains(key)) return nullptr;
+    if (table_.has(page)) return tensor_.at(page, table_.row_of(first_slot_ + key), head_);
+    if (error_word_) *error_word_ = table_.bad_id;
+    return reinterpret_cast<uint16_t const*>(&kNanRow);
+  }
+
+ private:
+  Rows const& tensor_;
+  PageTable const& table_;
+  int* const& error_word_;
+  int batch_;
+  int head_;
+  int first_slot_;
+  Range seen_;
+};
+
+// The rows that the first kRows lanes have located go to rows `first_row` on of a swizzled tile at
+// `address` in shared memory. `move(to, row, col)` is called for each chunk of 8 columns.
+template <class Tile, int kRows, class Move>
+FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, uint32_t address, int first_row,
+                                     Move move) {
+  constexpr int kLanesPerRow = Tile::kPanelCols / 8;
+  constexpr int kRowBytes = 2 * Tile::kPanelCols;
+  constexpr int kPassRows = 32 / kLanesPerRow;
+  static_assert(kRows <= 32 && kRows % kPassRows == 0);
+  auto const swizzle_of = [](uint32_t offset) { return offset >> 3 & (kRowBytes - 16); };
+
+  int const lane_row = lane_index() / kLanesPerRow;
+  int const lane_col = lane_index() % kLanesPerRow * 8;
+  uint32_t const offset = (first_row + lane_row) * kRowBytes + 2 * lane_col;
+  uint32_t const first = address + (offset ^ swizzle_of(offset));
+#pragma unroll
+  for (int row = 0; row < kRows; row += kPassRows) {
+    auto const* from = reinterpret_cast<uint16_t const*>(
+        __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(located), row + lane_row));
+    uint32_t const to = (first ^ swizzle_of(row * kRowBytes)) + row * kRowBytes;
+#pragma unroll
+    for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+      move(to + 2 * col * Tile::kRows, from, col + lane_col);
+    }
+  }
+}
+
+// Starts those copies with cp.async. Null rows, and columns from `cols` on, become zeros.
+template <class Tile, int kRows>
+FAE_DEVICE void start_cache_copy(uint16_t const* located, int cols, uint32_t address,
+                                 int first_row) {
+  for_each_cache_chunk<Tile, kRows>(
+      located, address, first_row, [&](uint32_t to, uint16_t const* row, int col) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
+                     "l"(row + col), "r"(row && col < cols ? 16 : 0));
+      });
+}
+
+}  // namespace fae

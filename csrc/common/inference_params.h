@@ -1,0 +1,56 @@
+// A checked and planned forward call, with what only inference uses: a KV cache and e4m3.
+#pragma once
+
+#include <type_traits>
+
+#include "common/cache.h"
+#include "common/decode_line.h"
+#include "common/params.h"
+
+namespace fae {
+
+// The factors from the stored values of an e4m3 tensor to the true ones.
+struct Descale {
+  Strided<float const> values;  // (batch, head / heads_together, block); absent: all 1
+  int heads_together;
+  int blocks;  // kMaxRows if one value serves every token
+
+  // `token` counts from the sequence's start. Only the GPU knows whether the blocks suffice for
+  // packed sequences.
+  FAE_PORTABLE float at(int batch, int head, int token, int* error_word) const {
+    if (!values) return 1.f;
+    int const block = div_down(token, FAE_FP8_BLOCK);
+    if (block < blocks) return values(batch, div_down(head, heads_together), block);
+    if (error_word) *error_word = FAE_DESCALE_IS_SHORT;
+    return NAN;
+  }
+};
+
+struct Weight;
+
+// The pieces of items that the decode kernel leaves for the join kernel. See Piece::slot_of.
+struct PieceSlots {
+  Piece* pieces;    // (slot); one that is not used has no blocks
+  Weight* weights;  // (slot, row)
+  float* means;     // (slot, row, column of out)
+  int rows;
+};
+
+// `dtype` is that of out.
+struct InferenceParams : ForwardParams {
+  bool is_cache;
+  int e4m3_inputs;  // 0; 2 for k and v; 3 for q too
+  Descale q_descale, k_descale, v_descale;
+  PageTable k_pages, v_pages;
+  Strided<int const> first_slot;
+  DecodeLine line;
+  PieceSlots slots;
+
+  FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
+};
+
+// What a row of the kernel table receives, for kernels that serve both passes.
+template <class Row>
+using ParamsOf = std::conditional_t<Row::kPass == Pass::forward, ForwardParams, InferenceParams>;
+
+}  // namespace fae

@@ -1,0 +1,56 @@
+// Moving tiles from a KV cache to shared memory.
+#pragma once
+
+#include "common/cache_rows.cuh"
+#include "common/e4m3.cuh"
+#include "sm80/shared_tile.cuh"
+
+namespace fae::sm80 {
+
+// One head of one sequence, as tiles that are loaded in order: kStep is 1 for first to last, and -1
+// for last to first. Each warp moves its own run of rows, and looks up their pages one tile ahead.
+template <class Tile, int kWarps, int kStep>
+class CacheTiles {
+ public:
+  FAE_DEVICE CacheTiles(CacheRows const& rows, int first_tile)
+      : rows_(rows), page_(rows.page_of(lane_key(first_tile))) {}
+
+  // Starts the copy, by cp.async.
+  FAE_DEVICE void load(int tile_index, Tile tile) {
+    start_cache_copy<Tile, kWarpRows>(locate(tile_index), rows_.cols(), tile.address, first_row());
+  }
+
+  // From an e4m3 cache into a 16-bit tile, through registers.
+  template <DType kDType>
+  FAE_DEVICE void load_widened(int tile_index, Tile tile) {
+    for_each_cache_chunk<Tile, kWarpRows>(
+        locate(tile_index), tile.address, first_row(),
+        [&](uint32_t to, uint16_t const* row, int col) {
+          uint2 bytes = {};
+          if (row && col / 2 < rows_.cols())
+            bytes = __ldg(reinterpret_cast<uint2 const*>(row + col / 2));
+          uint2 const low = widen_e4m3<kDType>(bytes.x);
+          uint2 const high = widen_e4m3<kDType>(bytes.y);
+          shared_at<uint4>(to) = {low.x, low.y, high.x, high.y};
+        });
+  }
+
+ private:
+  static constexpr int kWarpRows = Tile::kRows / kWarps;
+
+  static FAE_DEVICE int first_row() { return threadIdx.x / 32 * kWarpRows; }
+  static FAE_DEVICE int lane_key(int tile_index) {
+    return tile_index * Tile::kRows + first_row() + lane_index() % kWarpRows;
+  }
+
+  FAE_DEVICE uint16_t const* locate(int tile_index) {
+    uint16_t const* row = rows_.locate(lane_key(tile_index), page_);
+    page_ = rows_.page_of(lane_key(tile_index + kStep));
+    return row;
+  }
+
+  CacheRows rows_;
+  int page_;
+};
+
+}  // namespace fae::sm80

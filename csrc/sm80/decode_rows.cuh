@@ -1,0 +1,145 @@
+// One warp's part of a decode item: 16 packed rows, against 16 keys at a time.
+#pragma once
+
+#include "common/inference_params.h"
+#include "common/score.cuh"
+#include "common/softmax.cuh"
+#include "sm80/e4m3_operand.cuh"
+
+namespace fae::sm80 {
+
+// What the warps of a block have found, row by row, for the block to join.
+template <class Row>
+struct WarpResults {
+  float means[Row::kTileQ][Row::kHeadDimV + 8];  // padded, so that a warp's rows meet no bank twice
+  Weight weights[Row::kTileQ];
+};
+
+template <class Row>
+class DecodeRows {
+  static constexpr DType kDType = Row::kDType;
+  static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
+  static_assert(!kE4m3 || FAE_FP8_BLOCK % Row::kTileKv == 0);
+
+ public:
+  // Rows past the item's end repeat its last, and are not used.
+  FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, Mask const& mask,
+                        int first_row)
+      : params_(params), item_(item) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const row = lesser(Corner{first_row, 0}.lane_row(half), item.rows.size() - 1);
+      auto const [token, head] = item.query(row, params.geometry.group);
+      load_query(params.q.at(item.batch, item.queries.start + token, head), half);
+      keys_[half] = mask.keys_of(token);
+      positions_[half] = mask.position(token);
+      slopes_[half] = ScoreChange::slope_of(params.score, item.batch, head);
+      if constexpr (kE4m3) {
+        q_descales_[half] = params.q_descale.at(item.batch, head, token, params.error_word);
+      }
+    }
+  }
+
+  // Call this before waiting for the tile, since it reads global memory.
+  FAE_DEVICE void start_tile(int first_key) {
+    if constexpr (kE4m3) {
+      k_descale_ = params_.k_descale.at(item_.batch, item_.kv_head, first_key, params_.error_word);
+      v_descale_ = params_.v_descale.at(item_.batch, item_.kv_head, first_key, params_.error_word);
+    }
+  }
+
+  // Takes the first 16 rows of each tile.
+  template <class KTile, class VTile>
+  FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
+    Product<kDType, 1, kBlock> product;
+    product.template add<Row::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
+    Fragment<kBlock>& scores = product[0];
+    if constexpr (kE4m3) {
+      scores.scale_rows({q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
+    }
+    int const lane_key = Corner{0, first_key}.lane_col();
+    ScoreChange::apply_by_row(params_.score, scores, slopes_,
+                              {float(positions_[0] - lane_key), float(positions_[1] - lane_key)});
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
+    }
+    rescale(out_[0], softmax_.update(scores, params_.score));
+    if constexpr (kE4m3) unit_.admit(v_descale_, scores, out_[0]);
+    out_.template add<kBlock>(PackedSlabs<1, kBlock>{pack<kDType>(scores)},
+                              operand<DepthAlong::rows>(values));
+  }
+
+  // Into the 16 rows of `results` from `first_row` on.
+  FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row) const {
+    int const quad_lane = lane_index() % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const row = Corner{first_row, 0}.lane_row(half);
+      Weight weight;
+      float const factor =
+          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value() : 1.f);
+      if (quad_lane == 0) results.weights[row] = weight;
+#pragma unroll
+      for (int col = 0; col < Row::kHeadDimV; col += kBlock) {
+        float const* o = out_[0].v + col / 2 + 2 * half;
+        float* means = results.means[row] + col;
+        if constexpr (kE4m3) {
+          reinterpret_cast<float4*>(means)[quad_lane] = {o[0] * factor, o[4] * factor,
+                                                         o[1] * factor, o[5] * factor};
+        } else {
+          reinterpret_cast<float2*>(means)[quad_lane] = {o[0] * factor, o[1] * factor};
+          reinterpret_cast<float2*>(means + 8)[quad_lane] = {o[4] * factor, o[5] * factor};
+        }
+      }
+    }
+  }
+
+ private:
+  template <DepthAlong kDepthAlong, class Tile>
+  static FAE_DEVICE auto operand(Tile tile) {
+    if constexpr (kE4m3) {
+      return E4m3Operand<kDType, kDepthAlong, Tile>{tile};
+    } else {
+      return SharedOperand<Operand::b, kDepthAlong, Tile>{tile, 0};
+    }
+  }
+
+  // Q is small and read once, so it goes straight to registers. Against an e4m3 cache its channels
+  // take the order of e4m3_operand.cuh.
+  FAE_DEVICE void load_query(uint16_t const* query, int half) {
+    auto const* words = reinterpret_cast<uint32_t const*>(query);
+    int const lane = lane_index() % 4;
+    auto const word = [&](int index) { return 2 * index < params_.q.cols ? words[index] : 0; };
+#pragma unroll
+    for (int block = 0; block < Row::kHeadDim / kBlock; ++block) {
+      uint2 pairs;
+      if (!kE4m3) {
+        pairs = {word(8 * block + lane), word(8 * block + 4 + lane)};
+      } else if (params_.e4m3_inputs == 3) {
+        pairs = widen_e4m3<kDType>(word(4 * block + lane));
+      } else {
+        pairs = {word(8 * block + 2 * lane), word(8 * block + 2 * lane + 1)};
+      }
+      q_.slabs[0].v[4 * block + half] = pairs.x;
+      q_.slabs[0].v[4 * block + 2 + half] = pairs.y;
+    }
+  }
+
+  InferenceParams const& params_;
+  PackedRows const& item_;
+  PackedSlabs<1, Row::kHeadDim> q_;
+  Range keys_[2];
+  int positions_[2];
+  RowPair slopes_;
+  Softmax<kDType> softmax_;
+  Product<kDType, 1, Row::kHeadDimV> out_;
+
+  // Only for e4m3.
+  RowPair q_descales_;
+  float k_descale_;
+  float v_descale_;
+  ValueUnit unit_;
+};
+
+}  // namespace fae::sm80
