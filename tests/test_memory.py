@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from support.build import needs_build, skip_unless_built_for
+from support.inference import cached
 
 from flashattn_ext import attention_backward, attention_forward, explain
 
@@ -92,3 +93,11 @@ def test_doubling_the_length_at_most_doubles_the_peak_on_the_cpu(family, backwar
         return peak_cpu_bytes(lambda: call.run(backward))
 
     assert peak(4096) <= 2 * peak(2048)
+
+
+@pytest.mark.families("tiled")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("e4m3", ["", "kv"], ids=["bf16", "e4m3"])
+def test_a_cache_is_gathered_a_block_at_a_time_on_the_cpu(family, e4m3):
+    call = cached(family, BF16, 1, [16384], page_size=16, new=1, e4m3=e4m3)
+    assert peak_cpu_bytes(lambda: call.function(*call.qkv, **call.options)) < call.k.nbytes / 2

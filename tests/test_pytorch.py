@@ -1,12 +1,10 @@
 """Living inside PyTorch: autograd, autocast, checkpointing, compilation, streams and graphs."""
 
-import contextlib
-
 import pytest
 import torch
 from support.accuracy import assert_identical
 from support.calls import LAYOUTS
-from support.graphs import capture
+from support.graphs import capture, synchronising_is_an_error
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -148,15 +146,6 @@ class TestCompile:
             call = family.dense(BF16, n, causal=True)
             call.assert_accurate({"out": compiled(*call.qkv, causal=True)})
         assert len(graphs) == 1
-
-
-@contextlib.contextmanager
-def synchronising_is_an_error():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.gpu_families

@@ -16,10 +16,6 @@
 #include "flashattn_ext.h"
 #include "tensors.h"
 
-// Declared but not yet defined by the library. Without these lines the module would not load.
-#pragma weak fae_append_kv
-#pragma weak fae_append_kv_workspace
-
 namespace py = pybind11;
 
 namespace fae::python {

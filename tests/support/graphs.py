@@ -1,4 +1,6 @@
-"""CUDA graphs."""
+"""CUDA graphs, and what they forbid."""
+
+import contextlib
 
 import torch
 
@@ -10,3 +12,12 @@ def capture(function):
     with torch.cuda.graph(graph):
         results = function()
     return graph, results
+
+
+@contextlib.contextmanager
+def synchronising_is_an_error():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

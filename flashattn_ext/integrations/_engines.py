@@ -1,0 +1,13 @@
+"""What the adapters for serving engines share."""
+
+from typing import Any
+
+
+def refuse(**options: Any) -> None:
+    """Engines pass every keyword that their own kernels have, and None for those out of use."""
+    for name, value in options.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(
+                f"{name} is given, but flashattn_ext has no such feature. Leave it None, or use "
+                "the engine's own attention for this model."
+            )

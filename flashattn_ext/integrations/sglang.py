@@ -1,0 +1,162 @@
+"""The calls that SGLang's FlashAttention backend makes. This module does not import SGLang.
+
+Both functions ignore `ver`, `scheduler_metadata`, `pack_gqa` and `sm_margin`, which tune SGLang's
+own kernels. A keyword that is not listed, such as `qv` for absorbed MLA, raises NotImplementedError
+unless it is None or False. `batch_invariant` is ours: bind it with `functools.partial`.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from .. import _kvcache, _varlen_functions
+from .._arguments import describe
+from .._attend import attend
+from .._options import MaxSeqlen, WindowSize
+from ._engines import refuse
+
+__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
+_TUNING = ("ver", "scheduler_metadata", "pack_gqa", "sm_margin")
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = True,
+    cache_seqlens: _kvcache.CacheSeqlens = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    **others: Any,
+) -> Any:
+    """`flashattn_ext.flash_attn_with_kvcache`, where q may also be packed, by `cu_seqlens_q`.
+
+    SGLang writes the cache itself, so `cache_seqlens` counts the new tokens, and `cu_seqlens_k_new`
+    is ignored. Only a dense q can come with k and v to append.
+    """
+    _refuse_all_but_tuning(others)
+    shared: dict[str, Any] = {
+        "block_table": page_table,
+        "cache_batch_idx": cache_batch_idx,
+        "cache_leftpad": cache_leftpad,
+        "softmax_scale": softmax_scale,
+        "causal": causal,
+        "window_size": window_size,
+        "attention_chunk": attention_chunk or 0,
+        "softcap": softcap,
+        "sinks": sinks,
+        "num_splits": num_splits,
+        "batch_invariant": batch_invariant,
+    }
+    if cu_seqlens_q is None:
+        refuse(cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
+        return _kvcache.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
+            rotary_interleaved=rotary_interleaved, return_lse=return_softmax_lse, out=out,
+            q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, **shared,
+        )  # fmt: skip
+    if not (k is v is rotary_cos is rotary_sin is None):
+        raise NotImplementedError(
+            "cu_seqlens_q is given with k, v or rotary tables, but only a dense q can append. "
+            "Write the new tokens to the cache first, and count them in cache_seqlens."
+        )
+    inputs, problem = describe(
+        (q, k_cache, v_cache),
+        kv_cache=True,
+        cu_seqlens_q=cu_seqlens_q,
+        seqused_q=None,
+        seqused_k=_kvcache.cache_ends(q, cache_seqlens, cu_seqlens_q=cu_seqlens_q),
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
+        descales=(q_descale, k_descale, v_descale),
+        dropout_p=0.0,
+        alibi_slopes=None,
+        deterministic=False,
+        **shared,
+    )
+    return attend(inputs, problem, out, return_softmax_lse, return_attn_probs=False)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    page_table: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = (-1, -1),
+    attention_chunk: int | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    **others: Any,
+) -> Any:
+    """`flashattn_ext.flash_attn_varlen_func` under SGLang's names."""
+    _refuse_all_but_tuning(others)
+    return _varlen_functions.flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        block_table=page_table,
+        return_lse=return_softmax_lse,
+        out=out,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        attention_chunk=attention_chunk or 0,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        num_splits=num_splits,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _refuse_all_but_tuning(options: dict[str, Any]) -> None:
+    if options:
+        refuse(**{name: value for name, value in options.items() if name not in _TUNING})

@@ -1,0 +1,93 @@
+"""A cache call repeats bit for bit. With batch_invariant, a row's bits depend on nothing else."""
+
+import itertools
+
+import pytest
+import torch
+from support import storage
+from support.accuracy import assert_identical
+from support.inference import MASKS, cached
+
+import flashattn_ext as fae
+
+BF16 = torch.bfloat16
+LENGTH = 270
+
+VARIANTS = {
+    "causal": {},
+    "d=128": {"d": 128},
+    "sliding": MASKS["sliding"],
+    "chunks": MASKS["chunks"],
+    "score changes": {"softcap": 9.0, "alibi": "H", "sinks": True},
+    "e4m3": {"e4m3": "kv", "descale": "one"},
+}
+
+
+def test_a_split_decode_repeats(family, dtype):
+    call = cached(family, dtype, [1, 4, 30], [700, 130, 90], page_size=16, kv_heads=1, causal=True)
+    first = call.check()
+    for _ in range(9 if family.on_gpu else 1):
+        assert_identical(call.run(), first)
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_it_works_under_autograd(family, dtype, layout):
+    family.single(layout, dtype, 150, 200, causal=True, batch_invariant=True).check()
+
+
+@pytest.mark.gpu_families
+@pytest.mark.parametrize("variant", VARIANTS)
+class TestOneSequence:
+    @pytest.fixture
+    def call(self, family, variant):
+        """The whole sequence, prefilled at once and alone."""
+        options = {"causal": True, "batch_invariant": True, "kv_heads": 1} | VARIANTS[variant]
+        return cached(family, BF16, LENGTH, [LENGTH], page_size=16, **options)
+
+    def test_in_chunks_and_token_by_token(self, family, call):
+        whole = call.check()
+        cuts = [0, 1, 2, 70, 127, 128, 129, 135, 255, 256, 257, LENGTH]
+        for begin, end in itertools.pairwise(cuts):
+            step = call.on(q=call.q[:, begin:end]).replace(cache_seqlens=end).run()
+            rows = {"out": whole["out"][:, begin:end], "lse": whole["lse"][..., begin:end]}
+            assert_identical(step, rows)
+
+    def test_in_a_batch_of_33(self, family, call):
+        """The others are prefixes of it, and the bounds are loose."""
+        alone = call.check()
+        queries = [1, 0, 3] * 5 + [LENGTH] + [1] * 16 + [20]
+        keys = [LENGTH if n == LENGTH else 20 + 7 * b for b, n in enumerate(queries)]
+        options = {name: x for name, x in call.options.items() if name != "cache_seqlens"}
+        options |= {"block_table": options["block_table"].expand(33, -1), "max_seqlen_q": 4096}
+        q = torch.cat([call.q[0, :n] for n in queries])
+        out, lse = fae.flash_attn_varlen_func(
+            q,
+            call.k,
+            call.v,
+            family.offsets(queries),
+            seqused_k=family.ints(keys),
+            return_lse=True,
+            **options,
+        )
+        rows = slice(20, 20 + LENGTH)
+        assert_identical({"out": out[None, rows], "lse": lse[None, :, rows]}, alone)
+
+    @pytest.mark.parametrize("home", ["a larger cache", "pages of 1", "no cache"])
+    def test_wherever_its_keys_lie(self, family, call, home):
+        paged = call.check()
+        places = storage.places(call.k, call.options, 0, 0, LENGTH)
+        k, v = (x.view(torch.uint8)[places].view(x.dtype)[None] for x in (call.k, call.v))
+        options = {
+            n: x for n, x in call.options.items() if n not in ("block_table", "cache_seqlens")
+        }
+        function = fae.flash_attn_func if home == "no cache" else fae.flash_attn_with_kvcache
+        if home == "a larger cache":
+            options |= {"cache_leftpad": family.ints([37]), "cache_seqlens": 37 + LENGTH}
+            rooms = [family.empty((1, 1000, *x.shape[2:]), x.dtype) for x in (k, v)]
+            rooms[0][:, 37 : 37 + LENGTH], rooms[1][:, 37 : 37 + LENGTH] = k, v
+            k, v = rooms
+        elif home == "pages of 1":
+            options["block_table"] = family.ints([list(range(LENGTH))])
+            k, v = k.transpose(0, 1), v.transpose(0, 1)
+        out, lse = function(call.q, k, v, return_lse=True, **options)
+        assert_identical({"out": out, "lse": lse}, paged)
