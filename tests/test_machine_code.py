@@ -23,6 +23,9 @@ KERNELS = matching(TABLE, os.environ.get("FLASHATTN_EXT_ROWS", ""))
 REQUIRED = {
     ("sm80", "forward"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "backward"): {"HMMA", "LDSM", "LDGSTS"},
+    ("sm80", "decode"): {"HMMA", "LDSM", "LDGSTS"},
+    ("sm80", "prefill"): {"HMMA", "LDSM", "LDGSTS"},
+    ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},
     ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKRED"},
 }
@@ -95,7 +98,7 @@ def test_kernel_uses_its_architectures_instructions(kernel, capabilities, binary
     assert not REQUIRED[kernel.row.arch, kernel.row.pass_name] - opcodes
 
 
-@each([kernel for kernel in KERNELS if kernel.path == "plain"])
+@each([kernel for kernel in KERNELS if kernel.path == "plain" or "_decode_" in kernel.name])
 def test_main_loops_do_not_spill(kernel, capabilities, binary, stack_bytes):
     for capability in sorted(set(capabilities) & set(TUNED_CAPABILITIES)):
         for symbol in binary.symbols(kernel.name, capability):

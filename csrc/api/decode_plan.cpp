@@ -38,13 +38,16 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   int const most_queries = std::max(kDecodeQueries, kernel.tile_q / g.group);
   bool const takes_all = longest <= most_queries;
   if (!takes_all && !problem.queries_vary) return false;
+  int const kv_tiles = div_up(g.k.rows, kernel.tile_kv);
+  int const longest_item = kv_tiles + Stretch::kOverheadTiles;
+  double const all_rows = problem.packed ? head_rows : g.batch * head_rows;
+  if ((double(g.batch) * g.k.heads + all_rows / kernel.tile_q) * longest_item > kMaxRows)
+    return false;
 
   int const blocks_per_sm = std::min({kMaxBlocksPerSm, kMaxRowsPerSm / kernel.tile_q,
                                       smem_kb(device.capability) / kernel.smem_kb});
-  int const kv_tiles = div_up(g.k.rows, kernel.tile_kv);
   double const items = double(g.batch) * g.k.heads * div_up(usual_rows, kernel.tile_q);
-  int const blocks = std::min<double>(blocks_per_sm * device.sm_count,
-                                      items * (kv_tiles + Stretch::kOverheadTiles));
+  int const blocks = std::min<double>(blocks_per_sm * device.sm_count, items * longest_item);
   p.line = {.blocks = blocks,
             .most_queries = takes_all ? kMaxRows : most_queries,
             .most_pieces = problem.num_splits > 0 ? problem.num_splits : kMaxRows,

@@ -1,13 +1,61 @@
-// One warp fills a ring with tiles from a KV cache.
+// One warp fills a ring with tiles from a KV cache, from the last of `tiles` to the first. The ring
+// has 32 writers. Where pages allow it, TMA moves a tile as a few boxes that each lie inside one
+// page. Other caches go row by row.
 #pragma once
 
-#include "async/pipeline.cuh"
+#include <numeric>
+
+#include "async/tma.cuh"
 #include "common/cache_rows.cuh"
 
 namespace fae {
 
-// From the last of `tiles` to the first. The ring has 32 writers, and a reader needs
-// fence_async_proxy() before the tensor cores may read a stage.
+// The rows of a box, or 0 for a cache that must go row by row. A box starts where the swizzle does.
+inline int cache_box_rows(Rows const& tensor, PageTable const& table, int tile_rows) {
+  int const rows = table.is_paged() ? std::gcd(table.page_slots.value, tile_rows) : tile_rows;
+  return tensor.data && rows % 8 == 0 ? rows : 0;
+}
+
+template <class Tile>
+cudaError_t init_for_boxes(TileMap<Tile>& map, Rows const& tensor, int box_rows) {
+  map.rows = tensor;
+  return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
+}
+
+// Each lane takes one box, and looks up its page a tile ahead.
+template <class Tile, int kStages>
+FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
+                                   Range tiles, Tile* stages, Cursor<kStages>& ring) {
+  int const row = lane_index() * box_rows;
+  bool const has_box = row < Tile::kRows;
+  auto const keys_of = [&](int tile) {
+    return Range{0, has_box ? box_rows : 0}.shifted(tile * Tile::kRows + row);
+  };
+  int page = rows.page_of(keys_of(tiles.end - 1));
+  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+    CacheRows::Run const run = rows.locate(keys_of(tile), page);
+    page = rows.page_of(keys_of(tile - 1));
+    // See tensor_map.h.
+    int const missing = box_rows - run.rows;
+    int64_t const chunks = (run.first - map.rows.data - missing * map.rows.row_stride) >> 3;
+    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
+
+    Tile& to = stages[ring.wait_empty()];
+    ring.full().arrive_and_expect_tx(has_box ? box_rows * (Tile::kBytes / Tile::kRows) : 0);
+    if (has_box) {
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_LOAD_4D::copy(&map.map, reinterpret_cast<uint64_t*>(&ring.full()),
+                                     uint64_t(Reuse::EVICT_NORMAL),
+                                     to.values + Tile::offset(row, col), col, missing,
+                                     int(chunks) & kMask, int(chunks >> kOffsetAxisBits) & kMask);
+      }
+    }
+    __syncwarp();
+  }
+}
+
+// By cp.async, so a reader needs fence_async_proxy() before the tensor cores may read a stage.
 template <class Tile, int kStages>
 FAE_DEVICE void stream_cache_tiles(CacheRows const& rows, Range tiles, Tile* stages,
                                    Cursor<kStages>& ring) {

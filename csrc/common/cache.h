@@ -18,6 +18,7 @@ struct PageTable {
   int pages;
   fae_index_error bad_id;
 
+  FAE_PORTABLE bool is_paged() const { return page_slots.value < kMaxRows; }
   FAE_PORTABLE int page_of(int batch, int slot) const {
     return ids ? ids(batch, page_slots.quotient(slot)) : batch;
   }

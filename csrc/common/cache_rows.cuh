@@ -35,20 +35,43 @@ class CacheRows {
 
   FAE_DEVICE int cols() const { return tensor_.cols; }
 
-  // This reads global memory, so call it well before `locate`.
+  // These read global memory, so call them well before `locate`. A Range lies inside one page.
   FAE_DEVICE int page_of(int key) const {
     return seen_.contains(key) ? table_.page_of(batch_, first_slot_ + key) : 0;
+  }
+  FAE_DEVICE int page_of(Range keys) const {
+    return is_seen(keys) ? table_.page_of(batch_, first_slot_ + keys.begin) : 0;
   }
 
   // Null for zeros.
   FAE_DEVICE uint16_t const* locate(int key, int page) const {
-    if (!seen_.contains(key)) return nullptr;
+    return seen_.contains(key) ? locate_seen(key, page) : nullptr;
+  }
+
+  // The rows to read from `first` on; zeros follow them. Keys before `seen` are read too if they
+  // share the Range with seen ones, which makes them tokens of this sequence. One NaN stands for a
+  // bad page.
+  struct Run {
+    uint16_t const* first;
+    int rows;
+  };
+  FAE_DEVICE Run locate(Range keys, int page) const {
+    if (!is_seen(keys)) return {tensor_.data, 0};
+    return {locate_seen(keys.begin, page),
+            table_.has(page) ? lesser(keys.end, seen_.end) - keys.begin : 1};
+  }
+
+ private:
+  FAE_DEVICE bool is_seen(Range keys) const {
+    return greater(keys.begin, seen_.begin) < lesser(keys.end, seen_.end);
+  }
+
+  FAE_DEVICE uint16_t const* locate_seen(int key, int page) const {
     if (table_.has(page)) return tensor_.at(page, table_.row_of(first_slot_ + key), head_);
     if (error_word_) *error_word_ = table_.bad_id;
     return reinterpret_cast<uint16_t const*>(&kNanRow);
   }
 
- private:
   Rows const& tensor_;
   PageTable const& table_;
   int* const& error_word_;
@@ -59,10 +82,11 @@ class CacheRows {
 };
 
 // The rows that the first kRows lanes have located go to rows `first_row` on of a swizzled tile at
-// `address` in shared memory. `move(to, row, col)` is called for each chunk of 8 columns.
+// `address` in shared memory. `move(to, row, col, exists)` is called for each chunk of 8 columns,
+// and should write zeros unless it exists: its row is not null, and its column is less than `cols`.
 template <class Tile, int kRows, class Move>
-FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, uint32_t address, int first_row,
-                                     Move move) {
+FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t address,
+                                     int first_row, Move move) {
   constexpr int kLanesPerRow = Tile::kPanelCols / 8;
   constexpr int kRowBytes = 2 * Tile::kPanelCols;
   constexpr int kPassRows = 32 / kLanesPerRow;
@@ -73,6 +97,7 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, uint32_t address, 
   int const lane_col = lane_index() % kLanesPerRow * 8;
   uint32_t const offset = (first_row + lane_row) * kRowBytes + 2 * lane_col;
   uint32_t const first = address + (offset ^ swizzle_of(offset));
+  uint32_t const rows_exist = __ballot_sync(kWholeWarp, located != nullptr) >> lane_row;
 #pragma unroll
   for (int row = 0; row < kRows; row += kPassRows) {
     auto const* from = reinterpret_cast<uint16_t const*>(
@@ -80,19 +105,23 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, uint32_t address, 
     uint32_t const to = (first ^ swizzle_of(row * kRowBytes)) + row * kRowBytes;
 #pragma unroll
     for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-      move(to + 2 * col * Tile::kRows, from, col + lane_col);
+      uint32_t const exist = col + lane_col < cols ? rows_exist : 0;
+      move(to + 2 * col * Tile::kRows, from, col + lane_col, exist & 1u << row);
     }
   }
 }
 
-// Starts those copies with cp.async. Null rows, and columns from `cols` on, become zeros.
+// Starts those copies with cp.async.
 template <class Tile, int kRows>
 FAE_DEVICE void start_cache_copy(uint16_t const* located, int cols, uint32_t address,
                                  int first_row) {
   for_each_cache_chunk<Tile, kRows>(
-      located, address, first_row, [&](uint32_t to, uint16_t const* row, int col) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
-                     "l"(row + col), "r"(row && col < cols ? 16 : 0));
+      located, cols, address, first_row,
+      [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
+        asm volatile(
+            "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; "
+            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(to),
+            "l"(row + col), "r"(exists));
       });
 }
 

@@ -57,9 +57,10 @@ struct Stretch {
   Range kv_tiles;
 
   FAE_PORTABLE int item_length() const { return kOverheadTiles + kv_tiles.size(); }
-  FAE_PORTABLE int64_t length() const { return int64_t(items) * item_length(); }
+  FAE_PORTABLE int length() const { return items * item_length(); }
 };
 
+// The host makes sure that the line is no longer than kMaxRows.
 struct DecodeLine {
   int blocks;        // 0: the call has no decode kernel
   int most_queries;  // sequences with more are left to the prefill kernel
@@ -76,26 +77,24 @@ struct DecodeLine {
     return {sequence, row_tiles, row_tiles * g.k.heads, kv_tiles};
   }
 
-  FAE_PORTABLE int64_t share(int64_t line_length) const {
-    return (line_length + blocks - 1) / blocks;
-  }
+  FAE_PORTABLE int share(int line_length) const { return div_up(line_length, blocks); }
 
   // Calls `visit` with each piece that `block` has of a stretch which lies at `offset` in the line.
   template <class Visit>
-  FAE_PORTABLE void for_each_piece(Stretch const& stretch, int group, int64_t offset, int block,
-                                   int64_t share, Visit visit) const {
+  FAE_PORTABLE void for_each_piece(Stretch const& stretch, int group, int offset, int block,
+                                   int share, Visit visit) const {
     Sequence const& sequence = stretch.sequence;
     int const length = stretch.item_length();
-    int64_t const begin = block * share;
-    int index = begin > offset ? int((begin - offset) / length) : 0;
+    int const begin = block * share;
+    int index = begin > offset ? div_down(begin - offset, length) : 0;
     for (; index < stretch.items; ++index) {
-      int64_t const start = offset + int64_t(index) * length;
+      int const start = offset + index * length;
       if (start >= begin + share) return;
       int const kv_head = div_down(index, stretch.row_tiles);
       int const first_row = (index - kv_head * stretch.row_tiles) * tile_rows;
       Range const rows = {first_row, lesser(first_row + tile_rows, sequence.q.len * group)};
       visit(Piece{.item = {sequence.batch, sequence.q, kv_head, rows},
-                  .blocks = {int(start / share), int((start + length - 1) / share) + 1},
+                  .blocks = {div_down(start, share), div_up(start + length, share)},
                   .kv_tiles = {cut(stretch.kv_tiles, begin - start),
                                cut(stretch.kv_tiles, begin + share - start)}});
     }
@@ -103,13 +102,14 @@ struct DecodeLine {
 
  private:
   // The tile at which an item is cut, by a share that ends `along` after the item's start.
-  FAE_PORTABLE int cut(Range kv_tiles, int64_t along) const {
+  FAE_PORTABLE int cut(Range kv_tiles, int along) const {
     int const tiles = kv_tiles.size();
     along -= Stretch::kOverheadTiles;
     if (along <= 0) return kv_tiles.begin;
     if (along >= tiles) return kv_tiles.begin + tiles;
-    int const step = div_up(tiles, lesser(most_pieces, tiles));
-    return kv_tiles.begin + lesser(div_down(int(along) + step / 2, step) * step, tiles);
+    if (most_pieces >= tiles) return kv_tiles.begin + along;
+    int const step = div_up(tiles, most_pieces);
+    return kv_tiles.begin + lesser(div_down(along + step / 2, step) * step, tiles);
   }
 };
 

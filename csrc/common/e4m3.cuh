@@ -10,9 +10,9 @@ namespace fae {
 // The four bytes of a word, as two pairs of 16-bit values.
 template <DType kDType>
 FAE_DEVICE uint2 widen_e4m3(uint32_t bytes) {
-  auto const widen = [](uint32_t pair) {
+  auto const widen = [](uint16_t pair) {
 #if __CUDA_ARCH__ >= 890
-    __half2 const values = __nv_cvt_fp8x2_to_halfraw2(uint16_t(pair), __NV_E4M3);
+    __half2 const values = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
 #else
     // With its fields moved into place, a byte is its value / 256 in fp16. Only NaN carries when 1
     // is added to it, and the carry completes the exponent of fp16's NaN.
@@ -24,7 +24,9 @@ FAE_DEVICE uint2 widen_e4m3(uint32_t bytes) {
     if constexpr (kDType == DType::fp16) return reinterpret_cast<uint32_t const&>(values);
     return pack_pair<kDType>(__low2float(values), __high2float(values));
   };
-  return {widen(bytes), widen(bytes >> 16)};
+  uint16_t low, high;  // taken apart like this, they cost no shift
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
+  return {widen(low), widen(high)};
 }
 
 // Rounds to nearest, and saturates at 448. NaN stays NaN.

@@ -24,11 +24,10 @@ class CacheTiles {
   template <DType kDType>
   FAE_DEVICE void load_widened(int tile_index, Tile tile) {
     for_each_cache_chunk<Tile, kWarpRows>(
-        locate(tile_index), tile.address, first_row(),
-        [&](uint32_t to, uint16_t const* row, int col) {
-          uint2 bytes = {};
-          if (row && col / 2 < rows_.cols())
-            bytes = __ldg(reinterpret_cast<uint2 const*>(row + col / 2));
+        locate(tile_index), 2 * rows_.cols(), tile.address, first_row(),
+        [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
+          uint2 const bytes =
+              exists ? __ldg(reinterpret_cast<uint2 const*>(row + col / 2)) : uint2{};
           uint2 const low = widen_e4m3<kDType>(bytes.x);
           uint2 const high = widen_e4m3<kDType>(bytes.y);
           shared_at<uint4>(to) = {low.x, low.y, high.x, high.y};

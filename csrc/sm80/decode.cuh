@@ -134,60 +134,71 @@ class DecodePiece {
   int row_warps_ = 1;  // a power of two
 };
 
-// The first sequence that reaches into a block's share of the line.
+// The first stretch that reaches into a block's share of the line.
 struct LineStart {
-  int batch;
-  int64_t offset;
-  int64_t share;
-  int64_t end;  // of the block's work; 0 if it has none
+  Stretch stretch;
+  int offset;
 };
 
-// Every block measures the whole line, which costs less than a kernel before this one would. Each
-// thread takes a run of sequences.
+FAE_DEVICE Stretch stretch_of(InferenceParams const& params, int batch) {
+  return params.line.stretch(params.geometry, params.window,
+                             params.cache_geometry().sequence(batch));
+}
+
+// Returns the line's length, which is 0 if cu_seqlens_q is unusable. Every block measures the whole
+// line, which costs less than a kernel before this one would. Each thread takes a run of sequences.
 template <int kThreads>
-FAE_DEVICE LineStart find_start(InferenceParams const& params) {
-  __shared__ LineStart start;
-  CacheGeometry const geometry = params.cache_geometry();
-  auto const length_of = [&](int batch) {
-    return params.line.stretch(geometry, params.window, geometry.sequence(batch)).length();
-  };
+FAE_DEVICE int measure_line(InferenceParams const& params, LineStart& start) {
+  Geometry const& geometry = params.geometry;
   int const run = div_up(geometry.batch, kThreads);
   Range const mine = Range{0, run}.shifted(threadIdx.x * run).clamped({0, geometry.batch});
-  int64_t length = 0;
+  Stretch stretch = {};
+  unsigned length = 0;  // bad offsets may make it wrap
   bool rooms_valid = true;
+#pragma unroll 1
   for (int batch = mine.begin; batch < mine.end; ++batch) {
     rooms_valid &= geometry.q.room_is_valid(batch);
-    if (rooms_valid) length += length_of(batch);
+    if (rooms_valid) stretch = stretch_of(params, batch);
+    length += stretch.length();
   }
-  int64_t total = 0;
-  int64_t offset = sum_before<kThreads>(length, total);
+  unsigned total = 0;
+  unsigned const run_offset = sum_before<kThreads>(length, total);
 
-  int64_t const share = params.line.share(total);
-  int64_t const begin = blockIdx.x * share;
-  if (rooms_valid && offset <= begin && begin < offset + length) {
-    int batch = mine.begin;
-    while (batch + 1 < mine.end && offset + length_of(batch) <= begin) offset += length_of(batch++);
-    start = {batch, offset, share, min(begin + share, total)};
+  unsigned const begin = blockIdx.x * params.line.share(total);
+  if (rooms_valid && begin - run_offset < length) {
+    unsigned offset = run_offset + length - stretch.length();
+    while (offset > begin && stretch.sequence.batch > mine.begin) {
+      stretch = stretch_of(params, stretch.sequence.batch - 1);
+      offset -= stretch.length();
+    }
+    start = {stretch, int(offset)};
   }
-  return __syncthreads_and(rooms_valid) && begin < total ? start : LineStart{};
+  return __syncthreads_and(rooms_valid) ? total : 0;
 }
 
 template <class Row>
 __global__ void __launch_bounds__(DecodeLayout<Row>::kThreads)
     decode_kernel(__grid_constant__ InferenceParams const params) {
+  __shared__ LineStart start;
   wait_for_earlier_kernels();
   if (threadIdx.x == 0) {
-    params.slots.pieces[2 * blockIdx.x].blocks =
-        params.slots.pieces[2 * blockIdx.x + 1].blocks = {};
+    Piece* const slots = params.slots.pieces + 2 * blockIdx.x;
+    slots[0].blocks = slots[1].blocks = {};
   }
-  auto [batch, offset, share, end] = find_start<DecodeLayout<Row>::kThreads>(params);
-  CacheGeometry const geometry = params.cache_geometry();
-  for (; offset < end; ++batch) {
-    Stretch const stretch = params.line.stretch(geometry, params.window, geometry.sequence(batch));
+  int const length = measure_line<DecodeLayout<Row>::kThreads>(params, start);
+  int const share = params.line.share(length);
+  Range const mine = Range{0, share}.shifted(blockIdx.x * share).clamped({0, length});
+  if (mine.empty()) return;
+
+  auto [stretch, offset] = start;
+  while (true) {
+    Sequence const sequence = stretch.sequence;
     params.line.for_each_piece(
-        stretch, geometry.group, offset, blockIdx.x, share,
-        [&](Piece const& piece) { DecodePiece<Row>(params, stretch.sequence, piece).run(); });
+        stretch, params.geometry.group, offset, blockIdx.x, share,
+        [&](Piece const& piece) { DecodePiece<Row>(params, sequence, piece).run(); });
     offset += stretch.length();
+    if (offset >= mine.end) return;
+    stretch = stretch_of(params, sequence.batch + 1);
   }
 }
 

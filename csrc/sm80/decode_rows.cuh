@@ -17,8 +17,10 @@ struct WarpResults {
 
 template <class Row>
 class DecodeRows {
-  static constexpr DType kDType = Row::kDType;
   static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
+  // Of the products. Widening e4m3 to bf16 takes three times the instructions, more than a step can
+  // spare.
+  static constexpr DType kDType = kE4m3 ? DType::fp16 : Row::kDType;
   static_assert(!kE4m3 || FAE_FP8_BLOCK % Row::kTileKv == 0);
 
  public:
@@ -36,6 +38,8 @@ class DecodeRows {
       slopes_[half] = ScoreChange::slope_of(params.score, item.batch, head);
       if constexpr (kE4m3) {
         q_descales_[half] = params.q_descale.at(item.batch, head, token, params.error_word);
+        if (Row::kDType == DType::bf16 && params.e4m3_inputs == 2)
+          q_descales_[half] = narrow_query(half);
       }
     }
   }
@@ -99,7 +103,7 @@ class DecodeRows {
   template <DepthAlong kDepthAlong, class Tile>
   static FAE_DEVICE auto operand(Tile tile) {
     if constexpr (kE4m3) {
-      return E4m3Operand<kDType, kDepthAlong, Tile>{tile};
+      return E4m3Operand<kDepthAlong, Tile>{tile};
     } else {
       return SharedOperand<Operand::b, kDepthAlong, Tile>{tile, 0};
     }
@@ -124,6 +128,26 @@ class DecodeRows {
       q_.slabs[0].v[4 * block + half] = pairs.x;
       q_.slabs[0].v[4 * block + 2 + half] = pairs.y;
     }
+  }
+
+  // Turns a row of Q from bf16 into fp16, at the top of that range, and returns its descale. Only
+  // channels under 2^-31 of the largest lose any bits.
+  FAE_DEVICE float narrow_query(int half) {
+    uint32_t* const words = q_.slabs[0].v;
+    float largest = 0.f;
+#pragma unroll
+    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
+      float2 const pair = unpack_pair<DType::bf16>(words[i]);
+      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+    int const exponent = greater((__float_as_int(quad_max(largest)) >> 23) - 127 - 14, -126);
+    float const scale = __int_as_float((127 - exponent) << 23);
+#pragma unroll
+    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
+      float2 const pair = unpack_pair<DType::bf16>(words[i]);
+      words[i] = pack_pair<DType::fp16>(pair.x * scale, pair.y * scale);
+    }
+    return __int_as_float((127 + exponent) << 23);
   }
 
   InferenceParams const& params_;

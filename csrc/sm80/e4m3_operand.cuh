@@ -1,4 +1,4 @@
-// An e4m3 tile in shared memory as the B operand of a 16-bit product.
+// An e4m3 tile in shared memory as the B operand of an fp16 product.
 //
 // ldmatrix gives a lane four neighbouring bytes, where an MMA expects two pairs that lie eight
 // apart. Nothing is moved to mend that, since channels may come in any order: of each 16, lane t of
@@ -11,7 +11,7 @@
 namespace fae::sm80 {
 
 // The first 16 rows of `tile`. Its columns are words, of two channels each.
-template <DType kDType, DepthAlong kDepthAlong, class Tile>
+template <DepthAlong kDepthAlong, class Tile>
 struct E4m3Operand {
   Tile tile;
 
@@ -21,15 +21,15 @@ struct E4m3Operand {
     if constexpr (kDepthAlong == DepthAlong::cols) {
       cute::SM75_U32x2_LDSM_N::copy(lane.template ahead<cute::uint128_t>(0, depth / 2), early_keys,
                                     late_keys);
-      uint2 const early = widen_e4m3<kDType>(early_keys);
-      uint2 const late = widen_e4m3<kDType>(late_keys);
+      uint2 const early = widen_e4m3<DType::fp16>(early_keys);
+      uint2 const late = widen_e4m3<DType::fp16>(late_keys);
       return {early.x, early.y, late.x, late.y};
     } else {
       // A word has two channels of two keys. The even channels become the first 8 columns.
       cute::SM75_U16x4_LDSM_T::copy(lane.template ahead<cute::uint128_t>(0, index * kBlock / 2),
                                     early_keys, late_keys);
-      uint2 const early = widen_e4m3<kDType>(__byte_perm(early_keys, 0, 0x3120));
-      uint2 const late = widen_e4m3<kDType>(__byte_perm(late_keys, 0, 0x3120));
+      uint2 const early = widen_e4m3<DType::fp16>(__byte_perm(early_keys, 0, 0x3120));
+      uint2 const late = widen_e4m3<DType::fp16>(__byte_perm(late_keys, 0, 0x3120));
       return {early.x, late.x, early.y, late.y};
     }
   }

@@ -19,8 +19,7 @@
 //
 // Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
 //
-// The prefill kernel is the same, but K and V come from a cache by cp.async, since a page may be a
-// single row.
+// The prefill kernel is the same, with K and V from a cache (cache_stream.cuh).
 #pragma once
 
 #include "common/launch.cuh"
@@ -47,7 +46,7 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
-    ForwardMath<Row>(params, shared, warp - kGroupWarps).run();
+    ForwardMath<Row>(params, shared, warp - kGroupWarps, maps.go_by_rows()).run();
   }
 }
 
@@ -56,7 +55,11 @@ cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
   using Block = ForwardBlock<Row>;
   typename Block::Maps maps = {};
   if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
-  if constexpr (!Block::kReadsCache) {
+  if constexpr (Block::kReadsCache) {
+    maps.box_rows = cache_box_rows(params.k, params.k_pages, Row::kTileKv);
+    if (cudaError_t const error = init_for_boxes(maps.k, params.k, maps.box_rows)) return error;
+    if (cudaError_t const error = init_for_boxes(maps.v, params.v, maps.box_rows)) return error;
+  } else {
     if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
     if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
   }

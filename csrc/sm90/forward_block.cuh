@@ -29,6 +29,9 @@ struct ForwardBlock {
     TileMap<KTile> k;
     TileMap<VTile> v;
     TileMap<OutTile> out;
+    int box_rows;  // of a cache's maps
+
+    FAE_PORTABLE bool go_by_rows() const { return kReadsCache && box_rows == 0; }
   };
 
   struct Item {

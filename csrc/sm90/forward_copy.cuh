@@ -17,11 +17,11 @@ struct ForwardCopy {
 
   // K runs furthest ahead, so its warp claims the items.
   FAE_DEVICE void load_keys() const {
-    if constexpr (!Block::kReadsCache) maps.k.prefetch_descriptor();
+    if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     Cursor ring(shared.k_ring);
     for (ItemLeader items(shared.feed); items.next(params);) {
       if constexpr (Block::kReadsCache) {
-        stream_cache(params.k, params.k_pages, shared.k, ring, items.current());
+        stream_cache(maps.k, params.k, params.k_pages, shared.k, ring, items.current());
       } else {
         stream(maps.k, shared.k, ring, items.current(), 0);
       }
@@ -30,11 +30,11 @@ struct ForwardCopy {
   }
 
   FAE_DEVICE void load_values() const {
-    if constexpr (!Block::kReadsCache) maps.v.prefetch_descriptor();
+    if (!maps.go_by_rows()) maps.v.prefetch_descriptor();
     Cursor ring(shared.v_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       if constexpr (Block::kReadsCache) {
-        stream_cache(params.v, params.v_pages, shared.v, ring, items.current());
+        stream_cache(maps.v, params.v, params.v_pages, shared.v, ring, items.current());
       } else {
         stream(maps.v, shared.v, ring, items.current(), 1);
       }
@@ -88,13 +88,17 @@ struct ForwardCopy {
   }
 
   template <class Tile, int kStages>
-  FAE_DEVICE void stream_cache(Rows const& tensor, PageTable const& table, Tile* stages,
-                               Cursor<kStages>& ring, Item const& item) const {
+  FAE_DEVICE void stream_cache(TileMap<Tile> const& map, Rows const& tensor, PageTable const& table,
+                               Tile* stages, Cursor<kStages>& ring, Item const& item) const {
     Sequence const sequence = item.work.sequence;
     Range const seen =
         Mask(params.window, sequence).keys_of_any(item.work.tile * Row::kTileQ, Row::kTileQ);
-    stream_cache_tiles({tensor, table, params.error_word, sequence, item.kv_head, seen},
-                       item.kv_tiles, stages, ring);
+    CacheRows const rows(tensor, table, params.error_word, sequence, item.kv_head, seen);
+    if (maps.go_by_rows()) {
+      stream_cache_tiles(rows, item.kv_tiles, stages, ring);
+    } else {
+      stream_cache_boxes(rows, map, maps.box_rows, item.kv_tiles, stages, ring);
+    }
   }
 
   // `sender` is the block of a pair that loads this tensor.

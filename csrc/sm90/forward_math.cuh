@@ -16,9 +16,11 @@ class ForwardMath {
 
  public:
   // `warp` counts the math warps.
-  FAE_DEVICE ForwardMath(ForwardParams const& params, typename Block::Shared& shared, int warp)
+  FAE_DEVICE ForwardMath(ForwardParams const& params, typename Block::Shared& shared, int warp,
+                         bool keys_need_fence)
       : params_(params),
         shared_(shared),
+        keys_need_fence_(keys_need_fence),
         warp_(warp),
         group_(div_down(warp, kGroupWarps)),
         items_(shared.feed),
@@ -42,7 +44,7 @@ class ForwardMath {
       }
       RowSoftmax const finished = softmax_;
       if (!start_item()) {
-        if constexpr (Block::kReadsCache) wait_for_tile(v_ring_);
+        if (keys_need_fence_) wait_for_tile(v_ring_);
         start_pv();
         finish_pv();
         return store_previous_item(finished);
@@ -109,14 +111,14 @@ class ForwardMath {
   // The parts of a step.
 
   template <int kStages>
-  static FAE_DEVICE void wait_for_tile(Cursor<kStages> const& ring) {
+  FAE_DEVICE void wait_for_tile(Cursor<kStages> const& ring) const {
     ring.wait_full();
-    if constexpr (Block::kReadsCache) fence_async_proxy();  // cp.async is an ordinary write
+    if (keys_need_fence_) fence_async_proxy();
   }
 
   FAE_DEVICE void start_qk_and_pv(Scores& scores) {
     // One fence then serves both tiles, and stands outside the turn.
-    if constexpr (Block::kReadsCache) v_ring_.wait_full();
+    if (keys_need_fence_) v_ring_.wait_full();
     wait_for_tile(k_ring_);
     wait_turn();
     start_qk(scores);
@@ -237,6 +239,7 @@ class ForwardMath {
 
   ForwardParams const& params_;
   typename Block::Shared& shared_;
+  bool const keys_need_fence_;  // K and V come by cp.async, which is an ordinary write
   unsigned const warp_;
   int const group_;
   ItemFollower<typename Block::Item> items_;
