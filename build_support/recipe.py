@@ -21,7 +21,6 @@ _NVCC_FLAGS = [
     "--expt-relaxed-constexpr",
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
-    f"-Xcompiler={','.join(_LIBRARY_FLAGS)}",
 ]
 
 
@@ -51,21 +50,9 @@ class Recipe:
                 units.append(self._host_unit(source, []))
         return units
 
-    def link_flags(self) -> list[str]:
-        return [
-            "-shared",
-            *(f"-L{folder}" for folder in self.cuda.library_dirs),
-            # With a runtime of its own, kept private, the module loads without a driver or a
-            # toolkit, and beside any CUDA version that torch brings.
-            "-lcudart_static",
-            "-Wl,--exclude-libs,ALL",
-            "-ldl",
-            "-lpthread",
-            "-lrt",
-        ]
-
     def _device_unit(self, source: Path, gencode: list[str]) -> Unit:
         command = [str(self.cuda.nvcc), *self._shared_flags(), *_NVCC_FLAGS, *gencode]
+        command.append(f"-Xcompiler={','.join(self._library_flags())}")
         if "CXX" in os.environ:
             command.append(f"-ccbin={self.host_compiler[-1]}")
         if _debug():
@@ -73,8 +60,13 @@ class Recipe:
         return Unit(source, command + shlex.split(os.environ.get("FLASHATTN_EXT_NVCC_FLAGS", "")))
 
     def _host_unit(self, source: Path, flags: list[str]) -> Unit:
-        command = [*self.host_compiler, *self._shared_flags(), *_LIBRARY_FLAGS, "-Wall"]
+        command = [*self.host_compiler, *self._shared_flags(), *self._library_flags(), "-Wall"]
         return Unit(source, command + system_includes(self.cuda.include_dirs) + flags)
+
+    def _library_flags(self) -> list[str]:
+        # objcopy cannot make a "unique" symbol local for the static library. Only g++ emits them.
+        is_clang = "clang" in Path(self.host_compiler[-1]).name
+        return _LIBRARY_FLAGS if is_clang else [*_LIBRARY_FLAGS, "-fno-gnu-unique"]
 
     def _shared_flags(self) -> list[str]:
         return [

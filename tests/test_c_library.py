@@ -58,7 +58,7 @@ def declared_functions():
     return set(re.findall(r"^FAE_API [^(]*?(\w+)\(", header, re.M))
 
 
-@pytest.mark.parametrize(("suffix", "scope"), [(".so", "--dynamic")])
+@pytest.mark.parametrize(("suffix", "scope"), [(".so", "--dynamic"), (".a", "--extern-only")])
 def test_only_the_functions_of_the_header_are_visible(suffix, scope):
     listing = output_of("nm", scope, "--defined-only", library(suffix))
     visible = set(re.findall(r"^\w+ \w (\S+)$", listing, re.M))
