@@ -4,8 +4,9 @@
   python -m benchmarks table FILE [--markdown]     print a results file
   python -m benchmarks plot FILE [--out PNG]       draw a results file
 
-Suites:  forward, train, models, models-train, deterministic; "board" is all five.
-Reports: scaling, features, cliffs, cpu; "reports" is all four.
+Suites:  forward, train, models, models-train, deterministic, fp8, decode; "board" is all seven.
+         Beside the board: quantize, off-board.
+Reports: scaling, features, cliffs, cpu, serving, invariance, fp8-gain; "reports" is all seven.
 The exit status is 1 if any call failed or gave a wrong result.
 """
 
@@ -18,11 +19,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from . import tables
-from .cells import PEERS, SUITES, UNBUILT_SUITES
+from .cells import BOARD, PEERS, SUITES
 from .results import Results, load
 
-REPORT_NAMES = ("scaling", "features", "cliffs", "cpu")
-GROUPS = {"board": SUITES, "reports": REPORT_NAMES}
+REPORT_NAMES = ("scaling", "features", "cliffs", "cpu", "serving", "invariance", "fp8-gain")
+GROUPS = {"board": BOARD, "reports": REPORT_NAMES}
 FAMILIES = ("sm90", "sm80", "sm80-99k", "tiled")
 
 
@@ -76,7 +77,7 @@ def show(command: str, argv: Sequence[str]) -> int:
         parser.add_argument("--markdown", action="store_true")
     else:
         parser.add_argument("--out", type=Path, help="default: beside the JSON, as PNG")
-        parser.add_argument("--sections", type=_names((*SUITES, "scaling")), default=[])
+        parser.add_argument("--sections", type=_names((*BOARD, "scaling")), default=[])
     args = parser.parse_args(argv)
     try:
         results = load(args.file)
@@ -140,8 +141,7 @@ def _expand_sections(parser: argparse.ArgumentParser, names: Sequence[str]) -> l
     known = (*SUITES, *REPORT_NAMES, *GROUPS)
     for name in names:
         if name not in known:
-            why = "is not built yet" if name in UNBUILT_SUITES else "is no suite or report"
-            parser.error(f"{name} {why}. Choose from {', '.join(known)}")
+            parser.error(f"{name} is no suite or report. Choose from {', '.join(known)}")
     return list(dict.fromkeys(each for name in names for each in GROUPS.get(name, [name])))
 
 

@@ -10,15 +10,18 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .problem import Problem, ragged_lengths
+from . import off_board
+from .problem import Problem, decode_problem, ragged_lengths
 
-SUITES = ("forward", "train", "models", "models-train", "deterministic")
-UNBUILT_SUITES = ("fp8", "decode")
+BOARD = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
+# Timed as the board is. quantize sets fp8=True against the peers' 16-bit figures.
+SUITES = (*BOARD, "quantize", "off-board")
 PEERS = ("cudnn", "fa2", "fa3", "fa4")
 RECORDED_ON = "H200"
 
 TOKENS = 32768
 MODEL_WIDTH = 2048
+SKEW = 32  # the first sequence of a skewed batch is this many times as long as the rest
 
 MODELS = {
     "gqa 1x8192 32/8 d128 causal": Problem((8192,), 32, 8, 128, causal=True),
@@ -41,11 +44,26 @@ class Cell:
     suite: str
     name: str
     problem: Problem
-    recorded: dict[str, float]  # TFLOP/s of each peer that was run, and of the "best"
+    recorded: dict[str, float]  # the rate of each peer that was run, and of the "best"
+
+
+def unit_of(suite: str) -> str:
+    return "GB/s" if suite == "decode" else "TFLOP/s"
 
 
 def load_cells(suite: str, pattern: str = "") -> list[Cell]:
     """The suite's cells in whose "<suite> <name>" the regular expression finds a match."""
+    return [cell for cell in _all_cells(suite) if re.search(pattern, f"{suite} {cell.name}")]
+
+
+def _all_cells(suite: str) -> list[Cell]:
+    if suite == "off-board":
+        return [Cell(suite, name, problem, {}) for name, problem in off_board.problems().items()]
+    if suite == "quantize":
+        return [
+            replace(cell, suite=suite, problem=replace(cell.problem, fp8="quantize"))
+            for cell in load_cells("forward", "d128 n16384")
+        ]
     with Path(__file__).with_name("peers.csv").open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["suite"] == suite]
     return [
@@ -56,16 +74,26 @@ def load_cells(suite: str, pattern: str = "") -> list[Cell]:
             {peer: float(row[peer]) for peer in (*PEERS, "best") if row[peer]},
         )
         for row in rows
-        if re.search(pattern, f"{suite} {row['cell']}")
     ]
 
 
 def _problem(suite: str, name: str) -> Problem:
+    if suite == "decode":
+        return _decode_problem(name)
     return replace(
         MODELS.get(name) or _grid_problem(name),
         backward=suite in ("train", "models-train", "deterministic"),
         deterministic=suite == "deterministic",
+        fp8="inputs" if suite == "fp8" else None,
     )
+
+
+def _decode_problem(name: str) -> Problem:
+    """Read a name such as "32x32768 skewed page16"."""
+    shape, *skewed, page = name.split()
+    batch, keys = map(int, shape.split("x"))
+    others = (keys // SKEW if skewed else keys,) * (batch - 1)
+    return decode_problem((keys, *others), int(page.removeprefix("page")))
 
 
 def _grid_problem(name: str) -> Problem:

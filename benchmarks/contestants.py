@@ -49,8 +49,9 @@ def peer(name: str) -> Contestant:
     """Raises ImportError for FlashAttention-3 or -4 if it is not installed."""
     if name in OPTIONAL_PEER_MODULES:
         module = importlib.import_module(OPTIONAL_PEER_MODULES[name])
-        unbounded = (-1, -1) if name == "fa3" else (None, None)
-        return Contestant(name, partial(_bind_flash_package, module, unbounded))
+        if name == "fa3":
+            return Contestant(name, partial(_bind_fa3, module))
+        return Contestant(name, partial(_bind_fa4, module), supports=lambda each: not each.fp8)
     return {"cudnn": CUDNN, "fa2": FA2}[name]
 
 
@@ -79,37 +80,85 @@ def _dense_or_packed(module: Any, problem: Problem, inputs: Inputs) -> Callable[
     )
 
 
+def _our_function(problem: Problem, inputs: Inputs) -> Callable[..., Any]:
+    if not problem.cache or not inputs.cache:
+        function = _dense_or_packed(flashattn_ext, problem, inputs)
+        return partial(function, dropout_p=problem.dropout, deterministic=problem.deterministic)
+    if not problem.packed:
+        return partial(
+            flashattn_ext.flash_attn_with_kvcache,
+            cache_seqlens=inputs.cache.lengths,
+            block_table=inputs.cache.block_table,
+        )
+    return partial(
+        flashattn_ext.flash_attn_varlen_func,
+        cu_seqlens_q=inputs.cu_seqlens,
+        max_seqlen_q=problem.length_bound,
+        max_seqlen_k=problem.cache.capacity,
+        seqused_k=inputs.cache.lengths,
+        block_table=inputs.cache.block_table,
+    )
+
+
 def _bind_ours(problem: Problem, inputs: Inputs) -> Call:
     attend = partial(
-        _dense_or_packed(flashattn_ext, problem, inputs),
-        dropout_p=problem.dropout,
+        _our_function(problem, inputs),
         causal=problem.causal,
         window_size=problem.window_size,
         softcap=problem.softcap,
         alibi_slopes=inputs.alibi_slopes,
-        deterministic=problem.deterministic,
         sinks=inputs.sinks,
+        batch_invariant=problem.batch_invariant,
+        fp8=problem.fp8 == "quantize",
     )
     return Call(attend)
 
 
-def _bind_flash_package(module: Any, unbounded: Any, problem: Problem, inputs: Inputs) -> Call:
-    function = partial(
-        _dense_or_packed(module, problem, inputs),
-        causal=problem.causal,
-        window_size=problem.window_size if problem.window else unbounded,
-        deterministic=problem.deterministic,
-    )
+def _bind_fa3(module: Any, problem: Problem, inputs: Inputs) -> Call:
+    if cache := inputs.cache:
+        function: Callable[..., Any] = partial(
+            module.flash_attn_with_kvcache,
+            cache_seqlens=cache.lengths,
+            page_table=cache.block_table,
+        )
+    else:
+        function = _dense_or_packed(module, problem, inputs)
+    return _bind_flash_package(function, problem, unbounded=(-1, -1))
+
+
+def _bind_fa4(module: Any, problem: Problem, inputs: Inputs) -> Call:
+    if cache := inputs.cache:
+        function: Callable[..., Any] = partial(
+            module.flash_attn_varlen_func, seqused_k=cache.lengths, page_table=cache.block_table
+        )
+    else:
+        function = _dense_or_packed(module, problem, inputs)
+    return _bind_flash_package(function, problem, unbounded=(None, None))
+
+
+def _bind_flash_package(function: Callable[..., Any], problem: Problem, unbounded: Any) -> Call:
+    window_size = problem.window_size if problem.window else unbounded
+    options: dict[str, Any] = {"causal": problem.causal, "window_size": window_size}
+    if not problem.cache:
+        options["deterministic"] = problem.deterministic
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        result = function(q, k, v)
+        result = function(q, k, v, **options)
         return result[0] if isinstance(result, tuple) else result
 
     return Call(attend)
 
 
+def _torch_can_read(problem: Problem) -> bool:
+    """torch's operators know no FP8, and take a cache only if it is contiguous and full."""
+    cache = problem.cache
+    if cache and (cache.page_size or min(cache.keys) < cache.capacity or problem.causal):
+        return False
+    return not (problem.fp8 or problem.deterministic)
+
+
 def _sdpa_can_express(problem: Problem) -> bool:
-    return not (problem.packed or problem.window or problem.deterministic)
+    return _torch_can_read(problem) and not (problem.packed or problem.window)
 
 
 def _bind_sdpa(problem: Problem, inputs: Inputs) -> Call:
@@ -157,7 +206,7 @@ FA2 = Contestant(
     "fa2",
     _bind_fa2,
     partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
-    lambda problem: not problem.deterministic,
+    _torch_can_read,
 )
 SDPA = Contestant("sdpa", _bind_sdpa)
 NAIVE = Contestant("naive", _bind_naive)

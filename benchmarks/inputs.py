@@ -7,15 +7,25 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .problem import Problem
+from .problem import Cache, Problem
 
 # How far the first key's score lies above the others, in nats: 29 powers of two.
 DOMINANT_SCORE = 20.0
 
 
 @dataclass(frozen=True)
+class StoredCache:
+    copies: list[tuple[Tensor, Tensor]]  # k and v, equal in all
+    lengths: Tensor
+    block_table: Tensor | None
+
+
+@dataclass(frozen=True)
 class Inputs:
-    """q, k, v and dout are (batch, tokens, heads, head_dim), without the batch if packed."""
+    """q, k, v and dout are (batch, tokens, heads, head_dim), without the batch if packed.
+
+    With a cache, k and v always have the batch, and are what it holds, in order.
+    """
 
     q: Tensor
     k: Tensor
@@ -24,6 +34,7 @@ class Inputs:
     cu_seqlens: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    cache: StoredCache | None
 
 
 def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -41,11 +52,18 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
             return normal(batch, heads, tokens, problem.head_dim).transpose(1, 2)
         return normal(batch, tokens, heads, problem.head_dim)
 
-    q = activations(length, problem.heads)
-    k = activations(problem.cross_keys or length, problem.kv_heads)
-    v = activations(problem.cross_keys or length, problem.kv_heads)
+    def keys_or_values() -> Tensor:
+        if problem.cache:
+            return normal(batch, _slots(problem.cache), problem.kv_heads, problem.head_dim)
+        return activations(problem.cross_keys or length, problem.kv_heads)
+
+    q, k, v = activations(length, problem.heads), keys_or_values(), keys_or_values()
     if problem.dominant_first_key:
         _make_first_key_dominate(q, k)
+    if problem.fp8 == "inputs":
+        q = q.to(torch.float8_e4m3fn)
+    if problem.fp8 in ("inputs", "cache"):
+        k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
 
     offsets = [0, *accumulate(problem.lengths)]
     slopes = [2 ** (-8 * (head + 1) / problem.heads) for head in range(problem.heads)]
@@ -57,7 +75,25 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         cu_seqlens=torch.tensor(offsets, device=device).int() if problem.packed else None,
         alibi_slopes=torch.tensor(slopes, device=device) if problem.alibi else None,
         sinks=normal(problem.heads).float() if problem.sinks else None,
+        cache=_store(problem.cache, k, v, generator) if problem.cache else None,
     )
+
+
+def _slots(cache: Cache) -> int:
+    """The capacity in whole pages."""
+    page_size = cache.page_size or 1
+    return math.ceil(cache.capacity / page_size) * page_size
+
+
+def _store(cache: Cache, k: Tensor, v: Tensor, generator: torch.Generator) -> StoredCache:
+    block_table = None
+    if cache.page_size:
+        k, v = (tensor.view(-1, cache.page_size, *tensor.shape[2:]) for tensor in (k, v))
+        order = torch.randperm(len(k), generator=generator, device=k.device)
+        k, v = k[order], v[order]
+        block_table = order.argsort().view(len(cache.keys), -1).int()
+    copies = [(k, v), *((k.clone(), v.clone()) for _ in range(cache.copies - 1))]
+    return StoredCache(copies, torch.tensor(cache.keys, device=k.device).int(), block_table)
 
 
 def _make_first_key_dominate(q: Tensor, k: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Draws the results: a panel for each suite, and two for the scaling report."""
+"""Draws the results: a panel for each suite of the board, and two for the scaling report."""
 
 import math
 import textwrap
@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from . import scoring
-from .cells import SUITES
+from .cells import BOARD, unit_of
 from .results import Results, Row
 from .tables import describe_run
 
@@ -23,7 +23,7 @@ def draw(results: Results, path: Path, sections: Sequence[str] = ()) -> bool:
     shown = [
         section
         for section in sections or results["sections"]
-        if section in results["sections"] and section in (*SUITES, "scaling")
+        if section in results["sections"] and section in (*BOARD, "scaling")
     ]
     if not shown:
         return False
@@ -72,7 +72,7 @@ def _draw_suite(axes: Axes, results: Results, suite: str) -> None:
     labels = [textwrap.fill(row["cell"], max(6, 130 // len(rows))) for row in rows]
     axes.set_xticks(range(len(rows)), labels, fontsize=8)
     axes.set_xlim(-0.6, len(rows) - 0.4)
-    axes.set_ylabel("TFLOP/s")
+    axes.set_ylabel(unit_of(suite))
     axes.legend(
         loc="lower right", bbox_to_anchor=(1, 0.98), ncols=len(names) + 1, frameon=False, fontsize=9
     )

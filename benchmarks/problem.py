@@ -1,7 +1,23 @@
 """What an attention call computes, and how much work that is."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
+
+# Decode rotates over copies of its cache that hold this much together, so that L2 serves none.
+ROTATED_BYTES = 256 * 2**20
+MOST_COPIES = 64
+
+# What is e4m3: q, k and v; the cache alone; or nothing, until the call quantises with fp8=True.
+Fp8 = Literal["inputs", "cache", "quantize"]
+
+
+@dataclass(frozen=True)
+class Cache:
+    keys: tuple[int, ...]  # in each sequence, those of its queries included
+    capacity: int  # slots for each sequence
+    page_size: int = 0  # 0: contiguous
+    copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -15,6 +31,7 @@ class Problem:
     cross_keys: int | None = None  # keys in each sequence, if not as many as queries
     packed: bool = False
     max_seqlen: int | None = None  # the bound that a packed call is given, if not the tight one
+    cache: Cache | None = None
 
     causal: bool = False
     window: int | None = None  # a causal query sees at most this many keys, its own included
@@ -24,6 +41,8 @@ class Problem:
     dropout: float = 0.0
     backward: bool = False
     deterministic: bool = False
+    batch_invariant: bool = False
+    fp8: Fp8 | None = None
 
     transposed: bool = False  # stored as (batch, heads, tokens, head_dim)
     amplitude: float = 1.0  # standard deviation of q, k and v
@@ -38,16 +57,43 @@ class Problem:
         return self.max_seqlen or max(self.lengths)
 
     @property
+    def key_lengths(self) -> tuple[int, ...]:
+        if self.cache:
+            return self.cache.keys
+        return tuple(self.cross_keys or length for length in self.lengths)
+
+    @property
+    def calls_per_step(self) -> int:
+        return self.cache.copies if self.cache else 1
+
+    @property
     def flops(self) -> float:
         """Useful work: two matmuls for each visible query-key pair, and five more in backward."""
-        pairs = sum(self._visible_pairs(length) for length in self.lengths)
+        pairs = sum(map(self._visible_pairs, self.lengths, self.key_lengths))
         return 4 * self.heads * self.head_dim * pairs * (3.5 if self.backward else 1)
 
-    def _visible_pairs(self, length: int) -> int:
+    @property
+    def kv_bytes(self) -> int:
+        """Useful work of decode: the valid keys and values, read once."""
+        element_bytes = 1 if self.fp8 in ("inputs", "cache") else 2
+        return 2 * sum(self.key_lengths) * self.kv_heads * self.head_dim * element_bytes
+
+    def _visible_pairs(self, queries: int, keys: int) -> int:
         if not self.causal:
-            return length * (self.cross_keys or length)
+            return queries * keys
+        return self._causal_pairs(keys) - self._causal_pairs(keys - queries)
+
+    def _causal_pairs(self, length: int) -> int:
         width = min(self.window or length, length)
         return width * (width + 1) // 2 + (length - width) * width
+
+
+def decode_problem(keys: tuple[int, ...], page_size: int = 0, fp8: Fp8 | None = None) -> Problem:
+    """One query for each sequence, with 32 heads on 8 KV heads of size 128."""
+    cache = Cache(keys, max(keys), page_size)
+    problem = Problem((1,) * len(keys), 32, 8, 128, cache=cache, fp8=fp8)
+    copies = min(max(ROTATED_BYTES // problem.kv_bytes, 1), MOST_COPIES)
+    return replace(problem, cache=replace(cache, copies=copies))
 
 
 def ragged_lengths(low: int, high: int, tokens: int) -> tuple[int, ...]:

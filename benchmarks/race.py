@@ -14,10 +14,7 @@ from .inputs import Inputs, make_inputs
 from .problem import Problem
 from .reference import Reference
 from .results import Row
-from .timing import Method, Replay, Step, Timer
-
-# One replay of a short call is mostly launch latency, so calibration lasts at least this long.
-CALIBRATION_MS = 2.0
+from .timing import Method, Replay, Step, Timer, burst_ms, estimate_ms
 
 # "gpu" times graph replays, "host" the host's share of eager GPU calls, "cpu" calls on the CPU.
 Clock = Literal["gpu", "host", "cpu"]
@@ -78,10 +75,9 @@ def race(entries: Iterable[Entry], timer: Timer, method: Method) -> Outcomes:
     for _ in range(method.rounds):
         for entry in order:
             runner, outcome = runners[entry], outcomes[entry]
-            warm_count = round(method.warm_ms / runner.estimate_ms)
-            timed_count = max(1, round(method.timed_ms / runner.estimate_ms))
             with _recording_failure(outcome, timer.device), entry.contestant.context():
-                outcome.rounds_ms.append(timer.time_ms(runner.replay, warm_count, timed_count))
+                step_ms = burst_ms(timer, runner.replay, method, runner.estimate_ms)
+                outcome.rounds_ms.append(step_ms / entry.problem.calls_per_step)
         order.reverse()  # so that a drift in temperature favours nobody
     return outcomes
 
@@ -94,19 +90,19 @@ def _qualify(entry: Entry, reference: Reference, timer: Timer, outcome: Outcome)
         outcome.peak_bytes = _peak_gpu_bytes(step)
     replay, results = timer.prepare(step)
     reference.check([result.transpose(1, 2) if call.heads_first else result for result in results])
-
-    estimate_ms = timer.time_ms(replay, 0, 1)
-    if estimate_ms < CALIBRATION_MS:
-        estimate_ms = timer.time_ms(replay, 1, round(CALIBRATION_MS / estimate_ms))
-    return _Runner(step, replay, estimate_ms)
+    return _Runner(step, replay, estimate_ms(timer, replay))
 
 
 def _make_step(call: Call, inputs: Inputs) -> Step:
-    """The forward call, followed by backward if the inputs have a dout."""
+    """The forward call, on each copy of a cache in turn, or followed by backward if with a dout."""
 
     def laid_out(tensor: Tensor) -> Tensor:
         return (tensor.transpose(1, 2) if call.heads_first else tensor).detach()
 
+    if inputs.cache:
+        q = laid_out(inputs.q)
+        copies = [(laid_out(k), laid_out(v)) for k, v in inputs.cache.copies]
+        return lambda: [call.attend(q, k, v) for k, v in copies][-1:]
     qkv = [laid_out(tensor) for tensor in (inputs.q, inputs.k, inputs.v)]
     if inputs.dout is None:
         return lambda: [call.attend(*qkv)]

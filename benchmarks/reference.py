@@ -13,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .inputs import Inputs
-from .problem import Problem
+from .problem import Fp8, Problem
 
 RESULT_NAMES = ("out", "dq", "dk", "dv")
 # A few times the rounding error of bf16 attention, and far below that of a missed tile.
 TOLERANCE = 0.02
+# Rounding to e4m3 costs about 0.027. It falls on P alone, or with fp8=True on q, k and v too.
+FP8_TOLERANCES: dict[Fp8 | None, float] = {"inputs": 0.06, "quantize": 0.12}
 # Errors are judged in blocks of rows, or the large first rows of a causal result hide the rest.
 BLOCK_ROWS = 64
 SCORES_PER_CHUNK = 2**26
@@ -47,12 +49,12 @@ class Reference:
         for sample, expected in self._expected.items():
             for name, result, wanted in zip(RESULT_NAMES, results, expected, strict=False):
                 error = _worst_block_error(self._slice(result, sample), wanted)
-                if not error <= TOLERANCE:
+                if not error <= FP8_TOLERANCES.get(self.problem.fp8, TOLERANCE):
                     raise WrongResult(f"{name} has relative error {error:.3g} in {sample}")
 
     @cached_property
     def _expected(self) -> dict[Sample, list[Tensor]]:
-        lengths = self.problem.lengths
+        lengths = list(zip(self.problem.lengths, self.problem.key_lengths, strict=True))
         longest = Sample(lengths.index(max(lengths)), 0)
         last = Sample(len(lengths) - 1, self.problem.kv_heads - 1)
         return {sample: self._attend(sample) for sample in (longest, last)}
@@ -67,29 +69,36 @@ class Reference:
         heads = self._group(tokens.transpose(0, 1), sample)
         return heads.detach().float()
 
+    def _slice_keys(self, tensor: Tensor, sample: Sample) -> Tensor:
+        if not self.problem.cache:
+            return self._slice(tensor, sample)
+        keys = self.problem.cache.keys[sample.sequence]
+        return tensor[sample.sequence, :keys, sample.kv_head].float()[None]
+
     def _group(self, per_head: Tensor, sample: Sample) -> Tensor:
         return per_head.chunk(self.problem.kv_heads)[sample.kv_head]
 
     def _attend(self, sample: Sample) -> list[Tensor]:
         inputs = self.inputs
-        q, k, v = (
-            self._slice(tensor, sample).requires_grad_(self.problem.backward)
-            for tensor in (inputs.q, inputs.k, inputs.v)
-        )
+        q = self._slice(inputs.q, sample)
+        k, v = self._slice_keys(inputs.k, sample), self._slice_keys(inputs.v, sample)
+        for leaf in (q, k, v):
+            leaf.requires_grad_(self.problem.backward)
+        first_position = k.shape[1] - q.shape[1]
         dout = None if inputs.dout is None else self._slice(inputs.dout, sample)
         out = torch.empty_like(q)
         chunk_rows = max(1, SCORES_PER_CHUNK // (q.shape[0] * k.shape[1]))
         for begin in range(0, q.shape[1], chunk_rows):
             rows = slice(begin, begin + chunk_rows)
-            part = self._probabilities(q[:, rows], k, begin, sample) @ v[0]
+            part = self._probabilities(q[:, rows], k, first_position + begin, sample) @ v[0]
             out[:, rows] = part.detach()
             if dout is not None:
                 part.backward(dout[:, rows])
         return [out, *(leaf.grad for leaf in (q, k, v) if leaf.grad is not None)]
 
-    def _probabilities(self, q: Tensor, k: Tensor, first_row: int, sample: Sample) -> Tensor:
+    def _probabilities(self, q: Tensor, k: Tensor, position: int, sample: Sample) -> Tensor:
         problem, inputs = self.problem, self.inputs
-        query = torch.arange(first_row, first_row + q.shape[1], device=q.device)[:, None]
+        query = torch.arange(position, position + q.shape[1], device=q.device)[:, None]
         key = torch.arange(k.shape[1], device=q.device)
 
         scores = (q * problem.head_dim**-0.5) @ k[0].T

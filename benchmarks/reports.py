@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from .board import DTYPES, Lineup
+from .board import Lineup
 from .comparisons import Comparison, comparison_heat
 from .contestants import FA2, NAIVE, SDPA, ours
 from .problem import Problem
 from .race import Entry, Heat, Outcomes
 from .results import Row
+from .serving_reports import SERVING_REPORTS
 
 SCALING_LENGTHS = (1024, 2048, 4096, 8192, 16384)
 SHORT_SEQUENCES = 1000
@@ -25,7 +26,7 @@ def scaling(lineup: Lineup) -> Iterator[Heat]:
     """Time and peak memory against naive attention, as the sequence grows."""
     for length in SCALING_LENGTHS:
         problem = replace(BASE, lengths=(length,), causal=True)
-        entries = _our_entries(lineup, problem)
+        entries = lineup.entries(problem)
         naive = replace(entries[0], contestant=NAIVE)
         rows = partial(_scaling_rows, entries, naive)
         yield Heat("scaling", f"n{length}", [*entries, naive], rows)
@@ -35,7 +36,7 @@ def features(lineup: Lineup) -> Iterator[Heat]:
     """What each score change costs, and dropout against FlashAttention-2's."""
     for mask in ("full", "causal"):
         comparisons = []
-        for plain in _our_entries(lineup, replace(BASE, causal=mask == "causal")):
+        for plain in lineup.entries(replace(BASE, causal=mask == "causal")):
             dropout = _vary(plain, dropout=0.1, backward=True)
             comparisons += [
                 Comparison(f"{mask}: softcap / plain", _vary(plain, softcap=30.0), [plain]),
@@ -58,13 +59,13 @@ def features(lineup: Lineup) -> Iterator[Heat]:
 def cliffs(lineup: Lineup) -> Iterator[Heat]:
     """Small changes of input that have made attention kernels much slower."""
     for step in ("forward", "train"):
-        for base in _our_entries(lineup, replace(BASE, backward=step == "train")):
+        for base in lineup.entries(replace(BASE, backward=step == "train")):
             comparisons = [replace(each, name=f"{step}: {each.name}") for each in _gpu_cliffs(base)]
             yield comparison_heat("cliffs", step, comparisons)
 
     host_times = [
         Comparison("host time at n128 / fa2", entry, [replace(entry, contestant=FA2)])
-        for entry in _our_entries(lineup, HOST_PROBLEM)
+        for entry in lineup.entries(HOST_PROBLEM)
     ]
     yield comparison_heat("cliffs", "host time", host_times, "host")
 
@@ -83,7 +84,7 @@ def cpu(lineup: Lineup) -> Iterator[Heat]:
 
 REPORTS: dict[str, Callable[[Lineup], Iterator[Heat]]] = {
     report.__name__: report for report in (scaling, features, cliffs, cpu)
-}
+} | SERVING_REPORTS
 
 
 def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:
@@ -137,10 +138,6 @@ def _scaling_rows(entries: Sequence[Entry], naive: Entry, outcomes: Outcomes) ->
         }
         for entry in entries
     ]
-
-
-def _our_entries(lineup: Lineup, problem: Problem) -> list[Entry]:
-    return [Entry(family, problem, DTYPES[lineup.dtypes[0]]) for family in lineup.families]
 
 
 def _vary(entry: Entry, **changes: Any) -> Entry:

@@ -17,6 +17,7 @@ class Results(TypedDict):
     ours: list[str]  # the names under which this library was timed
     live_peers: list[str]
     recorded_on: str  # the GPU of the recorded peer figures
+    copy_gb_per_s: float | None  # measured if the decode suite is run
     complete: bool
     sections: dict[str, list[Row]]  # by suite or report
     failures: list[str]

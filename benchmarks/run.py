@@ -12,6 +12,7 @@ import torch
 
 import flashattn_ext
 
+from .bandwidth import copy_rate
 from .board import Lineup, cell_heat
 from .cells import PEERS, RECORDED_ON, SUITES, load_cells
 from .contestants import Contestant, ours, peer
@@ -77,6 +78,7 @@ def empty_results(command: str, lineup: Lineup, method: Method) -> Results:
         ours=list(lineup.ours()),
         live_peers=[each.name for each in lineup.peers],
         recorded_on=RECORDED_ON,
+        copy_gb_per_s=None,
         complete=False,
         sections={},
         failures=[],
@@ -100,6 +102,8 @@ def run(
 ) -> None:
     for heat in _with_progress_bar(heats):
         try:
+            if heat.section == "decode" and "decode" not in results["sections"]:
+                _measure_copy(timers[heat.clock], method, results)
             outcomes = race(heat.entries, timers[heat.clock], _method_of(heat, method))
         except Exception as error:
             results["failures"].append(f"{heat.section} {heat.name} ended the run: {error}")
@@ -113,6 +117,13 @@ def run(
         ]
         results["complete"] = heat is heats[-1]
         save(results, path)
+
+
+def _measure_copy(timer: Timer, method: Method, results: Results) -> None:
+    try:
+        results["copy_gb_per_s"] = copy_rate(timer, method)
+    except RuntimeError as error:
+        results["failures"].append(f"copy bandwidth: {error}")
 
 
 def _method_of(heat: Heat, method: Method) -> Method:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from .cells import BOARD
 from .results import Results, Row
 
 
@@ -39,7 +40,7 @@ def best_peer_rates(results: Results, suite: str) -> list[float]:
 
 
 def live_rates(results: Results, suite: str, name: str) -> list[float | None]:
-    return [row["tflops"].get(name) for row in results["sections"][suite]]
+    return [_rates(row).get(name) for row in results["sections"][suite]]
 
 
 def ratios_to_best(results: Results, suite: str, name: str) -> list[float | None]:
@@ -48,6 +49,24 @@ def ratios_to_best(results: Results, suite: str, name: str) -> list[float | None
 
 def ratios_to_live(results: Results, suite: str, name: str, other: str) -> list[float | None]:
     return list(map(divide, live_rates(results, suite, name), live_rates(results, suite, other)))
+
+
+def shares_of_copy(results: Results, name: str) -> list[float | None]:
+    return [divide(rate, results["copy_gb_per_s"]) for rate in live_rates(results, "decode", name)]
+
+
+def board_suites(results: Results) -> list[str]:
+    return [suite for suite in results["sections"] if suite in BOARD]
+
+
+def off_board_share(results: Results, name: str) -> float | None:
+    """Our ratio to cuDNN off the board, over that in the board's suites of this run."""
+    on_board = (
+        ratio
+        for suite in board_suites(results)
+        for ratio in ratios_to_live(results, suite, name, "cudnn")
+    )
+    return divide(geomean(ratios_to_live(results, "off-board", name, "cudnn")), geomean(on_board))
 
 
 def cost_ratio(row: Row) -> float | None:
@@ -69,4 +88,8 @@ def minimum(values: Iterable[float | None]) -> float | None:
 
 
 def _cudnn_factor(row: Row) -> float | None:
-    return divide(row["tflops"].get("cudnn"), row["recorded"].get("cudnn"))
+    return divide(_rates(row).get("cudnn"), row["recorded"].get("cudnn"))
+
+
+def _rates(row: Row) -> dict[str, float | None]:
+    return row["tflops"] if "tflops" in row else row["gb_per_s"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import scoring
-from .cells import SUITES
+from .cells import SUITES, unit_of
 from .results import Results, Row
 
 NOTES = {
@@ -22,6 +22,18 @@ NOTES = {
     "cliffs": (
         "8 x 4096 tokens, 16 heads, d=128, no mask, unless stated. Ratio is time per useful FLOP, "
         "or peak memory, over the baseline's: above 2 is a cliff."
+    ),
+    "serving": (
+        "32 heads on 8 KV heads, d=128. Prefill is causal, 4 x 4096 tokens; pages are shuffled. "
+        "Ratio is time per useful FLOP, and so for decode per byte, over the baseline's."
+    ),
+    "invariance": (
+        "The shapes of the serving report, decode with pages of 16. Ratio is time with "
+        "batch_invariant=True over time without."
+    ),
+    "fp8-gain": (
+        "Prefill has 2 sequences and 16 heads, d=128, quantisation included. Decode is as in its "
+        "suite, contiguous. Ratio is time over that of our 16-bit kernels: lower is better."
     ),
     "cpu": "(1, 4096, 8, 64) in fp32. Ratio is time over SDPA's: lower is better.",
 }
@@ -42,6 +54,8 @@ def render(results: Results, markdown: bool = False) -> str:
             tabulate = _scaling_table if section == "scaling" else _comparison_table
             note, table = NOTES[section], tabulate(rows)
         blocks += [f"### {section}" if markdown else f"== {section}", note, _align(table, markdown)]
+    if len(scoring.board_suites(results)) > 1:
+        blocks += [_board_summary(results, name) for name in results["ours"]]
     if results["failures"]:
         blocks += ["Failed:", "\n".join(f"- {failure}" for failure in results["failures"])]
     return "\n\n".join(blocks)
@@ -71,9 +85,29 @@ def _describe_method(method: dict[str, float]) -> str:
     return "{rounds} x ({warm_ms:g} ms warm, {timed_ms:g} ms timed)".format(**method)
 
 
+def _board_summary(results: Results, name: str) -> str:
+    suites = scoring.board_suites(results)
+    ratios = [ratio for suite in suites for ratio in scoring.ratios_to_best(results, suite, name)]
+    return (
+        f"Board: {name} ran {sum(map(bool, ratios))} of these {len(ratios)} cells, at "
+        f"{_number(scoring.geomean(ratios), '.2f')} of the best peer by geometric mean, and "
+        f"{_number(scoring.minimum(ratios), '.2f')} in the worst."
+    )
+
+
 def _suite_note(results: Results, suite: str) -> str:
+    if suite == "off-board":
+        shares = (
+            f"{name} {_number(scoring.off_board_share(results, name), '.2f')}"
+            for name in results["ours"]
+        )
+        return f"TFLOP/s. Ratio to cuDNN here over that on the board: {', '.join(shares)}."
     factor = scoring.machine_factor(results, suite)
-    note = f"TFLOP/s. Machine factor {factor.value:.3f} ({factor.source})."
+    note = f"{unit_of(suite)}. Machine factor {factor.value:.3f} ({factor.source})."
+    if suite == "decode":
+        note += f" A copy moves {_number(results['copy_gb_per_s'], '.0f')} GB/s in this run."
+    if suite == "quantize":
+        note += " Ours is fp8=True, quantisation included; the peers are 16-bit."
     if scoring.scales_each_cell(results) and any(scoring.live_rates(results, suite, "cudnn")):
         note += " On this H100, a cell with a cuDNN figure takes its own factor."
     return note
@@ -83,16 +117,24 @@ def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
     peers = [
         peer for peer in results["live_peers"] if any(scoring.live_rates(results, suite, peer))
     ]
+    rows = results["sections"][suite]
+    has_best = all(row["recorded"] for row in rows)
+    if suite == "decode":
+        yield Column("MB read", [row["kv_bytes"] / 1e6 for row in rows], ".0f")
     for name in (*results["ours"], *peers):
         yield Column(name, scoring.live_rates(results, suite, name), ".0f")
-    yield Column("best", scoring.best_peer_rates(results, suite), ".0f")
+    if has_best:
+        yield Column("best", scoring.best_peer_rates(results, suite), ".0f")
     for name in results["ours"]:
         family, _, second_dtype = name.partition(" ")
         if second_dtype:
             title = f"{name}/{results['dtypes'][0]}"
             yield Column(title, scoring.ratios_to_live(results, suite, name, family), ".2f")
             continue
-        yield Column(f"{name}/best", scoring.ratios_to_best(results, suite, name), ".2f")
+        if has_best:
+            yield Column(f"{name}/best", scoring.ratios_to_best(results, suite, name), ".2f")
+        if suite == "decode":
+            yield Column(f"{name}/copy", scoring.shares_of_copy(results, name), ".2f")
         for peer in peers:
             ratios = scoring.ratios_to_live(results, suite, name, peer)
             yield Column(f"{name}/{peer}", ratios, ".2f")

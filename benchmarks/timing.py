@@ -9,6 +9,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+# One replay of a short call is mostly launch latency, so calibration lasts at least this long.
+CALIBRATION_MS = 2.0
+
 Step = Callable[[], Sequence[Tensor]]
 Replay = Callable[[], object]
 
@@ -106,6 +109,18 @@ class GraphTimer:
         anchor.capture_end()
         self._kept_graphs.append(anchor)
         self._pool = anchor.pool()
+
+
+def estimate_ms(timer: Timer, replay: Replay) -> float:
+    """A rough time of one replay, to size the bursts by."""
+    ms = timer.time_ms(replay, 0, 1)
+    return ms if ms >= CALIBRATION_MS else timer.time_ms(replay, 1, round(CALIBRATION_MS / ms))
+
+
+def burst_ms(timer: Timer, replay: Replay, method: Method, estimate: float) -> float:
+    """The time of one replay, from one round of the method."""
+    timed_count = max(1, round(method.timed_ms / estimate))
+    return timer.time_ms(replay, round(method.warm_ms / estimate), timed_count)
 
 
 def _repeat(replay: Replay, count: int) -> None:

@@ -6,20 +6,18 @@ from functools import partial
 
 import pytest
 import torch
+from support.benchmarks import METHOD, ScriptedTimer, errors
 
 from benchmarks import reports, run, scoring, tables
 from benchmarks.__main__ import REPORT_NAMES, main
 from benchmarks.board import Lineup, cell_heat
-from benchmarks.cells import SUITES, Cell, load_cells
+from benchmarks.cells import BOARD, Cell, load_cells
 from benchmarks.contestants import CUDNN, FA2, NAIVE, SDPA, Call, Contestant, ours
 from benchmarks.problem import Problem
 from benchmarks.race import Entry, race
 from benchmarks.results import load
-from benchmarks.timing import HostTimer, Method
+from benchmarks.serving_reports import SERVING_REPORTS
 
-CPU = torch.device("cpu")
-METHOD = Method(warm_ms=300, timed_ms=150, rounds=2)
-ONCE = Method(warm_ms=0, timed_ms=0.01, rounds=1)
 TINY = Problem((130, 130), heads=4, kv_heads=2, head_dim=64, causal=True, backward=True)
 VARIANTS = {
     "causal": TINY,
@@ -34,19 +32,6 @@ VARIANTS = {
 }
 
 
-class ScriptedTimer(HostTimer):
-    """Says that every call takes `ms`, and notes what it was asked to time."""
-
-    def __init__(self, ms=10.0):
-        super().__init__(CPU)
-        self.ms = ms
-        self.bursts = []
-
-    def time_ms(self, replay, warm_count, timed_count):
-        self.bursts.append((replay, warm_count, timed_count))
-        return self.ms
-
-
 def altered(change):
     """A contestant whose right result goes through `change`."""
 
@@ -55,11 +40,6 @@ def altered(change):
         return Call(lambda q, k, v: change(attend(q, k, v)), heads_first=True)
 
     return Contestant("altered", bind)
-
-
-def errors(contestants, problem, timer, dtype=torch.bfloat16):
-    outcomes = race([Entry(each, problem, dtype) for each in contestants], timer, ONCE)
-    return [outcome.error for outcome in outcomes.values()]
 
 
 def board_results(gpu, **sections):
@@ -87,7 +67,7 @@ def tiny_reports(monkeypatch):
 
 
 def test_every_recorded_cell_has_a_problem():
-    assert [len(load_cells(suite)) for suite in SUITES] == [24, 24, 8, 8, 4]
+    assert [len(load_cells(suite)) for suite in BOARD] == [24, 24, 8, 8, 4, 8, 12]
     (cell,) = load_cells("train", "^train d128 n4096 causal")
     assert cell.problem == Problem((4096,) * 8, 16, 16, 128, causal=True, backward=True)
     assert all(each.problem.deterministic for each in load_cells("deterministic"))
@@ -162,7 +142,9 @@ def test_a_suite_without_cudnn_takes_the_forward_factor_or_says_that_it_has_none
 def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
     lineup = Lineup([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
     heats = [cell_heat(Cell("train", "tiny", TINY, {"best": 1.0}), lineup)]
-    heats += run.plan(REPORT_NAMES, "", lineup)
+    assert tuple(reports.REPORTS) == REPORT_NAMES
+    names = [name for name in REPORT_NAMES if name not in SERVING_REPORTS]
+    heats += run.plan(names, "", lineup)
     path = tmp_path / "results.json"
     timers = dict.fromkeys(("gpu", "host", "cpu"), ScriptedTimer())
     run.run(heats, timers, METHOD, run.empty_results("", lineup, METHOD), path)
@@ -170,7 +152,7 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
 
     results = load(path)
     assert results["complete"]
-    assert list(results["sections"]) == ["train", *reports.REPORTS]
+    assert list(results["sections"]) == ["train", *names]
     # On the CPU, torch has no cuDNN attention and no FA2 with dropout.
     assert {failure.split(", ")[1] for failure in results["failures"]} == {"cudnn", "fa2"}
     rate = pytest.approx(TINY.flops / 10e-3 / 1e12, rel=1e-3)
@@ -213,8 +195,6 @@ def test_the_cpu_report_from_the_command_line(tmp_path, tiny_reports, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["fp8"], "fp8 is not built yet"),
-        (["decode"], "decode is not built yet"),
         (["backward"], "backward is no suite or report"),
         (["--peers", "fa1"], "'fa1' is not one of"),
         (["--cells", "("], "no regular expression"),

@@ -1,0 +1,206 @@
+"""The benchmarks of caches, FP8 and shapes off the board, shrunk, and on a scripted clock."""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.benchmarks import METHOD, ONCE, ScriptedTimer, errors
+
+import flashattn_ext
+from benchmarks import bandwidth, run, scoring, tables
+from benchmarks.board import Lineup, cell_heat
+from benchmarks.cells import BOARD, load_cells
+from benchmarks.contestants import CUDNN, FA2, SDPA, Contestant, ours, peer
+from benchmarks.inputs import make_inputs
+from benchmarks.problem import Cache, Problem
+from benchmarks.serving_reports import SERVING_REPORTS
+
+DECODE = Problem((1, 1, 1), 4, 2, 64, cache=Cache((70, 5, 33), 70, page_size=16, copies=3))
+CONTIGUOUS = replace(DECODE, cache=Cache((70, 70, 70), 70, copies=2))
+PREFILL = Problem((130, 130), 4, 2, 128, causal=True)
+VARIANTS = {
+    "paged": DECODE,
+    "contiguous": CONTIGUOUS,
+    "mixed": replace(DECODE, lengths=(40, 1, 1), packed=True, causal=True),
+    "invariant": replace(DECODE, batch_invariant=True),
+    "e4m3 cache": replace(CONTIGUOUS, fp8="cache"),
+    "e4m3 inputs": replace(PREFILL, fp8="inputs"),
+    "quantize": replace(PREFILL, fp8="quantize"),
+}
+# cuDNN has no CPU backend, so SDPA's default stands in for it.
+LINEUP = Lineup([ours("tiled")], [replace(SDPA, name="cudnn", supports=CUDNN.supports)], ["bf16"])
+
+
+def shrunk(problem):
+    """The same kind of call, with at most 3 sequences of about 64 tokens."""
+
+    def shorter(*lengths):
+        return tuple(min(length, 32 + length.bit_length()) for length in lengths[:3])
+
+    if cache := problem.cache:
+        [capacity] = shorter(cache.capacity)
+        cache = Cache(shorter(*cache.keys), capacity, cache.page_size, min(cache.copies, 2))
+    return replace(problem, lengths=shorter(*problem.lengths), heads=4, kv_heads=2, cache=cache)
+
+
+@pytest.fixture
+def run_shrunk(monkeypatch, tmp_path):
+    """Runs the real plan of some sections, and shrinks each problem only as it is raced."""
+    race = run.race
+
+    def race_shrunk(entries, timer, method):
+        small = {entry: replace(entry, problem=shrunk(entry.problem)) for entry in entries}
+        outcomes = race(small.values(), timer, method)
+        return {entry: outcomes[small[entry]] for entry in entries}
+
+    def run_sections(sections, cells="", lineup=LINEUP):
+        results = run.empty_results("", lineup, METHOD)
+        heats = run.plan(sections, cells, lineup)
+        run.run(heats, {"gpu": ScriptedTimer()}, METHOD, results, tmp_path / "results.json")
+        return results
+
+    monkeypatch.setattr(run, "race", race_shrunk)
+    monkeypatch.setattr(bandwidth, "COPY_BYTES", 4000)
+    return run_sections
+
+
+def test_the_decode_cells_and_their_rotation():
+    problems = {cell.name: cell.problem for cell in load_cells("decode")}
+    assert problems["16x4096 page16"].cache == Cache((4096,) * 16, 4096, 16, copies=1)
+    assert problems["32x32768 skewed page0"].cache == Cache((32768,) + (1024,) * 31, 32768)
+    assert problems["1x1024 page0"].kv_bytes == 2 * 1024 * 8 * 128 * 2
+    assert [problem.calls_per_step for problem in problems.values()][::2] == [64, 8, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("contestant", [CUDNN, FA2], ids=lambda each: each.name)
+def test_peers_run_live_where_they_were_recorded(contestant):
+    for cell in (*load_cells("decode"), *load_cells("fp8")):
+        assert contestant.supports(cell.problem) == (contestant.name in cell.recorded), cell.name
+
+
+def test_the_shapes_off_the_board_are_off_it_and_suit_cudnn():
+    on_board = {cell.problem for suite in BOARD for cell in load_cells(suite)}
+    problems = {cell.problem for cell in load_cells("off-board")}
+    assert len(problems - on_board) == 30
+    assert all(map(CUDNN.supports, problems))
+
+
+def test_work_of_queries_at_the_end_of_a_cache():
+    problem = Problem((3, 1), 1, 1, 1, packed=True, causal=True, cache=Cache((10, 7), 16))
+    assert problem.flops == 4 * (8 + 9 + 10 + 7)
+    assert replace(problem, fp8="cache").kv_bytes == problem.kv_bytes / 2 == 2 * 17
+
+
+def test_pages_are_shuffled_and_each_copy_has_its_own_memory():
+    inputs = make_inputs(DECODE, torch.bfloat16, torch.device("cpu"))
+    table = inputs.cache.block_table
+    assert table.flatten().tolist() != sorted(table.flatten().tolist())
+    assert len({tensor.data_ptr() for copy in inputs.cache.copies for tensor in copy}) == 6
+    for k, v in inputs.cache.copies:
+        assert torch.equal(k[table].flatten(1, 2), inputs.k)
+        assert torch.equal(v[table].flatten(1, 2), inputs.v)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_our_results_pass_the_check(variant):
+    assert errors([ours("tiled")], VARIANTS[variant], ScriptedTimer()) == [None]
+
+
+@pytest.mark.parametrize("variant", ["paged", "mixed", "e4m3 cache"])
+def test_a_call_that_drops_keys_fails_the_check(variant):
+    def bind(problem, inputs):
+        cache = replace(inputs.cache, lengths=inputs.cache.lengths - 2)
+        return ours().bind(problem, replace(inputs, cache=cache))
+
+    [error] = errors([Contestant("short", bind)], VARIANTS[variant], ScriptedTimer())
+    assert "out has relative error" in error
+
+
+@pytest.mark.parametrize("variant", ["e4m3 inputs", "quantize"])
+def test_a_call_without_its_mask_fails_the_wider_check_of_fp8(variant):
+    def bind(problem, inputs):
+        return ours().bind(replace(problem, causal=False), inputs)
+
+    [error] = errors([Contestant("unmasked", bind)], VARIANTS[variant], ScriptedTimer())
+    assert "out has relative error" in error
+
+
+def test_flash_packages_are_given_the_cache_by_their_own_names(monkeypatch):
+    def fa3(q, k, v, *, cache_seqlens, page_table, causal, window_size):
+        return flashattn_ext.flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=cache_seqlens, block_table=page_table, causal=causal
+        )
+
+    def fa4(q, k, v, *, seqused_k, **options):
+        return fa3(q, k, v, cache_seqlens=seqused_k, **options), None
+
+    package = SimpleNamespace(flash_attn_with_kvcache=fa3, flash_attn_varlen_func=fa4)
+    for name in ("flash_attn_interface", "flash_attn.cute"):
+        monkeypatch.setitem(sys.modules, name, package)
+    assert errors([peer("fa3"), peer("fa4")], DECODE, ScriptedTimer()) == [None, None]
+
+
+def test_decode_counts_bytes_per_call_and_its_share_of_a_copy(run_shrunk, tmp_path):
+    results = run_shrunk(["decode"])
+    assert results["failures"] == []
+    assert results["copy_gb_per_s"] == pytest.approx(2 * 4000 / 10e-3 / 1e9)
+    # A replay of 10 ms holds a call on each of the 2 copies that `shrunk` leaves.
+    rate = 4 * 2**20 / 5e-3 / 1e9
+    first = results["sections"]["decode"][0]
+    assert first["gb_per_s"] == pytest.approx({"tiled": rate, "cudnn": rate})
+    share = scoring.shares_of_copy(results, "tiled")[0]
+    assert share == pytest.approx(rate / results["copy_gb_per_s"])
+    for expected in ("GB/s. Machine factor", "MB read", "tiled/copy"):
+        assert expected in tables.render(results)
+
+    plot = pytest.importorskip("benchmarks.plot")
+    assert plot.draw(results, tmp_path / "decode.png")
+
+
+def test_every_cell_of_fp8_and_beside_the_board_runs(run_shrunk):
+    results = run_shrunk(["forward", "fp8", "quantize", "off-board"], "^(?!forward d(64|256))")
+    assert results["failures"] == []
+    assert [len(rows) for rows in results["sections"].values()] == [8, 8, 2, 30]
+    assert not any(scoring.live_rates(results, "fp8", "cudnn"))
+    assert all(scoring.live_rates(results, "quantize", "cudnn"))
+    for expected in ("over that on the board: tiled 1.00", "tiled ran 16 of these 16 cells"):
+        assert expected in tables.render(results)
+
+
+def test_every_comparison_of_the_reports_runs(run_shrunk):
+    results = run_shrunk(SERVING_REPORTS)
+    assert results["failures"] == []
+    rows = {row["comparison"]: row for rows in results["sections"].values() for row in rows}
+    assert rows.pop("decode 1x65536 / 16x65536")["work_ratio"] == 1 / 16
+    assert {row["work_ratio"] for row in rows.values()} == {1}
+    assert scoring.cost_ratio(rows["prefill 4096 + 63 decodes / apart"]) == 0.5
+    assert "decode 16x4096: e4m3 cache / 16-bit" in tables.render(results)
+
+
+def test_an_unsupported_cell_is_reported_and_the_rest_are_kept(run_shrunk):
+    def bind(problem, inputs):
+        if problem.cache.page_size:
+            raise NotImplementedError("no pages")
+        return ours().bind(problem, inputs)
+
+    results = run_shrunk(
+        ["decode"], "16x4096|skewed", LINEUP._replace(families=[Contestant("some", bind)])
+    )
+    assert [bool(rate) for rate in scoring.live_rates(results, "decode", "some")] == [1, 0, 1, 0]
+    assert tables.render(results).count("NotImplementedError: no pages") == 2
+
+
+@pytest.mark.gpu
+def test_graphs_of_caches_pass_the_check(tmp_path):
+    lineup = Lineup([ours()], [FA2], ["bf16"])
+    results = run.empty_results("", lineup, ONCE)
+    with run.open_timers() as timers:
+        for name, problem in VARIANTS.items():
+            if problem.cache or torch.cuda.get_device_capability() == (9, 0):
+                assert errors([ours()], problem, timers["gpu"]) == [None], name
+        heats = [cell_heat(cell, lineup) for cell in load_cells("decode", "1x1024")]
+        run.run(heats, timers, ONCE, results, tmp_path / "results.json")
+    assert results["failures"] == []
+    assert results["copy_gb_per_s"] > 0
