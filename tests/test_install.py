@@ -1,6 +1,7 @@
-"""Installs from the sdist as a user would, and runs the result from outside the source tree.
+"""Installs as a user would, and runs the result from outside the source tree.
 
 Nothing is downloaded: these builds use the running environment's torch, setuptools and CUTLASS.
+With --full, the last tests also fetch other versions of torch, of several GB each.
 """
 
 import json
@@ -10,6 +11,7 @@ import site
 import subprocess
 import sys
 import tarfile
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +24,14 @@ from build_support.table import read_table
 pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
 
 PROJECT = Path(__file__).resolve().parents[1]
-ONE_KERNEL = read_table(PROJECT / "csrc" / "kernel_table.txt")[0].name
+TABLE = read_table(PROJECT / "csrc" / "kernel_table.txt")
+# The first of each pass. They serve head size 64 in fp16.
+KERNELS = [
+    next(kernel.name for kernel in TABLE if kernel.name.startswith(f"sm90_{name}_d64"))
+    for name in ("forward", "backward")
+]
+SMALL_BUILD = {"FLASHATTN_EXT_ROWS": "|".join(KERNELS), "TORCH_CUDA_ARCH_LIST": "9.0"}
+OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
 BUILD_PRODUCTS = shutil.ignore_patterns(
     ".*", "__pycache__", "*.egg-info", "build", "dist", "*.so", "_build_info.json", "_ptxas_*"
 )
@@ -36,12 +45,22 @@ heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
 expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True)
 torch.testing.assert_close(flash_attn_func(q, k, v, causal=True), expected.transpose(1, 2))
 """
+PRINT_LOCATION = "import flashattn_ext; print(flashattn_ext.__file__)"
+# A plan takes torch's tensors through the compiled module and the library, and needs no GPU.
+PLAN_FOR_HOPPER = f"""
+import torch
+from flashattn_ext import explain
+
+q = torch.empty(1, 4096, 2, 64, dtype=torch.float16)
+plans = explain(q, q, q, compute_capability=90)
+assert [plans.forward.kernel, plans.backward.kernel] == {KERNELS}, plans
+"""
 
 
-def run_python(*arguments, cwd, **variables):
+def run_python(*arguments, cwd, python=sys.executable, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("FLASHATTN_EXT_")}
     result = subprocess.run(
-        [sys.executable, *arguments],
+        [python, *arguments],
         cwd=cwd,
         env={**inherited, **variables},
         stdout=subprocess.PIPE,
@@ -58,9 +77,8 @@ class Install:
     log: str
 
     @classmethod
-    def from_sdist(cls, sdist, target, **variables):
-        offline = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
-        command = ["-m", "pip", "install", "--verbose", *offline, "--target", target, sdist]
+    def of(cls, what, target, options=OFFLINE, **variables):
+        command = ["-m", "pip", "install", "--verbose", *options, "--target", target, what]
         return cls(target, run_python(*command, cwd=target.parent, **variables))
 
     @property
@@ -98,22 +116,41 @@ def sdist(source, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def without_nvcc(sdist, tmp_path_factory):
-    empty = tmp_path_factory.mktemp("no_toolkit")
-    return Install.from_sdist(sdist, tmp_path_factory.mktemp("cpu"), CUDA_HOME=str(empty))
+def no_toolkit(tmp_path_factory):
+    return {"CUDA_HOME": str(tmp_path_factory.mktemp("no_toolkit"))}
 
 
 @pytest.fixture(scope="module")
-def with_one_kernel(sdist, tmp_path_factory):
+def without_nvcc(sdist, no_toolkit, tmp_path_factory):
+    return Install.of(sdist, tmp_path_factory.mktemp("cpu"), **no_toolkit)
+
+
+@pytest.fixture(scope="module")
+def compilers():
     try:
         toolchain.find_cuda()
         toolchain.find_cutlass(PROJECT)
     except (NoCudaError, BuildError) as reason:
         pytest.skip(str(reason))
-    site = tmp_path_factory.mktemp("cuda")
-    return Install.from_sdist(
-        sdist, site, FLASHATTN_EXT_ROWS=ONE_KERNEL, TORCH_CUDA_ARCH_LIST="9.0"
-    )
+
+
+@pytest.fixture(scope="module")
+def wheel(sdist, compilers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run_python("-m", "pip", "wheel", *OFFLINE, sdist, cwd=folder, **SMALL_BUILD)
+    [built] = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def with_kernels(wheel, tmp_path_factory):
+    return Install.of(wheel, tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(scope="session")
+def downloads(request):
+    if not request.config.getoption("full"):
+        pytest.skip("fetches torch, and so runs only with --full")
 
 
 def test_sdist_holds_every_source(source, sdist):
@@ -134,8 +171,31 @@ def test_install_without_nvcc_says_so(without_nvcc):
 
 
 def test_install_without_nvcc_runs_on_cpu(without_nvcc):
-    location = ATTENTION_ON_CPU + "import flashattn_ext; print(flashattn_ext.__file__)"
-    assert str(without_nvcc.package) in without_nvcc.python("-c", location)
+    assert str(without_nvcc.package) in without_nvcc.python("-c", ATTENTION_ON_CPU + PRINT_LOCATION)
+
+
+def test_install_without_nvcc_says_why_it_has_no_c_library(without_nvcc):
+    script = """
+import flashattn_ext
+
+for folder in (flashattn_ext.get_include, flashattn_ext.get_library_dir):
+    try:
+        folder()
+    except NotImplementedError as error:
+        print(error)
+"""
+    assert without_nvcc.python("-c", script).count("no C library: nvcc was not found") == 2
+
+
+def test_install_from_a_git_url(source, no_toolkit, tmp_path):
+    if shutil.which("git") is None:
+        pytest.skip("needs git")
+    repository = shutil.copytree(source, tmp_path / "repository", ignore=BUILD_PRODUCTS)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", repository]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    install = Install.of(f"git+{repository.as_uri()}", tmp_path / "site", **no_toolkit)
+    assert str(install.package) in install.python("-c", ATTENTION_ON_CPU + PRINT_LOCATION)
 
 
 def test_only_the_typed_package_is_installed(without_nvcc):
@@ -144,8 +204,8 @@ def test_only_the_typed_package_is_installed(without_nvcc):
     assert (without_nvcc.package / "py.typed").exists()
 
 
-def test_sdist_builds_the_chosen_kernel(with_one_kernel):
-    info = with_one_kernel.build_info
+def test_sdist_builds_the_chosen_kernels(with_kernels):
+    info = with_kernels.build_info
     assert (info["cuda"], info["reason"], info["capabilities"]) == (True, "", [90])
     script = """
 import ctypes
@@ -153,30 +213,68 @@ from flashattn_ext import _C
 
 kernel_name = ctypes.CDLL(_C.__file__).fae_kernel_name
 kernel_name.restype = ctypes.c_char_p
-print(kernel_name(0).decode(), kernel_name(1))
+print([kernel_name(0).decode(), kernel_name(1).decode()], kernel_name(2))
 """
-    assert f"{ONE_KERNEL} None" in with_one_kernel.python("-c", script)
+    assert f"{KERNELS} None" in with_kernels.python("-c", script + PLAN_FOR_HOPPER)
 
 
-def test_module_needs_neither_libtorch_nor_a_cuda_library(with_one_kernel):
-    [module] = with_one_kernel.package.glob("_C.*.so")
+def test_the_wheel_holds_the_c_library(with_kernels):
+    script = "import flashattn_ext as f; print(f.get_include(), f.get_library_dir(), sep='\\n')"
+    include, lib = map(Path, with_kernels.python("-c", script).splitlines()[-2:])
+    assert include.parent == lib.parent == with_kernels.package
+    assert {path.name for folder in (include, lib) for path in folder.rglob("*.*")} == {
+        "flashattn_ext.h",
+        "libflashattn_ext.so",
+        "libflashattn_ext.a",
+        "flashattn_ext-config.cmake",
+        "flashattn_ext-config-version.cmake",
+    }
+
+
+def test_the_module_works_beside_another_copy_of_the_library(with_kernels, tmp_path):
+    """As in an engine that links the library and embeds Python. The first copy serves both."""
+    copy = shutil.copy(with_kernels.package / "lib" / "libflashattn_ext.so", tmp_path)
+    load = f"import ctypes; ctypes.CDLL({copy!r}, ctypes.RTLD_GLOBAL)"
+    with_kernels.python("-c", load + PLAN_FOR_HOPPER)
+
+
+def test_module_needs_neither_libtorch_nor_a_cuda_library(with_kernels):
+    [module] = with_kernels.package.glob("_C.*.so")
     dynamic_section = subprocess.check_output(["readelf", "--dynamic", module], text=True)
     assert "libc.so" in dynamic_section
     for library in ("libtorch", "libc10", "libcuda"):
         assert library not in dynamic_section
 
 
-def test_module_loads_without_torch(with_one_kernel):
-    [module] = with_one_kernel.package.glob("_C.*.so")
+def test_module_loads_without_torch(with_kernels):
+    [module] = with_kernels.package.glob("_C.*.so")
     script = f"""
 import importlib.util, sys
 
 importlib.util.module_from_spec(importlib.util.spec_from_file_location("_C", {str(module)!r}))
 assert "torch" not in sys.modules
 """
-    with_one_kernel.python("-c", script)
+    with_kernels.python("-c", script)
 
 
-def test_import_before_torch_leaves_cuda_alone(with_one_kernel):
+def test_import_before_torch_leaves_cuda_alone(with_kernels):
     first = "import flashattn_ext, torch; assert not torch.cuda.is_initialized()"
-    with_one_kernel.python("-c", first + ATTENTION_ON_CPU)
+    with_kernels.python("-c", first + ATTENTION_ON_CPU)
+
+
+def test_install_with_build_isolation(downloads, compilers, sdist, tmp_path):
+    """pip builds against the newest torch, whichever one runs the result."""
+    install = Install.of(sdist, tmp_path / "site", ["--no-deps", "--no-cache-dir"], **SMALL_BUILD)
+    assert "Installing build dependencies" in install.log
+    install.python("-c", ATTENTION_ON_CPU + PLAN_FOR_HOPPER)
+
+
+@pytest.mark.parametrize("version", ["2.11", "2.12", "2.13", "2.14"])
+def test_one_wheel_serves_every_torch(downloads, wheel, version):
+    with tempfile.TemporaryDirectory() as folder:  # pytest would keep its gigabytes
+        run_python("-m", "venv", "venv", cwd=folder)
+        there = {"cwd": folder, "python": Path(folder, "venv", "bin", "python")}
+        install = ["install", "--no-compile", "--no-cache-dir", f"torch=={version}.*", wheel]
+        run_python("-m", "pip", *install, **there)
+        script = ATTENTION_ON_CPU + PLAN_FOR_HOPPER + "print('torch', torch.__version__)"
+        assert f"torch {version}." in run_python("-c", script, **there)
