@@ -12,8 +12,7 @@ import pytest
 from support.build import needs_build
 
 import flashattn_ext
-from flashattn_ext import _extension
-from flashattn_ext._paths import get_include, get_library_dir
+from flashattn_ext import _extension, get_include, get_library_dir
 
 pytestmark = needs_build
 
@@ -62,8 +61,7 @@ def declared_functions():
 def test_only_the_functions_of_the_header_are_visible(suffix, scope):
     listing = output_of("nm", scope, "--defined-only", library(suffix))
     visible = set(re.findall(r"^\w+ \w (\S+)$", listing, re.M))
-    assert "fae_forward" in visible
-    assert visible <= declared_functions()
+    assert visible == declared_functions()
 
 
 def test_the_shared_library_needs_only_the_system():

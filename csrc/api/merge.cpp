@@ -42,8 +42,8 @@ fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
     fail(kInvalid, "count is %zu. Give from 1 to %d parts, and merge more in several calls.",
          args.count, FAE_MAX_MERGE_PARTS);
   }
-  not_null(args.lses, "lses");
   check_model("outs[0]", not_null(args.outs, "outs"), pointers);
+  not_null(args.lses, "lses");
   check_model("out", args.out, pointers);
   for (size_t index = 0; index < args.count; ++index) check_part(args, index, pointers);
   Argument("out", args.out, pointers)

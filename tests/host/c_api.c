@@ -1,27 +1,5 @@
-/* A C99 caller of the library. Each exported function returns the line of a failed check, or 0. */
-#include <stddef.h>
-#include <string.h>
-
-#include "flashattn_ext.h"
-
-#define CHECK(condition) \
-  if (!(condition)) return __LINE__
-
-static int fails(fae_status status, fae_status wanted, const char* words) {
-  return status == wanted && strstr(fae_last_error(), words) != NULL;
-}
-
-static fae_tensor contiguous(int dtype, int ndim, const int64_t* sizes) {
-  fae_tensor tensor = FAE_TENSOR_INIT;
-  int64_t stride = 1;
-  tensor.dtype = dtype;
-  tensor.ndim = ndim;
-  for (int axis = ndim - 1; axis >= 0; stride *= sizes[axis--]) {
-    tensor.sizes[axis] = sizes[axis];
-    tensor.strides[axis] = stride;
-  }
-  return tensor;
-}
+/* The forward and backward passes, from a C99 caller. */
+#include "c_api.h"
 
 static fae_forward_args forward_call(int batch, int tokens, int heads, int kv_heads) {
   fae_forward_args args = FAE_FORWARD_ARGS_INIT;
@@ -39,8 +17,6 @@ static fae_backward_args backward_call(const fae_forward_args* forward) {
   args.dk = args.dv = forward->k;
   return args;
 }
-
-static const fae_device kHopper = {sizeof(fae_device), 90, 132, "Test GPU"};
 
 int plans_need_no_memory_and_no_gpu(void) {
   fae_forward_args forward = forward_call(2, 300, 8, 2);
@@ -68,6 +44,22 @@ int older_structs_take_defaults_and_newer_ones_are_refused(void) {
   CHECK(fails(fae_forward_plan(&args, &kHopper, &plan), FAE_UNSUPPORTED, "struct_size"));
   args.struct_size = 0;
   CHECK(fails(fae_forward_plan(&args, &kHopper, &plan), FAE_INVALID_ARGUMENT, "INIT"));
+  return 0;
+}
+
+/* Its struct ends at error_word, and whatever follows that in its memory is not ours to read. */
+int a_caller_from_before_the_kv_cache_still_works(void) {
+  const size_t old_size = 1008;
+  fae_forward_args args = forward_call(2, 300, 8, 2);
+  fae_backward_args backward = backward_call(&args);
+  fae_plan expected = FAE_PLAN_INIT, plan = FAE_PLAN_INIT;
+  CHECK(offsetof(fae_forward_args, error_word) + sizeof args.error_word == old_size);
+  CHECK(fae_forward_plan(&args, &kHopper, &expected) == FAE_OK);
+  args.struct_size = old_size;
+  memset((char*)&args + old_size, 0xab, sizeof args - old_size);
+  CHECK(fae_forward_plan(&args, &kHopper, &plan) == FAE_OK);
+  CHECK(plan.kernel == expected.kernel && plan.workspace_bytes == expected.workspace_bytes);
+  CHECK(fae_backward_plan(&backward, &kHopper, &plan) == FAE_OK);
   return 0;
 }
 
