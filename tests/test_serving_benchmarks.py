@@ -32,6 +32,17 @@ VARIANTS = {
 # cuDNN has no CPU backend, so SDPA's default stands in for it.
 LINEUP = Lineup([ours("tiled")], [replace(SDPA, name="cudnn", supports=CUDNN.supports)], ["bf16"])
 
+needs_quantize = pytest.mark.skipif(
+    not hasattr(flashattn_ext, "quantize_fp8"), reason="this version has no fp8=True"
+)
+
+
+def each_variant(names):
+    marks = {"quantize": needs_quantize}
+    return pytest.mark.parametrize(
+        "variant", [pytest.param(n, marks=marks.get(n, ())) for n in names]
+    )
+
 
 def shrunk(problem):
     """The same kind of call, with at most 3 sequences of about 64 tokens."""
@@ -103,7 +114,7 @@ def test_pages_are_shuffled_and_each_copy_has_its_own_memory():
         assert torch.equal(v[table].flatten(1, 2), inputs.v)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@each_variant(VARIANTS)
 def test_our_results_pass_the_check(variant):
     assert errors([ours("tiled")], VARIANTS[variant], ScriptedTimer()) == [None]
 
@@ -118,7 +129,7 @@ def test_a_call_that_drops_keys_fails_the_check(variant):
     assert "out has relative error" in error
 
 
-@pytest.mark.parametrize("variant", ["e4m3 inputs", "quantize"])
+@each_variant(["e4m3 inputs", "quantize"])
 def test_a_call_without_its_mask_fails_the_wider_check_of_fp8(variant):
     def bind(problem, inputs):
         return ours().bind(replace(problem, causal=False), inputs)
@@ -159,6 +170,7 @@ def test_decode_counts_bytes_per_call_and_its_share_of_a_copy(run_shrunk, tmp_pa
     assert plot.draw(results, tmp_path / "decode.png")
 
 
+@needs_quantize
 def test_every_cell_of_fp8_and_beside_the_board_runs(run_shrunk):
     results = run_shrunk(["forward", "fp8", "quantize", "off-board"], "^(?!forward d(64|256))")
     assert results["failures"] == []
@@ -169,6 +181,7 @@ def test_every_cell_of_fp8_and_beside_the_board_runs(run_shrunk):
         assert expected in tables.render(results)
 
 
+@needs_quantize
 def test_every_comparison_of_the_reports_runs(run_shrunk):
     results = run_shrunk(SERVING_REPORTS)
     assert results["failures"] == []

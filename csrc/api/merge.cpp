@@ -1,7 +1,7 @@
 // fae_merge and its workspace query.
 #include "common/merge.h"
 
-#include <string>
+#include <cstdio>
 
 #include "api/call.h"
 #include "api/views.h"
@@ -25,13 +25,15 @@ void check_model(char const* name, fae_tensor const& tensor, Pointers pointers) 
   check_layout(name, tensor, tensor.ndim == 3 ? Layout::packed : Layout::dense);
 }
 
-void check_part(fae_merge_args const& args, size_t index, Pointers pointers) {
-  std::string const subscript = "[" + std::to_string(index) + "]";
-  Argument(("outs" + subscript).c_str(), args.outs[index], pointers)
+void check_part(fae_merge_args const& args, int index, Pointers pointers) {
+  char name[16];
+  std::snprintf(name, sizeof(name), "outs[%d]", index);
+  Argument(name, args.outs[index], pointers)
       .required()
       .is(args.outs[0].dtype, args.out, "that of out")
       .has_aligned_rows();
-  Argument(("lses" + subscript).c_str(), args.lses[index], pointers)
+  std::snprintf(name, sizeof(name), "lses[%d]", index);
+  Argument(name, args.lses[index], pointers)
       .required()
       .is(FAE_FLOAT32, lse_shape(args.out), "one value per head and query");
 }
@@ -45,7 +47,7 @@ fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
   check_model("outs[0]", not_null(args.outs, "outs"), pointers);
   not_null(args.lses, "lses");
   check_model("out", args.out, pointers);
-  for (size_t index = 0; index < args.count; ++index) check_part(args, index, pointers);
+  for (int index = 0; index < int(args.count); ++index) check_part(args, index, pointers);
   Argument("out", args.out, pointers)
       .is(args.out.dtype, args.out, "")
       .has_aligned_rows()
