@@ -84,7 +84,7 @@ def _our_function(problem: Problem, inputs: Inputs) -> Callable[..., Any]:
     if not problem.cache or not inputs.cache:
         function = _dense_or_packed(flashattn_ext, problem, inputs)
         return partial(function, dropout_p=problem.dropout, deterministic=problem.deterministic)
-    if not problem.packed:
+    if inputs.cu_seqlens is None:
         return partial(
             flashattn_ext.flash_attn_with_kvcache,
             cache_seqlens=inputs.cache.lengths,

@@ -26,7 +26,7 @@ void check_model(char const* name, fae_tensor const& tensor, Pointers pointers) 
 }
 
 void check_part(fae_merge_args const& args, int index, Pointers pointers) {
-  char name[16];
+  char name[32];
   std::snprintf(name, sizeof(name), "outs[%d]", index);
   Argument(name, args.outs[index], pointers)
       .required()
