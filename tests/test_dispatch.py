@@ -139,7 +139,9 @@ class TestPlansForHopper:
             monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
             explanation = plan(90, d=d, dtype=dtype, softcap=softcap, n=n)
             reached |= {explanation.forward.kernel, explanation.backward.kernel}
-        assert reached == set(_extension.load().kernel_names()), "extend KERNEL_LENGTHS"
+        passes = ("sm80_forward", "sm80_backward", "sm90_forward", "sm90_backward")
+        compiled = {name for name in _extension.load().kernel_names() if name.startswith(passes)}
+        assert reached == compiled, "extend KERNEL_LENGTHS"
 
 
 @pytest.mark.gpu_families

@@ -1,4 +1,4 @@
-"""Masks, schedules and the backward walk: the kernels' own headers, compiled for the host."""
+"""Masks, schedules and walks: the kernels' own headers, compiled for the host."""
 
 import re
 import shutil
@@ -19,7 +19,17 @@ def rules(tmp_path_factory):
     program = tmp_path_factory.mktemp("host") / "rules"
     # -ftrapv ends the program at any signed overflow.
     subprocess.run(
-        [compiler, "-std=c++20", "-ftrapv", f"-I{CSRC}", SOURCE, "-o", program], check=True
+        [
+            compiler,
+            "-std=c++20",
+            "-ftrapv",
+            f"-I{CSRC}",
+            f"-I{CSRC}/include",
+            SOURCE,
+            "-o",
+            program,
+        ],
+        check=True,
     )
     return program
 

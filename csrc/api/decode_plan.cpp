@@ -6,8 +6,9 @@ namespace fae {
 namespace {
 
 // Sequences with this many queries decode whatever their group, and longer ones if they fit one
-// tile.
-constexpr int kDecodeQueries = 16;
+// tile. The prefill kernel spends a tile of 128 rows on each head, and mma.sync is about a third as
+// fast per row.
+constexpr int kDecodeQueries = 32;
 
 // No row of the table puts more on one SM, in all its blocks.
 constexpr int kMaxBlocksPerSm = 2;

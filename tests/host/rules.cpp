@@ -8,10 +8,12 @@
 #include <set>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "common/accumulator.h"
 #include "common/backward_walk.h"
+#include "common/decode_line.h"
 
 namespace {
 
@@ -176,14 +178,88 @@ void packed_sequences_share_no_slab() {
   }
 }
 
+void divisors_divide() {
+  int const value = draw(1, 1 << draw(0, 30));
+  Divisor const divisor = Divisor::of(value);
+  int const multiple = draw(1, INT32_MAX / value) * value;
+  for (int x : {0, value - 1, value, multiple - 1, multiple, draw(0, INT32_MAX), INT32_MAX}) {
+    CHECK(divisor.quotient(x) == x / value);
+  }
+}
+
+void decode_pieces_hold_each_visible_score_once() {
+  MaskCase const first;
+  int const group = draw(1, 5);
+  int const kv_heads = draw(1, 3);
+  Geometry const geometry = {draw(1, 4), group, {0, kv_heads * group}, {0, kv_heads}};
+  DecodeLine const line = {draw(1, 40), draw(1, 50), draw(1, 12), draw(8, 64), first.tile_kv};
+  std::vector<Stretch> stretches;
+  int length = 0;
+  for (int b = 0; b < geometry.batch; ++b) {
+    Sequence const sequence = {b, {0, draw(0, 1) * draw(0, 20)}, {0, draw(0, 45)}};
+    stretches.push_back(line.stretch(geometry, first.window, sequence));
+    length += stretches.back().length();
+  }
+
+  using Item = std::tuple<int, int, int>;  // sequence, head and query
+  std::map<Item, std::vector<std::pair<int, Piece>>> pieces;
+  std::set<int> slots;
+  for (int block = 0; block * line.share(length) < length; ++block) {
+    CHECK(block < line.blocks);
+    int offset = 0;
+    int tiles = 0;
+    for (Stretch const& stretch : stretches) {
+      line.for_each_piece(stretch, group, offset, block, line.share(length), [&](Piece piece) {
+        CHECK(piece.is_whole() || slots.insert(piece.slot_of(block)).second);
+        tiles += piece.kv_tiles.size();
+        for (int row = 0; row < piece.item.rows.size(); ++row) {
+          auto const [token, head] = piece.item.query(row, group);
+          CHECK(head / group == piece.item.kv_head);
+          pieces[{piece.item.batch, head, token}].emplace_back(block, piece);
+        }
+      });
+      offset += stretch.length();
+    }
+    CHECK(tiles <= line.share(length) || line.most_pieces < 45 / line.tile_keys + 1);
+  }
+
+  size_t rows = 0;
+  for (Stretch const& stretch : stretches) {
+    if (line.takes(stretch.sequence)) rows += stretch.sequence.q.len * geometry.q.heads;
+  }
+  CHECK(pieces.size() == rows);
+  for (auto const& [item, parts] : pieces) {
+    auto const [batch, head, token] = item;
+    Range const keys = Mask(first.window, stretches[batch].sequence).keys_of(token);
+    int next_block = parts[0].second.blocks.begin;
+    int seen = 0;
+    int used = 0;
+    int next_tile = stretches[batch].kv_tiles.begin;
+    for (auto const& [block, piece] : parts) {
+      CHECK(block == next_block++ && piece.blocks.size() == int(parts.size()));
+      CHECK(piece.kv_tiles.begin == std::exchange(next_tile, piece.kv_tiles.end));
+      seen +=
+          keys.clamped({piece.kv_tiles.begin * line.tile_keys, next_tile * line.tile_keys}).size();
+      used += !piece.kv_tiles.empty();
+    }
+    CHECK(seen == keys.size());
+    CHECK(used <= line.most_pieces);
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
 #define PROPERTY(name) {#name, name}
   std::map<std::string, void (*)()> const properties = {
-      PROPERTY(rows_match_the_definition),         PROPERTY(tiles_are_skipped_and_masked_exactly),
-      PROPERTY(longest_sequences_do_not_overflow), PROPERTY(backward_steps_come_once_and_in_turn),
-      PROPERTY(schedules_hold_each_item_once),     PROPERTY(packed_sequences_share_no_slab)};
+      PROPERTY(rows_match_the_definition),
+      PROPERTY(tiles_are_skipped_and_masked_exactly),
+      PROPERTY(longest_sequences_do_not_overflow),
+      PROPERTY(backward_steps_come_once_and_in_turn),
+      PROPERTY(schedules_hold_each_item_once),
+      PROPERTY(packed_sequences_share_no_slab),
+      PROPERTY(divisors_divide),
+      PROPERTY(decode_pieces_hold_each_visible_score_once)};
   for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();
   std::printf("%ld\n", checks);
 }
