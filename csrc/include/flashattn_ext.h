@@ -54,7 +54,8 @@ typedef enum fae_kernels {
   FAE_KERNELS_AUTO = 0, /* by the device's compute capability */
   FAE_KERNELS_SM80 = 1,
   FAE_KERNELS_SM80_99K = 2, /* the sm80 tiles for GPUs with 99 KB of shared memory */
-  FAE_KERNELS_SM90 = 3
+  FAE_KERNELS_SM90 = 3,
+  FAE_KERNELS_SM100 = 4 /* never chosen by AUTO: these have not yet run on a Blackwell GPU */
 } fae_kernels;
 
 /* What a kernel stores in `error_word` when it meets a bad value in an index tensor. */
