@@ -6,6 +6,7 @@ A test that takes `family` runs once per family; if it also takes `dtype`, once 
     pytest --require-gpu -m gpu -n 12        the GPU cases, which fail if there is no GPU
     pytest --family sm90 -m smoke            a few seconds of one family
     pytest --full tests/test_sweep.py        whole products in place of pairwise covers
+    pytest --simulate tests/test_masks.py    the GPU cases on the CPU: docs/simulator.md
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest -m memcheck
 """
 
@@ -13,7 +14,9 @@ import fcntl
 import os
 
 import pytest
+import simulator
 import torch
+from simulator import selection
 from support import cover
 from support.calls import FAMILIES, Family, dtypes_of
 from support.guards import Guards
@@ -31,6 +34,7 @@ MARKERS = (
     "big: takes up to 40 GB of GPU memory, so such tests run one at a time",
     "smoke: a few seconds of the simplest calls, smallest first",
     "memcheck: ragged shapes to run under compute-sanitizer",
+    "simulated(**settings): without a GPU, runs in the simulator rather than skip",
     "xdist_group(name): tests that `--dist loadgroup` gives to one process",
 )
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
@@ -43,11 +47,18 @@ def pytest_addoption(parser):
     )
     group.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     group.addoption("--full", action="store_true", help="run every combination of each sweep")
+    group.addoption("--simulate", action="store_true", help="run the GPU families on the CPU")
+    group.addoption("--simulate-sms", type=int, default=4, help="the simulated GPU's SMs")
+    group.addoption("--simulate-seed", type=int, default=0, help="chooses the simulated timing")
 
 
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if config.getoption("simulate") and not simulator.is_available():
+        raise pytest.UsageError("--simulate needs nvcc on PATH, and the CUTLASS headers.")
+    if (sm_count := config.getoption("simulate_sms")) < 1:
+        raise pytest.UsageError(f"--simulate-sms is {sm_count}. Give 1 or more.")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)  # xdist already has a process for each core
 
@@ -95,7 +106,7 @@ def _case_id(names, values):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        family = _family_of(item)
         return family not in FAMILIES or family in (config.getoption("family") or FAMILIES)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
@@ -108,9 +119,20 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+def _family_of(item):
+    return item.callspec.params.get("family") if hasattr(item, "callspec") else None
+
+
+def _is_simulated(item):
+    family = _family_of(item)
+    return family in FAMILIES and family != "tiled" and selection.is_simulated(item)
+
+
 def _reason_to_skip(item):
     if item.get_closest_marker("second_gpu") and torch.cuda.device_count() < 2:
         return "needs a second GPU"
+    if _is_simulated(item):
+        return selection.reason_to_skip(item)
     required = item.config.getoption("require_gpu")
     if item.get_closest_marker("gpu") and not required and not torch.cuda.is_available():
         return "needs a GPU"
@@ -118,7 +140,7 @@ def _reason_to_skip(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or _is_simulated(item)):
         pytest.fail("--require-gpu was given, but torch finds no GPU", pytrace=False)
 
 
@@ -126,13 +148,10 @@ def pytest_runtest_setup(item):
 def family(request, monkeypatch):
     """Forces one family, poisons and guards what it allocates, and checks for damage afterwards."""
     name = request.param
-    if name == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    if (
-        name == "sm80"
-        and torch.cuda.get_device_properties().shared_memory_per_block_optin < 163 << 10
-    ):
-        pytest.skip("needs a GPU with 163 KB of shared memory")
+    simulated = request.getfixturevalue("simulated_gpu") if _is_simulated(request.node) else None
+    on_cuda = name != "tiled" and not simulated
+    if on_cuda:
+        _skip_unless_gpu_runs(name)
     if request.node.get_closest_marker("big"):
         request.getfixturevalue("whole_gpu")
 
@@ -142,14 +161,38 @@ def family(request, monkeypatch):
         monkeypatch.setattr(_cuda, "allocate", guards.allocate)
     torch.manual_seed(0)
 
-    yield Family(name, "cpu" if name == "tiled" else "cuda:0", guards)
+    yield Family(name, "cuda:0" if on_cuda else "cpu", guards, simulated)
 
-    if name != "tiled":
+    if on_cuda:
         _leave_if_context_is_lost(request)
+    if name != "tiled":
         flashattn_ext.check_errors()
     guards.verify()
-    if name != "tiled" and torch.cuda.memory_reserved() > 2 << 30:
+    if on_cuda and torch.cuda.memory_reserved() > 2 << 30:
         torch.cuda.empty_cache()  # xdist's processes share the GPU
+
+
+def _skip_unless_gpu_runs(family):
+    if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if (
+        family == "sm80"
+        and torch.cuda.get_device_properties().shared_memory_per_block_optin < 163 << 10
+    ):
+        pytest.skip("needs a GPU with 163 KB of shared memory")
+
+
+@pytest.fixture
+def simulated_gpu(request, monkeypatch):
+    """A `simulator.Gpu` that takes the package's calls, set up as the `simulated` marker says."""
+    if not simulator.is_available():
+        pytest.skip("needs nvcc and the CUTLASS headers")
+    option, marker = request.config.getoption, request.node.get_closest_marker("simulated")
+    settings = {"sm_count": option("simulate_sms"), "seed": option("simulate_seed") << 20}
+    gpu = simulator.Gpu(**settings | (marker.kwargs if marker else {}))
+    gpu.install(monkeypatch)
+    selection.skip_at_real_cuda(monkeypatch)
+    return gpu
 
 
 @pytest.fixture

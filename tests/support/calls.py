@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import pytest
 import torch
 
 import flashattn_ext
@@ -21,6 +22,9 @@ KERNEL_LENGTHS = (45, 200, 2100)
 
 # Options that choose how the result is computed, and mean nothing to the reference.
 HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant")
+
+# Beyond this many scores times head size, the simulator takes many seconds.
+_MOST_SIMULATED_WORK = 3 * 10**9
 
 
 def dtypes_of(family):
@@ -166,10 +170,11 @@ class Call:
 class Family:
     """A family of kernels under test. Makes seeded inputs on its device, between guard bands."""
 
-    def __init__(self, name, device, guards):
+    def __init__(self, name, device, guards, simulator=None):
         self.name = name
         self.device = torch.device(device)
         self.guards = guards
+        self.simulator = simulator  # the simulator.Gpu that runs the kernels, on CPU tensors
         self.generator = torch.Generator(self.device).manual_seed(0)
 
     @property
@@ -191,11 +196,14 @@ class Family:
 
     def dense(self, dtype, nq, nk=None, *, batch=2, **rest):
         """A call of `flash_attn_func`. See `_call` for the other arguments."""
-        return self._call(dtype, batch, (batch, nq), (batch, nq if nk is None else nk), **rest)
+        nk = nq if nk is None else nk
+        self._skip_if_too_large([(nq, nk)] * batch, **rest)
+        return self._call(dtype, batch, (batch, nq), (batch, nk), **rest)
 
     def packed(self, dtype, q_lengths, k_lengths=None, *, spare=0, **rest):
         """A call of `flash_attn_varlen_func`, with `spare` tokens after the last sequence."""
         k_lengths = q_lengths if k_lengths is None else k_lengths
+        self._skip_if_too_large(zip(q_lengths, k_lengths, strict=False), **rest)
         layout = {
             "cu_seqlens_q": self.offsets(q_lengths),
             "cu_seqlens_k": self.offsets(k_lengths),
@@ -210,6 +218,12 @@ class Family:
         if layout == "dense":
             return self.dense(dtype, nq, nk, batch=1, **rest)
         return self.packed(dtype, [nq], [nq if nk is None else nk], **rest)
+
+    def _skip_if_too_large(self, lengths, heads=4, d=64, **_):
+        if self.simulator:
+            scores = heads * sum(max(nq, 128) * max(nk, 128) for nq, nk in lengths)  # whole tiles
+            if scores * (max(d) if isinstance(d, tuple) else d) > _MOST_SIMULATED_WORK:
+                pytest.skip("too large for the simulator")
 
     def _call(
         self,
