@@ -55,7 +55,7 @@ def flash_attn_varlen_func(
         cu_seqlens_k: The same for the keys. A paged call gives `seqused_k` in its place.
         max_seqlen_q: Any upper bound of the query lengths, or None. The kernels do not need it: it
             is checked on CPU, and gives the shape of the probs of `return_attn_probs`. In a paged
-            call, an int of 16 or less spares the launch of the kernel for prefill.
+            call, an int of 32 or less spares the launch of the kernel for prefill.
         max_seqlen_k: The same for the keys.
         block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
             only. Slots and entries that no query sees may hold anything.

@@ -24,7 +24,7 @@ VARIANTS = {
 
 
 def test_a_split_decode_repeats(family, dtype):
-    call = cached(family, dtype, [1, 4, 30], [700, 130, 90], page_size=16, kv_heads=1, causal=True)
+    call = cached(family, dtype, [1, 4, 40], [700, 130, 90], page_size=16, kv_heads=1, causal=True)
     first = call.check()
     for _ in range(9 if family.on_gpu else 1):
         assert_identical(call.run(), first)

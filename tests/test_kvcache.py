@@ -27,9 +27,9 @@ SCORE_CHANGES = {
 MIXES = {
     "decodes": ([1, 1, 1], [200, 1, 65]),
     "speculation": ([4, 1, 16, 2], [130, 64, 16, 257]),
-    "prefills": ([140, 17], [140, 190]),
+    "prefills": ([140, 37], [140, 190]),
     "prefill among decodes": ([1, 150, 1, 3], [300, 170, 64, 129]),
-    "either side of 16": ([16, 17, 15], [100, 100, 100]),
+    "where decode ends": ([32, 33, 31], [100, 100, 100]),
     "empty ones": ([0, 3, 0, 70, 2, 40, 0], [5, 5, 0, 130, 0, 0, 9]),
     "more queries than keys": ([5, 150], [2, 1]),
 }
@@ -46,7 +46,7 @@ def test_the_simplest_calls(family, queries, page_size):
 
 @pytest.mark.sweep(
     d=HEAD_SIZES,
-    queries=(1, 2, 5, 16, 17, 70, 200),
+    queries=(1, 2, 5, 16, 17, 32, 33, 70, 200),
     group=(1, 4, 6, 8, 32),
     page_size=(None, *PAGE_SIZES),
 )
@@ -60,7 +60,7 @@ def test_shapes(family, dtype, d, queries, group, page_size):
 
 @pytest.mark.sweep(
     keys=(1, 2, 17, 63, 64, 65, 127, 128, 129, 257),
-    queries=(1, 5, 17),
+    queries=(1, 5, 33),
     num_splits=(0, 1, 2, 64),
     causal=(False, True),
 )
@@ -215,10 +215,10 @@ def test_sequences_may_share_pages(family, queries):
 
 
 @pytest.mark.gpu_families
-@pytest.mark.parametrize("max_seqlen_q", [1, 16, 17])
+@pytest.mark.parametrize("max_seqlen_q", [1, 32, 33])
 def test_a_max_seqlen_q_that_is_too_low_is_harmless(family, max_seqlen_q):
     options = {"page_size": 16, "causal": True, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": 9}
-    cached(family, BF16, [1, 70, 5, 17], [90, 140, 5, 64], **options).check()
+    cached(family, BF16, [1, 70, 5, 33], [90, 140, 5, 64], **options).check()
 
 
 @pytest.mark.parametrize("bound", [None, 4096, "tensor"])
@@ -258,7 +258,7 @@ def test_random_calls(family, seed):
         **rng.choice([{}, {}, {"e4m3": "kv", "descale": "head"}]),
     }
     if rng.random() < 0.5:
-        queries = [rng.choice([0, 1, 1, rng.randint(2, 16), rng.randint(17, 140)]) for _ in keys]
+        queries = [rng.choice([0, 1, 1, rng.randint(2, 32), rng.randint(33, 140)]) for _ in keys]
     else:
         queries = rng.choice([1, rng.randint(2, 40)])
         options |= rng.choice([{}, {"new": queries}, {"new": queries, "rotary": 16}])

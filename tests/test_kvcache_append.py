@@ -52,7 +52,7 @@ def test_shapes(family, dtype, layout, counts, d):
     mask=MASKS,
     channels=((16, 40), (48, 64), (128, 128)),
     layout=LAYOUTS,
-    queries=(3, 20),
+    queries=(3, 40),
 )
 def test_rotary(family, dtype, interleaved, mask, channels, layout, queries):
     options = {"rotary": channels[0], "d": channels[1], "rotary_interleaved": interleaved}
