@@ -1,5 +1,6 @@
 """`python -m flashattn_ext`, and its commands `info` and `check`."""
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import pytest
 import torch
 
 import flashattn_ext
-from flashattn_ext import _backends
+from flashattn_ext import _backends, _extension
 from flashattn_ext.__main__ import main
+from flashattn_ext._commands import check
 
 pytestmark = pytest.mark.unguarded
 
@@ -57,6 +59,20 @@ def test_check_passes(family, command):
     status, printed = command("check")
     assert status == 0, printed
     assert re.search(r"^([1-9]\d*) of \1 kernels passed", printed, re.MULTILINE), printed
+
+
+def test_check_has_a_call_for_every_cache_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
+    """Only the plans are made."""
+    monkeypatch.delenv("FLASHATTN_EXT_KERNELS", raising=False)
+    reached = set()
+    for case in list(check._cases(torch.device("cuda"))):
+        monkeypatch.setenv("FLASHATTN_EXT_KERNELS", case.family.label)
+        with contextlib.suppress(NotImplementedError):
+            reached.update(case.kernels(torch.device("cpu")))
+    names = _extension.load().kernel_names()
+    wanted = {name for name in names if re.match(r"sm[89]0_(decode|prefill)_", name)}
+    assert wanted
+    assert wanted <= reached
 
 
 @pytest.mark.families("tiled")
