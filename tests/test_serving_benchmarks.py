@@ -15,7 +15,6 @@ from benchmarks.cells import BOARD, load_cells
 from benchmarks.contestants import CUDNN, FA2, SDPA, Contestant, ours, peer
 from benchmarks.inputs import make_inputs
 from benchmarks.problem import Cache, Problem
-from benchmarks.serving_reports import SERVING_REPORTS
 
 DECODE = Problem((1, 1, 1), 4, 2, 64, cache=Cache((70, 5, 33), 70, page_size=16, copies=3))
 CONTIGUOUS = replace(DECODE, cache=Cache((70, 70, 70), 70, copies=2))
@@ -119,6 +118,11 @@ def test_our_results_pass_the_check(variant):
     assert errors([ours("tiled")], VARIANTS[variant], ScriptedTimer()) == [None]
 
 
+@pytest.mark.parametrize("variant", ["paged", "contiguous", "mixed", "invariant"])
+def test_the_kernels_pass_the_check(simulated_gpu, variant):
+    assert errors([ours("sm90")], VARIANTS[variant], ScriptedTimer()) == [None]
+
+
 @pytest.mark.parametrize("variant", ["paged", "mixed", "e4m3 cache"])
 def test_a_call_that_drops_keys_fails_the_check(variant):
     def bind(problem, inputs):
@@ -170,25 +174,30 @@ def test_decode_counts_bytes_per_call_and_its_share_of_a_copy(run_shrunk, tmp_pa
     assert plot.draw(results, tmp_path / "decode.png")
 
 
-@needs_quantize
-def test_every_cell_of_fp8_and_beside_the_board_runs(run_shrunk):
-    results = run_shrunk(["forward", "fp8", "quantize", "off-board"], "^(?!forward d(64|256))")
+def test_every_cell_of_fp8_and_off_the_board_runs(run_shrunk):
+    results = run_shrunk(["forward", "fp8", "off-board"], "^(?!forward d(64|256))")
     assert results["failures"] == []
-    assert [len(rows) for rows in results["sections"].values()] == [8, 8, 2, 30]
+    assert [len(rows) for rows in results["sections"].values()] == [8, 8, 30]
     assert not any(scoring.live_rates(results, "fp8", "cudnn"))
-    assert all(scoring.live_rates(results, "quantize", "cudnn"))
     for expected in ("over that on the board: tiled 1.00", "tiled ran 16 of these 16 cells"):
         assert expected in tables.render(results)
 
 
-@needs_quantize
-def test_every_comparison_of_the_reports_runs(run_shrunk):
-    results = run_shrunk(SERVING_REPORTS)
+def test_every_comparison_of_serving_and_invariance_runs(run_shrunk):
+    results = run_shrunk(["serving", "invariance"])
     assert results["failures"] == []
     rows = {row["comparison"]: row for rows in results["sections"].values() for row in rows}
     assert rows.pop("decode 1x65536 / 16x65536")["work_ratio"] == 1 / 16
     assert {row["work_ratio"] for row in rows.values()} == {1}
     assert scoring.cost_ratio(rows["prefill 4096 + 63 decodes / apart"]) == 0.5
+    assert "decode 16x4096: page1 / contiguous" in tables.render(results)
+
+
+@needs_quantize
+def test_fp8_true_is_set_against_16_bit_calls(run_shrunk):
+    results = run_shrunk(["quantize", "fp8-gain"])
+    assert results["failures"] == []
+    assert scoring.ratios_to_live(results, "quantize", "tiled", "cudnn") == [1, 1]
     assert "decode 16x4096: e4m3 cache / 16-bit" in tables.render(results)
 
 
