@@ -125,7 +125,7 @@ def test_the_c_library_rejects_the_same_problems(fault):
 @pytest.mark.parametrize("name", ["k", "v", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "sinks"])
 def test_a_tensor_on_another_device(family, name):
     arguments = moved(family, PACKED | {"seqused_k": ints(1, 1), "sinks": torch.ones(6)})
-    elsewhere = "cpu" if family.on_gpu else "meta"
+    elsewhere = "meta" if family.device.type == "cpu" else "cpu"
     with pytest.raises(ValueError, match=f"^{name} is on {elsewhere}"):
         attend(arguments | {name: arguments[name].to(elsewhere)})
 
