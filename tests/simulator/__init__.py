@@ -8,6 +8,7 @@ ptx/           reads PTX
 machine/       warps, blocks and memories, and the order in which they run
 instructions/  what each instruction does
 runtime/       the stand-in for the CUDA runtime
+specimens/     the kernels of test_simulator.py
 """
 
 from simulator.build import Build, is_available, link_program, load_cuda_source

@@ -21,6 +21,7 @@ FOLDER = Path(os.environ.get("FLASHATTN_EXT_SIMULATOR_CACHE") or PROJECT / "buil
 FOLDER = FOLDER.resolve()
 
 _ROOT = "<root>"
+_failures: dict[tuple[str, ...], str] = {}  # so that each test does not compile to the same error
 
 
 class CompileError(Exception):
@@ -56,7 +57,14 @@ def compile_object(source: Path, command: Sequence[str], root: Path) -> Path:
         for record in folder.glob("*.json"):
             if contents(json.loads(record.read_text())) == record.stem:
                 return record.with_suffix(".o")
-        inputs = _compile(source, command, folder / "draft.o")
+        attempt = (str(source), *command)
+        if attempt in _failures:
+            raise CompileError(_failures[attempt])
+        try:
+            inputs = _compile(source, command, folder / "draft.o")
+        except CompileError as error:
+            _failures[attempt] = str(error)
+            raise
         names = [portable(path) for path in inputs]
         result = (folder / "draft.o").rename(folder / f"{contents(names)}.o")
         (folder / "draft").write_text(json.dumps(names))
