@@ -24,6 +24,7 @@ class TestKeysAndValues:
     @pytest.mark.smoke
     @pytest.mark.memcheck
     @pytest.mark.parametrize("queries", [1, 70], ids=["decode", "prefill"])
+    @pytest.mark.simulated
     def test_the_simplest_calls(self, family, queries):
         options = {"e4m3": "kv", "descale": "head", "page_size": 16, "causal": True, "spare": 0}
         cached(family, BF16, queries, [150, 77], **options).check()

@@ -40,6 +40,7 @@ each_kernel = pytest.mark.parametrize("queries", [1, 70], ids=["decode", "prefil
 @pytest.mark.smoke
 @each_kernel
 @pytest.mark.parametrize("page_size", [None, 16])
+@pytest.mark.simulated
 def test_the_simplest_calls(family, queries, page_size):
     cached(family, BF16, queries, [150, 77], page_size=page_size, causal=True).check()
 
@@ -96,6 +97,7 @@ def test_a_ragged_mix(family, d):
 
 
 @pytest.mark.parametrize("num_splits", [0, 1, 2, 64])
+@pytest.mark.simulated
 def test_one_long_sequence_among_short_ones(family, num_splits):
     options = {"page_size": 48, "num_splits": num_splits, "kv_heads": 1, "sinks": True}
     cached(family, BF16, 2, [5, 2500, 0, 70], **options).check()
@@ -110,6 +112,7 @@ def test_300_short_sequences(family, packed):
 
 @each_kernel
 @pytest.mark.parametrize("mask", ["full", "sliding", "chunks"])
+@pytest.mark.simulated
 def test_chosen_rows_and_left_padding(family, queries, mask):
     rows = {"cache_batch_idx": [4, 0, 4], "cache_leftpad": [0, 67, 141]}
     cached(family, BF16, queries, [130, 80, 0], alibi="H", **rows, **MASKS[mask]).check()
@@ -123,11 +126,13 @@ def test_one_length_for_all(family, cache_seqlens, page_size):
 
 
 @pytest.mark.parametrize("queries", [5, 70, [5, 70, 30]], ids=str)
+@pytest.mark.simulated
 def test_seqused_q(family, queries):
     options = {"page_size": 16, "causal": True, "seqused_q": [3, 0, 5]}
     cached(family, BF16, queries, [90, 80, 70], **options).check()
 
 
+@pytest.mark.simulated
 def test_tokens_after_the_last_sequence_give_zero(family):
     call = cached(family, BF16, [1, 40, 10], [70, 90, 20], page_size=16, causal=True)
     call.options["cu_seqlens_q"][-1] = 43
@@ -140,6 +145,7 @@ def test_tokens_after_the_last_sequence_give_zero(family):
     [(1, []), (0, [5, 5]), (1, [0, 0]), (70, [0]), ([], []), ([0, 0], [5, 0])],
     ids=str,
 )
+@pytest.mark.simulated
 def test_empty_calls(family, queries, keys):
     assert_equal(cached(family, BF16, queries, keys, page_size=16).check()["out"], 0, "out")
 
@@ -193,6 +199,7 @@ def test_unused_slots_change_no_bit(family, dtype, queries, filler, layout):
 @pytest.mark.sweep(
     queries=(1, 5, 70), page_size=(1, 16, 48), junk=(-1, 0, 2**31 - 1), mask=("sliding", "chunks")
 )
+@pytest.mark.simulated
 def test_table_entries_that_no_query_sees_change_no_bit(family, queries, page_size, junk, mask):
     """Engines free the pages that a sliding window has left behind."""
     call = cached(family, BF16, queries, [400, 333], page_size=page_size, **MASKS[mask])
@@ -216,6 +223,7 @@ def test_sequences_may_share_pages(family, queries):
 
 @pytest.mark.gpu_families
 @pytest.mark.parametrize("max_seqlen_q", [1, 32, 33])
+@pytest.mark.simulated
 def test_a_max_seqlen_q_that_is_too_low_is_harmless(family, max_seqlen_q):
     options = {"page_size": 16, "causal": True, "max_seqlen_q": max_seqlen_q, "max_seqlen_k": 9}
     cached(family, BF16, [1, 70, 5, 33], [90, 140, 5, 64], **options).check()

@@ -21,6 +21,7 @@ LAYOUTS = {
 
 @pytest.mark.smoke
 @pytest.mark.memcheck
+@pytest.mark.simulated
 def test_one_decode_step(family):
     cached(family, BF16, 1, [47, 48], page_size=16, new=1, rotary=32, spare=0).check()
 
@@ -62,6 +63,7 @@ def test_rotary(family, dtype, interleaved, mask, channels, layout, queries):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.simulated
 def test_queries_advance_only_under_a_mask(family, causal):
     """Half a turn at every position after the first: a query that advances changes its sign."""
     call = cached(family, BF16, 3, [20], new=3, rotary=64, causal=causal)

@@ -159,6 +159,7 @@ def test_a_bad_paged_varlen_call(family, change, pattern):
 
 @pytest.mark.memcheck
 @pytest.mark.sweep(fault=BAD_VALUES, queries=(2, 40), append=(False, True))
+@pytest.mark.simulated
 def test_a_bad_value(family, fault, queries, append):
     layout, name, value = BAD_VALUES[fault]
     if append:
@@ -170,6 +171,7 @@ def test_a_bad_value(family, fault, queries, append):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("layout", [PAGED, UNPAGED], ids=["paged", "unpaged"])
+@pytest.mark.simulated
 def test_an_append_to_a_full_cache(family, layout):
     """There is room for one of the two new tokens."""
     call = appending(family, **layout)
@@ -199,6 +201,7 @@ def test_a_bad_page_among_the_old_keys_stops_the_append(family):
 
 @pytest.mark.gpu_families
 @pytest.mark.sweep(queries=(1, 9, 150), column=(0, 9, 18), num_splits=(0, 1))
+@pytest.mark.simulated
 def test_one_bad_page_gives_nan_in_the_rows_that_see_it(family, queries, column, num_splits):
     options = {"causal": True, "num_splits": num_splits}
     call = cached(family, BF16, [1, queries, 40], [70, 300, 90], **PAGED, **options)

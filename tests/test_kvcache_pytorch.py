@@ -172,6 +172,7 @@ class TestTracing:
 
 @pytest.mark.gpu_families
 class TestCuda:
+    @pytest.mark.simulated
     def test_one_graph_serves_any_mix_of_prefill_and_decode(self, family):
         bounds = {"max_seqlen_q": 200, "max_seqlen_k": 300, "page_size": 16, "causal": True}
         call = cached(family, BF16, [1, 1, 1, 197], [300] * 4, spare=0, **bounds)
