@@ -7,7 +7,7 @@ from pathlib import Path
 
 from build_support.errors import BuildError
 
-ARCHS = ("sm80", "sm90")
+ARCHS = ("sm80", "sm90", "sm100")
 PASSES = ("forward", "backward", "decode", "prefill", "fp8")
 DTYPES = ("fp16", "bf16")
 PATHS = {"plain": ("plain",), "general": ("general",), "both": ("plain", "general")}

@@ -4,15 +4,18 @@ A compute capability is an int here: major * 10 + minor.
 """
 
 import ctypes
+import os
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from build_support.errors import BuildError, NoCudaError
 from build_support.table import Kernel, Row
 
 OLDEST = 80
 HOPPER = 90
+BLACKWELL = 100
 ALL_FAMILIES = (80, 90, 100, 120)
 
 _NAMED = {
@@ -24,11 +27,20 @@ _NAMED = {
 }
 # Jetson's GPUs cannot run the machine code of their desktop relatives.
 _JETSON = (87, 101)
+# nvcc learnt of this GPU together with sm_100f, the machine code that serves all of 10.x.
+_BLACKWELL_ULTRA = 103
+
+MODEL_VARIABLE = "FLASHATTN_EXT_SM100_MODEL"
+_TESTS = Path(__file__).resolve().parents[1] / "tests"
+_HOPPER_GENCODE = "-gencode=arch=compute_90a,code=sm_90a"
+MODEL_FLAGS = ("-DFAE_TCGEN05_MODEL", f"-I{_TESTS}")
 
 
 @dataclass(frozen=True)
 class Targets:
     requested: tuple[int, ...]
+    nvcc_knows_sm100f: bool = True
+    models_sm100: bool = False  # the sm100 kernels are for Hopper, over the tests' model of tcgen05
 
     @property
     def capabilities(self) -> list[int]:
@@ -38,14 +50,22 @@ class Targets:
     def need(self, kernel: Kernel) -> bool:
         if kernel.row.arch == "sm90":
             return HOPPER in self.requested
+        if kernel.row.arch == "sm100":
+            return self.models_sm100 or (BLACKWELL in self.capabilities and self.nvcc_knows_sm100f)
         return kernel.row.numbers["smem_kb"] <= max(map(_smem_kb, self.requested))
 
     def capabilities_of(self, arch: str) -> list[int]:
+        if arch == "sm100":
+            return [HOPPER if self.models_sm100 else BLACKWELL]
         return [HOPPER] if arch == "sm90" else self.capabilities
 
     def kernel_gencode(self, row: Row) -> list[str]:
         if row.arch == "sm90":
-            return ["-gencode=arch=compute_90a,code=sm_90a"]
+            return [_HOPPER_GENCODE]
+        if row.arch == "sm100" and self.models_sm100:
+            return [_HOPPER_GENCODE, *MODEL_FLAGS]
+        if row.arch == "sm100":
+            return ["-gencode=arch=compute_100f,code=sm_100f"]
         if row.pass_name == "decode":
             return self.common_gencode()
         return _gencode(OLDEST, self.capabilities)
@@ -59,12 +79,23 @@ class Targets:
 
 def choose_targets(arch_list: str, nvcc_knows: Collection[int]) -> Targets:
     """Those of TORCH_CUDA_ARCH_LIST; or else the visible GPUs; or else every family."""
+    requested = _choose_capabilities(arch_list, nvcc_knows)
+    models_sm100 = os.environ.get(MODEL_VARIABLE, "") not in ("", "0")
+    if models_sm100 and requested != (HOPPER,):
+        raise BuildError(
+            f"{MODEL_VARIABLE} is set, which is for tests on a Hopper GPU, but the build is for "
+            f"compute capability {dotted(requested)}. Unset it, or set TORCH_CUDA_ARCH_LIST=9.0."
+        )
+    return Targets(requested, _BLACKWELL_ULTRA in nvcc_knows, models_sm100)
+
+
+def _choose_capabilities(arch_list: str, nvcc_knows: Collection[int]) -> tuple[int, ...]:
     if asked := parse_arch_list(arch_list):
         origin = f"TORCH_CUDA_ARCH_LIST={arch_list!r} names"
     elif asked := visible_capabilities():
         origin = "This machine's GPUs have"
     else:
-        return Targets(tuple(family for family in ALL_FAMILIES if family in nvcc_knows))
+        return tuple(family for family in ALL_FAMILIES if family in nvcc_knows)
 
     # Container images list older GPUs too, for the sake of other packages.
     usable = sorted({capability for capability in asked if capability >= OLDEST})
@@ -78,7 +109,7 @@ def choose_targets(arch_list: str, nvcc_knows: Collection[int]) -> Targets:
             f"{origin} compute capability {dotted(unknown)}, which this nvcc cannot compile for. "
             "Point CUDA_HOME at a newer CUDA toolkit, or set TORCH_CUDA_ARCH_LIST without it."
         )
-    return Targets(tuple(usable))
+    return tuple(usable)
 
 
 def parse_arch_list(arch_list: str) -> list[int]:

@@ -9,6 +9,8 @@ namespace fae {
 namespace {
 
 constexpr int kSmallSmemKb = 99;
+constexpr char kLetUsChoose[] =
+    "Unset FLASHATTN_EXT_KERNELS, or from C, set kernels to FAE_KERNELS_AUTO.";
 
 std::string dotted(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
@@ -51,6 +53,47 @@ void check_supported(Device const& device) {
        title(device).c_str(), built.c_str(), dotted(device.capability).c_str());
 }
 
+void check_runs_sm100(Device const& device) {
+  bool const is_built = std::ranges::any_of(
+      compiled_kernels(), [](Kernel const& kernel) { return kernel.arch == Arch::sm100; });
+  // Only the tests' build for Hopper, over a model of tcgen05, holds them without being for 10.x.
+  bool const is_modelled = is_built && !is_built_for(100);
+  bool const is_blackwell = device.capability / 10 == 10 && device.capability != 101;
+  if (!is_blackwell && !is_modelled) {
+    fail(FAE_UNSUPPORTED, "%s cannot run the sm100 kernels, which need 10.0 or 10.3. %s",
+         title(device).c_str(), kLetUsChoose);
+  }
+  if (!is_built) {
+    fail(FAE_UNSUPPORTED, "This build has no sm100 kernels, which need nvcc 12.9 or later. %s",
+         kLetUsChoose);
+  }
+}
+
+// The sm80 kernels take what a family's own cannot. Only they decode, and widen e4m3 keys.
+Arch arch_for(fae_kernels family, KernelRequest const& request) {
+  if (request.pass == Pass::decode || request.e4m3_inputs == 2) return Arch::sm80;
+  if (family == FAE_KERNELS_SM90) return Arch::sm90;
+  // Two tiles' O must fit in half of tensor memory.
+  bool const fits = request.is_basic && request.head_dim <= 192 && request.head_dim_v <= 128;
+  return family == FAE_KERNELS_SM100 && fits ? Arch::sm100 : Arch::sm80;
+}
+
+void check_takes_e4m3_queries(Device const& device, fae_kernels family, Arch arch, Pass pass) {
+  constexpr char kRemedy[] = "Give 16-bit queries; k and v may stay e4m3.";
+  if (family == FAE_KERNELS_SM100 && arch == Arch::sm80 && pass != Pass::decode) {
+    fail(FAE_UNSUPPORTED,
+         "q has dtype float8_e4m3fn, which the sm100 kernels take only with head sizes up to 192 "
+         "for q and 128 for v, and without batch_invariant or a prefill over a KV cache. %s",
+         kRemedy);
+  }
+  if (family != FAE_KERNELS_SM90 && family != FAE_KERNELS_SM100) {
+    fail(FAE_UNSUPPORTED,
+         "q has dtype float8_e4m3fn, which needs the sm90 or sm100 kernels, and %s runs the sm80 "
+         "ones. %s",
+         title(device).c_str(), kRemedy);
+  }
+}
+
 }  // namespace
 
 int smem_kb(int capability) {
@@ -77,44 +120,38 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
   check_supported(device);
   bool const is_hopper = device.capability == 90;
   if (wanted == FAE_KERNELS_SM90 && !is_hopper) {
-    fail(FAE_UNSUPPORTED,
-         "%s cannot run the sm90 kernels, which need 9.0. Unset FLASHATTN_EXT_KERNELS, or from C, "
-         "set kernels to FAE_KERNELS_AUTO.",
-         title(device).c_str());
+    fail(FAE_UNSUPPORTED, "%s cannot run the sm90 kernels, which need 9.0. %s",
+         title(device).c_str(), kLetUsChoose);
   }
+  if (wanted == FAE_KERNELS_SM100) check_runs_sm100(device);
   if (wanted == FAE_KERNELS_AUTO) wanted = is_hopper ? FAE_KERNELS_SM90 : FAE_KERNELS_SM80;
   return smem_kb(device.capability) == kSmallSmemKb ? FAE_KERNELS_SM80_99K : wanted;
 }
 
 Kernel const& choose_kernel(Device const& device, fae_kernels family,
                             KernelRequest const& request) {
-  if (request.e4m3_inputs == 3 && family != FAE_KERNELS_SM90) {
-    fail(FAE_UNSUPPORTED,
-         "q has dtype float8_e4m3fn, which needs the sm90 kernels, and %s runs the sm80 ones. Give "
-         "16-bit queries; k and v may stay e4m3.",
-         title(device).c_str());
-  }
-  // The decode kernel widens e4m3 queries itself. Only the sm80 kernels widen e4m3 keys.
+  Arch const arch = arch_for(family, request);
+  if (request.e4m3_inputs == 3) check_takes_e4m3_queries(device, family, arch, request.pass);
+  Pass const pass = arch == Arch::sm100 ? Pass::forward : request.pass;  // one kernel for all types
+  // The decode kernel widens e4m3 queries itself.
   int const e4m3_inputs =
-      request.pass == Pass::decode ? std::min(request.e4m3_inputs, 2) : request.e4m3_inputs;
-  bool const is_sm90 =
-      family == FAE_KERNELS_SM90 && request.pass != Pass::decode && e4m3_inputs != 2;
+      pass == Pass::decode ? std::min(request.e4m3_inputs, 2) : request.e4m3_inputs;
   int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
   for (Kernel const& kernel : compiled_kernels()) {
-    if (kernel.arch == (is_sm90 ? Arch::sm90 : Arch::sm80) && kernel.pass == request.pass &&
-        kernel.dtype == request.dtype && kernel.e4m3_inputs == e4m3_inputs &&
+    if (kernel.arch == arch && kernel.pass == pass && kernel.dtype == request.dtype &&
+        kernel.e4m3_inputs == e4m3_inputs &&
         (kernel.path == request.path || kernel.path == Path::general) &&
         kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
         kernel.smem_kb <= offered_kb && kernel.min_rows <= request.rows) {
       return kernel;
     }
   }
+  constexpr char const* kArchNames[] = {"sm80", "sm90", "sm100"};
   constexpr char const* kPassNames[] = {"forward", "backward", "decode", "prefill", "fp8"};
   fail(FAE_UNSUPPORTED,
        "This build has no %s %s %s %s%s kernel for head sizes %d and %d. Reinstall without "
        "FLASHATTN_EXT_ROWS.",
-       is_sm90 ? "sm90" : "sm80", kPassNames[int(request.pass)],
-       request.dtype == DType::fp16 ? "fp16" : "bf16",
+       kArchNames[int(arch)], kPassNames[int(pass)], request.dtype == DType::fp16 ? "fp16" : "bf16",
        request.path == Path::plain ? "plain" : "general", e4m3_inputs ? " e4m3" : "",
        request.head_dim, request.head_dim_v);
 }

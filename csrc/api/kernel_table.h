@@ -9,7 +9,7 @@
 
 namespace fae {
 
-enum class Arch { sm80, sm90 };
+enum class Arch { sm80, sm90, sm100 };
 
 struct Kernel {
   char const* name;

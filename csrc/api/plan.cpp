@@ -72,7 +72,7 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   // A few rounds of items, all sorted, balance well when dealt out in advance, and that saves the
   // launch which resets the queue. The sm80 kernels leave the dealing to the hardware.
   bool const is_small = items <= 4 * device.sm_count;
-  bool const is_uneven = plan.kernel->arch == Arch::sm90 && p.window.hides_keys() && !is_small;
+  bool const is_uneven = plan.kernel->arch != Arch::sm80 && p.window.hides_keys() && !is_small;
   plan.uses_queue = problem.ragged || in_order || is_uneven;
   p.schedule = {.over_keys = over_keys,
                 .ragged = problem.ragged,

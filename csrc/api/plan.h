@@ -19,8 +19,16 @@ struct Plan {
 };
 
 inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass pass, int rows) {
-  return {pass, problem.params.dtype,      problem.path, problem.head_dim, problem.head_dim_v,
-          rows, problem.params.e4m3_inputs};
+  InferenceParams const& p = problem.params;
+  bool const drops = p.dropout.threshold != 0 || p.dropout.keep_scale != 1.f;
+  return {.pass = pass,
+          .dtype = p.dtype,
+          .path = problem.path,
+          .head_dim = problem.head_dim,
+          .head_dim_v = problem.head_dim_v,
+          .rows = rows,
+          .e4m3_inputs = p.e4m3_inputs,
+          .is_basic = !drops && !p.is_cache && !problem.batch_invariant};
 }
 
 // Completes `problem.params`, with pointers into `workspace`, which may be null for a query.

@@ -1,0 +1,174 @@
+// What the model keeps for each SM, in global memory, and how a test steers it.
+//
+//   FAE_MODEL_SEED=3                 other delays
+//   FAE_MODEL_DROP=forward.cuh:40    leaves out the wait, fence or commit there, in csrc/sm100/
+//   FAE_MODEL_THRESHOLD=0            replaces the threshold for rescaling
+//   FAE_MODEL_REPORT=path            each launch writes there how many cells each warp stored
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "common/fragment.cuh"
+#include "common/launch.cuh"
+
+namespace fae::sm100::model {
+
+inline constexpr int kLanes = 128;
+inline constexpr int kCols = 512;
+inline constexpr int kWarps = 16;
+inline constexpr int kStripCols = 32;  // races are looked for in strips of columns
+inline constexpr int kStrips = kCols / kStripCols;
+inline constexpr uint32_t kJunk = 0x7fff7fff;  // NaN in every format
+
+// What tcgen05.mma and tcgen05.commit leave for the tensor cores.
+struct Order {
+  enum class Kind { f16, f8f6f4, commit, stop };
+
+  Kind kind;
+  bool a_in_tensor_memory;
+  bool adds;
+  uint32_t sum;  // or a commit's barrier
+  uint32_t instruction;
+  uint64_t a, b;
+};
+
+// What a thread must do before it may go on in certain ways.
+struct Debts {
+  bool wait_loads, wait_stores, fence_before, fence_after;
+};
+
+struct alignas(16) Sm {
+  static constexpr int kQueueLength = 128;
+
+  uint32_t cells[kLanes][kCols];
+  Order queue[kQueueLength];
+  // Orders are numbered from 1.
+  volatile uint32_t issued, done;
+  volatile uint32_t last_write[kStrips], last_use[kStrips];
+  volatile int allocated_cols;
+  Debts debts[32 * kWarps];
+  uint32_t draws[kWarps];
+};
+
+struct Settings {
+  Sm* sms;
+  uint32_t* stored_cells;  // by warp, per thread, over all blocks
+  uint32_t seed;
+  uint32_t dropped_file;
+  int dropped_line;
+  float threshold;  // NaN: the kernel's own
+};
+
+static __device__ Settings settings;
+static __global__ void configure(Settings wanted) { settings = wanted; }
+
+// A block takes all of an SM's registers, so it has this to itself.
+FAE_DEVICE Sm& sm() {
+  uint32_t id;
+  asm("mov.u32 %0, %%smid;" : "=r"(id));
+  return settings.sms[id];
+}
+
+FAE_DEVICE Debts& debts() { return sm().debts[threadIdx.x]; }
+
+static __device__ __noinline__ void fail(char const* why) {
+  if (lane_index() == __ffs(__activemask()) - 1) {
+    printf("tcgen05 model: block %d, warp %d: %s\n", blockIdx.x, threadIdx.x / 32, why);
+  }
+  __trap();
+}
+
+FAE_DEVICE void require(bool holds, char const* otherwise) {
+  if (!holds) fail(otherwise);
+}
+
+// Of a path's last part, up to any colon.
+static __host__ __device__ __noinline__ uint32_t hash_file_name(char const* path) {
+  uint32_t hash = 0;
+  for (; *path && *path != ':'; ++path) hash = *path == '/' ? 0 : 31 * hash + *path;
+  return hash;
+}
+
+// A line of the kernel's source. As a default argument, it is that of the call.
+struct Site {
+  char const* path;
+  int line;
+
+  FAE_DEVICE Site(char const* path = __builtin_FILE(), int line = __builtin_LINE())
+      : path(path), line(line) {}
+
+  FAE_DEVICE bool is_dropped() const {
+    return line == settings.dropped_line && hash_file_name(path) == settings.dropped_file;
+  }
+};
+
+// Now and then a warp falls far behind the others, for up to a few MMAs' time.
+static __device__ __noinline__ void dawdle() {
+  uint32_t bits = 0;
+  if (lane_index() == 0) {
+    bits = (++sm().draws[threadIdx.x / 32] + 977 * threadIdx.x + 131 * blockIdx.x) * 0x9e3779b1;
+    bits = (bits ^ bits >> 15 ^ settings.seed) * 0x85ebca6b;
+  }
+  bits = __shfl_sync(kWholeWarp, bits, 0);
+  if (bits >> 29 != 0) return;
+  for (int naps = 1 << (bits >> 20) % 10; naps > 0; --naps) __nanosleep(100);
+}
+
+// The host's side.
+
+struct Arena {
+  static constexpr int kSpareSms = 16;  // their ids may have gaps
+
+  Sm* sms = nullptr;
+  uint32_t* stored_cells = nullptr;
+
+  cudaError_t allocate_once(int device) {
+    if (stored_cells) return cudaSuccess;
+    int count;
+    cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+    if (cudaError_t const error = cudaMalloc(&sms, (count + kSpareSms) * sizeof(Sm))) return error;
+    return cudaMalloc(&stored_cells, kWarps * sizeof(uint32_t));
+  }
+};
+
+inline Settings settings_from_environment(Arena const& arena) {
+  char const* seed = std::getenv("FAE_MODEL_SEED");
+  char const* drop = std::getenv("FAE_MODEL_DROP");
+  char const* line = drop ? std::strchr(drop, ':') : nullptr;
+  char const* threshold = std::getenv("FAE_MODEL_THRESHOLD");
+  return {.sms = arena.sms,
+          .stored_cells = arena.stored_cells,
+          .seed = seed ? uint32_t(std::atoi(seed)) * 0x9e3779b1 : 0,
+          .dropped_file = line ? hash_file_name(drop) : 0,
+          .dropped_line = line ? std::atoi(line + 1) : 0,
+          .threshold = threshold ? float(std::atof(threshold)) : NAN};
+}
+
+inline cudaError_t write_report(char const* path, Arena const& arena, cudaStream_t stream) {
+  uint32_t counts[kWarps];
+  if (cudaError_t const error = cudaStreamSynchronize(stream)) return error;
+  cudaMemcpy(counts, arena.stored_cells, sizeof(counts), cudaMemcpyDeviceToHost);
+  std::FILE* file = std::fopen(path, "w");
+  if (!file) return cudaErrorFileNotFound;
+  for (uint32_t const count : counts) std::fprintf(file, "%u\n", count);
+  std::fclose(file);
+  return cudaSuccess;
+}
+
+template <auto kKernel, class... Args>
+static cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) {
+  static Arena arenas[16];
+  int device;
+  if (cudaError_t const error = cudaGetDevice(&device)) return error;
+  Arena& arena = arenas[device];
+  if (cudaError_t const error = arena.allocate_once(device)) return error;
+  char const* report = std::getenv("FAE_MODEL_REPORT");
+  if (report) cudaMemsetAsync(arena.stored_cells, 0, kWarps * sizeof(uint32_t), stream);
+  configure<<<1, 1, 0, stream>>>(settings_from_environment(arena));
+  if (cudaError_t const error = fae::launch<kKernel>(shape, stream, args...)) return error;
+  return report ? write_report(report, arena, stream) : cudaSuccess;
+}
+
+}  // namespace fae::sm100::model
