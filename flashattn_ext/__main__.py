@@ -1,9 +1,10 @@
-"""The command line: `python -m flashattn_ext [info | check]`."""
+"""The command line: `python -m flashattn_ext [info | check | blackwell]`."""
 
 import argparse
 import sys
+from pathlib import Path
 
-from ._commands import check, compare, info
+from ._commands import blackwell, check, compare, info
 
 
 def positive(text: str) -> int:
@@ -23,11 +24,16 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command")
     commands.add_parser("info", help="print the build, the GPUs and the kernels that each gets")
     commands.add_parser("check", help="test every kernel that this GPU can run against float64")
+    commands.add_parser(
+        "blackwell", help="test and time the sm100 kernels, and write a report to send us"
+    ).add_argument("--report", type=Path, default="blackwell_report.txt", help="a new file")
     args = parser.parse_args()
     try:
         if args.command == "info":
             return info.run()
         device = info.choose_device(args.device)
+        if args.command == "blackwell":
+            return blackwell.run(device, args.report)
         return check.run(device) if args.command == "check" else compare.run(device, args.seqlen)
     except (ValueError, NotImplementedError) as error:
         print(f"error: {error}", file=sys.stderr)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import _cuda, _tiled
 from ._families import Family, family_for
+from ._first_use import automatic_family
 from ._problem import Append, Inputs, Problem, unpack
 from ._validate import validate, validate_append
 
@@ -18,6 +19,8 @@ def forward(
     Any `new` tokens are first written to the cache, and are attended to.
     """
     family = family_for(problem.q)
+    if family is Family.AUTO:
+        family = automatic_family(problem.q.get_device())
     if family is not Family.TILED:
         return _cuda.forward(problem, family, out, with_lse, new)
     validate(problem)

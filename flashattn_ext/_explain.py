@@ -1,11 +1,12 @@
 """Says what a call would run, without running it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from . import _cuda, _extension, _options, _tiled
+from . import _cuda, _extension, _first_use, _options, _tiled
 from ._arguments import describe
 from ._families import Family, family_for, requested_family
 from ._kvcache import CacheSeqlens, cache_ends
@@ -14,6 +15,13 @@ from ._problem import Problem
 from ._validate import validate
 
 H100_SM_COUNT = 132
+
+_IF_SM100_PASSES = "This holds if the sm100 kernels pass their check at first use on that GPU."
+_SM100_FORWARD_LIMITS = (
+    "Forward runs on the sm80 kernels. The sm100 ones take head sizes up to 192 for q and 128 for "
+    "v, and no dropout, KV cache, batch_invariant, or e4m3 keys with 16-bit queries."
+)
+_SM100_HAS_NO_BACKWARD = "Backward runs on the sm80 kernels: the sm100 ones are forward only."
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,12 @@ class Explanation:
     family: str
     forward: Plan
     backward: Plan | None  # None for a KV cache or e4m3 inputs, which are forward only
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         backward = self.backward or "none"
-        return f"family:   {self.family}\nforward:  {self.forward}\nbackward: {backward}"
+        plans = f"family:   {self.family}\nforward:  {self.forward}\nbackward: {backward}"
+        return plans + "".join(f"\nnote:     {note}" for note in self.notes)
 
 
 def explain(
@@ -132,8 +142,22 @@ def explain(
         tiles = (_tiled.tile_size(), _tiled.tile_size())
         backward = None if problem.is_forward_only else Plan("tiled_backward", *tiles, 1, 0)
         return Explanation(family.label, Plan("tiled_forward", *tiles, 1, 0), backward)
+    notes = []
+    if family is Family.AUTO and gpu is None:
+        family = _first_use.automatic_family(q.get_device())
+    elif family is Family.AUTO and gpu is not None and _first_use.is_candidate(gpu[0]):
+        family, notes = Family.SM100, [_IF_SM100_PASSES]
     with torch.cuda.device(q.device if gpu is None else -1):
-        return _plan(_as_launched(problem), family, gpu)
+        plans = _plan(_as_launched(problem), family, gpu)
+    return replace(plans, notes=(*notes, *_fallbacks(plans)))
+
+
+def _fallbacks(plans: Explanation) -> Iterator[str]:
+    if plans.family == Family.SM100.label:
+        if not plans.forward.kernel.startswith(plans.family):
+            yield _SM100_FORWARD_LIMITS
+        if plans.backward:
+            yield _SM100_HAS_NO_BACKWARD
 
 
 def _described_gpu(

@@ -1,6 +1,8 @@
 """Which family of kernels a call goes to."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from enum import IntEnum
 
 from torch import Tensor
@@ -12,10 +14,11 @@ class Family(IntEnum):
     """The values from 0 up are those of the C API's `fae_kernels`."""
 
     TILED = -1
-    AUTO = 0  # the C library chooses, by compute capability
+    AUTO = 0  # the C library chooses, by compute capability, but never SM100: see _first_use
     SM80 = 1
     SM80_99K = 2
     SM90 = 3
+    SM100 = 4
 
     @property
     def label(self) -> str:
@@ -30,14 +33,20 @@ def requested_family() -> Family:
     family = _BY_LABEL.get(label)
     if family is not None:
         return family
-    if label == "sm100":
-        raise NotImplementedError(
-            f"{VARIABLE} is 'sm100', but this version of flashattn_ext has no sm100 kernels. "
-            "Unset it: Blackwell GPUs run the sm80 kernels."
-        )
     raise ValueError(
-        f"{VARIABLE} is {label!r}. Set it to sm80, sm80-99k, sm90 or tiled, or unset it."
+        f"{VARIABLE} is {label!r}. Set it to sm80, sm80-99k, sm90, sm100 or tiled, or unset it."
     )
+
+
+@contextlib.contextmanager
+def forced_family(family: Family) -> Iterator[None]:
+    """For the whole process, so only commands may use this."""
+    before = os.environ.get(VARIABLE, "")
+    os.environ[VARIABLE] = family.label
+    try:
+        yield
+    finally:
+        os.environ[VARIABLE] = before
 
 
 def family_for(q: Tensor) -> Family:

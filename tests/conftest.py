@@ -18,11 +18,12 @@ import simulator
 import torch
 from simulator import selection
 from support import cover
+from support.build import built_capabilities
 from support.calls import FAMILIES, Family, dtypes_of
 from support.guards import Guards
 
 import flashattn_ext
-from flashattn_ext import _cuda
+from flashattn_ext import _cuda, _extension
 
 MARKERS = (
     "gpu: needs a CUDA GPU; set for every case of a GPU family",
@@ -125,6 +126,8 @@ def _family_of(item):
 
 def _is_simulated(item):
     family = _family_of(item)
+    if family == "sm100" and not item.path.name.startswith("test_sm100"):
+        return item.config.getoption("simulate")  # what others mark would run on the sm80 kernels
     return family in FAMILIES and family != "tiled" and selection.is_simulated(item)
 
 
@@ -152,6 +155,8 @@ def family(request, monkeypatch):
     on_cuda = name != "tiled" and not simulated
     if on_cuda:
         _skip_unless_gpu_runs(name)
+    elif simulated and name == "sm100":
+        simulated.capability = 100
     if request.node.get_closest_marker("big"):
         request.getfixturevalue("whole_gpu")
 
@@ -173,6 +178,8 @@ def family(request, monkeypatch):
 
 
 def _skip_unless_gpu_runs(family):
+    if family == "sm100" and not _gpu_runs_sm100():
+        pytest.skip("needs a Blackwell GPU, or a Hopper and FLASHATTN_EXT_SM100_MODEL=1 at build")
     if family == "sm90" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     if (
@@ -180,6 +187,13 @@ def _skip_unless_gpu_runs(family):
         and torch.cuda.get_device_properties().shared_memory_per_block_optin < 163 << 10
     ):
         pytest.skip("needs a GPU with 163 KB of shared memory")
+
+
+def _gpu_runs_sm100():
+    has_kernels = any(name.startswith("sm100") for name in _extension.load().kernel_names())
+    if built_capabilities() == [90]:
+        return has_kernels
+    return has_kernels and torch.cuda.get_device_capability() in ((10, 0), (10, 3))
 
 
 @pytest.fixture

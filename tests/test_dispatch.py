@@ -8,9 +8,10 @@ import torch
 from support.build import built_capabilities, needs_build, skip_unless_built_for
 from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
 
-from flashattn_ext import _extension, explain
+from flashattn_ext import _extension, _first_use, explain
 
 BF16 = torch.bfloat16
+E4M3 = torch.float8_e4m3fn
 KERNEL_TABLE = Path(__file__).parents[1] / "csrc" / "kernel_table.txt"
 
 # Compute capability -> its family, and the shared memory that a block may use, in KB.
@@ -56,8 +57,9 @@ def test_cpu_tensors_get_the_tiled_path():
 @needs_build
 class TestPlans:
     @pytest.mark.parametrize("capability", GPUS)
-    def test_family_and_tiles_suit_the_gpu(self, capability):
+    def test_family_and_tiles_suit_the_gpu(self, capability, monkeypatch):
         skip_unless_built_for(capability)
+        monkeypatch.setattr(_first_use, "is_candidate", lambda _: False)  # as from C
         family, smem_kb = GPUS[capability]
         fitting = tuple(name for name, needed_kb in table_rows() if needed_kb <= smem_kb)
         for d, n in itertools.product(HEAD_SIZES, (1, 100, 8192)):
@@ -144,8 +146,58 @@ class TestPlansForHopper:
         assert reached == compiled, "extend KERNEL_LENGTHS"
 
 
+@needs_build
+class TestPlansForBlackwell:
+    @pytest.fixture(autouse=True)
+    def built_for_blackwell(self):
+        skip_unless_built_for(100)
+        if not _first_use.is_candidate(100):
+            pytest.skip("needs a build by nvcc 12.9 or later")
+
+    @pytest.mark.parametrize("capability", [100, 103])
+    def test_forward_is_on_sm100_and_backward_on_sm80(self, capability):
+        explanation = plan(capability, causal=True, sinks=torch.zeros(16))
+        assert explanation.family == "sm100"
+        assert explanation.forward.kernel == "sm100_forward_d128v128_q256k128_bf16_plain"
+        assert explanation.backward.kernel.startswith("sm80_backward")
+        assert "check at first use" in str(explanation)
+        assert "Backward runs on the sm80" in str(explanation)
+        assert "Forward runs on the sm80" not in str(explanation)
+
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"d": (192, 192)},
+            {"d": (200, 128)},
+            {"dropout_p": 1e-6},
+            {"batch_invariant": True},
+            {"cache_seqlens": 5},
+        ],
+        ids=str,
+    )
+    def test_other_calls_are_on_sm80_and_explain_says_so(self, options):
+        explanation = plan(100, **options)
+        assert explanation.forward.kernel.startswith("sm80_")
+        assert "Forward runs on the sm80" in str(explanation)
+
+    def test_every_kernel_is_reached(self):
+        choices = itertools.product(HEAD_SIZES[:4], (*HALF_DTYPES, E4M3), (0, 20))
+        reached = {plan(100, d=d, dtype=t, softcap=cap).forward.kernel for d, t, cap in choices}
+        compiled = {name for name in _extension.load().kernel_names() if name.startswith("sm100")}
+        # e4m3 inputs give bf16, unless a C caller asks for fp16.
+        assert reached == {name for name in compiled if "fp16_general_e4m3" not in name}
+
+    @pytest.mark.parametrize("capability", [90, 120])
+    def test_other_gpus_cannot_be_forced(self, monkeypatch, capability):
+        skip_unless_built_for(capability)
+        monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "sm100")
+        with pytest.raises(NotImplementedError, match=r"cannot run the sm100.*Unset FLASHATTN"):
+            plan(capability)
+
+
 @pytest.mark.gpu_families
 def test_the_explained_kernels_are_of_the_forced_family(family):
     explanation = explain(*family.dense(BF16, 100).qkv)
     assert explanation.family == family.name
-    assert explanation.forward.kernel.startswith(f"{family.name[:4]}_forward_d64v64_")
+    arch = family.name.partition("-")[0]
+    assert explanation.forward.kernel.startswith(f"{arch}_forward_d64v64_")

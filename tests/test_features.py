@@ -46,7 +46,7 @@ INFERENCE = {
 
 
 def read_table():
-    """feature -> family -> "yes" or "no"."""
+    """feature -> family -> "yes", "no", or "sm80" for yes on those kernels."""
     first_section = PAGE.read_text().partition("\n## ")[0]
     lines = [line for line in first_section.splitlines() if line.startswith("| ")]
     (_, *families), *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
@@ -58,14 +58,14 @@ def test_the_table_has_every_feature_and_family():
     assert list(table) == [*FEATURES, *INFERENCE]
     for cells in table.values():
         assert tuple(cells) == FAMILIES
-        assert set(cells.values()) <= {"yes", "no"}
+        assert set(cells.values()) <= {"yes", "no", "sm80"}
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_each_cell(family, feature):
     options = {"dtype": torch.bfloat16, "heads": 8} | FEATURES[feature]
     call = family.packed(q_lengths=[70, 33], k_lengths=[50, 90], **options)
-    if read_table()[feature][family.name] == "yes":
+    if read_table()[feature][family.name] != "no":
         call.check()
     else:
         with pytest.raises((ValueError, NotImplementedError), match="|".join(FEATURES[feature])):
@@ -75,7 +75,7 @@ def test_each_cell(family, feature):
 @pytest.mark.parametrize("feature", INFERENCE)
 def test_each_cell_that_is_forward_only(family, feature):
     call = INFERENCE[feature](family)
-    if read_table()[feature][family.name] == "yes":
+    if read_table()[feature][family.name] != "no":
         call.check()
     else:
         with pytest.raises(NotImplementedError, match="e4m3"):

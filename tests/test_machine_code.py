@@ -15,6 +15,7 @@ from support import sass
 
 from build_support.table import matching, read_table
 from build_support.targets import Targets
+from flashattn_ext import _first_use
 
 pytestmark = pytest.mark.xdist_group("machine_code")
 
@@ -28,6 +29,7 @@ REQUIRED = {
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},
     ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKRED"},
+    ("sm100", "forward"): {"LDTM", "STTM", "UTCBAR", "UTMALDG", "UTMASTG", "FFMA2", "USETMAXREG"},
 }
 # The tiles were tuned for these. ptxas allocates registers differently for later GPUs.
 TUNED_CAPABILITIES = (80, 90)
@@ -77,6 +79,8 @@ def capabilities(kernel, module_path):
     targets = Targets(tuple(86 if capability == 80 else capability for capability in built))
     if not targets.need(kernel):
         pytest.skip("this build is for other GPUs")
+    if kernel.row.arch == "sm100" and not _first_use.is_candidate(100):
+        pytest.skip("needs a build by nvcc 12.9 or later")
     return targets.capabilities_of(kernel.row.arch)
 
 
@@ -96,6 +100,15 @@ def test_kernel_uses_its_architectures_instructions(kernel, capabilities, binary
         for step in binary.code(symbol, capability)
     }
     assert not REQUIRED[kernel.row.arch, kernel.row.pass_name] - opcodes
+    if kernel.row.arch == "sm100":
+        assert ("UTCQMMA" if kernel.row.e4m3_inputs else "UTCHMMA") in opcodes
+
+
+@each([kernel for kernel in KERNELS if kernel.row.arch == "sm100"])
+def test_sm100_kernels_do_not_spill_at_all(kernel, capabilities, binary, stack_bytes):
+    """Their loops over the scores hold no MMA, so `main_loops` would not find them."""
+    (symbol,) = binary.symbols(kernel.name, *capabilities)
+    assert stack_bytes[symbol, capabilities[0]] == 0
 
 
 @each([kernel for kernel in KERNELS if kernel.path == "plain" or "_decode_" in kernel.name])

@@ -1,15 +1,13 @@
 """`check`: finds a call for each kernel that this device can run, and holds it to float64."""
 
-import contextlib
 import itertools
-import os
 import re
 from collections.abc import Iterator
 
 import torch
 
 from .. import _extension
-from .._families import VARIABLE, Family, requested_family
+from .._families import Family, forced_family, requested_family
 from .cases import CacheCase, Case, TrainingCase
 from .info import describe_device
 
@@ -26,7 +24,7 @@ def run(device: torch.device) -> int:
     failed: set[str] = set()
     refusal = None
     for case in _cases(device):
-        with _forced(case.family):
+        with forced_family(case.family):
             try:
                 kernels = case.kernels(device)
             except NotImplementedError as error:  # a family or head size that this GPU cannot run
@@ -62,8 +60,9 @@ def _cases(device: torch.device) -> Iterator[Case]:
         families, seqlens, head_dims = [Family.TILED], SEQLENS[:1], [(64, 64)]
         dtypes.append(torch.float32)
     else:
-        families = [family for family in Family if requested in (Family.AUTO, family)]
-        families = [family for family in families if family is not Family.TILED]
+        # AUTO brings in the sm100 kernels, but only where they have been seen not to hang.
+        unasked = [Family.AUTO, Family.SM80, Family.SM80_99K, Family.SM90]
+        families = unasked if requested is Family.AUTO else [requested]
         seqlens, head_dims = SEQLENS, _compiled_head_dims()
     shared = (families, head_dims, dtypes, (0.0, 3.0))
     training = itertools.product(*shared, seqlens, (True, False))
@@ -75,13 +74,3 @@ def _cases(device: torch.device) -> Iterator[Case]:
 def _compiled_head_dims() -> list[tuple[int, int]]:
     names = " ".join(_extension.load().kernel_names())
     return sorted({(int(d), int(dv)) for d, dv in re.findall(r"_d(\d+)v(\d+)_", names)})
-
-
-@contextlib.contextmanager
-def _forced(family: Family) -> Iterator[None]:
-    before = os.environ.get(VARIABLE, "")
-    os.environ[VARIABLE] = family.label
-    try:
-        yield
-    finally:
-        os.environ[VARIABLE] = before

@@ -34,7 +34,7 @@ def run(device: torch.device, seqlen: int | None) -> int:
     allowed = allowed_error(naive_attention(last, k, v, causal=True), exact)
     calls = {
         "flashattn_ext": partial(flash_attn_func, q, k, v, causal=True),
-        "torch SDPA": partial(_sdpa, q, k, v),
+        "torch SDPA": partial(sdpa, q, k, v, causal=True),
         "naive": partial(naive_attention, q, k, v, causal=True),
     }
     flops = 2 * q.numel() * shape[1]  # two matmuls, over the half of the scores that is visible
@@ -43,7 +43,7 @@ def run(device: torch.device, seqlen: int | None) -> int:
     for name, call in calls.items():
         try:
             errors[name] = max_error(call()[:, -CHECKED_ROWS:], exact)
-            seconds, mib = _seconds(call, device), _peak_bytes(call, device) / 2**20
+            seconds, mib = median_seconds(call, device), _peak_bytes(call, device) / 2**20
         except torch.OutOfMemoryError:
             print(f"{name:14}out of memory")
             continue
@@ -58,12 +58,13 @@ def run(device: torch.device, seqlen: int | None) -> int:
     return 0
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    return out.transpose(1, 2)
 
 
-def _seconds(call: Call, device: torch.device) -> float:
+def median_seconds(call: Call, device: torch.device) -> float:
     """The median of a few samples. On a GPU, each queues many calls, to hide the host's time."""
     on_gpu = device.type == "cuda"
     samples, calls = (5, 20) if on_gpu else (3, 1)

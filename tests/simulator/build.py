@@ -129,7 +129,7 @@ class Build:
                 generated=Path(generated),
                 cuda=_cuda(),
                 cutlass=toolchain.find_cutlass(cache.PROJECT),
-                targets=Targets(ALL_FAMILIES),
+                targets=Targets(ALL_FAMILIES, models_sm100=True),
                 host_compiler=COMPILER,
                 binding_flags=system_includes(headers),
             )

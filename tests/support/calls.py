@@ -10,7 +10,7 @@ import flashattn_ext
 from support import accuracy, reference
 from support.guards import UNDER_SANITIZER, Guards
 
-FAMILIES = ("tiled", "sm90", "sm80", "sm80-99k")
+FAMILIES = ("tiled", "sm90", "sm80", "sm80-99k", "sm100")
 LAYOUTS = ("dense", "packed")
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 

@@ -1,0 +1,92 @@
+// The sm100 kernel's descriptors against those that CuTe builds for the same tiles. Prints how many
+// were equal, and exits with 1 at the first that is not.
+#include <cinttypes>
+#include <cstdio>
+#include <cstdlib>
+#include <cute/tensor.hpp>
+
+#include "sm100/descriptors.h"
+
+namespace {
+
+using namespace cute;
+using fae::sm100::Element;
+using fae::sm100::Sum;
+
+int equal_descriptors = 0;
+
+void expect_equal(uint64_t ours, uint64_t cutes, char const* what) {
+  if (ours != cutes) {
+    std::fprintf(stderr, "%s: ours is %#" PRIx64 ", and CuTe's %#" PRIx64 "\n", what, ours, cutes);
+    std::exit(1);
+  }
+  ++equal_descriptors;
+}
+
+// What a descriptor needs to know of a SwizzledTile.
+template <int kRows_, int kRowBytes>
+struct TileShape {
+  static constexpr int kRows = kRows_;
+  static constexpr int kCols = kRowBytes / 2;
+  static constexpr int kPanelCols = kRowBytes % 128 == 0 ? 64 : kRowBytes % 64 == 0 ? 32 : 16;
+};
+
+// As (the MMA's own axis, the axis of its sum), with each panel stored whole.
+template <class T, int kRows, int kValues, Sum kSum>
+auto cutes_layout() {
+  constexpr int kWords = TileShape<kRows, kValues * sizeof(T)>::kPanelCols;
+  constexpr int kWhich = kWords == 64 ? 0 : kWords == 32 ? 1 : 2;
+  if constexpr (kSum == Sum::over_cols) {
+    tuple<UMMA::Layout_K_SW128_Atom<T>, UMMA::Layout_K_SW64_Atom<T>, UMMA::Layout_K_SW32_Atom<T>>
+        atoms;
+    return tile_to_shape(get<kWhich>(atoms), Shape<Int<kRows>, Int<kValues>>{});
+  } else {
+    tuple<UMMA::Layout_MN_SW128_Atom<T>, UMMA::Layout_MN_SW64_Atom<T>, UMMA::Layout_MN_SW32_Atom<T>>
+        atoms;
+    return tile_to_shape(get<kWhich>(atoms), Shape<Int<kValues>, Int<kRows>>{}, Step<_2, _1>{});
+  }
+}
+
+template <class T, Element kElement, int kRows, int kValues, Sum kSum>
+void compare() {
+  constexpr auto kMajor = kSum == Sum::over_cols ? UMMA::Major::K : UMMA::Major::MN;
+  constexpr int kWidth = kSum == Sum::over_cols ? kRows : kValues;
+  auto const instruction =
+      UMMA::make_instr_desc<T, T, float, 128, kWidth, UMMA::Major::K, kMajor>();
+  expect_equal(fae::sm100::instruction_descriptor(kElement, kSum, kWidth), instruction.desc_,
+               __PRETTY_FUNCTION__);
+
+  alignas(1024) static T memory[kRows * kValues];
+  auto const tile = make_tensor(make_smem_ptr(memory), cutes_layout<T, kRows, kValues, kSum>());
+  using Ours = fae::sm100::Operand<TileShape<kRows, kValues * sizeof(T)>, kElement, kSum>;
+  constexpr int kDepth = 32 / sizeof(T);
+  static_assert(Ours::kMmas * kDepth * kWidth == kRows * kValues);
+  for (uint32_t const address : {1024u, 228 * 1024 - uint32_t(sizeof(memory))}) {
+    for (int nth = 0; nth < Ours::kMmas; ++nth) {
+      auto const slice = local_tile(tile, Shape<Int<kWidth>, Int<kDepth>>{}, make_coord(0, nth));
+      UMMA::SmemDescriptor cutes = UMMA::make_umma_desc<kMajor>(slice);
+      // On the host CuTe has no address in shared memory, and prints a line to say so.
+      cutes.start_address_ = (address + sizeof(T) * (raw_pointer_cast(slice.data()) - memory)) / 16;
+      expect_equal(Ours(address).descriptor(nth), cutes.desc_, __PRETTY_FUNCTION__);
+    }
+  }
+}
+
+template <class T, Element kElement, int kHeadDim, int kHeadDimV, int kKeys>
+void compare_kernel() {
+  compare<T, kElement, 128, kHeadDim, Sum::over_cols>();
+  compare<T, kElement, kKeys, kHeadDim, Sum::over_cols>();
+  compare<T, kElement, kKeys, kHeadDimV, Sum::over_rows>();
+}
+
+using fp16 = half_t;
+using bf16 = bfloat16_t;
+using e4m3 = float_e4m3_t;
+
+}  // namespace
+
+int main() {
+#define KERNEL(type, ...) compare_kernel<type, Element::type, __VA_ARGS__>();
+  KERNELS  // the test defines this from the kernel table
+      std::fprintf(stderr, "%d\n", equal_descriptors);
+}

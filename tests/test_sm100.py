@@ -1,0 +1,133 @@
+"""What is particular to the sm100 kernel. The other test files run on it too, as a family."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import sm100
+from support.inference import quantised
+from support.sm100 import climb
+
+import flashattn_ext
+
+BF16 = torch.bfloat16
+CORRECTION_WARPS = slice(8, 12)
+
+pytestmark = pytest.mark.families("sm100")
+
+
+def busy_pipeline(family):
+    """Each block gets items of one step and of more than a ring holds, with O to rescale."""
+    lengths = {"q_lengths": [260, 40, 200, 9, 130], "k_lengths": [770, 100, 50, 0, 250]}
+    return climb(family.packed(BF16, **lengths, heads=sm100.sm_count(family)), 9)
+
+
+@pytest.mark.simulated(sm_count=1)
+def test_a_busy_pipeline(family):
+    busy_pipeline(family).check(backward=False)
+
+
+@pytest.mark.simulated
+def test_a_window_over_ragged_tiles(family):
+    call = family.dense(BF16, 300, 420, batch=1, kv_heads=2, d=40, window_size=(150, 9), sinks=True)
+    call.check(backward=False)
+
+
+@pytest.mark.simulated
+class TestDescalesByBlock:
+    @pytest.fixture
+    def call(self, family):
+        options = {"heads": 2, "kv_heads": 1, "d": 128, "causal": True, "alibi": "H"}
+        call = family.packed(BF16, [140, 3], [400, 0], softcap=20.0, **options)
+        return quantised(family, call, "qkv", "block")
+
+    @pytest.mark.parametrize(
+        "factors",
+        [(1, 1, 1, 1), (1, 0, 1, 0), (0, 0, 0, 0), (-1, 1, 2, -2), (1e-30, 1e8, 1e-30, 1)],
+        ids=str,
+    )
+    def test_of_any_size_and_sign(self, family, call, factors):
+        call.options["v_descale"] *= torch.tensor(factors, device=family.device)
+        call.options["k_descale"][..., 1] *= -1
+        call.check()
+
+    def test_too_few(self, call):
+        out = call.replace(v_descale=call.options["v_descale"][..., :3]).run()["out"]
+        assert out[:140].isnan().all() and not out[140:].any()
+        with pytest.raises(ValueError, match="too few blocks"):
+            flashattn_ext.check_errors()
+
+
+@pytest.mark.simulated
+class TestConditionalRescaling:
+    @pytest.fixture
+    def rescales(self, family, monkeypatch, tmp_path):
+        """Checks a call, and returns how often each correction warp rescaled O."""
+        sm100.skip_unless_modelled(family)
+        report = tmp_path / "stored_cells"
+        monkeypatch.setenv("FAE_MODEL_REPORT", str(report))
+
+        def count(call):
+            call.check(backward=False)
+            stored = report.read_text().split()[CORRECTION_WARPS]
+            return [int(cells) // call.v.shape[-1] for cells in stored]
+
+        return count
+
+    def test_normal_inputs_seldom_need_it(self, family, rescales, monkeypatch):
+        call = family.dense(BF16, 128, 8192, batch=1, heads=1)
+        conditional = rescales(call)
+        monkeypatch.setenv("FAE_MODEL_THRESHOLD", "0")
+        at_every_rise = rescales(call)
+        assert min(at_every_rise) > 32
+        assert 10 * max(conditional) <= min(at_every_rise)
+
+    @pytest.mark.parametrize(("rise", "least"), [(7, 4), (9, 8), (30, 8)])
+    def test_rising_scores_get_it(self, family, rescales, rise, least):
+        counts = rescales(climb(family.dense(BF16, 128, 9 * 128, batch=1, heads=1), rise))
+        assert least <= min(counts) <= max(counts) <= 8
+
+
+class TestTheModelCanFail:
+    """Without any one wait or fence of the kernel, `test_a_busy_pipeline` breaks."""
+
+    WAITS = sm100.waits_and_fences()
+    # These guard against TMA, which on a real GPU is too quick to be caught out.
+    SIMULATOR_ONLY = ("wait_bulk_reads", "fence_async_proxy")
+    SEEDS = 4
+
+    @pytest.mark.simulated(sm_count=1)
+    @pytest.mark.parametrize("site", WAITS)
+    def test_without(self, family, site, monkeypatch, request):
+        sm100.skip_unless_modelled(family)
+        text = self.WAITS[site]
+        if not family.simulator and not request.config.getoption("full"):
+            pytest.skip("takes a process for each wait on a GPU, and so needs --full")
+        if not family.simulator and any(word in text for word in self.SIMULATOR_ONLY):
+            pytest.skip("needs the simulator")
+        monkeypatch.setenv("FAE_MODEL_DROP", site)
+        for seed in range(self.SEEDS):
+            monkeypatch.setenv("FAE_MODEL_SEED", str(seed))
+            if self.breaks_here(family) if family.simulator else self.breaks_in_a_child():
+                return
+        pytest.fail(f"nothing broke without {text}")
+
+    @staticmethod
+    def breaks_here(family):
+        try:
+            busy_pipeline(family).check(backward=False)
+        except AssertionError as error:  # a wrong result, or the simulator's Fault
+            print(str(error)[:200])
+            return True
+        return False
+
+    @staticmethod
+    def breaks_in_a_child():
+        """On a GPU, a trap or a hang would take this process with it."""
+        command = [sys.executable, "-m", "pytest", "--require-gpu", "--timeout=30"]
+        command += ["--timeout-method=thread", f"{__file__}::test_a_busy_pipeline"]
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        child = subprocess.run(command, cwd=sm100.PROJECT, env=environment, check=False)
+        return child.returncode != 0
