@@ -11,7 +11,7 @@ runtime/       the stand-in for the CUDA runtime
 specimens/     the kernels of test_simulator.py
 """
 
-from simulator.build import Build, is_available, link_program, load_cuda_source
+from simulator.build import Build, is_available, load_cuda_source, runtime
 from simulator.gpu import Fault, Gpu, Graph
 
-__all__ = ["Build", "Fault", "Gpu", "Graph", "is_available", "link_program", "load_cuda_source"]
+__all__ = ["Build", "Fault", "Gpu", "Graph", "is_available", "load_cuda_source", "runtime"]

@@ -173,14 +173,6 @@ class Build:
         return cache.compile_object(source, [*COMPILER, "-fPIC"], self.csrc)
 
 
-def link_program(source: Path, output: Path, kernels: str, build: Build | None = None) -> Path:
-    """Builds a C program against the simulated runtime, and a library of the matching kernels."""
-    build = build or Build()
-    flags = ["-std=c99", f"-I{build.csrc / 'include'}", *system_includes(_cuda().include_dirs)]
-    cache.run(["cc", *flags, source, build.library(kernels), runtime(), "-lm", "-o", output])
-    return output
-
-
 def load_cuda_source(source: Path, *flags: str) -> ctypes.CDLL:
     """A .cu file for sm_90a, whose `extern "C"` functions launch its kernels. See `Gpu.call`."""
     command = [str(_cuda().nvcc), "-std=c++20", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]

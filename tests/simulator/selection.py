@@ -13,15 +13,33 @@ from simulator.build import is_available
 _NEED_A_GPU = (
     "test_commands.py",
     "test_distributed.py",
+    "test_dropout.py::test_each_replay",
+    "test_errors.py::test_a_tensor_on_another_device",
     "test_examples.py",
     "test_index_width.py",
     "test_memory.py",
+    "test_sdpa.py",
 )
-_REAL_CUDA = ("Stream", "current_stream", "reset_peak_memory_stats", "set_sync_debug_mode")
+_REAL_CUDA = (
+    "Stream",
+    "current_stream",
+    "get_rng_state",
+    "reset_peak_memory_stats",
+    "set_sync_debug_mode",
+)
 
-# What a machine without a GPU runs unasked, beside the tests marked `simulated`. Each new kernel
-# in this set costs seconds of compiling.
-_ALWAYS = re.compile(r"test_smoke\.py::test_packed\[(sm90|sm80)-bf16\]")
+# What a machine without a GPU runs unasked, beside the tests marked `simulated`: these cases, in
+# bf16, of two families. They share 16 kernels, and each further one costs seconds of compiling.
+_DEFAULT_FAMILIES = ("sm90", "sm80")
+_DEFAULT_CASES = (
+    r"test_smoke.py::test_(backward|packed)",
+    r"test_bad_indices.py",
+    r"test_empty.py::test_(empty|sinks|sequences|tokens_before)",
+    r"test_empty.py::test_junk.*d=(64|128)",
+    r"test_ragged.py::test_dense.*(-8|104)\]",
+    r"test_ragged.py::test_packed_with_every_option.*128, 128",
+    r"test_varlen.py::test_(rows_past|strided)",
+)
 
 
 def is_simulated(item: pytest.Item) -> bool:
@@ -30,7 +48,7 @@ def is_simulated(item: pytest.Item) -> bool:
         return True
     if item.config.getoption("require_gpu") or torch.cuda.is_available():
         return False
-    chosen = item.get_closest_marker("simulated") or _ALWAYS.fullmatch(_short_id(item))
+    chosen = item.get_closest_marker("simulated") or _is_default(item)
     return bool(chosen) and is_available()
 
 
@@ -49,6 +67,15 @@ def skip_at_real_cuda(patch: pytest.MonkeyPatch) -> None:
 
     for name in _REAL_CUDA:
         patch.setattr(torch.cuda, name, functools.partial(skip, name))
+
+
+def _is_default(item: pytest.Item) -> bool:
+    parameters = item.callspec.params
+    return (
+        parameters["family"] in _DEFAULT_FAMILIES
+        and parameters.get("dtype", torch.bfloat16) == torch.bfloat16
+        and any(re.match(pattern, _short_id(item)) for pattern in _DEFAULT_CASES)
+    )
 
 
 def _short_id(item: pytest.Item) -> str:

@@ -23,8 +23,8 @@ KERNEL_LENGTHS = (45, 200, 2100)
 # Options that choose how the result is computed, and mean nothing to the reference.
 HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant")
 
-# Beyond this many scores times head size, the simulator takes many seconds.
-_MOST_SIMULATED_WORK = 3 * 10**9
+# Beyond this many scores times head size, the simulator takes more than ten seconds.
+_MOST_SIMULATED_WORK = 12 * 10**8
 
 
 def dtypes_of(family):
