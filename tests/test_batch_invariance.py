@@ -36,6 +36,18 @@ def test_it_works_under_autograd(family, dtype, layout):
 
 
 @pytest.mark.gpu_families
+@pytest.mark.simulated
+def test_the_descale_of_a_later_block_changes_no_bit(family):
+    call = cached(
+        family, BF16, 32, [144], e4m3="kv", descale="block", causal=True, batch_invariant=True
+    )
+    call.options["v_descale"][..., 1] = 3.1 * call.options["v_descale"][..., 0]
+    whole = call.check()
+    step = call.on(q=call.q[:, 8:9]).replace(cache_seqlens=121).run()
+    assert_identical(step, {"out": whole["out"][:, 8:9], "lse": whole["lse"][..., 8:9]})
+
+
+@pytest.mark.gpu_families
 @pytest.mark.parametrize("variant", VARIANTS)
 class TestOneSequence:
     @pytest.fixture

@@ -171,11 +171,19 @@ def test_pages_have_no_descales_per_block(family):
         call.run()
 
 
-@pytest.mark.families("tiled")
-def test_too_few_blocks_for_a_packed_sequence(family):
+@pytest.mark.simulated
+@pytest.mark.parametrize("blocks", [0, 1])
+def test_too_few_blocks_for_a_packed_sequence(family, blocks):
     call = quantised(family, family.packed(BF16, [5, 5], [129, 3]), "kv", "block")
-    with pytest.raises(ValueError, match=r"^v_descale .*129"):
-        call.replace(v_descale=call.options["v_descale"][..., :1]).run()
+    call = call.replace(v_descale=call.options["v_descale"][..., :blocks])
+    if family.name == "tiled":
+        with pytest.raises(ValueError, match=r"^v_descale .*129"):
+            call.run()
+        return
+    family.guards.fill = 0
+    assert_equal(call.run()["out"][:5], torch.nan, "out")
+    with pytest.raises(ValueError, match="v_descale had too few blocks"):
+        fae.check_errors()
 
 
 @pytest.mark.parametrize("names", ["q", "k", "v", "qk"])

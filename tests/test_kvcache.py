@@ -103,6 +103,12 @@ def test_one_long_sequence_among_short_ones(family, num_splits):
     cached(family, BF16, 2, [5, 2500, 0, 70], **options).check()
 
 
+@pytest.mark.simulated
+def test_a_short_turn_over_a_long_cache(family):
+    """Few enough rows that the decode kernel takes them, in several tiles."""
+    cached(family, BF16, 40, [4100], page_size=16, heads=4, kv_heads=1, causal=True).check()
+
+
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 def test_300_short_sequences(family, packed):
     keys = [b * 7 % 23 for b in range(300)]

@@ -215,3 +215,17 @@ def test_one_bad_page_gives_nan_in_the_rows_that_see_it(family, queries, column,
     assert_equal(out[1 + queries - seeing : 1 + queries], torch.nan, "out")
     for others in (slice(1), slice(1 + queries, None)):
         assert_equal(out[others], expected[others], "out")
+
+
+@pytest.mark.gpu_families
+@pytest.mark.simulated
+@pytest.mark.parametrize("queries", [32, 64])
+def test_every_key_of_a_bad_page_is_nan(family, queries):
+    """Under this window, most rows that see the page do not see its first key."""
+    call = cached(family, BF16, queries, [64], **PAGED, causal=True, window_size=(3, 0))
+    family.guards.fill = 0
+    call.options["block_table"][0, 2] = -1
+    lse = call.run()["lse"]
+    with pytest.raises(ValueError, match="block_table"):
+        flashattn_ext.check_errors()
+    assert_equal(lse[..., -32:-13], torch.nan, "lse")

@@ -25,7 +25,7 @@ def unallocated(dtype, *shape):
     return torch.empty((), dtype=dtype).expand(shape)
 
 
-def plan(queries, *, batch=4, keys=4096, group=4, d=(128, 128), dtype=BF16, cache=None, **options):
+def plan(queries, *, batch=32, keys=4096, group=4, d=(128, 128), dtype=BF16, cache=None, **options):
     """`queries` is a count for each sequence, or with `cu_seqlens_q` for all."""
     rows = (queries,) if "cu_seqlens_q" in options else (batch, queries)
     q = unallocated(dtype, *rows, 8 * group, d[0])
@@ -54,8 +54,16 @@ def test_sequences_decode_with_few_queries_or_few_rows(queries, group, kernel):
 
 @pytest.mark.parametrize(("bound", "kernel"), [(1, "decode"), (33, "prefill"), (None, "prefill")])
 def test_a_low_max_seqlen_q_spares_the_prefill_kernel(bound, kernel):
-    offsets = unallocated(torch.int32, 5)
+    offsets = unallocated(torch.int32, 33)
     assert f"_{kernel}_" in plan(400, cu_seqlens_q=offsets, max_seqlen_q=bound).kernel
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "kernel"),
+    [(150, 65536, "decode"), (200, 65536, "prefill"), (150, 1024, "prefill")],
+)
+def test_a_short_turn_over_a_long_cache_is_split(queries, keys, kernel):
+    assert f"_{kernel}_" in plan(queries, batch=1, keys=keys).kernel
 
 
 @pytest.mark.parametrize("capability", [80, 86, 100, 120])

@@ -10,6 +10,11 @@ namespace {
 // fast per row.
 constexpr int kDecodeQueries = 32;
 
+// The prefill kernel does not split keys. So over a long cache, a call decodes whole if its rows
+// would give a prefill tile to no more than that third of the SMs.
+constexpr int kLongCacheSlots = 4096;
+constexpr int kFewRowsPerSm = 128 / 3;
+
 // No row of the table puts more on one SM, in all its blocks.
 constexpr int kMaxBlocksPerSm = 2;
 constexpr int kMaxRowsPerSm = 128;
@@ -27,9 +32,10 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
                  Carver& carver) {
   InferenceParams& p = problem.params;
   Geometry const& g = p.geometry;
-  double const head_rows = double(g.q.rows) * g.q.heads;
   if (!p.is_cache || problem.batch_invariant || g.batch == 0) return false;
-  if (head_rows == 0 || head_rows > kMaxRows) return false;
+  double const all_rows = double(problem.packed ? 1 : g.batch) * g.q.rows * g.q.heads;
+  if (all_rows == 0 || double(g.q.rows) * g.q.heads > kMaxRows) return false;
+  bool const is_small = g.k.rows >= kLongCacheSlots && all_rows <= kFewRowsPerSm * device.sm_count;
 
   // In a mixed batch, most of the short sequences have one query.
   int const longest = problem.max_queries;
@@ -37,13 +43,14 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   Kernel const& kernel =
       choose_kernel(device, plan.family, request_for(problem, Pass::decode, usual_rows));
   int const most_queries = std::max(kDecodeQueries, kernel.tile_q / g.group);
-  bool const takes_all = longest <= most_queries;
+  bool const takes_all = is_small || longest <= most_queries;
   if (!takes_all && !problem.queries_vary) return false;
+
   int const kv_tiles = div_up(g.k.rows, kernel.tile_kv);
   int const longest_item = kv_tiles + Stretch::kOverheadTiles;
-  double const all_rows = problem.packed ? head_rows : g.batch * head_rows;
-  if ((double(g.batch) * g.k.heads + all_rows / kernel.tile_q) * longest_item > kMaxRows)
-    return false;
+  double const rows =
+      takes_all ? all_rows : std::min(all_rows, double(g.batch) * most_queries * g.q.heads);
+  if ((double(g.batch) * g.k.heads + rows / kernel.tile_q) * longest_item > kMaxRows) return false;
 
   int const blocks_per_sm = std::min({kMaxBlocksPerSm, kMaxRowsPerSm / kernel.tile_q,
                                       smem_kb(device.capability) / kernel.smem_kb});

@@ -22,6 +22,19 @@ cudaError_t init_for_boxes(TileMap<Tile>& map, Rows const& tensor, int box_rows)
   return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
 }
 
+// By one lane, for a page that the cache lacks.
+template <class Tile>
+FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
+#pragma unroll 1
+  for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+#pragma unroll 1
+    for (int at = Tile::offset(rows.begin, col); at < Tile::offset(rows.end, col); at += 8) {
+      *reinterpret_cast<uint4*>(tile.values + at) = {~0u, ~0u, ~0u, ~0u};
+    }
+  }
+  fence_async_proxy();
+}
+
 // Each lane takes one box, and looks up its page a tile ahead.
 template <class Tile, int kStages>
 FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
@@ -37,12 +50,14 @@ FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& m
     page = rows.page_of(keys_of(tile - 1));
     // See tensor_map.h.
     int const missing = box_rows - run.rows;
-    int64_t const chunks = (run.first - map.rows.data - missing * map.rows.row_stride) >> 3;
+    int64_t const chunks = (run.offset - missing * map.rows.row_stride) >> 3;
     constexpr int kMask = (1 << kOffsetAxisBits) - 1;
 
     Tile& to = stages[ring.wait_empty()];
-    ring.full().arrive_and_expect_tx(has_box ? box_rows * (Tile::kBytes / Tile::kRows) : 0);
-    if (has_box) {
+    bool const loads = has_box && !run.is_nan;
+    if (run.is_nan) fill_with_nan(to, {row, row + box_rows});
+    ring.full().arrive_and_expect_tx(loads ? box_rows * (Tile::kBytes / Tile::kRows) : 0);
+    if (loads) {
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
         cute::SM90_TMA_LOAD_4D::copy(&map.map, reinterpret_cast<uint64_t*>(&ring.full()),

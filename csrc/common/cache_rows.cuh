@@ -45,20 +45,22 @@ class CacheRows {
 
   // Null for zeros.
   FAE_DEVICE uint16_t const* locate(int key, int page) const {
-    return seen_.contains(key) ? locate_seen(key, page) : nullptr;
+    if (!seen_.contains(key)) return nullptr;
+    if (!exists(page)) return reinterpret_cast<uint16_t const*>(&kNanRow);
+    return tensor_.data + offset_of(key, page);
   }
 
-  // The rows to read from `first` on; zeros follow them. Keys before `seen` are read too if they
-  // share the Range with seen ones, which makes them tokens of this sequence. One NaN stands for a
-  // bad page.
+  // The rows to read from `offset` on; zeros follow them. Keys before `seen` are read too if they
+  // share the Range with seen ones, which makes them tokens of this sequence.
   struct Run {
-    uint16_t const* first;
+    int64_t offset;
     int rows;
+    bool is_nan;
   };
   FAE_DEVICE Run locate(Range keys, int page) const {
-    if (!is_seen(keys)) return {tensor_.data, 0};
-    return {locate_seen(keys.begin, page),
-            table_.has(page) ? lesser(keys.end, seen_.end) - keys.begin : 1};
+    if (!is_seen(keys)) return {};
+    if (!exists(page)) return {.is_nan = true};
+    return {offset_of(keys.begin, page), lesser(keys.end, seen_.end) - keys.begin};
   }
 
  private:
@@ -66,10 +68,14 @@ class CacheRows {
     return greater(keys.begin, seen_.begin) < lesser(keys.end, seen_.end);
   }
 
-  FAE_DEVICE uint16_t const* locate_seen(int key, int page) const {
-    if (table_.has(page)) return tensor_.at(page, table_.row_of(first_slot_ + key), head_);
+  FAE_DEVICE bool exists(int page) const {
+    if (table_.has(page)) return true;
     if (error_word_) *error_word_ = table_.bad_id;
-    return reinterpret_cast<uint16_t const*>(&kNanRow);
+    return false;
+  }
+
+  FAE_DEVICE int64_t offset_of(int key, int page) const {
+    return tensor_.offset(page, table_.row_of(first_slot_ + key), head_);
   }
 
   Rows const& tensor_;

@@ -35,26 +35,36 @@ FAE_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
          uint32_t(__nv_cvt_float2_to_fp8x2({c, d}, __NV_SATFINITE, __NV_E4M3)) << 16;
 }
 
-// The unit in which O is summed over tiles of V that each have a descale. It is the largest so far,
-// so that no ratio can overflow.
+// The unit in which a row's O is summed over tiles of V that each have a descale. It is the largest
+// that the row has seen, so that no ratio can overflow, and no masked tile changes a bit.
 class ValueUnit {
  public:
-  // Before a tile's PV, with its P not yet packed.
+  // Before a tile's PV, with its P not yet packed. `seen` has the keys that each row sees.
   template <int kKeys, int kCols>
-  FAE_DEVICE void admit(float descale, Fragment<kKeys>& probs, Fragment<kCols>& out) {
-    if (descale == unit_) return;
-    if (fabsf(descale) > fabsf(unit_)) {
-      out.scale_rows({unit_ / descale, unit_ / descale});
-      unit_ = descale;
-    } else {
-      probs.scale_rows({descale / unit_, descale / unit_});
+  FAE_DEVICE void admit(float descale, int first_key, Range const (&seen)[2],
+                        Fragment<kKeys>& probs, Fragment<kCols>& out) {
+    if (descale == unit_[0] && descale == unit_[1]) return;
+    RowPair of_probs = {1.f, 1.f};
+    RowPair of_out = {1.f, 1.f};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float& unit = unit_[half];
+      if (descale == unit || seen[half].clamped({first_key, first_key + kKeys}).empty()) continue;
+      if (fabsf(descale) > fabsf(unit)) {
+        of_out[half] = unit / descale;
+        unit = descale;
+      } else {
+        of_probs[half] = descale / unit;
+      }
     }
+    probs.scale_rows(of_probs);
+    if (of_out[0] != 1.f || of_out[1] != 1.f) out.scale_rows(of_out);
   }
 
-  FAE_DEVICE float value() const { return unit_; }
+  FAE_DEVICE RowPair value() const { return unit_; }
 
  private:
-  float unit_ = 0.f;
+  RowPair unit_ = {0.f, 0.f};
 };
 
 }  // namespace fae

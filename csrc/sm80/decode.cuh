@@ -7,8 +7,8 @@
 //
 // Each | is a barrier: a stage has landed, and the one before it is free to refill. The warps
 // divide first the rows, 16 each, and then with those that are left the keys of a tile. Each keeps
-// its own softmax, and they meet only at the piece's end. A block's loads pause between pieces, but
-// the other block on the SM has enough in flight to keep the memory busy.
+// its own softmax, and they meet only at the piece's end. A block's loads pause between pieces.
+// Where two blocks share an SM, as on Hopper, the other keeps the memory busy.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>

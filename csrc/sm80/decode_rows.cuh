@@ -69,7 +69,7 @@ class DecodeRows {
       if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
     }
     rescale(out_[0], softmax_.update(scores, params_.score));
-    if constexpr (kE4m3) unit_.admit(v_descale_, scores, out_[0]);
+    if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, scores, out_[0]);
     out_.template add<kBlock>(PackedSlabs<1, kBlock>{pack<kDType>(scores)},
                               operand<DepthAlong::rows>(values));
   }
@@ -82,7 +82,7 @@ class DecodeRows {
       int const row = Corner{first_row, 0}.lane_row(half);
       Weight weight;
       float const factor =
-          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value() : 1.f);
+          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
       if (quad_lane == 0) results.weights[row] = weight;
 #pragma unroll
       for (int col = 0; col < Row::kHeadDimV; col += kBlock) {

@@ -89,7 +89,7 @@ class QueryRows {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       out_[slab].scale_rows(softmax_[slab].finish(params_, work_, first_row_ + slab * kBlock));
-      if constexpr (kE4m3) out_[slab].scale_rows({units_[slab].value(), units_[slab].value()});
+      if constexpr (kE4m3) out_[slab].scale_rows(units_[slab].value());
       out_tile.store(pack<Row::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
     }
   }
@@ -142,7 +142,9 @@ class QueryRows {
       }
       rescale(out_[slab], softmax_[slab].update(scores[slab], params_.score));
       if constexpr (kE4m3) {
-        units_[slab].admit(descale_of(params_.v_descale, kv_tile), scores[slab], out_[slab]);
+        Range const seen[] = {mask_.keys_of(corner.lane_row(0)), mask_.keys_of(corner.lane_row(1))};
+        units_[slab].admit(descale_of(params_.v_descale, kv_tile), corner.col, seen, scores[slab],
+                           out_[slab]);
       }
       probs.slabs[slab] = pack<Row::kDType>(scores[slab]);
       if (kGeneral && dropout_.active()) {
