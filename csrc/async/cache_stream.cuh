@@ -93,6 +93,17 @@ FAE_DEVICE void stream_cache_tiles(CacheRows const& rows, Range tiles, Tile* sta
   }
 }
 
+// By whichever of the two `box_rows` allows.
+template <class Tile, int kStages>
+FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
+                             Range tiles, Tile* stages, Cursor<kStages>& ring) {
+  if (box_rows == 0) {
+    stream_cache_tiles(rows, tiles, stages, ring);
+  } else {
+    stream_cache_boxes(rows, map, box_rows, tiles, stages, ring);
+  }
+}
+
 // Before that warp exits.
 FAE_DEVICE void finish_cache_streams() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

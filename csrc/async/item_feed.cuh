@@ -26,6 +26,7 @@ class ItemReader {
  public:
   FAE_DEVICE Item const& current() const { return feed_.items[stage_of(taken_ - 1)]; }
   FAE_DEVICE Item const& previous() const { return feed_.items[stage_of(taken_ - 2)]; }
+  FAE_DEVICE uint32_t before_current() const { return taken_ - 1; }  // how many items
 
  protected:
   using Feed = ItemFeed<Item>;

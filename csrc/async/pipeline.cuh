@@ -89,6 +89,13 @@ class Cursor {
   uint32_t lap_;  // its parity
 };
 
+// The place of a ring's nth use, for a warp that counts them anyway.
+template <int kStages>
+FAE_DEVICE Cursor<kStages> nth_use(Ring<kStages>& ring, uint32_t nth) {
+  static_assert((kStages & (kStages - 1)) == 0, "the count may wrap round");
+  return Cursor(ring, nth / kStages % 2, nth % kStages);
+}
+
 // Hardware barriers for whole warps. Number 0 belongs to __syncthreads.
 struct NamedBarrier {
   int id;
@@ -113,13 +120,13 @@ struct NamedBarrier {
 };
 
 // The block's shared memory, with its barriers ready and the earlier kernels' results visible.
-template <class Shared>
-FAE_DEVICE Shared& start_block(Schedule const& schedule) {
+template <class Shared, class... Options>
+FAE_DEVICE Shared& start_block(Schedule const& schedule, Options... options) {
   static_assert(sizeof(Shared) <= kMaxSmemBytes);
   extern __shared__ __align__(1024) char dynamic_smem[];
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_smem);
   if (threadIdx.x == 0) {
-    shared.init();
+    shared.init(options...);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();

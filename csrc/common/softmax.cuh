@@ -9,6 +9,26 @@
 
 namespace fae {
 
+// Values kBegin to kEnd. `sums` gathers this lane's share of each row's sum.
+template <int kBegin, int kEnd, int kCols>
+FAE_DEVICE void exponentiate(Fragment<kCols>& scores, float c, RowPair offset, RowPair& sums) {
+#pragma unroll
+  for (int i = kBegin; i < kEnd; ++i) {
+    scores[i] = exp2f(fmaf(scores[i], c, -offset[half_of(i)]));
+    sums[half_of(i)] = col_of(i) == 0 ? scores[i] : sums[half_of(i)] + scores[i];
+  }
+}
+
+// Of one of a lane's two rows.
+FAE_DEVICE void store_lse(ForwardParams const& params, Work const& work, int first_row, int half,
+                          float lse) {
+  Span const queries = work.sequence.q;
+  int const row = Corner{first_row, 0}.lane_row(half);
+  if (params.lse && row < queries.len && lane_index() % 4 == 0) {
+    params.lse(work.sequence.batch, work.head, queries.start + row) = lse;
+  }
+}
+
 template <DType kDType>
 class Softmax {
   struct NoPause {
@@ -91,11 +111,7 @@ class Softmax {
         factor[half] = 0.f;
       }
       add_sink(sink, lse, factor[half]);
-      Span const queries = work.sequence.q;
-      int const row = Corner{first_row, 0}.lane_row(half);
-      if (params.lse && row < queries.len && lane_index() % 4 == 0) {
-        params.lse(work.sequence.batch, work.head, queries.start + row) = lse;
-      }
+      store_lse(params, work, first_row, half, lse);
     }
     return factor;
   }
@@ -139,17 +155,6 @@ class Softmax {
 #pragma unroll
     for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
     return {quad_max(fmaxf(chains[0], chains[1])), quad_max(fmaxf(chains[2], chains[3]))};
-  }
-
-  // Values kBegin to kEnd. `sums` gathers this lane's share of each row's sum.
-  template <int kBegin, int kEnd, int kCols>
-  static FAE_DEVICE void exponentiate(Fragment<kCols>& scores, float c, RowPair offset,
-                                      RowPair& sums) {
-#pragma unroll
-    for (int i = kBegin; i < kEnd; ++i) {
-      scores[i] = exp2f(fmaf(scores[i], c, -offset[half_of(i)]));
-      sums[half_of(i)] = col_of(i) == 0 ? scores[i] : sums[half_of(i)] + scores[i];
-    }
   }
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.

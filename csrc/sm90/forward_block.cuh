@@ -2,9 +2,8 @@
 #pragma once
 
 #include "async/item_feed.cuh"
-#include "async/tma.cuh"
 #include "common/inference_params.h"
-#include "common/score.cuh"
+#include "sm90/forward_item.cuh"
 #include "sm90/store.cuh"
 
 namespace fae::sm90 {
@@ -34,41 +33,7 @@ struct ForwardBlock {
     FAE_PORTABLE bool go_by_rows() const { return kReadsCache && box_rows == 0; }
   };
 
-  struct Item {
-    static constexpr int kBatch = 4;
-    // No later item of the schedule has more keys.
-    static FAE_DEVICE bool is_short(Work const& work) { return work.sequence.k.len <= 256; }
-
-    Work work;
-    int kv_head;
-    float slope;
-    Range kv_tiles;             // every role walks them from last to first
-    Range uncut[kMathGroups];   // those that a group need not mask
-    Range steady[kMathGroups];  // those that are also unlikely to move its softmax reference
-
-    FAE_DEVICE void describe(ForwardParams const& params, Work const& claimed) {
-      work = claimed;
-      kv_head = div_down(claimed.head, params.geometry.group);
-      Mask const mask(params.window, claimed.sequence);
-      int const first_row = claimed.tile * Row::kTileQ;
-      Range const visible = mask.key_tiles(first_row, Row::kTileQ, Row::kTileKv).visible;
-      // An item that sees no key takes one step, fully masked, so that no role has a special case.
-      kv_tiles = {visible.begin, greater(visible.end, visible.begin + 1)};
-#pragma unroll 1
-      for (int group = 0; group < kMathGroups; ++group) {
-        int const row = first_row + group * kGroupRows;
-        steady[group] = uncut[group] = mask.key_tiles(row, kGroupRows, Row::kTileKv).uncut;
-        if (Row::kPath == Path::general && params.score.slopes) {
-          // Until the walk has passed the diagonal, ALiBi raises the scores with every tile.
-          int const diagonal = div_down(greater(mask.position(row), 0), Row::kTileKv);
-          steady[group].end = lesser(steady[group].end, diagonal);
-        }
-      }
-      if constexpr (Row::kPath == Path::general) {
-        slope = ScoreChange::slope_of(params.score, claimed.sequence.batch, claimed.head);
-      }
-    }
-  };
+  using Item = ForwardItem<Row>;
 
   // Output leaves by TMA where it has room. With wide heads the math warps store it themselves.
   static constexpr int kSpareBytes = kMaxSmemBytes - kMathGroups * QTile::kBytes -

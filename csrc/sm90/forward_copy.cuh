@@ -6,6 +6,31 @@
 
 namespace fae::sm90 {
 
+// Where two blocks walk the same keys, `sender` is the one that loads a tensor for both.
+struct Pairing {
+  Schedule const& schedule;
+  Barrier* peer_has_room;  // for each stage, in the sender
+  unsigned sender;
+};
+
+// Starts to load a tile of keys or values by TMA, once the ring's stage is empty.
+template <class Tile, class Item, int kStages>
+FAE_DEVICE void fill_stage(TileMap<Tile> const& map, Item const& item, int tile, Tile* stages,
+                           Cursor<kStages> const& ring, Pairing pair) {
+  int const stage = ring.wait_empty();
+  Barrier& peer_has_room = pair.peer_has_room[stage];
+  if (!pair.schedule.paired) {
+    map.load(stages[stage], ring.full(), item.keys(tile));
+  } else if (cute::block_rank_in_cluster() == pair.sender) {
+    spin_until([&] { return peer_has_room.try_wait(ring.lap()); });
+    map.load_for_pair(stages[stage], ring.full(), item.keys(tile));
+  } else if (is_elected_lane()) {
+    ring.full().arrive_and_expect_tx(Tile::kBytes);
+    peer_has_room.arrive(pair.sender);
+  }
+  __syncwarp();
+}
+
 template <class Row>
 struct ForwardCopy {
   using Block = ForwardBlock<Row>;
@@ -21,7 +46,9 @@ struct ForwardCopy {
     Cursor ring(shared.k_ring);
     for (ItemLeader items(shared.feed); items.next(params);) {
       if constexpr (Block::kReadsCache) {
-        stream_cache(maps.k, params.k, params.k_pages, shared.k, ring, items.current());
+        Item const& item = items.current();
+        stream_cache(item.cached(params, params.k, params.k_pages), maps.k, maps.box_rows,
+                     item.kv_tiles, shared.k, ring);
       } else {
         stream(maps.k, shared.k, ring, items.current(), 0);
       }
@@ -34,7 +61,9 @@ struct ForwardCopy {
     Cursor ring(shared.v_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       if constexpr (Block::kReadsCache) {
-        stream_cache(maps.v, params.v, params.v_pages, shared.v, ring, items.current());
+        Item const& item = items.current();
+        stream_cache(item.cached(params, params.v, params.v_pages), maps.v, maps.box_rows,
+                     item.kv_tiles, shared.v, ring);
       } else {
         stream(maps.v, shared.v, ring, items.current(), 1);
       }
@@ -50,12 +79,12 @@ struct ForwardCopy {
       if constexpr (!Row::kQInRegisters) {
         // The buffers come free only half a step before they are needed.
         for (int group = 0; group < Block::kMathGroups; ++group)
-          maps.q.prefetch(queries(item, group));
+          maps.q.prefetch(item.queries(group));
       }
       for (int group = 0; group < Block::kMathGroups; ++group) {
         Cursor const ring(shared.q_ring[group], lap);
         ring.wait_empty();
-        maps.q.load(shared.q[group], ring.full(), queries(item, group), Reuse::EVICT_FIRST);
+        maps.q.load(shared.q[group], ring.full(), item.queries(group), Reuse::EVICT_FIRST);
       }
     }
   }
@@ -68,7 +97,7 @@ struct ForwardCopy {
         Cursor ring(shared.out_ring[group], lap);
         ring.wait_full();
         fence_async_proxy();
-        maps.out.store(shared.out[group], queries(items.current(), group));
+        maps.out.store(shared.out[group], items.current().queries(group));
         wait_bulk_reads();
         ring.release();
       }
@@ -77,47 +106,11 @@ struct ForwardCopy {
   }
 
  private:
-  static FAE_DEVICE TileRows queries(Item const& item, int group) {
-    Work const& work = item.work;
-    return {work.sequence.batch, work.sequence.q, work.head,
-            work.tile * Row::kTileQ + group * kGroupRows};
-  }
-
-  static FAE_DEVICE TileRows keys(Item const& item, int tile) {
-    return {item.work.sequence.batch, item.work.sequence.k, item.kv_head, tile * Row::kTileKv};
-  }
-
-  template <class Tile, int kStages>
-  FAE_DEVICE void stream_cache(TileMap<Tile> const& map, Rows const& tensor, PageTable const& table,
-                               Tile* stages, Cursor<kStages>& ring, Item const& item) const {
-    Sequence const sequence = item.work.sequence;
-    Range const seen =
-        Mask(params.window, sequence).keys_of_any(item.work.tile * Row::kTileQ, Row::kTileQ);
-    CacheRows const rows(tensor, table, params.error_word, sequence, item.kv_head, seen);
-    if (maps.go_by_rows()) {
-      stream_cache_tiles(rows, item.kv_tiles, stages, ring);
-    } else {
-      stream_cache_boxes(rows, map, maps.box_rows, item.kv_tiles, stages, ring);
-    }
-  }
-
-  // `sender` is the block of a pair that loads this tensor.
   template <class Tile, int kStages>
   FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
                          Item const& item, unsigned sender) const {
     for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
-      int const stage = ring.wait_empty();
-      Barrier& peer_has_room = shared.peer_has_room[stage];
-      if (!params.schedule.paired) {
-        map.load(stages[stage], ring.full(), keys(item, tile));
-      } else if (cute::block_rank_in_cluster() == sender) {
-        spin_until([&] { return peer_has_room.try_wait(ring.lap()); });
-        map.load_for_pair(stages[stage], ring.full(), keys(item, tile));
-      } else if (is_elected_lane()) {
-        ring.full().arrive_and_expect_tx(Tile::kBytes);
-        peer_has_room.arrive(sender);
-      }
-      __syncwarp();
+      fill_stage(map, item, tile, stages, ring, {params.schedule, shared.peer_has_room, sender});
     }
   }
 };

@@ -228,11 +228,8 @@ class ForwardMath {
   }
 
   // The groups start their MMAs in turn, so that one's softmax runs beside another's MMAs.
-  static FAE_DEVICE NamedBarrier turn_of(int group) { return {1 + group, 2 * kGroupThreads}; }
-  FAE_DEVICE void wait_turn() const { turn_of(group_).sync(); }
-  FAE_DEVICE void pass_turn() const {
-    turn_of(group_ + 1 == Block::kMathGroups ? 0 : group_ + 1).arrive();
-  }
+  FAE_DEVICE void wait_turn() const { Turns<Block::kMathGroups>::wait(group_); }
+  FAE_DEVICE void pass_turn() const { Turns<Block::kMathGroups>::pass(group_); }
   FAE_DEVICE NamedBarrier group_barrier() const {
     return {1 + Block::kMathGroups + group_, kGroupThreads};
   }

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "common/dropout.cuh"
-#include "common/score.cuh"
-#include "sm90/forward_block.cuh"
+#include "sm90/forward_item.cuh"
 
 namespace fae::sm90 {
 
@@ -14,8 +13,8 @@ class ScoreEdits {
   static constexpr bool kGeneral = Row::kPath == Path::general;
 
  public:
-  FAE_DEVICE ScoreEdits(ForwardParams const& params, typename ForwardBlock<Row>::Item const& item,
-                        int warp, int kv_tile, bool cut)
+  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row> const& item, int warp,
+                        int kv_tile, bool cut)
       : params_(params), cut_(cut) {
     Work const& work = item.work;
     Mask const mask(params.window, work.sequence);
@@ -31,8 +30,10 @@ class ScoreEdits {
     if (cut) visible_ = visible_scores<kKeys, RowsAre::queries>(mask, corner);
   }
 
-  FAE_DEVICE void apply(Fragment<kKeys>& scores) const {
-    if constexpr (kGeneral) ScoreChange(params_.score, slope_).apply(scores, distance_);
+  FAE_DEVICE void apply(Fragment<kKeys>& scores) const { apply(scores, params_.score); }
+
+  FAE_DEVICE void apply(Fragment<kKeys>& scores, ScoreParams const& score) const {
+    if constexpr (kGeneral) ScoreChange(score, slope_).apply(scores, distance_);
     if (cut_) visible_.fill_others(scores, -kInfinity);
   }
 

@@ -6,15 +6,21 @@
 
 #include <utility>
 
+#include "async/pipeline.cuh"
 #include "sm90/tile.cuh"
 // The atoms 48 and 80 wide. CuTe's switch for them would also bring in 5 MB of headers we do not
 // use.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace fae::sm90 {
+
+// In place of a DType. Tiles and packed fragments then hold two values in each 16-bit word, so an
+// MMA still sums over 16 words. It can sum over columns only.
+enum class Fp8 { e4m3 };
+
 namespace detail {
 
-template <DType kDType, int kWidth>
+template <auto kDType, int kWidth>
 struct Atoms;
 
 #define FAE_ATOMS(dtype, types, width)                                                   \
@@ -37,6 +43,18 @@ FAE_ATOMS_OF_WIDTH(192)
 FAE_ATOMS_OF_WIDTH(256)
 #undef FAE_ATOMS_OF_WIDTH
 #undef FAE_ATOMS
+
+#define FAE_E4M3_ATOMS(width)                                            \
+  template <>                                                            \
+  struct Atoms<Fp8::e4m3, width> {                                       \
+    template <gmma::Major kA, gmma::Major kB>                            \
+    using FromShared = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;    \
+    template <gmma::Major kB>                                            \
+    using FromRegisters = gmma::MMA_64x##width##x32_F32E4M3E4M3_RS_TN<>; \
+  };
+FAE_E4M3_ATOMS(64)
+FAE_E4M3_ATOMS(128)
+#undef FAE_E4M3_ATOMS
 
 template <class Atom, int kWidth, size_t... kIndex, class... Inputs>
 FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, bool add,
@@ -71,11 +89,34 @@ FAE_DEVICE void compute_now(PackedFragment<kCols> const& packed) {
   compute_now(all);
 }
 
+// For more values than it pays to combine: a branch that is never taken reads them.
+template <int kCols>
+FAE_DEVICE void compute_now(Fragment<kCols> const& values) {
+  if (__builtin_expect(gridDim.y == 0x7fff, false)) {
+    uint32_t all = 0;
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i) all |= __float_as_uint(values[i]);
+    compute_now(all);
+  }
+}
+
+// A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass
+// it once at the start.
+template <int kGroups>
+class Turns {
+ public:
+  static FAE_DEVICE void wait(int group) { of(group).sync(); }
+  static FAE_DEVICE void pass(int group) { of(group + 1 == kGroups ? 0 : group + 1).arrive(); }
+
+ private:
+  static FAE_DEVICE NamedBarrier of(int group) { return {1 + group, 2 * kGroupThreads}; }
+};
+
 enum class Into { fresh, sum };
 
 // Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
 // `a` is an Operand or a PackedFragment.
-template <DType kDType, int kWidth, class A, class B>
+template <auto kDType, int kWidth, class A, class B>
 FAE_DEVICE void start_mmas(Into into, Fragment<kWidth>& result, A&& a, B const& b) {
   using Atoms = detail::Atoms<kDType, kWidth>;
   using Left = std::remove_reference_t<A>;

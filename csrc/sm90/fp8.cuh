@@ -1,0 +1,77 @@
+// The Hopper forward kernel for e4m3 q, k and v. Blocks, items and rings are as in forward.cuh, and
+// k and v may lie in a cache. Two facts about the e4m3 tensor cores make the rest differ.
+//
+// They read V only with its keys contiguous, so two warps transpose each tile (fp8_transpose.cuh).
+// And their sums keep only about 14 bits, so each tile's PV starts from zero, and is then added to
+// O in fp32. That addition also applies V's descale and the scale of the tile's P
+// (fp8_softmax.cuh).
+//
+// Up to head size 128, a tile's PV has registers of its own. It starts together with the next QK,
+// and the groups take turns at that:
+//
+//   tensor cores  | QK 1  PV 0 | QK 1  PV 0 | QK 2  PV 1 | QK 2  PV 1 |
+//   group 0       |       softmax 1, add 0  |       softmax 2, add 1  |
+//   group 1                    |       softmax 1, add 0  |       softmax 2, add 1
+//
+// At 256 it passes through the registers of the scores, in pieces of Row::kPvCols columns. The
+// groups then take turns at softmax, so that at least one of them always has MMAs to run:
+//
+//   group 0       | softmax 0 | PV 0 and add, in pieces | QK 1 | softmax 1 |
+//   group 1          | QK 0 |      | softmax 0 | PV 0 and add, in pieces | QK 1 |
+//
+//   ring   written by          read by             a stage is free again when
+//   feed   K's warp            all other warps     the item's output is stored
+//   q      V's warp            one math group      the item's last QK is done
+//   k      K's warp            both math groups    QK is done; the stage also holds the descales
+//   raw    V's warp            transposing warps   the tile is transposed
+//   v      transposing warps   both math groups    PV is done
+#pragma once
+
+#include "common/launch.cuh"
+#include "sm90/fp8_copy.cuh"
+#include "sm90/fp8_math.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+__global__ void __launch_bounds__(Fp8Block<Row>::kThreads, 1)
+    fp8(__grid_constant__ InferenceParams const params,
+        __grid_constant__ typename Fp8Block<Row>::Maps const maps) {
+  using Block = Fp8Block<Row>;
+  auto& shared = start_block<typename Block::Shared>(params.schedule, params.is_cache);
+  int const warp = uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Block::kCopyRegisters>();
+    Fp8Copy<Row> const copy = {params, maps, shared};
+    if (warp == 0) copy.load_keys();
+    if (warp == 1) copy.load_values_and_queries();
+    if (warp >= 2) copy.transpose_values(warp - 2);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
+    Fp8Math<Row>(params, maps, shared, warp - kGroupWarps).run();
+  }
+}
+
+template <class Row>
+cudaError_t launch_fp8(InferenceParams const& params, cudaStream_t stream) {
+  using Block = Fp8Block<Row>;
+  typename Block::Maps maps = {};
+  if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
+  if (params.is_cache) {
+    maps.box_rows = cache_box_rows(params.k, params.k_pages, Row::kTileKv);
+    if (cudaError_t const error = init_for_boxes(maps.k, params.k, maps.box_rows)) return error;
+    if (cudaError_t const error = init_for_boxes(maps.v, params.v, maps.box_rows)) return error;
+  } else {
+    maps.box_rows = Row::kTileKv;
+    if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
+    if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
+  }
+  return launch<fp8<Row>>({.blocks = dim3(params.schedule.blocks),
+                           .threads = Block::kThreads,
+                           .smem_bytes = sizeof(typename Block::Shared),
+                           .cluster_blocks = params.schedule.paired ? 2 : 1,
+                           .overlap = params.overlap_launches},
+                          stream, params, maps);
+}
+
+}  // namespace fae::sm90

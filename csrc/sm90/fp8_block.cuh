@@ -1,0 +1,75 @@
+// What the warps of an e4m3 block share. fp8.cuh draws how they use it.
+#pragma once
+
+#include "async/item_feed.cuh"
+#include "common/inference_params.h"
+#include "sm90/forward_item.cuh"
+#include "sm90/store.cuh"
+
+namespace fae::sm90 {
+
+// From the stored values to the true ones, for an item's queries and one tile of keys.
+struct alignas(8) TileDescales {
+  float scores;
+  float values;
+};
+
+template <class Row>
+struct Fp8Block {
+  static_assert(Row::kTileQ == FAE_FP8_BLOCK && Row::kTileKv == FAE_FP8_BLOCK);
+
+  static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
+  static constexpr int kMathWarps = kMathGroups * kGroupWarps;
+  static constexpr int kTransposingWarps = 2;
+  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+  static constexpr int kCopyRegisters = 40;
+  static constexpr int kMathRegisters = 232;
+
+  // Their columns are 16-bit words.
+  using QTile = Tile<kGroupRows, Row::kHeadDim / 2>;
+  using KTile = Tile<Row::kTileKv, Row::kHeadDim / 2>;
+  using RawTile = Tile<Row::kTileKv, Row::kHeadDimV / 2>;
+  using VTile = Tile<Row::kHeadDimV, Row::kTileKv / 2>;
+
+  struct Maps {
+    TileMap<QTile> q;
+    TileMap<KTile> k;
+    TileMap<RawTile> v;
+    int box_rows;  // of k and v
+
+    FAE_DEVICE bool go_by_rows() const { return box_rows == 0; }
+  };
+
+  using Item = ForwardItem<Row>;
+
+  static constexpr int kSpareBytes = kMaxSmemBytes - kMathGroups * Row::kQStages * QTile::kBytes -
+                                     Row::kKStages * KTile::kBytes -
+                                     (Row::kRawStages + Row::kVStages) * VTile::kBytes;
+
+  struct Shared {
+    QTile q[kMathGroups][Row::kQStages];
+    KTile k[Row::kKStages];
+    RawTile raw[Row::kRawStages];
+    VTile v[Row::kVStages];
+    StoreStage<(kSpareBytes > kMathWarps * sizeof(StoreStage<4>) ? 4 : 2)> out[kMathWarps];
+    TileDescales descales[Row::kKStages];
+    Ring<Row::kQStages> q_ring[kMathGroups];
+    Ring<Row::kKStages> k_ring;
+    Ring<Row::kRawStages> raw_ring;
+    Ring<Row::kVStages> v_ring;
+    Barrier peer_has_room[greater(Row::kKStages, Row::kRawStages)];  // see Pairing
+    ItemFeed<Item> feed;
+
+    FAE_DEVICE void init(bool is_cache) {
+      int const copies = is_cache ? 32 : 1;  // see cache_stream.cuh
+      for (auto& ring : q_ring) ring.init(1, kGroupWarps);
+      k_ring.init(copies + 1, kMathWarps);  // and the descales
+      raw_ring.init(copies, kTransposingWarps);
+      v_ring.init(kTransposingWarps, kMathWarps);
+      for (Barrier& barrier : peer_has_room) barrier.init(1);
+      feed.init(kMathWarps + kTransposingWarps + 1);  // and V's warp
+    }
+  };
+};
+
+}  // namespace fae::sm90

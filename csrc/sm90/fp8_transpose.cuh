@@ -1,0 +1,105 @@
+// Transposing e4m3 values in shared memory, from a row per key to a row per channel.
+//
+// Of each 16 keys, lane t of a quad holds the scores of keys 2t, 2t + 1, 2t + 8 and 2t + 9, but
+// gives an MMA terms 4t to 4t + 3. The order of a sum is free, so V's keys are stored as
+//     0 1 8 9   2 3 10 11   4 5 12 13   6 7 14 15
+// and P needs no shuffle. That is also the order in which ldmatrix delivers them.
+#pragma once
+
+#include "common/e4m3.cuh"
+#include "sm90/tile.cuh"
+
+namespace fae::sm90 {
+
+// P as the A operand of an MMA with a transposed V.
+template <int kKeys>
+FAE_DEVICE PackedFragment<kKeys / 2> pack_in_key_order(Fragment<kKeys> const& probs) {
+  PackedFragment<kKeys / 2> packed;
+#pragma unroll
+  for (int word = 0; word < packed.kSize; ++word) {
+    int const i = word / 2 * 8 + word % 2 * 2;
+    packed.v[word] = pack_e4m3(probs[i], probs[i + 1], probs[i + 4], probs[i + 5]);
+  }
+  return packed;
+}
+
+// One warp moves kKeys keys, in patches of 32 keys by 16 channels.
+//
+// ldmatrix transposes 16-bit words, so lane t of quad g gets channels 2g and 2g + 1 of two keys.
+// From two such registers it picks four keys of one channel, which stmatrix puts in their row.
+template <class From, class To, int kKeys>
+class Transposer {
+  static constexpr int kKeyPatches = kKeys / 32;
+  static constexpr int kPatches = kKeyPatches * To::kRows / 16;
+  // Shared memory answers slowly while MMAs read it, so this many loads are kept in flight.
+  static constexpr int kAhead = 5;
+
+ public:
+  FAE_DEVICE explicit Transposer(int first_key) {
+    int const lane = lane_index();
+    from_bytes_ = typename From::ByteSwizzle{}(2 * From::offset(first_key + lane, 0));
+    // Rows 8 apart share banks, so the last four quads store their odd channel first.
+    int const quad = lane % 8;  // whose row this lane addresses
+    int const channel = 2 * quad + (lane / 8 + quad / 4) % 2;
+    to_bytes_ = typename To::ByteSwizzle{}(2 * To::offset(channel, first_key / 2 + lane / 16 * 8));
+    first_pick_ = lane < 16 ? kEvenBytes : kOddBytes;
+  }
+
+  FAE_DEVICE void run(From const& from, To& to) const {
+    uint32_t const source = cute::cast_smem_ptr_to_uint(&from) + from_bytes_;
+    uint32_t const target = cute::cast_smem_ptr_to_uint(&to) + to_bytes_;
+    uint4 patches[kAhead];
+#pragma unroll
+    for (int i = -kAhead; i < kPatches; ++i) {
+      uint4& patch = patches[(i + kAhead) % kAhead];
+      if (i >= 0) store(moved<To>(target, channel_of(i), key_of(i) / 2), patch);
+      if (int const next = i + kAhead; next < kPatches) {
+        patch = load(moved<From>(source, key_of(next), channel_of(next) / 2));
+      }
+    }
+  }
+
+ private:
+  static constexpr uint32_t kEvenBytes = 0x6420;
+  static constexpr uint32_t kOddBytes = 0x7531;
+
+  static FAE_DEVICE constexpr int key_of(int patch) { return patch % kKeyPatches * 32; }
+  static FAE_DEVICE constexpr int channel_of(int patch) {
+    // The same place in each panel in turn, so that a swizzled address is not needed again later.
+    constexpr int kPanels = From::kCols / From::kPanelCols;
+    int const nth = patch / kKeyPatches;
+    return nth % kPanels * 2 * From::kPanelCols + nth / kPanels * 16;
+  }
+
+  // A swizzled address, some multiple of 8 rows further, and at a column with these bits set too.
+  template <class Tile>
+  static FAE_DEVICE uint32_t moved(uint32_t address, int rows, int cols) {
+    int const within_panel = cols % Tile::kPanelCols;
+    return (address ^ 2 * within_panel) + 2 * Tile::offset(rows, cols - within_panel);
+  }
+
+  static FAE_DEVICE uint4 load(uint32_t address) {
+    uint4 words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(address)
+                 : "memory");
+    return words;
+  }
+
+  FAE_DEVICE void store(uint32_t address, uint4 words) const {
+    uint32_t const second_pick = first_pick_ ^ kEvenBytes ^ kOddBytes;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(__byte_perm(words.x, words.y, first_pick_)),
+                 "r"(__byte_perm(words.x, words.y, second_pick)),
+                 "r"(__byte_perm(words.z, words.w, first_pick_)),
+                 "r"(__byte_perm(words.z, words.w, second_pick))
+                 : "memory");
+  }
+
+  uint32_t from_bytes_;
+  uint32_t to_bytes_;
+  uint32_t first_pick_;
+};
+
+}  // namespace fae::sm90
