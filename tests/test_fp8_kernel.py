@@ -159,6 +159,19 @@ class TestRange:
         call.options[f"{name}_descale"].mul_(torch.tensor(factors, device=family.device))
         call.check()
 
+    @pytest.mark.simulated
+    @pytest.mark.parametrize("name", ["k_descale", "v_descale"])
+    @pytest.mark.parametrize("value", [1e36, torch.inf, torch.nan])
+    def test_the_descale_of_a_masked_tile_changes_no_bit(self, family, d, name, value):
+        """The first 28 queries do not see the second tile, but their neighbours do."""
+        if not family.on_gpu:
+            pytest.skip("the tiled path multiplies masked values by 0")
+        call = e4m3(family, one_head(family, 100, 200, d=d, causal=True), "block")
+        call.options["v_descale"].mul_(1e-12)
+        before = call.run()["out"]
+        call.options[name][..., 1] = value
+        assert_equal(call.run()["out"][:, :28], before[:, :28], "out")
+
     def test_nan_reaches_just_the_rows_that_use_it(self, family, d):
         call = one_head(family, 200, 200, d=d, causal=True)
         call.q[0, 5, 0, 3], call.k[0, 150, 0, 7] = torch.nan, -torch.nan

@@ -92,15 +92,19 @@ class JoinedTiles {
   // Returns the weights with which the tile's PV must be added.
   FAE_DEVICE RowPair admit(TileSoftmax const& tile, float v_descale) {
     RowPair const level = tile.level();
-    if (__any_sync(kWholeWarp, outgrows(level, 0) || outgrows(level, 1) || outgrows(v_descale))) {
-      make_room(level, v_descale);
-    }
+    // Whatever the descale of a tile that a row does not see, it must change none of its bits.
+    RowPair const descale = {level[0] == -kInfinity ? 0.f : v_descale,
+                             level[1] == -kInfinity ? 0.f : v_descale};
+    auto const moves = [&](int half) {
+      return moves_reference(level, half) | moves_gain(descale, half);
+    };
+    if (__any_sync(kWholeWarp, moves(0) | moves(1))) make_room(level, descale);
     RowPair weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float const weight = exp2f(level[half] - reference_[half]);
       sum_[half] = fmaf(tile.sum()[half], weight, sum_[half]);
-      weights[half] = weight * (v_descale * gain_);
+      weights[half] = weight * (descale[half] * gain_[half]);
     }
     return weights;
   }
@@ -122,7 +126,7 @@ class JoinedTiles {
     for (int half = 0; half < 2; ++half) {
       Weight const weight = {reference_[half], quad_sum(sum_[half])};
       float lse = weight.lse(kLn2);
-      factor[half] = weight.sum == 0.f ? 0.f : 1.f / weight.sum / gain_;
+      factor[half] = weight.sum == 0.f ? 0.f : 1.f / weight.sum / gain_[half];
       add_sink(sink, lse, factor[half]);
       store_lse(params, work, first_row, half, lse);
     }
@@ -135,35 +139,34 @@ class JoinedTiles {
   static constexpr int kHeadroomLog2 = 16;
   static constexpr float kMostGain = 0x1p100f;
 
-  FAE_DEVICE bool outgrows(RowPair level, int half) const {
+  FAE_DEVICE bool moves_reference(RowPair level, int half) const {
     return level[half] - reference_[half] > kHeadroomLog2;
   }
-  FAE_DEVICE bool outgrows(float v_descale) const {
-    return fabsf(v_descale * gain_) > (1 << kHeadroomLog2);
+  FAE_DEVICE bool moves_gain(RowPair descale, int half) const {
+    return fabsf(descale[half] * gain_[half]) > (1 << kHeadroomLog2);
   }
 
-  FAE_DEVICE void make_room(RowPair level, float v_descale) {
-    float const old_gain = gain_;
-    // A power of two, so that a tile which a row does not see changes none of its bits.
-    if (outgrows(v_descale)) {
-      gain_ = 1.f / fminf(__uint_as_float(__float_as_uint(v_descale) & 0x7f800000), kMostGain);
-    }
+  FAE_DEVICE void make_room(RowPair level, RowPair descale) {
     RowPair factor = {1.f, 1.f};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (outgrows(level, half)) {
+      if (moves_reference(level, half)) {
         factor[half] = exp2f(reference_[half] - level[half]);
         reference_[half] = level[half];
+        sum_[half] *= factor[half];
       }
-      sum_[half] *= factor[half];
-      factor[half] *= gain_ / old_gain;
+      if (moves_gain(descale, half)) {
+        float const gain = 1.f / fminf(fabsf(descale[half]), kMostGain);
+        factor[half] *= gain / gain_[half];
+        gain_[half] = gain;
+      }
     }
     out_.scale_rows(factor);
   }
 
   RowPair reference_ = {-FLT_MAX, -FLT_MAX};  // finite, so that a masked tile gets the weight 0
   RowPair sum_ = {0.f, 0.f};                  // this lane's share
-  float gain_ = kMostGain;
+  RowPair gain_ = {kMostGain, kMostGain};
   Fragment<kCols> out_;
 };
 
