@@ -29,6 +29,7 @@ REQUIRED = {
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},
     ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKRED"},
+    ("sm90", "fp8"): {"QGMMA", "UTMALDG", "LDGSTS", "LDSM", "VIMNMX3"},
     ("sm100", "forward"): {"LDTM", "STTM", "UTCBAR", "UTMALDG", "UTMASTG", "FFMA2", "USETMAXREG"},
 }
 # The tiles were tuned for these. ptxas allocates registers differently for later GPUs.

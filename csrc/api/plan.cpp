@@ -91,12 +91,14 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
 // The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
 // and V read half as much from L2, and gain 1 to 5% (H200). Neighbouring items must walk the same
 // keys.
-void pair_blocks(ForwardParams& p, Plan const& plan) {
+void pair_blocks(InferenceParams& p, Plan const& plan) {
   Schedule& schedule = p.schedule;
   int64_t const tiles_per_kv_head =
       int64_t(div_up(p.geometry.q.rows, schedule.tile_rows)) * p.geometry.group;
-  schedule.paired = plan.kernel->arch == Arch::sm90 && plan.kernel->pass == Pass::forward &&
-                    !plan.uses_queue && !p.window.hides_keys() && tiles_per_kv_head % 2 == 0 &&
+  Pass const pass = plan.kernel->pass;
+  bool const loads_whole_tiles = pass == Pass::forward || (pass == Pass::fp8 && !p.is_cache);
+  schedule.paired = plan.kernel->arch == Arch::sm90 && loads_whole_tiles && !plan.uses_queue &&
+                    !p.window.hides_keys() && tiles_per_kv_head % 2 == 0 &&
                     schedule.blocks % 2 == 0;
   if (schedule.paired) schedule.merged_items = 0;
 }

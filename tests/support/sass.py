@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-MMA = {"HMMA", "HGMMA"}
+MMA = {"HMMA", "HGMMA", "QGMMA"}
 LOCAL_MEMORY = {"LDL", "STL"}
 
 _INSTRUCTION = re.compile(r"^\s*/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?(\w+)\S*\s*(.*?)\s*;", re.M)
