@@ -138,9 +138,9 @@ class TestQueriesToo:
         assert_equal(call.run()["out"][:, :150], before[:, :150], "out")
 
 
-@pytest.mark.families("tiled")
-def test_weights_are_rounded_by_blocks_from_last_to_first(family):
-    """Key 0 outweighs each other key 2^20 times. Rounded against it, they would all vanish."""
+@pytest.mark.families("tiled", "sm90")
+def test_weights_are_rounded_against_the_largest_of_their_tile(family):
+    """Key 0 outweighs each other key 2^20 times. Only those of its own tile vanish."""
     call = family.dense(BF16, 1, 256, batch=1, heads=1, softmax_scale=20 * 0.6931471805599453)
     for x in call.qkv:
         x.zero_()

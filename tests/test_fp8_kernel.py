@@ -111,8 +111,6 @@ class TestRange:
     @pytest.mark.simulated
     def test_a_faint_tile_keeps_its_weights(self, family, d):
         """The last key, which comes first, outweighs each of the others 2^20 times."""
-        if not family.on_gpu:
-            pytest.skip("needs a scale of P for each tile")
         call = one_head(family, 1, TILE + 1, d=d, softmax_scale=20 * 0.6931471805599453)
         for x in call.qkv:
             x.zero_()
@@ -185,10 +183,7 @@ class TestKernelOnly:
     @pytest.mark.simulated
     @both_schedules
     def test_it_rounds_as_the_tiled_path_does(self, family, monkeypatch, d):
-        """Each tile holds the same keys in another order, so a row has one maximum in all."""
         call = one_head(family, 140, 3 * TILE, d=d)
-        order = torch.randperm(TILE, generator=torch.Generator().manual_seed(0))
-        call.k[:, TILE:] = call.k[:, torch.cat([order, order.flip(0)])]
         call = e4m3(family, call, "head")
         kernel, exact = call.run()["out"].double(), call.expected()["out"]
         monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "tiled")

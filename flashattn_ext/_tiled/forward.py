@@ -9,7 +9,7 @@ from .._problem import E4M3, Problem, accumulator_dtype
 from .geometry import sequence_groups
 from .scores import Scores, add_grouped_matmul_, exp_
 
-# e4m3 ends at 448. Weights are at most 1, and this factor lets the small ones survive rounding.
+# e4m3 ends at 448. The largest weight of a row in a tile becomes this, so that small ones survive.
 E4M3_WEIGHT_SCALE = 256
 
 
@@ -38,7 +38,7 @@ def attend_rows(scores: Scores, q: Tensor, rows: slice) -> tuple[Tensor, Tensor]
         if (kept := scores.kept(rows, keys)) is not None:
             weights.mul_(kept)
         if problem.q.dtype is E4M3:
-            weights = weights.mul_(E4M3_WEIGHT_SCALE).to(E4M3).to(q.dtype).div_(E4M3_WEIGHT_SCALE)
+            weights = _rounded_to_e4m3(weights)
         add_grouped_matmul_(sums.out, weights, scores.v.block(keys))
     if problem.sinks is not None:  # a sink is a last key whose value is 0
         sums.add_scores_(torch.empty_like(sums.row_max).copy_(problem.sinks[:, None, None]))
@@ -46,6 +46,13 @@ def attend_rows(scores: Scores, q: Tensor, rows: slice) -> tuple[Tensor, Tensor]
     # The largest score adds 1 to its row's sum, so the clamp only meets rows that saw no key.
     denominator = sums.row_sum.clamp(min=1) * (1 - problem.dropout_p)
     return sums.out.div_(denominator), sums.row_max + sums.row_sum.log()
+
+
+def _rounded_to_e4m3(weights: Tensor) -> Tensor:
+    """As the sm90 kernel rounds them: each row of each tile has a scale of its own."""
+    largest = weights.amax(-1, keepdim=True).clamp_(min=torch.finfo(weights.dtype).tiny)
+    stored = weights.div_(largest).mul_(E4M3_WEIGHT_SCALE).to(E4M3)
+    return stored.to(weights.dtype).div_(E4M3_WEIGHT_SCALE).mul_(largest)
 
 
 class _RunningSums:
