@@ -1,5 +1,7 @@
 """e4m3 keys and values with 16-bit queries, and e4m3 queries too."""
 
+import contextlib
+
 import pytest
 import torch
 from support.accuracy import assert_equal, assert_identical, assert_within
@@ -18,6 +20,12 @@ def uncached(family, dtype, layout, queries, keys, **options):
     if layout == "dense":
         return family.dense(dtype, queries, keys, kv_heads=2, **options)
     return family.packed(dtype, [queries, 0, 2], [keys, 9, 131], kv_heads=2, **options)
+
+
+def refused_by_sm100(family, when):
+    if when and family.name == "sm100":
+        return pytest.raises(NotImplementedError, match=r"e4m3fn.*sm100.*Give 16-bit queries")
+    return contextlib.nullcontext()
 
 
 class TestKeysAndValues:
@@ -94,7 +102,7 @@ class TestKeysAndValues:
         quantised(family, family.dense(BF16, 70, 90), "kv", "head").check(attend)
 
 
-@pytest.mark.families("tiled", "sm90")
+@pytest.mark.families("tiled", "sm90", "sm100")
 class TestQueriesToo:
     @pytest.mark.sweep(
         layout=("dense", "packed"),
@@ -104,12 +112,14 @@ class TestQueriesToo:
     )
     def test_without_a_cache(self, family, layout, descale, d, mask):
         call = uncached(family, BF16, layout, 140, 270, d=d, **MASKS[mask])
-        quantised(family, call, "qkv", descale).check()
+        with refused_by_sm100(family, when=d in (192, 256)):
+            quantised(family, call, "qkv", descale).check()
 
     @pytest.mark.sweep(queries=(5, 70, [1, 140]), page_size=(3, 16, 256), descale=SHARED_DESCALES)
     def test_paged(self, family, queries, page_size, descale):
         options = {"page_size": page_size, "descale": descale, "causal": True, "group": 4}
-        cached(family, BF16, queries, [270, 150], e4m3="qkv", **options).check()
+        with refused_by_sm100(family, when=queries != 5):
+            cached(family, BF16, queries, [270, 150], e4m3="qkv", **options).check()
 
     def test_score_changes(self, family):
         call = family.dense(BF16, 140, 270, softcap=5.0, alibi="BH", sinks=True, causal=True)
