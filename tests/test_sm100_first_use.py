@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import sm100
 
-from flashattn_ext import _first_use, explain
+from flashattn_ext import _first_use, explain, flash_attn_func
 from flashattn_ext.__main__ import main
 from flashattn_ext._commands import blackwell, check
 from flashattn_ext._families import Family
@@ -46,8 +46,8 @@ class TestWithKernels:
     def call(self, family, monkeypatch):
         sm100.skip_unless_modelled(family)
         call = family.dense(BF16, 70, batch=1, heads=1)
+        call.run(backward=False)  # the model allocates, and the simulator compiles, only once
         if family.simulator:
-            call.run(backward=False)  # compiling it must not count against the child's time
             describe_gpu(monkeypatch)
             self.simulate_child(monkeypatch, cases=1)
         else:
@@ -61,10 +61,14 @@ class TestWithKernels:
         monkeypatch.setattr(verdict, "CHILD_PROGRAM", program)
 
     @pytest.mark.simulated
-    def test_that_pass(self, family, call):
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
-            call.check(backward=False)
+    @pytest.mark.unguarded
+    @pytest.mark.filterwarnings("error::RuntimeWarning")
+    def test_that_pass_while_a_graph_is_captured(self, family, call):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = flash_attn_func(*call.qkv)
+        graph.replay()
+        call.assert_accurate({"out": out})
         assert explain(*call.qkv).forward.kernel.startswith("sm100_forward")
 
     @pytest.mark.simulated
@@ -227,3 +231,13 @@ class TestTheCommand:
         assert command()[0] == 1
         report = (tmp_path / "report").read_text()
         assert "crashed (ZeroDivisionError" in report and "TFLOP/s" not in report
+
+    @pytest.mark.families("sm100")
+    @pytest.mark.simulated
+    def test_reports_a_cuda_error(self, family, small, command, monkeypatch, tmp_path):
+        def fail(device):
+            raise RuntimeError("an illegal memory access")
+
+        monkeypatch.setattr(check, "run", fail)
+        assert command()[0] == 1
+        assert "RuntimeError: an illegal memory access" in (tmp_path / "report").read_text()

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import sys
+import traceback
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -26,19 +27,25 @@ HEADS = 16
 def run(device: torch.device, path: Path) -> int:
     _check_runs_sm100(device)
     with _create(path) as file, contextlib.redirect_stdout(_Both(sys.stdout, file)):
-        status = _report(device)
+        try:
+            status = _report(device)
+        except RuntimeError:  # a CUDA error, which belongs in the report
+            print(traceback.format_exc())
+            status = 1
     print(f"\nThe report is in {path}. Please attach it to an issue, whether or not all passed.")
     return status
 
 
 def _check_runs_sm100(device: torch.device) -> None:
     x = torch.empty(1, 1, 1, 64, dtype=torch.bfloat16, device=device)
-    with forced_family(Family.SM100):
-        if explain(x, x, x).family != Family.SM100.label:
-            raise ValueError(
-                f"The device is {device}, but this command is for a Blackwell GPU. "
-                "Run `python -m flashattn_ext check` for any other device."
-            )
+    with forced_family(Family.SM100), contextlib.suppress(NotImplementedError):
+        if explain(x, x, x).family == Family.SM100.label:
+            return
+    raise ValueError(
+        f"The device is {info.describe_device(device)}, but this command is for a Blackwell GPU of "
+        "compute capability 10.0 or 10.3, with a build for it by nvcc 12.9 or later. For any other "
+        "device, run `python -m flashattn_ext check`."
+    )
 
 
 def _create(path: Path) -> TextIO:
