@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from support import sm100
+from support.accuracy import assert_equal
 from support.inference import quantised
 from support.sm100 import climb
 
@@ -53,9 +54,17 @@ class TestDescalesByBlock:
         call.options["k_descale"][..., 1] *= -1
         call.check()
 
+    @pytest.mark.parametrize("descale", [1e30, torch.nan])
+    def test_that_of_a_masked_block_changes_no_bit(self, call, descale):
+        """The first 124 queries see nothing of the last block."""
+        before = call.run()["out"]
+        for name in ("k_descale", "v_descale"):
+            call.options[name][..., 3] = descale
+        assert_equal(call.run()["out"][:124], before[:124], "out")
+
     def test_too_few(self, call):
         out = call.replace(v_descale=call.options["v_descale"][..., :3]).run()["out"]
-        assert out[:140].isnan().all() and not out[140:].any()
+        assert out[124:140].isnan().all() and not out[140:].any()
         with pytest.raises(ValueError, match="too few blocks"):
             flashattn_ext.check_errors()
 

@@ -45,10 +45,10 @@ class RowEdits {
     }
   }
 
-  // O is summed in units of the latest tile's v_descale, which leaves all of e4m3's range to P.
-  // Returns the factor that brings O to this tile's unit.
+  // O is summed in units of the v_descale of the latest tile that the row sees, which leaves all of
+  // e4m3's range to P. Returns the factor that brings O to the new unit.
   FAE_DEVICE float change_unit() {
-    if constexpr (!Block::kIsE4m3) return 1.f;
+    if (!Block::kIsE4m3 || visible_.clamped({first_key_, first_key_ + kKeys}).empty()) return 1.f;
     // A tile whose descale is next to nothing gets a negligible one that cannot overflow O.
     least_unit_ = fmaxf(least_unit_, 0x1p-40f * fabsf(v_descale_));
     float const before = unit_;

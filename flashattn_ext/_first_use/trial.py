@@ -75,7 +75,9 @@ class Case:
         """The worst row's error, as a share of what is allowed. NaN stays NaN."""
         (out, lse), (their_out, their_lse) = ours, theirs
         eps = torch.finfo(self.dtype).eps
-        allowed = (1 if self.dtype is E4M3 else 3) * eps * their_out.float().norm(dim=-1) + 1e-5
+        # A row whose terms happen to cancel has no smaller errors than the others.
+        sizes = their_out.float().norm(dim=-1)
+        allowed = (1 if self.dtype is E4M3 else 3) * eps * sizes.clamp(min=sizes.mean())
         of_out = (out.float() - their_out.float()).norm(dim=-1) / allowed
         of_lse = torch.where(lse == their_lse, 0, lse - their_lse).abs() / max(eps / 8, 1e-3)
         return torch.maximum(of_out.max(), of_lse.max()).item()

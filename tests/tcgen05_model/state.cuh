@@ -133,6 +133,8 @@ struct Arena {
   }
 };
 
+inline Arena arenas[16];  // by device, for all kernels
+
 inline Settings settings_from_environment(Arena const& arena) {
   char const* seed = std::getenv("FAE_MODEL_SEED");
   char const* drop = std::getenv("FAE_MODEL_DROP");
@@ -159,7 +161,6 @@ inline cudaError_t write_report(char const* path, Arena const& arena, cudaStream
 
 template <auto kKernel, class... Args>
 static cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) {
-  static Arena arenas[16];
   int device;
   if (cudaError_t const error = cudaGetDevice(&device)) return error;
   Arena& arena = arenas[device];
