@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from ._problem import Problem
+from ._problem import Problem, Quantized
 
 # The compute capability (major * 10 + minor) and the multiprocessors; None is the current device.
 _Gpu: TypeAlias = tuple[int, int] | None
@@ -52,6 +52,17 @@ def backward(
     dv: Tensor,
     dsinks: Tensor | None,
     deterministic: bool,
+    error_word: int,
+    allocate_workspace: Callable[[int], Tensor],
+    stream: int,
+    /,
+) -> None: ...
+def quantize(
+    problem: Problem,
+    kernels: int,
+    results: Quantized,
+    hadamard_channels: int,
+    seed: int,
     error_word: int,
     allocate_workspace: Callable[[int], Tensor],
     stream: int,

@@ -14,6 +14,7 @@ from ._merge import merge_attention
 from ._passes import attention_backward, attention_forward
 from ._paths import get_include, get_library_dir
 from ._problem import FP8_BLOCK
+from ._quantize import quantize_fp8
 from ._varlen_functions import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
@@ -41,4 +42,5 @@ __all__ = [
     "get_include",
     "get_library_dir",
     "merge_attention",
+    "quantize_fp8",
 ]

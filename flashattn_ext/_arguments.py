@@ -80,11 +80,8 @@ def describe(
         inputs = (*autocast(inputs[:1]), *inputs[1:]) if kv_cache else autocast(inputs)
         sinks = None if sinks is None else _cast(sinks, torch.float32)
     q, k, v = unpack(inputs)
-    if fp8:
-        raise NotImplementedError(
-            f"fp8 is {fp8!r}, but this version of flashattn_ext cannot quantise its inputs. "
-            "Pass fp8=False."
-        )
+    if fp8 is not False:
+        fp8 = _options.fp8(fp8, descales)
     quantised = k.dtype is E4M3
     descales = _used_descales((q, k, v), descales) if quantised else NO_DESCALES
     if sinks is not None:
@@ -96,10 +93,10 @@ def describe(
         softcap = _options.softcap(softcap)
     if type(dropout_p) is not float or dropout_p != 0.0:
         dropout_p = _options.dropout_p(dropout_p)
-        if dropout_p > 0 and (kv_cache or quantised):
+        if dropout_p > 0 and (kv_cache or quantised or fp8):
             raise ValueError(
-                f"dropout_p is {dropout_p}, but a KV cache and e4m3 inputs are for inference, and "
-                "have no dropout. Pass dropout_p=0.0."
+                f"dropout_p is {dropout_p}, but a KV cache, e4m3 inputs and fp8=True are for "
+                "inference, and have no dropout. Pass dropout_p=0.0."
             )
     if type(attention_chunk) is not int or attention_chunk != 0:
         attention_chunk = _options.integer(
@@ -129,7 +126,7 @@ def describe(
         softmax_scale, softcap, dropout_p, left, 0 if causal else right, attention_chunk,
         max_seqlen_q, max_seqlen_k, deterministic,
         kv_cache, block_table, cache_batch_idx, cache_leftpad,
-        descales[0], descales[1], descales[2], num_splits, batch_invariant,
+        descales[0], descales[1], descales[2], num_splits, batch_invariant, fp8,
     )  # fmt: skip
 
 

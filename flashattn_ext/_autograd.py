@@ -71,7 +71,8 @@ def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
 
 def check_differentiable(problem: Problem) -> None:
     if problem.is_forward_only:
-        cause = "a KV cache" if problem.kv_cache else f"{problem.k.dtype} inputs"
+        inputs = "the e4m3 inputs of fp8=True" if problem.fp8 else f"{problem.k.dtype} inputs"
+        cause = "a KV cache" if problem.kv_cache else inputs
         raise NotImplementedError(
             f"This call needs a gradient, but attention over {cause} is forward only. Call it "
             "under torch.no_grad(), or train on 16-bit q, k and v without a cache."

@@ -7,8 +7,8 @@ from torch import Tensor
 from . import _cuda, _tiled
 from ._families import Family, family_for
 from ._first_use import automatic_family
-from ._problem import Append, Inputs, Problem, unpack
-from ._validate import validate, validate_append
+from ._problem import Append, Inputs, Problem, Quantized, Rotation, unpack
+from ._validate import validate, validate_append, validate_quantize
 
 
 def forward(
@@ -27,8 +27,19 @@ def forward(
     if new is not None:
         validate_append(problem, new)
         problem = _tiled.append(problem, new)
-    result, lse = _tiled.forward(problem)
+    out_dtype = problem.out_dtype
+    if problem.fp8:
+        problem = problem.on_quantized(_tiled.quantize(problem, Rotation()))
+    result, lse = _tiled.forward(problem, out_dtype)
     return result if out is None else out.copy_(result), lse
+
+
+def quantize(problem: Problem, rotation: Rotation) -> Quantized:
+    validate_quantize(problem)
+    family = family_for(problem.q)
+    if family is Family.TILED:
+        return _tiled.quantize(problem, rotation)
+    return _cuda.quantize(problem, family, rotation)
 
 
 def backward(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _error_word, _extension
 from ._families import Family
-from ._problem import E4M3, Append, Problem
+from ._problem import E4M3, Append, Problem, Quantized, Rotation
 from ._validate import validate, validate_append
 
 VECTOR_BYTES = 16
@@ -30,7 +30,11 @@ def forward(
     extension = _extension.load()
     _error_word.raise_if_set()
     device = problem.q.device
-    aligned = _with_aligned_inputs(problem)
+    if problem.fp8:
+        validate(problem)
+        aligned = problem.on_quantized(_quantize_padded(problem, family, Rotation()))
+    else:
+        aligned = _with_aligned_inputs(problem)
     if out is None:
         out = allocate(problem.out_shape, problem.out_dtype, device)
         target = out if aligned is problem else _writable(out, aligned.v.shape[-1])
@@ -76,6 +80,15 @@ def backward(
     return dsinks
 
 
+def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
+    """For a problem that is valid."""
+    _error_word.raise_if_set()
+    q, k, v, q_descale, k_descale, v_descale = _quantize_padded(problem, family, rotation)
+    d, dv = problem.q.shape[-1], problem.v.shape[-1]
+    q, k, v = (x.contiguous() for x in (q[..., :d], k[..., :d], v[..., :dv]))
+    return q, k, v, q_descale, k_descale, v_descale
+
+
 def is_deterministic(problem: Problem) -> bool:
     return problem.deterministic or torch.are_deterministic_algorithms_enabled()
 
@@ -83,6 +96,21 @@ def is_deterministic(problem: Problem) -> bool:
 def padded_head_dim(tensor: Tensor) -> int:
     head_dim = tensor.shape[-1]
     return head_dim + -head_dim % _vector_elems(tensor)
+
+
+def _quantize_padded(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
+    run, device = _extension.load().quantize, problem.q.device
+    q, k, v = (
+        allocate((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % VECTOR_BYTES), E4M3, device)
+        for x in (problem.q, problem.k, problem.v)
+    )
+    q_descale, k_descale, v_descale = (
+        allocate(problem.descale_shape(name), torch.float32, device) for name in "qkv"
+    )
+    results = q, k, v, q_descale, k_descale, v_descale
+    channels = rotation.channels(problem.q.shape[-1])
+    _launch(run, device, _with_aligned_inputs(problem), family, results, channels, rotation.seed)
+    return results
 
 
 def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Problem:

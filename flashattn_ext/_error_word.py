@@ -11,6 +11,8 @@ import torch
 
 from . import _extension
 
+DESCALE_IS_SHORT = 10  # of fae_index_error
+
 
 class _ErrorWord:
     def __init__(self) -> None:
@@ -41,6 +43,8 @@ def raise_if_set() -> None:
     if _word is not None and (code := _word.cell.value):
         _word.cell.value = 0
         message = _extension.load().index_error_message(code)
+        if code == DESCALE_IS_SHORT:
+            message += " With fp8=True or quantize_fp8, raise max_seqlen_q and max_seqlen_k."
         raise ValueError(f"An earlier attention call on the GPU met a bad index: {message}")
 
 

@@ -74,7 +74,8 @@ def flash_attn_func(
             sequence's start. Ignored unless q is e4m3.
         k_descale: The same for k, with blocks of shape (B, Hk, ceil(Nk / FP8_BLOCK)).
         v_descale: The same for v.
-        fp8: Must be False in this version.
+        fp8: Forward only: apply `quantize_fp8` to q, k and v, and attend in e4m3. out keeps q's
+            dtype. Not with dropout, descales, `batch_invariant` or a KV cache.
         num_splits: The most pieces that the keys may be split into; 0 leaves the choice to us.
         batch_invariant: On one GPU model and build, make the bits of a row of out depend only on
             its query and its keys, not on the rest of the batch. On CPU it promises nothing.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from . import _backends, _tiled
-from ._problem import Append, Inputs, Problem, accumulator_dtype, unpack
-from ._validate import validate, validate_append
+from ._problem import E4M3, Append, Inputs, Problem, Quantized, Rotation, accumulator_dtype, unpack
+from ._validate import validate, validate_append, validate_quantize
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -99,6 +99,24 @@ def _append_and_forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
 def _append_and_problem(fields: tuple[Any, ...]) -> tuple[Append, Problem]:
     count = len(Append._fields)
     return Append(*fields[:count]), Problem(*fields[count:])
+
+
+@torch.library.custom_op(
+    "flashattn_ext::quantize",
+    mutates_args=(),
+    schema=f"(bool hadamard, SymInt seed, {_PROBLEM}) -> ({', '.join(['Tensor'] * 6)})",
+)
+def quantize(hadamard: bool, seed: int, *problem: Any) -> Quantized:
+    return _backends.quantize(problem_from(*problem), Rotation(hadamard, seed))
+
+
+@quantize.register_fake
+def _quantize_shapes(hadamard: bool, seed: int, *fields: Any) -> tuple[Tensor, ...]:
+    problem = problem_from(*fields)
+    validate_quantize(problem)
+    stored = [x.new_empty(x.shape, dtype=E4M3) for x in (problem.q, problem.k, problem.v)]
+    shapes = [problem.descale_shape(name) for name in "qkv"]
+    return *stored, *(problem.q.new_empty(shape, dtype=torch.float32) for shape in shapes)
 
 
 @torch.library.custom_op(

@@ -37,6 +37,18 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def fp8(value: Any, descales: Sequence[Tensor | None]) -> bool:
+    if not flag("fp8", value):
+        return False
+    for name, descale in zip("qkv", descales, strict=True):
+        if descale is not None:
+            raise ValueError(
+                f"{name}_descale is given, but fp8=True finds its own descales. Leave it None, or "
+                "pass e4m3 inputs with fp8=False."
+            )
+    return True
+
+
 def softmax_scale(value: Any) -> float:
     wanted = f"a number below {MAX_FACTOR} in size, or None for d ** -0.5"
     return real("softmax_scale", value, -MAX_FACTOR, MAX_FACTOR, wanted)

@@ -1,7 +1,7 @@
 """The one description of an attention call, which every layer below the public functions takes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ FP8_BLOCK = 128  # tokens that share a per-block descale
 # The tensors that hold q, k and v as the caller gave them: (q, k, v), (q, kv) or (qkv,).
 # Gradients come back packed in the same way.
 Inputs = Sequence[Tensor]
+
+# q, k and v in e4m3, and then their descales.
+Quantized = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class Problem(NamedTuple):
@@ -51,6 +54,7 @@ class Problem(NamedTuple):
     v_descale: Tensor | None = None
     num_splits: int = 0
     batch_invariant: bool = False
+    fp8: bool = False  # q, k and v are yet to be quantised, and out has their dtype
 
     @property
     def scale(self) -> float:
@@ -67,7 +71,7 @@ class Problem(NamedTuple):
 
     @property
     def is_forward_only(self) -> bool:
-        return self.kv_cache or self.k.dtype is E4M3
+        return self.kv_cache or self.fp8 or self.k.dtype is E4M3
 
     @property
     def kv_names(self) -> tuple[str, str, str]:
@@ -98,6 +102,22 @@ class Problem(NamedTuple):
             keys = keys if self.max_seqlen_k is None else self.max_seqlen_k
         return (self.batch, self.q.shape[-2], rows, keys)
 
+    def descale_shape(self, name: str) -> tuple[int, int, int]:
+        """Of the descales that quantising q, k or v gives."""
+        tokens, heads, _ = getattr(self, name).shape[-3:]
+        bound = self.max_seqlen_q if name == "q" else self.max_seqlen_k
+        if self.cu_seqlens_q is not None and bound is not None:
+            tokens = torch.sym_min(tokens, bound)
+        return self.batch, heads, (tokens + FP8_BLOCK - 1) // FP8_BLOCK
+
+    def on_quantized(self, results: Quantized) -> "Problem":
+        """What is left of an fp8=True call after the quantiser, which may pad the head sizes."""
+        names = ("q", "k", "v", "q_descale", "k_descale", "v_descale")
+        fields: dict[str, Any] = dict(zip(names, results, strict=True))
+        if results[0].shape != self.q.shape:
+            fields["softmax_scale"] = self.scale
+        return self._replace(**fields, fp8=False)
+
 
 class Append(NamedTuple):
     """New tokens for a Problem's cache. They take the slots from its seqused_k on."""
@@ -107,6 +127,17 @@ class Append(NamedTuple):
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_interleaved: bool
+
+
+class Rotation(NamedTuple):
+    """What q and k are multiplied by before they are quantised. fp8=True takes the defaults."""
+
+    hadamard: bool = True
+    seed: int = 0
+
+    def channels(self, head_dim: int) -> int:
+        """How many are rotated. The kernel takes them eight at a time."""
+        return head_dim - head_dim % 8 if self.hadamard else 0
 
 
 # A Problem's fields come in four runs: q, k and v, the optional tensors, the scalars, and those

@@ -19,6 +19,9 @@ CACHE = "(rows or pages, slots, heads, head_dim)"
 
 
 def validate(problem: Problem) -> None:
+    if problem.fp8:
+        _check_fp8_options(problem)
+        _check_quantizable(problem)
     _check_dtypes(problem)
     _check_shapes(problem)
     _check_index_tensors(problem)
@@ -43,6 +46,33 @@ def validate_append(problem: Problem, new: Append) -> None:
     if new.rotary_cos is not None:
         _check_rotary(problem.q, new.k, new.rotary_cos)
         _check("rotary_sin", new.rotary_sin, new.rotary_cos.dtype, tuple(new.rotary_cos.shape))
+
+
+def validate_quantize(problem: Problem) -> None:
+    validate(problem)
+    _check_quantizable(problem)
+
+
+def _check_quantizable(problem: Problem) -> None:
+    for name, tensor in (("q", problem.q), ("k", problem.k), ("v", problem.v)):
+        if tensor.dtype in (E4M3, torch.float64):
+            raise ValueError(
+                f"{name} has dtype {tensor.dtype}, which fp8=True and quantize_fp8 do not take. "
+                "Pass float16 or bfloat16, or on CPU float32. e4m3 inputs need neither."
+            )
+
+
+def _check_fp8_options(problem: Problem) -> None:
+    if problem.kv_cache:
+        raise ValueError(
+            "fp8 is True with a KV cache, which would be quantised anew at every call. Pass "
+            "fp8=False, and keep the cache in float8_e4m3fn, with k_descale and v_descale."
+        )
+    if problem.batch_invariant:
+        raise ValueError(
+            "fp8 and batch_invariant are both True, but a block's descale depends on all of its "
+            "tokens. Pass only one, or quantise the inputs yourself with fixed descales."
+        )
 
 
 def _check_dtypes(problem: Problem) -> None:

@@ -53,7 +53,7 @@ def flash_attn_varlen_func(
         cu_seqlens_q: int32 (B + 1,), on q's device. Sequence b has the queries from
             cu_seqlens_q[b] up to cu_seqlens_q[b + 1].
         cu_seqlens_k: The same for the keys. A paged call gives `seqused_k` in its place.
-        max_seqlen_q: Any upper bound of the query lengths, or None. The kernels do not need it: it
+        max_seqlen_q: Any upper bound of the query lengths, or None. Only fp8=True relies on it. It
             is checked on CPU, and gives the shape of the probs of `return_attn_probs`. In a paged
             call, an int of 32 or less spares the launch of the kernel for prefill.
         max_seqlen_k: The same for the keys.

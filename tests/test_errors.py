@@ -143,11 +143,6 @@ def test_wide_dtypes_do_not_fall_back_to_the_tiled_path(family, wide):
         attend({name: x.to(family.device, wide) for name, x in DENSE.items()})
 
 
-def test_fp8_is_not_ignored(family):
-    with pytest.raises(NotImplementedError, match="fp8"):
-        attend(moved(family, DENSE) | {"fp8": True})
-
-
 @pytest.mark.parametrize(
     ("function", "arguments", "pattern"),
     [

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.calls import FAMILIES
 from support.inference import cached, quantised
+from support.quantizer import Quantizing
 
 BF16 = torch.bfloat16
 PAGE = Path(__file__).parents[1] / "docs" / "features.md"
@@ -30,7 +31,6 @@ FEATURES = {
     "Gradient through the LSE": {"dlse": True},
     "`deterministic`": {"deterministic": True},
     "`batch_invariant`": {"batch_invariant": True},
-    "Quantising to FP8 (`fp8`)": {"fp8": True},
 }
 # The rows that are forward only -> the call of a family.
 INFERENCE = {
@@ -42,6 +42,7 @@ INFERENCE = {
     ),
     "e4m3 k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "kv", "head"),
     "e4m3 q, k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "qkv", "head"),
+    "Quantising to FP8 (`fp8`)": lambda family: Quantizing.of(family.dense(BF16, 70, 90)),
 }
 
 

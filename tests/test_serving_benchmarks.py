@@ -31,17 +31,6 @@ VARIANTS = {
 # cuDNN has no CPU backend, so SDPA's default stands in for it.
 LINEUP = Lineup([ours("tiled")], [replace(SDPA, name="cudnn", supports=CUDNN.supports)], ["bf16"])
 
-needs_quantize = pytest.mark.skipif(
-    not hasattr(flashattn_ext, "quantize_fp8"), reason="this version has no fp8=True"
-)
-
-
-def each_variant(names):
-    marks = {"quantize": needs_quantize}
-    return pytest.mark.parametrize(
-        "variant", [pytest.param(n, marks=marks.get(n, ())) for n in names]
-    )
-
 
 def shrunk(problem):
     """The same kind of call, with at most 3 sequences of about 64 tokens."""
@@ -113,7 +102,7 @@ def test_pages_are_shuffled_and_each_copy_has_its_own_memory():
         assert torch.equal(v[table].flatten(1, 2), inputs.v)
 
 
-@each_variant(VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_our_results_pass_the_check(variant):
     assert errors([ours("tiled")], VARIANTS[variant], ScriptedTimer()) == [None]
 
@@ -133,7 +122,7 @@ def test_a_call_that_drops_keys_fails_the_check(variant):
     assert "out has relative error" in error
 
 
-@each_variant(["e4m3 inputs", "quantize"])
+@pytest.mark.parametrize("variant", ["e4m3 inputs", "quantize"])
 def test_a_call_without_its_mask_fails_the_wider_check_of_fp8(variant):
     def bind(problem, inputs):
         return ours().bind(replace(problem, causal=False), inputs)
@@ -193,7 +182,6 @@ def test_every_comparison_of_serving_and_invariance_runs(run_shrunk):
     assert "decode 16x4096: page1 / contiguous" in tables.render(results)
 
 
-@needs_quantize
 def test_fp8_true_is_set_against_16_bit_calls(run_shrunk):
     results = run_shrunk(["quantize", "fp8-gain"])
     assert results["failures"] == []

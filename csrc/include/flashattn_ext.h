@@ -185,6 +185,30 @@ typedef struct fae_merge_args {
   fae_tensor lse; /* optional, float32; may be one of `lses` */
 } fae_merge_args;
 
+/* Quantises q, k and v to e4m3, with a descale for each head and block of FAE_FP8_BLOCK tokens from
+ * a sequence's start: the block's largest finite size over 448, and at least 2^-48. NaN and
+ * infinity are stored as NaN. Tokens that do not count are not read, and are stored as 0.
+ *
+ * First the channels of q and k are multiplied by one orthogonal matrix, which keeps the scores and
+ * spreads outliers: signs drawn from `seed`, then a normalised Hadamard transform. That is
+ * block-diagonal, by powers of two, longest first: 96 channels are 64 and 32. */
+typedef struct fae_quantize_args {
+  size_t struct_size;
+  fae_tensor q, k, v; /* 16-bit, dense or packed, as in fae_forward_args */
+  /* e4m3, overwritten, apart from the inputs. They have those shapes, with each head size rounded
+   * up to a multiple of 16; the added channels are 0. */
+  fae_tensor q_out, k_out, v_out;
+  /* float32 (B, the tensor's heads, blocks), overwritten. Dense, blocks is ceil(N / FAE_FP8_BLOCK).
+   * Packed, it is any number that covers the longest sequence; tokens past it are stored as NaN,
+   * with FAE_DESCALE_IS_SHORT. */
+  fae_tensor q_descale, k_descale, v_descale;
+  fae_tensor cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k; /* as in fae_forward_args */
+  uint64_t seed;
+  int32_t hadamard_channels; /* rotates only the first n, a multiple of 8; 0: none; -1: all */
+  int32_t reserved;          /* 0 */
+  int32_t* error_word;       /* as in fae_forward_args */
+} fae_quantize_args;
+
 /* A GPU to plan for, which need not be present. */
 typedef struct fae_device {
   size_t struct_size;
@@ -221,6 +245,11 @@ typedef struct fae_plan {
    1, 1, NULL}
 #define FAE_MERGE_ARGS_INIT                                                              \
   {sizeof(fae_merge_args), 0, NULL, NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
+#define FAE_QUANTIZE_ARGS_INIT                                                           \
+  {sizeof(fae_quantize_args), FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,         \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   0, -1, 0, NULL}
 #define FAE_BACKWARD_ARGS_INIT                                                           \
   {sizeof(fae_backward_args), NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,   \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
@@ -237,6 +266,8 @@ FAE_API fae_status fae_append_kv(const fae_append_args* args, void* workspace, s
                                  fae_stream stream);
 FAE_API fae_status fae_merge(const fae_merge_args* args, void* workspace, size_t bytes,
                              fae_stream stream);
+FAE_API fae_status fae_quantize_fp8(const fae_quantize_args* args, void* workspace, size_t bytes,
+                                    fae_stream stream);
 
 /* Bytes that suffice for this call, and for every call with the same options and smaller sizes.
  * These check the arguments but read no `data` pointer. */
@@ -244,6 +275,7 @@ FAE_API fae_status fae_forward_workspace(const fae_forward_args* args, size_t* b
 FAE_API fae_status fae_backward_workspace(const fae_backward_args* args, size_t* bytes);
 FAE_API fae_status fae_append_kv_workspace(const fae_append_args* args, size_t* bytes);
 FAE_API fae_status fae_merge_workspace(const fae_merge_args* args, size_t* bytes);
+FAE_API fae_status fae_quantize_fp8_workspace(const fae_quantize_args* args, size_t* bytes);
 
 /* What exactly this call would run on `device` (NULL: the current one). Its `workspace_bytes` may
  * be less than the bound above. These read no `data` pointer, and need no GPU if given a device. */

@@ -5,15 +5,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <optional>
-#include <stdexcept>
 #include <tuple>
 #include <utility>
-#include <vector>
 
 #include "flashattn_ext.h"
+#include "problem.h"
 #include "tensors.h"
 
 namespace py = pybind11;
@@ -28,66 +27,6 @@ void check(fae_status status) {
                                                         : PyExc_RuntimeError;
   PyErr_SetString(type, fae_last_error());
   throw py::error_already_set();
-}
-
-// Reads a flashattn_ext._problem.Problem. That is a tuple, and an index is far cheaper than a name.
-class ProblemReader {
- public:
-  explicit ProblemReader(py::tuple const& problem) : problem_(problem) {}
-
-  py::handle next() { return problem_[index_++].ptr(); }
-  fae_tensor tensor(char const* name) { return to_tensor(next(), name); }
-  float real() { return next().cast<float>(); }
-  int32_t integer() { return next().cast<int32_t>(); }
-  bool flag() { return next().cast<bool>(); }
-  template <class T>
-  T optional(T if_none) {
-    py::handle const value = next();
-    return value.is_none() ? if_none : value.cast<T>();
-  }
-
- private:
-  py::tuple const& problem_;
-  size_t index_ = 0;
-};
-
-enum class Pass { forward, backward };
-
-fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels, Pass pass) {
-  fae_forward_args args = FAE_FORWARD_ARGS_INIT;
-  ProblemReader fields(problem);
-  args.q = fields.tensor("q");
-  args.k = fields.tensor("k");
-  args.v = fields.tensor("v");
-  args.sinks = fields.tensor("sinks");
-  args.alibi_slopes = fields.tensor("alibi_slopes");
-  args.cu_seqlens_q = fields.tensor("cu_seqlens_q");
-  args.cu_seqlens_k = fields.tensor("cu_seqlens_k");
-  args.seqused_q = fields.tensor("seqused_q");
-  args.seqused_k = fields.tensor("seqused_k");
-  args.rng_state = fields.tensor("rng_state");
-  args.softmax_scale = fields.optional(args.softmax_scale);
-  args.softcap = fields.real();
-  args.dropout_p = fields.real();
-  args.window_left = fields.integer();
-  args.window_right = fields.integer();
-  args.attention_chunk = fields.integer();
-  args.kernels = kernels;
-  if (pass == Pass::backward) return args;
-
-  args.max_seqlen_q = fields.optional(0);
-  fields.next();  // max_seqlen_k
-  fields.next();  // deterministic
-  args.kv_cache = fields.flag();
-  args.block_table = fields.tensor("block_table");
-  args.cache_batch_idx = fields.tensor("cache_batch_idx");
-  args.cache_leftpad = fields.tensor("cache_leftpad");
-  args.q_descale = fields.tensor("q_descale");
-  args.k_descale = fields.tensor("k_descale");
-  args.v_descale = fields.tensor("v_descale");
-  args.num_splits = fields.integer();
-  args.batch_invariant = fields.flag();
-  return args;
 }
 
 template <class Args, class Plan>
@@ -186,35 +125,17 @@ py::tuple plan_for(Args const& args, Plan make_plan, Gpu const& gpu) {
                         plan.workspace_bytes);
 }
 
-// A contiguous tensor with no memory behind it, which is all that a plan needs of a result.
-fae_tensor unallocated(int32_t dtype, std::vector<int64_t> const& sizes) {
-  fae_tensor tensor = FAE_TENSOR_INIT;
-  if (sizes.size() > std::size(tensor.sizes)) throw std::logic_error("Too many dimensions.");
-  tensor.dtype = dtype;
-  tensor.ndim = static_cast<int32_t>(sizes.size());
-  int64_t stride = 1;
-  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
-    tensor.sizes[dim] = sizes[dim];
-    tensor.strides[dim] = stride;
-    stride *= std::max<int64_t>(sizes[dim], 1);
-  }
-  return tensor;
-}
-
-fae_tensor unallocated_like(fae_tensor const& tensor) {
-  return unallocated(tensor.dtype, {tensor.sizes, tensor.sizes + tensor.ndim});
-}
-
-fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels, Pass pass) {
-  fae_forward_args args = to_forward_args(problem, kernels, pass);
-  int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? FAE_BFLOAT16 : args.q.dtype;
-  args.out = unallocated(out_dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
-  args.lse = unallocated(FAE_FLOAT32, problem.attr("lse_shape").cast<std::vector<int64_t>>());
-  return args;
-}
-
 py::tuple plan_forward(py::tuple const& problem, int32_t kernels, Gpu const& gpu) {
-  return plan_for(to_planned_args(problem, kernels, Pass::forward), fae_forward_plan, gpu);
+  try {
+    return plan_for(to_planned_args(problem, kernels, Pass::forward), fae_forward_plan, gpu);
+  } catch (py::error_already_set const& error) {
+    if (!quantizes(problem) || !error.matches(PyExc_NotImplementedError)) throw;
+    PyErr_Format(
+        PyExc_NotImplementedError,
+        "fp8 is True, but the quantised call cannot run here. Pass fp8=False. The reason: %s",
+        fae_last_error());
+    throw py::error_already_set();
+  }
 }
 
 py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool deterministic,
@@ -229,6 +150,34 @@ py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool determin
   args.dsinks = unallocated_like(forward.sinks);
   args.deterministic = deterministic;
   return plan_for(args, fae_backward_plan, gpu);
+}
+
+// `results` are q, k and v, then their descales.
+void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 6> const& results,
+              int32_t hadamard_channels, uint64_t seed, uintptr_t error_word, py::handle allocate,
+              uintptr_t stream) {
+  if (quantizes(problem)) plan_forward(problem, kernels, {});  // refuses before any launch
+  fae_forward_args const inputs = to_forward_args(problem, kernels, Pass::forward);
+  fae_quantize_args args = FAE_QUANTIZE_ARGS_INIT;
+  args.q = inputs.q;
+  args.k = inputs.k;
+  args.v = inputs.v;
+  args.q_out = to_tensor(results[0], "q_out");
+  args.k_out = to_tensor(results[1], "k_out");
+  args.v_out = to_tensor(results[2], "v_out");
+  args.q_descale = to_tensor(results[3], "q_descale");
+  args.k_descale = to_tensor(results[4], "k_descale");
+  args.v_descale = to_tensor(results[5], "v_descale");
+  args.cu_seqlens_q = inputs.cu_seqlens_q;
+  args.cu_seqlens_k = inputs.cu_seqlens_k;
+  args.seqused_q = inputs.seqused_q;
+  args.seqused_k = inputs.seqused_k;
+  args.seed = seed;
+  args.hadamard_channels = hadamard_channels;
+  args.error_word = reinterpret_cast<int32_t*>(error_word);
+  size_t workspace_bytes = 0;
+  check(fae_quantize_fp8_workspace(&args, &workspace_bytes));
+  run(args, workspace_bytes, fae_quantize_fp8, allocate, stream);
 }
 
 py::list kernel_names() {
@@ -247,6 +196,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("forward", forward);
   module.def("append", append);
   module.def("backward", backward);
+  module.def("quantize", quantize);
   module.def("plan_forward", plan_forward);
   module.def("plan_backward", plan_backward);
   module.def("kernel_names", kernel_names);

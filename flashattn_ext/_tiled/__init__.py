@@ -2,7 +2,8 @@
 
 Start with forward.py, then backward.py. Both walk the tiles that mask.py picks, within the
 sequences that geometry.py finds, and take each tile's scores from scores.py. operands.py reads q,
-k and v, through cache.py where they are a KV cache, and append.py writes to one.
+k and v, through cache.py where they are a KV cache, and append.py writes to one. quantize.py
+turns them into e4m3.
 """
 
 from .append import append
@@ -10,5 +11,6 @@ from .backward import backward
 from .forward import forward
 from .mask import tile_size
 from .probs import probs
+from .quantize import quantize
 
-__all__ = ["append", "backward", "forward", "probs", "tile_size"]
+__all__ = ["append", "backward", "forward", "probs", "quantize", "tile_size"]

@@ -7,9 +7,7 @@ from .._problem import E4M3, Append, Problem, accumulator_dtype
 from . import cache
 from .geometry import sequence_groups
 from .mask import Mask, indices
-from .operands import descale_of
-
-E4M3_MAX = torch.finfo(E4M3).max
+from .operands import descale_of, to_e4m3
 
 
 def append(problem: Problem, new: Append) -> Problem:
@@ -57,7 +55,7 @@ def _as_stored(x: Tensor, dtype: torch.dtype, descale: Tensor | None, positions:
     x = x.float().transpose(1, 2)
     if descale is not None:
         x = x / descale_of(descale, slice(None), x.shape[1], positions)
-    return x.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3).transpose(1, 2)  # the cast alone may give NaN
+    return to_e4m3(x).transpose(1, 2)
 
 
 def _check_room(first_slots: Tensor, count: int, capacity: int) -> None:

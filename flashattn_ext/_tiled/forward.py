@@ -13,10 +13,10 @@ from .scores import Scores, add_grouped_matmul_, exp_
 E4M3_WEIGHT_SCALE = 256
 
 
-def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """out and lse. Rows that are in no sequence keep the values that they start with."""
     q = problem.q
-    out = q.new_zeros(problem.out_shape, dtype=problem.out_dtype)
+    out = q.new_zeros(problem.out_shape, dtype=out_dtype)
     lse = q.new_full(problem.lse_shape, -math.inf, dtype=accumulator_dtype(q.dtype))
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):

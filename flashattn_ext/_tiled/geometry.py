@@ -51,17 +51,17 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
 
     A `max_seqlen_*` that is too small is an error on CPU, and elsewhere if `check_bounds`.
     """
-    starts_q, extents_q = _locate("q", problem.q, problem.cu_seqlens_q, problem.seqused_q)
+    starts_q, extents_q = locate("q", problem.q, problem.cu_seqlens_q, problem.seqused_q)
     if problem.kv_cache:
         starts_k, extents_k = None, [Extent(length, length) for length in cache.lengths(problem)]
     else:
-        starts_k, extents_k = _locate("k", problem.k, problem.cu_seqlens_k, problem.seqused_k)
+        starts_k, extents_k = locate("k", problem.k, problem.cu_seqlens_k, problem.seqused_k)
     _check_blocks("q", problem.q_descale, extents_q)
     _check_blocks("k", problem.k_descale, extents_k)
     _check_blocks("v", problem.v_descale, extents_k)
     if check_bounds or problem.q.is_cpu:
-        _check_bound("q", problem.max_seqlen_q, extents_q)
-        _check_bound("k", problem.max_seqlen_k, extents_k)
+        check_bound("q", problem.max_seqlen_q, extents_q)
+        check_bound("k", problem.max_seqlen_k, extents_k)
 
     end = 0
     for (extent_q, extent_k), run in itertools.groupby(zip(extents_q, extents_k, strict=True)):
@@ -78,7 +78,7 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
             )
 
 
-def _locate(
+def locate(
     side: str, tensor: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None
 ) -> tuple[list[int] | None, list[Extent]]:
     """Each sequence's first token (None if dense) and extent."""
@@ -121,7 +121,7 @@ def _check_blocks(name: str, descale: Tensor | None, extents: list[Extent]) -> N
         )
 
 
-def _check_bound(side: str, bound: int | None, extents: list[Extent]) -> None:
+def check_bound(side: str, bound: int | None, extents: list[Extent]) -> None:
     longest = max((extent.length for extent in extents), default=0)
     if bound is not None and bound < longest:
         raise ValueError(

@@ -10,6 +10,8 @@ from . import cache
 from .geometry import Side
 from .mask import indices
 
+E4M3_MAX = torch.finfo(E4M3).max
+
 
 class Operand:
     """q, k or v of a group of sequences, as (sequences, heads, tokens, channels) in `dtype`."""
@@ -47,6 +49,11 @@ class Operand:
 def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Contiguous too, so that the caller's strides cannot change the order of a sum."""
     return tensor.to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def to_e4m3(tensor: Tensor) -> Tensor:
+    """Saturates, where the cast alone may give NaN."""
+    return tensor.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
 
 
 def descale_of(descale: Tensor, sequences: slice, heads: int, positions: Tensor) -> Tensor:

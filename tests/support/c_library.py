@@ -12,7 +12,13 @@ import torch
 from flashattn_ext import get_include, get_library_dir
 
 STRICT_C99 = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
-DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.int32: 4}
+DTYPES = {
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    torch.float32: 3,
+    torch.int32: 4,
+    torch.float8_e4m3fn: 6,
+}
 # What Hopper runs on a bf16 cache with heads of size 64.
 CACHE_KERNELS = "(sm90_prefill_d64v64.*bf16_plain|decode_d64v64.*bf16_general)$"
 

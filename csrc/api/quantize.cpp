@@ -1,0 +1,187 @@
+// fae_quantize_fp8: checked, described and launched.
+#include "common/quantize.h"
+
+#include <array>
+#include <bit>
+#include <climits>
+#include <cmath>
+
+#include "api/call.h"
+#include "api/dispatch.h"
+#include "api/validate.h"
+#include "api/views.h"
+
+namespace fae {
+namespace {
+
+// q, k or v, with its results.
+struct Operand {
+  char const* out_name;
+  char const* descale_name;
+  fae_tensor const& from;
+  fae_tensor const& to;
+  fae_tensor const& descale;
+};
+
+std::array<Operand, 3> operands_of(fae_quantize_args const& args) {
+  return {{{"q_out", "q_descale", args.q, args.q_out, args.q_descale},
+           {"k_out", "k_descale", args.k, args.k_out, args.k_descale},
+           {"v_out", "v_descale", args.v, args.v_out, args.v_descale}}};
+}
+
+bool is_packed(fae_quantize_args const& args) { return given(args.cu_seqlens_q); }
+
+int batch_of(fae_quantize_args const& args) {
+  return is_packed(args) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
+}
+
+// They are those of a 16-bit attention call, whose checks they get.
+void check_inputs(fae_quantize_args const& args, Pointers pointers) {
+  for (auto const& [name, tensor] : {std::pair{"q", &args.q}, {"k", &args.k}, {"v", &args.v}}) {
+    Argument(name, *tensor, pointers).required();
+    if (!is_16_bit(tensor->dtype)) {
+      fail(kInvalid, "%s has dtype %s. Convert q, k and v to float16 or bfloat16.", name,
+           dtype_name(tensor->dtype));
+    }
+    check_layout(name, *tensor, is_packed(args) ? Layout::packed : Layout::dense);
+  }
+  fae_forward_args attention = FAE_FORWARD_ARGS_INIT;
+  attention.q = args.q;
+  attention.k = args.k;
+  attention.v = args.v;
+  attention.cu_seqlens_q = args.cu_seqlens_q;
+  attention.cu_seqlens_k = args.cu_seqlens_k;
+  attention.seqused_q = args.seqused_q;
+  attention.seqused_k = args.seqused_k;
+  attention.out = args.q;  // a stand-in that passes wherever q does
+  attention.out.sizes[args.q.ndim - 1] = Shape(args.v).cols();
+  std::fill_n(attention.out.strides, args.q.ndim - 1, kMaxHeadDim);
+  validate(attention, pointers);
+}
+
+void check_results(Operand const& operand, int batch, Pointers pointers) {
+  Shape const shape(operand.from);
+  int const multiple = vector_elements(FAE_FLOAT8_E4M3);
+  Argument(operand.out_name, operand.to, pointers)
+      .required()
+      .is(FAE_FLOAT8_E4M3, shape.with_cols(div_up(shape.cols(), multiple) * multiple),
+          "that of its input, with the head size rounded up to a multiple of 16")
+      .has_aligned_rows()
+      .is_writable();
+  if (pointers == Pointers::check && !shape.empty() && operand.to.data == operand.from.data) {
+    fail(kInvalid, "%s is at %p, as its input is. Give it memory of its own.", operand.out_name,
+         operand.to.data);
+  }
+  int64_t const blocks = shape.ndim == 3
+                             ? std::clamp<int64_t>(operand.descale.sizes[2], 0, kMaxRows)
+                             : div_up(shape.rows(), FAE_FP8_BLOCK);
+  Argument(operand.descale_name, operand.descale, pointers)
+      .required()
+      .is(FAE_FLOAT32, {batch, shape.heads(), blocks},
+          "one per sequence, head and block of 128 tokens")
+      .is_writable();
+}
+
+int64_t slots_of(Shape const& shape, int batch) {
+  if (shape.heads() == 0) return 0;
+  return shape.ndim == 3 ? first_packed_slot(batch + 1, shape.rows())
+                         : int64_t(batch) * div_up(shape.rows(), FAE_FP8_BLOCK);
+}
+
+fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
+  auto const args = read_struct<fae_quantize_args>(given_args, FAE_QUANTIZE_ARGS_INIT, "args");
+  check_inputs(args, pointers);
+  int const channels = args.hadamard_channels;
+  if (channels != -1 &&
+      (channels < 0 || channels > Shape(args.q).cols() || channels % Hadamard::kChunkCols != 0)) {
+    fail(
+        kInvalid,
+        "hadamard_channels is %d. Give a multiple of 8 from 0 to the head size, %d, or -1 for all.",
+        channels, size_from_end(args.q, 1));
+  }
+  if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
+  double thread_blocks = 0;
+  for (Operand const& operand : operands_of(args)) {
+    check_results(operand, batch_of(args), pointers);
+    thread_blocks += double(slots_of(operand.from, batch_of(args))) * Shape(operand.from).heads();
+  }
+  if (thread_blocks > INT_MAX) {
+    fail(FAE_UNSUPPORTED,
+         "q, k and v have %.0f blocks of tokens in all their heads, and one call takes %d. Split "
+         "the batch.",
+         thread_blocks, INT_MAX);
+  }
+  return args;
+}
+
+// The nth output of SplitMix64, from 0 up. The tiled path draws the same bits.
+uint64_t random_word(uint64_t seed, int nth) {
+  uint64_t x = seed + (nth + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+Hadamard hadamard_of(fae_quantize_args const& args) {
+  int const channels =
+      args.hadamard_channels < 0 ? size_from_end(args.q, 1) : args.hadamard_channels;
+  Hadamard hadamard = {.channels = channels};
+  for (int col = 0; col < channels; col += Hadamard::kChunkCols) {
+    int const chunk = col / Hadamard::kChunkCols;
+    unsigned const run = std::bit_floor(unsigned(col ^ channels));
+    hadamard.signs[chunk] = uint8_t(random_word(args.seed, col / 64) >> col % 64);
+    hadamard.norms[chunk] = float(1 / std::sqrt(double(run)));
+  }
+  return hadamard;
+}
+
+Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor const& used) {
+  return {size_from_end(tensor, 3), size_from_end(tensor, 2), strided<int const>(offsets),
+          strided<int const>(used)};
+}
+
+QuantizeJob job_of(Operand const& operand, int batch) {
+  int const blocks = size_from_end(operand.descale, 1);
+  return {.from = rows_of(operand.from),
+          .to = rows_of(operand.to),
+          .descales = strided<float>(operand.descale, 3),
+          .blocks = blocks,
+          .slots = int(slots_of(operand.from, batch)),
+          .by_heads = Divisor::of(std::max(size_from_end(operand.from, 2), 1)),
+          .by_blocks = Divisor::of(std::max(blocks, 1))};
+}
+
+QuantizeParams describe(fae_quantize_args const& args, fae_kernels family) {
+  int const batch = batch_of(args);
+  auto const [q, k, v] = operands_of(args);
+  return {.dtype = dtype_of(args.q),
+          .geometry = {.batch = batch,
+                       .q = side_of(args.q, args.cu_seqlens_q, args.seqused_q),
+                       .k = side_of(args.k, args.cu_seqlens_k, args.seqused_k)},
+          .q = job_of(q, batch),
+          .k = job_of(k, batch),
+          .v = job_of(v, batch),
+          .hadamard = hadamard_of(args),
+          .error_word = args.error_word,
+          .overlap_launches = family == FAE_KERNELS_SM90};
+}
+
+}  // namespace
+}  // namespace fae
+
+fae_status fae_quantize_fp8(fae_quantize_args const* args, void*, size_t, fae_stream stream) {
+  using namespace fae;
+  return guarded([&] {
+    fae_quantize_args const checked = read(args, Pointers::check);
+    fae_kernels const family = choose_family(current_device(), FAE_KERNELS_AUTO);
+    check_cuda(launch_quantize(describe(checked, family), stream), "launch the quantise kernel");
+  });
+}
+
+fae_status fae_quantize_fp8_workspace(fae_quantize_args const* args, size_t* bytes) {
+  using namespace fae;
+  return guarded([&] {
+    read(args, Pointers::ignore);
+    not_null(bytes, "bytes") = 0;
+  });
+}

@@ -1,0 +1,167 @@
+// Quantises q, k and v to e4m3 in one launch. A thread block takes one head of one block of tokens,
+// a quad for each token, and keeps it in registers from the load, past the search for its largest
+// value, to the store.
+#include <algorithm>
+
+#include "common/gaps.cuh"
+#include "common/launch.cuh"
+#include "common/quantize_row.cuh"
+#include "common/sync.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kTokens = FAE_FP8_BLOCK;
+constexpr int kThreads = 4 * kTokens;
+constexpr int kWarps = kThreads / 32;
+constexpr float kE4m3Max = 448.f;
+
+// Small, so that a block of zeros never sets the unit of a sum over V (see ValueUnit); but the
+// product of q's and k's must stay a normal float.
+constexpr float kMinDescale = 0x1p-48f;
+
+struct TokenBlock {
+  int batch;  // -1 or the batch size for rows that are in no sequence
+  int index;  // in its sequence
+  int first_row;
+  int rows;  // to write; 0 or less in a spare slot
+  int used;  // of those, to read
+  bool is_valid;
+};
+
+// What a thread block works on.
+struct Work {
+  QuantizeJob const& job;
+  Side const& side;
+  bool is_rotated;
+  int head;
+  int slot;
+};
+
+// Neighbouring thread blocks take neighbouring heads, which are usually neighbours in memory.
+FAE_DEVICE Work find_work(QuantizeParams const& p) {
+  int const first_of_k = p.q.slots * p.geometry.q.heads;
+  int const first_of_v = first_of_k + p.k.slots * p.geometry.k.heads;
+  bool const is_q = blockIdx.x < first_of_k, is_v = blockIdx.x >= first_of_v;
+  QuantizeJob const& job = is_q ? p.q : is_v ? p.v : p.k;
+  int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
+  int const slot = job.by_heads.quotient(place);
+  return {job, is_q ? p.geometry.q : p.geometry.k, !is_v && p.hadamard.channels > 0,
+          place - slot * job.by_heads.value, slot};
+}
+
+FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span room, int length, bool is_valid) {
+  int const before = index * kTokens;
+  return {.batch = batch,
+          .index = index,
+          .first_row = room.start + before,
+          .rows = room.len - before,
+          .used = length - before,
+          .is_valid = is_valid};
+}
+
+FAE_DEVICE TokenBlock find_block(Geometry const& g, Work const& work, bool rooms_valid) {
+  Side const& side = work.side;
+  if (!rooms_valid) {
+    int const index = lesser(work.slot, div_up(side.rows, kTokens));
+    return block_of_room(-1, index, {0, side.rows}, 0, false);
+  }
+  int batch, index;
+  if (side.offsets) {
+    auto const start = [&](int b) { return b < 0 ? 0 : b > g.batch ? side.rows : side.offsets(b); };
+    auto const first_slot = [&](int b) { return first_packed_slot(b, start(b)); };
+    batch = last_at_most(g.batch + 1, work.slot, first_slot);
+    index = work.slot - first_slot(batch);
+    if (batch < 0 || batch == g.batch) {
+      return block_of_room(batch, index, {start(batch), start(batch + 1) - start(batch)}, 0, true);
+    }
+  } else {
+    batch = work.job.by_blocks.quotient(work.slot);
+    index = work.slot - batch * work.job.blocks;
+  }
+  bool const is_valid = g.is_valid(batch);
+  return block_of_room(batch, index, side.room(batch), is_valid ? side.span(batch).len : 0,
+                       is_valid);
+}
+
+// Those past a sequence's last token, which no block of tokens writes.
+FAE_DEVICE void fill_descales(Work const& work, int batch, bool is_valid) {
+  int const first = is_valid ? div_up(work.side.span(batch).len, kTokens) : 0;
+#pragma unroll 1
+  for (int block = first + threadIdx.x; block < work.job.blocks; block += kThreads) {
+    work.job.descales(batch, work.head, block) = is_valid ? kMinDescale : NAN;
+  }
+}
+
+// Of floats that are 0 or more, whose bits are in the same order as they are.
+FAE_DEVICE float block_max(float x) {
+  __shared__ unsigned of_warps[kWarps];
+  unsigned const of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(x));
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[lane_index() % kWarps]));
+}
+
+// Returns the descale. A block that is not valid is stored as NaN.
+template <class Row>
+FAE_DEVICE float quantize_block(Work const& work, TokenBlock block, Hadamard const& hadamard) {
+  static_assert(kThreads == kTokens * Row::kLanes);
+  Rows const &from = work.job.from, &to = work.job.to;
+  int const token = threadIdx.x / Row::kLanes;
+  int const row = block.first_row + token;
+  Row values(from.at(block.batch, row, work.head), token < block.used ? from.cols : 0, hadamard,
+             work.is_rotated);
+  float const descale = fmaxf(block_max(values.largest_size()) * (1 / kE4m3Max), kMinDescale);
+  values.store(to.at(block.batch, row, work.head), token < block.rows ? 2 * to.cols : 0,
+               block.is_valid ? __frcp_rn(descale) : NAN);
+  return descale;
+}
+
+// A second thread block on the SM loads while the first computes, if its registers fit.
+template <DType kDType, int kCols>
+__global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
+    quantize(__grid_constant__ QuantizeParams const p) {
+  wait_for_earlier_kernels();
+  Geometry const& g = p.geometry;
+  Work const work = find_work(p);
+  auto const report = [&](fae_index_error error) {
+    if (p.error_word && work.head == 0) *p.error_word = error;
+  };
+  bool const rooms_valid = !g.q.offsets || rooms_are_valid<kThreads>(g, [&](fae_index_error error) {
+    if (blockIdx.x == 0) report(error);
+  });
+  if (int const batch = work.slot; batch < g.batch) {
+    if (rooms_valid && !g.is_valid(batch) && threadIdx.x == 0) report(g.fault(batch));
+    fill_descales(work, batch, rooms_valid && g.is_valid(batch));
+  }
+
+  TokenBlock block = find_block(g, work, rooms_valid);
+  if (block.rows <= 0) return;
+  bool const lacks_descale = block.used > 0 && block.index >= work.job.blocks;
+  block.is_valid &= !lacks_descale;
+  float const descale = quantize_block<QuadRow<kDType, kCols>>(work, block, p.hadamard);
+  if (threadIdx.x > 0 || block.used <= 0) return;
+  if (lacks_descale) return report(FAE_DESCALE_IS_SHORT);
+  work.job.descales(block.batch, work.head, block.index) = descale;
+}
+
+template <DType kDType>
+cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
+  int const cols = std::max(p.k.from.cols, p.v.from.cols);
+  return cols <= 64    ? launch<quantize<kDType, 64>>(shape, stream, p)
+         : cols <= 128 ? launch<quantize<kDType, 128>>(shape, stream, p)
+                       : launch<quantize<kDType, 256>>(shape, stream, p);
+}
+
+}  // namespace
+
+cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
+  int const blocks = p.q.slots * p.geometry.q.heads + 2 * p.k.slots * p.geometry.k.heads;
+  if (blocks == 0) return cudaSuccess;
+  LaunchShape const shape = {
+      .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
+  return p.dtype == DType::fp16 ? launch_for_head_size<DType::fp16>(p, shape, stream)
+                                : launch_for_head_size<DType::bf16>(p, shape, stream);
+}
+
+}  // namespace fae

@@ -1,0 +1,54 @@
+// A checked call of fae_quantize_fp8, as its kernel receives it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/params.h"
+
+namespace fae {
+
+// An orthogonal matrix: signs, then a normalised Hadamard transform of each run of channels. The
+// runs are the powers of two that add up to `channels`, longest first: 96 is 64 and 32.
+struct Hadamard {
+  static constexpr int kChunkCols = 8;
+  static constexpr int kMaxChunks = 32;
+
+  int channels;               // whole chunks; later ones stay as they are
+  uint8_t signs[kMaxChunks];  // bit i is set if channel i of the chunk is negated
+  float norms[kMaxChunks];    // 1 / sqrt(the length of the chunk's run)
+
+  // Whether the run of channel `col` is long enough to pair channels `distance` apart.
+  FAE_PORTABLE bool pairs(int col, int distance) const {
+    return (col | (2 * distance - 1)) < channels;
+  }
+};
+
+// q, k or v. Each of its heads has `slots` thread blocks, and each of those takes at most one block
+// of tokens.
+struct QuantizeJob {
+  Rows from, to;
+  Strided<float> descales;  // (batch, head, block)
+  int blocks;               // that `descales` has for each sequence
+  int slots;
+  Divisor by_heads, by_blocks;
+};
+
+struct QuantizeParams {
+  DType dtype;
+  Geometry geometry;
+  QuantizeJob q, k, v;
+  Hadamard hadamard;
+  int* error_word;
+  bool overlap_launches;
+};
+
+// In a packed tensor, the first slot of the rows that begin at `row` and belong to sequence
+// `batch`. Each sequence adds a slot for its last, partial block. The rows before the first
+// sequence count as sequence -1, and those after the last as one more.
+FAE_PORTABLE int first_packed_slot(int batch, int row) {
+  return div_down(row, FAE_FP8_BLOCK) + batch + 1;
+}
+
+cudaError_t launch_quantize(QuantizeParams const& params, cudaStream_t stream);
+
+}  // namespace fae
