@@ -100,20 +100,29 @@ class TestResults:
             fae.check_errors()
         assert not family.on_gpu or out[139].isnan().all()
 
-    def test_outliers_cost_far_less_than_with_one_scale(self, family):
-        if family.simulator:
-            pytest.skip("too large for the simulator")
-        shape = (3, 1, 8192, 1, 128)  # drawn on the CPU, so that every family gets the same values
-        qkv = torch.randn(shape) + 10 * torch.randn(shape) * (torch.rand(shape) < 0.001)
-        qkv = qkv.to(family.device, torch.float16)
-        exact = scaled_dot_product_attention(*(x.double().transpose(1, 2) for x in qkv))
 
-        def rmse(out):
-            return float((out.transpose(1, 2) - exact).square().mean().sqrt())
+def squared_errors_with_outliers(device):
+    """Of one scale per tensor and of fp8=True. Every family gets the same draws, from the CPU."""
+    shape = (3, 1, 8192, 1, 128)
+    qkv = torch.randn(shape) + 10 * torch.randn(shape) * (torch.rand(shape) < 0.001)
+    qkv = qkv.to(device, torch.float16)
+    exact = scaled_dot_product_attention(*qkv.double().transpose(2, 3)).transpose(1, 2)
+    outs = plain_fp8(*qkv), fae.flash_attn_func(*qkv, fp8=True)
+    return [float((out - exact).square().mean()) for out in outs]
 
-        ours, plain = rmse(fae.flash_attn_func(*qkv, fp8=True)), rmse(plain_fp8(*qkv))
-        print(f"RMSE: {plain:.2e} with one scale, {ours:.2e} with fp8=True")
-        assert plain >= 2.3 * ours
+
+@with_e4m3_queries
+def test_outliers_cost_far_less_than_with_one_scale(family, request):
+    """The ratio varies from head to head, so --full takes more of them."""
+    if family.simulator:
+        pytest.skip("too large for the simulator")
+    heads = 16 if request.config.getoption("full") else 2
+    squares = torch.tensor([squared_errors_with_outliers(family.device) for _ in range(heads)])
+    plain, ours = squares.mean(0).sqrt()
+    ratios = (squares[:, 0] / squares[:, 1]).sqrt()
+    print(f"RMSE {plain:.4f} with one scale, {ours:.4f} with fp8=True: {plain / ours:.2f} times")
+    print(f"By head, from {ratios.min():.2f} to {ratios.max():.2f} times")
+    assert plain >= 2.3 * ours
 
 
 @pytest.mark.simulated
