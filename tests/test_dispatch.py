@@ -11,7 +11,6 @@ from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
 from flashattn_ext import _extension, _first_use, explain
 
 BF16 = torch.bfloat16
-E4M3 = torch.float8_e4m3fn
 KERNEL_TABLE = Path(__file__).parents[1] / "csrc" / "kernel_table.txt"
 
 # Compute capability -> its family, and the shared memory that a block may use, in KB.
@@ -181,11 +180,12 @@ class TestPlansForBlackwell:
         assert "Forward runs on the sm80" in str(explanation)
 
     def test_every_kernel_is_reached(self):
-        choices = itertools.product(HEAD_SIZES[:4], (*HALF_DTYPES, E4M3), (0, 20))
-        reached = {plan(100, d=d, dtype=t, softcap=cap).forward.kernel for d, t, cap in choices}
-        compiled = {name for name in _extension.load().kernel_names() if name.startswith("sm100")}
-        # e4m3 inputs give bf16, unless a C caller asks for fp16.
-        assert reached == {name for name in compiled if "fp16_general_e4m3" not in name}
+        choices = itertools.product(HEAD_SIZES[:4], HALF_DTYPES, (0, 20), (False, True))
+        reached = {
+            plan(100, d=d, dtype=dtype, softcap=softcap, fp8=fp8).forward.kernel
+            for d, dtype, softcap, fp8 in choices
+        }
+        assert reached == {n for n in _extension.load().kernel_names() if n.startswith("sm100")}
 
     @pytest.mark.parametrize("capability", [90, 120])
     def test_other_gpus_cannot_be_forced(self, monkeypatch, capability):

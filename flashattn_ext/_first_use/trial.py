@@ -112,14 +112,23 @@ def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) ->
     signal.alarm(seconds)
     for case, name, (out, lse) in zip(cases, names, expected, strict=True):
         print(name, end=": ")
-        call = case.as_stored(case.call(device, sm_count))
-        first, second = (_attend(Family.SM100, call) for _ in range(2))
+        call = case.call(device, sm_count)
+        first, second = (_attend(Family.SM100, case.as_stored(call)) for _ in range(2))
         share = case.error_share(first, (out.to(device), lse.to(device)))
+        if share <= 1 and case.dtype is E4M3:
+            share = max(_error_share_of_fp16_output(case, call), share)  # NaN wins if it is first
         repeats = all(map(torch.equal, first, second))
         print(f"error {share:.2f} of the limit" + ("" if repeats else ", and two runs differ"))
         if not (share <= 1 and repeats):
             return WRONG
     return 0
+
+
+def _error_share_of_fp16_output(case: Case, call: dict[str, Any]) -> float:
+    """Only fp8=True reaches that kernel, so it is held to its bf16 twin, which has just passed."""
+    call = call | {"fp8": True}
+    in_fp16 = call | {name: call[name].half() for name in "qkv"}
+    return case.error_share(_attend(Family.SM100, in_fp16), _attend(Family.SM100, call))
 
 
 def _attend(family: Family, call: dict[str, Any]) -> Results:
