@@ -24,7 +24,7 @@ from .results import Results, load
 
 REPORT_NAMES = ("scaling", "features", "cliffs", "cpu", "serving", "invariance", "fp8-gain")
 GROUPS = {"board": BOARD, "reports": REPORT_NAMES}
-FAMILIES = ("sm90", "sm80", "sm80-99k", "tiled")
+FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 
 
 def main(argv: Sequence[str]) -> int:

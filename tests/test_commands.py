@@ -13,6 +13,8 @@ import flashattn_ext
 from flashattn_ext import _backends, _extension
 from flashattn_ext.__main__ import main
 from flashattn_ext._commands import check
+from flashattn_ext._commands.cases import Fp8Case
+from flashattn_ext._families import Family
 
 pytestmark = pytest.mark.unguarded
 
@@ -61,7 +63,7 @@ def test_check_passes(family, command):
     assert re.search(r"^([1-9]\d*) of \1 kernels passed", printed, re.MULTILINE), printed
 
 
-def test_check_has_a_call_for_every_cache_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
+def test_check_has_a_call_for_every_inference_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
     """Only the plans are made."""
     monkeypatch.delenv("FLASHATTN_EXT_KERNELS", raising=False)
     reached = set()
@@ -70,9 +72,16 @@ def test_check_has_a_call_for_every_cache_kernel_that_hopper_runs(simulated_gpu,
         with contextlib.suppress(NotImplementedError):
             reached.update(case.kernels(torch.device("cpu")))
     names = _extension.load().kernel_names()
-    wanted = {name for name in names if re.match(r"sm[89]0_(decode|prefill)_", name)}
+    wanted = {name for name in names if re.match(r"sm[89]0_(decode|prefill|fp8)_", name)}
     assert wanted
     assert wanted <= reached
+
+
+@pytest.mark.simulated
+@pytest.mark.families("sm90")
+def test_the_check_of_fp8_passes_with_room_to_spare(family):
+    case = Fp8Case(Family.SM90, (128, 128), torch.bfloat16, softcap=0.0)
+    assert 0.1 < case.error_shares(torch.device(family.device))[0] < 0.7
 
 
 @pytest.mark.families("tiled")

@@ -10,8 +10,8 @@ from support.graphs import capture, synchronising_is_an_error
 from support.inference import cached
 from support.quantizer import Quantizing, quantize
 from support.storage import E4M3
+from support.tracing import RecordedOps
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashattn_ext as fae
 from benchmarks.perplexity import plain_fp8
@@ -179,17 +179,6 @@ class TestErrors:
         with pytest.raises(NotImplementedError, match=r"^fp8 is True.*fp8=False.*compute capab"):
             call.run()
         assert all(buffer.float().isnan().all() for buffer in buffers)
-
-
-class RecordedOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "flashattn_ext":
-            self.calls.append((op, args, kwargs))
-        return op(*args, **kwargs or {})
 
 
 @with_e4m3_queries

@@ -5,8 +5,8 @@ import torch
 from support.accuracy import assert_equal, assert_identical
 from support.graphs import capture, synchronising_is_an_error
 from support.inference import cached
+from support.tracing import RecordedOps
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from flashattn_ext import explain, flash_attn_func, flash_attn_with_kvcache
 
@@ -91,17 +91,6 @@ def test_explain_gives_no_backward(family):
 def test_explain_names_the_kernel(family, queries, options, word):
     call = cached(family, BF16, queries, [200, 200], page_size=16, **options)
     assert word in explain(*call.qkv, **call.options).forward.kernel
-
-
-class RecordedOps(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "flashattn_ext":
-            self.calls.append((op, args, kwargs))
-        return op(*args, **kwargs or {})
 
 
 @pytest.mark.families("tiled", "sm90")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import explain, flash_attn_func, flash_attn_with_kvcache
-from .._families import Family
+from .. import FP8_BLOCK, explain, flash_attn_func, flash_attn_with_kvcache, quantize_fp8
+from .._families import Family, forced_family
 from .._problem import E4M3
 from .naive import allowed_error, max_error, naive_attention
 
@@ -130,6 +130,38 @@ class CacheCase(Case):
             "k_descale": descale,
             "v_descale": descale,
         }
+
+
+@dataclass(frozen=True)
+class Fp8Case(Case):
+    """`fp8=True`. The tiled path quantises for the reference, and sets the error to expect."""
+
+    def kernels(self, device: torch.device) -> list[str]:
+        q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
+        return [explain(q, k, v, fp8=True, **self._options()).forward.kernel]
+
+    def error_shares(self, device: torch.device) -> list[float]:
+        torch.manual_seed(0)
+        q, k, v = (torch.randn(shape, dtype=self.dtype) for shape in self._shapes())
+        attention = partial(flash_attn_func, fp8=True, **self._options())
+        out = attention(q.to(device), k.to(device), v.to(device))
+        with forced_family(Family.TILED):
+            tiled, quantized = attention(q, k, v), quantize_fp8(q, k, v)
+        exact = naive_attention(*map(_dequantized, quantized[:3], quantized[3:]), **self._options())
+        return [_error_share(out.cpu(), tiled, exact)]
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        d, dv = self.head_dims
+        keys = (1, CACHED_KEYS, HEADS_KV)
+        return [(1, CACHED_KEYS - EXTRA_KEYS, HEADS_Q, d), (*keys, d), (*keys, dv)]
+
+    def _options(self) -> dict[str, Any]:
+        return {"causal": True, "softcap": self.softcap}
+
+
+def _dequantized(stored: Tensor, descale: Tensor) -> Tensor:
+    by_token = descale.repeat_interleave(FP8_BLOCK, dim=-1)[..., : stored.shape[1]]
+    return stored.double() * by_token.transpose(1, 2)[..., None]
 
 
 def _error_share(ours: Tensor, naive: Tensor, exact: Tensor) -> float:

@@ -8,7 +8,7 @@ import torch
 
 from .. import _extension
 from .._families import Family, forced_family, requested_family
-from .cases import CacheCase, Case, TrainingCase
+from .cases import CacheCase, Case, Fp8Case, TrainingCase
 from .info import describe_device
 
 # None is a multiple of a tile. Some kernels are only chosen for long sequences, up to 4096.
@@ -69,6 +69,8 @@ def _cases(device: torch.device) -> Iterator[Case]:
     cached = itertools.product(*shared, CACHE_ROWS, PAGE_SIZES, (False, True))
     yield from itertools.starmap(TrainingCase, training)
     yield from itertools.starmap(CacheCase, cached)
+    if Family.TILED not in families:
+        yield from itertools.starmap(Fp8Case, itertools.product(*shared))
 
 
 def _compiled_head_dims() -> list[tuple[int, int]]:
