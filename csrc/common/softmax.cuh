@@ -5,6 +5,7 @@
 // than P's format can hold. After a row's first tile that is rare, and O is hardly ever rescaled.
 #pragma once
 
+#include "common/origin.cuh"
 #include "common/partial.cuh"
 
 namespace fae {
@@ -128,26 +129,6 @@ class Softmax {
  private:
   // P may reach 2 to this power. fp16 ends below 2^16; bf16 leaves the rest of fp32's range to V.
   static constexpr int kHeadroomLog2 = kDType == DType::fp16 ? 15 : 30;
-
-  // p = exp2((s - shift) * c - offset). The offset alone makes that one FMA, but its rounding error
-  // grows with it and would in the end overflow p. Huge references are subtracted first instead.
-  struct Origin {
-    float shift;
-    float offset;
-
-    FAE_DEVICE Origin(float reference, float c) : shift(0.f) {
-      offset = __fmul_rn(reference, c);  // the host compiler would see it in the initialiser list
-      if (!(fabsf(offset) < 0x1p20f)) {
-        shift = reference;
-        offset = 0.f;
-      }
-    }
-
-    // What the rounding of the offset adds to every exponent.
-    FAE_DEVICE float error(float reference, float c) const {
-      return shift == 0.f ? fmaf(reference, c, -offset) : 0.f;
-    }
-  };
 
   template <int kCols>
   static FAE_DEVICE RowPair row_max(Fragment<kCols> const& scores) {
