@@ -3,6 +3,8 @@
 The model of tcgen05 supplies the faults. The child process is real, also in the simulator.
 """
 
+import fcntl
+import signal
 import sys
 import types
 import warnings
@@ -18,6 +20,7 @@ from flashattn_ext._families import Family
 from flashattn_ext._first_use import trial, verdict
 
 BF16 = torch.bfloat16
+PASSING_CHILD = f"print({verdict.STARTED!r}); print({verdict.PASSED!r})"
 (A_WAIT,) = sm100.lines_of(r"hw::wait_loads")
 (A_COMMIT,) = sm100.lines_of(r"hw::commit\(shared_\.out_ring")
 
@@ -26,6 +29,7 @@ def describe_gpu(monkeypatch, name="B200", capability=(10, 0), driver="580", bui
     gpu = types.SimpleNamespace(name=name, major=capability[0], minor=capability[1])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
     monkeypatch.setattr(verdict, "driver_version", lambda: driver)
+    monkeypatch.setattr(verdict, "_is_shared_by_mps", lambda _: False)
     monkeypatch.setattr(verdict, "_build_digest", lambda: build)
 
 
@@ -124,7 +128,7 @@ class TestTheVerdict:
         log = tmp_path / "runs"
         log.touch()
 
-        def behave(ending=f"print({verdict.STARTED!r})"):
+        def behave(ending=PASSING_CHILD):
             program = f"open({str(log)!r}, 'a').write('x'); {ending}"
             monkeypatch.setattr(verdict, "CHILD_PROGRAM", program)
             return lambda: len(log.read_text())
@@ -168,6 +172,37 @@ class TestTheVerdict:
         path.write_text(text)
         assert in_a_new_process() is Family.SM100 and runs() == 2
 
+    def test_is_no_pass_where_exit_statuses_are_lost(self, child):
+        child(f"print({verdict.STARTED!r}); sys.exit({verdict.WRONG})")
+        before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        try:
+            with pytest.warns(RuntimeWarning, match="did not finish"):
+                assert in_a_new_process() is Family.AUTO
+        finally:
+            signal.signal(signal.SIGCHLD, before)
+
+    def test_waits_for_another_process_only_so_long(self, child, monkeypatch, tmp_path):
+        runs = child()
+        in_a_new_process()
+        monkeypatch.setattr(verdict, "TOTAL_SECONDS", 0.3)
+        (path,) = tmp_path.glob("flashattn_ext/*.json")
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            assert in_a_new_process() is Family.SM100
+            path.unlink()
+            with pytest.warns(RuntimeWarning, match="another process"):
+                assert in_a_new_process() is Family.AUTO
+        assert runs() == 1
+
+    @pytest.mark.parametrize("obstacle", ["MPS", "interpreter"])
+    def test_is_not_sought_where_no_child_is_safe(self, child, monkeypatch, obstacle):
+        runs = child()
+        monkeypatch.setattr(verdict, "_is_shared_by_mps", lambda _: obstacle == "MPS")
+        monkeypatch.setattr(sys, "frozen", obstacle == "interpreter", raising=False)
+        with pytest.warns(RuntimeWarning, match=obstacle):
+            assert in_a_new_process() is Family.AUTO
+        assert runs() == 0
+
     def test_needs_no_cache_folder(self, child, monkeypatch, tmp_path):
         runs = child()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "runs"))  # a file
@@ -203,7 +238,7 @@ class TestTheCommand:
         else:
             monkeypatch.setattr(blackwell, "SEQLENS", [256])
             monkeypatch.setattr(blackwell, "TOKENS", 256)
-        monkeypatch.setattr(verdict, "CHILD_PROGRAM", f"print({verdict.STARTED!r})")
+        monkeypatch.setattr(verdict, "CHILD_PROGRAM", PASSING_CHILD)
 
     def test_refuses_other_devices(self, command, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

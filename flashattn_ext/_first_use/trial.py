@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import explain, flash_attn_varlen_func
+from .. import explain, flash_attn_func, flash_attn_varlen_func
 from .._families import Family, forced_family
 from .._problem import E4M3
-from .verdict import NO_MEMORY, STARTED, WRONG
+from .verdict import NO_MEMORY, PASSED, STARTED, WRONG
 
 HEAD_DIMS = ((64, 64), (128, 128), (192, 128))
 DTYPES = (torch.bfloat16, torch.float16, E4M3)
@@ -23,6 +23,7 @@ K_LENGTHS = (333, 1100, 0)
 ITEMS_PER_HEAD = 4
 ITEMS_PER_BLOCK = 3
 KV_HEADS = 2
+DENSE_BATCH = 7  # more items for each block than its feed has stages
 HEAD_PADDING = 48  # the general cases leave this much of a kernel's head size to TMA's zeros
 
 Results = tuple[Tensor, Tensor]
@@ -83,7 +84,16 @@ class Case:
         return torch.maximum(of_out.max(), of_lse.max()).item()
 
 
+class DenseCase(Case):
+    """Without a mask or offsets, blocks take their items in batches, and not from a queue."""
+
+    def call(self, device: torch.device, sm_count: int) -> dict[str, Any]:
+        packed = super().call(device, sm_count)
+        return {name: packed[name].expand(DENSE_BATCH, -1, -1, -1) for name in "qkv"}
+
+
 CASES = [Case(*choice) for choice in itertools.product(HEAD_DIMS, DTYPES, (False, True))]
+CASES.append(DenseCase((128, 128), torch.bfloat16, general=False))
 
 
 def main(device_index: int, seconds: int) -> NoReturn:
@@ -91,7 +101,9 @@ def main(device_index: int, seconds: int) -> NoReturn:
     try:
         sm_count = torch.cuda.get_device_properties(device).multi_processor_count
         status = run(CASES, device, sm_count, seconds)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # torch's allocator and CUDA both say that
+            raise
         print("the GPU is out of memory")
         status = NO_MEMORY
     sys.exit(status)
@@ -109,6 +121,7 @@ def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) ->
     print(STARTED)
     # Its default action ends the process, even inside a CUDA call that never returns.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.alarm(seconds)
     for case, name, (out, lse) in zip(cases, names, expected, strict=True):
         print(name, end=": ")
@@ -121,6 +134,7 @@ def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) ->
         print(f"error {share:.2f} of the limit" + ("" if repeats else ", and two runs differ"))
         if not (share <= 1 and repeats):
             return WRONG
+    print(PASSED)
     return 0
 
 
@@ -132,6 +146,7 @@ def _error_share_of_fp16_output(case: Case, call: dict[str, Any]) -> float:
 
 
 def _attend(family: Family, call: dict[str, Any]) -> Results:
+    attention: Any = flash_attn_varlen_func if "cu_seqlens_q" in call else flash_attn_func
     with forced_family(family):
-        results: Results = flash_attn_varlen_func(**call, return_lse=True)
+        results: Results = attention(**call, return_lse=True)
     return results

@@ -9,19 +9,23 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from .. import _paths
+from .._families import VARIABLE
 
 # The child's time for the sm100 kernels, which should need a second; and for everything, on a
 # machine that is slow to import torch.
 KERNEL_SECONDS = 30
 TOTAL_SECONDS = 300
 
-# The child prints this before its first sm100 kernel, and exits with WRONG for a wrong result or
-# NO_MEMORY if the GPU is full.
+# The child prints the first of these before its first sm100 kernel, and the second after its last.
+# It exits with WRONG for a wrong result or NO_MEMORY if the GPU is full.
 STARTED = "Running the sm100 kernels"
+PASSED = "All cases passed"
 WRONG = 3
 NO_MEMORY = 4
 
@@ -38,38 +42,49 @@ class Verdict:
 
 def remembered_or_new(device_index: int, gpu_name: str) -> Verdict:
     path = _path(gpu_name)
-    with _locked(path):
-        try:
-            return Verdict(**json.loads(path.read_text()))
-        except (OSError, ValueError, TypeError):
-            return _remember(_run_child(device_index), path)
+    if found := _recall(path):
+        return found
+    if _is_shared_by_mps(device_index):
+        return Verdict(
+            False, "was left out, since under MPS a fault ends other processes", is_final=False
+        )
+    try:
+        with _locked(path):
+            return _recall(path) or _remember(_run_child(device_index), path)
+    except TimeoutError:
+        return Verdict(False, f"waited {TOTAL_SECONDS} s for another process", is_final=False)
 
 
 def new(device_index: int, gpu_name: str) -> Verdict:
-    path = _path(gpu_name)
-    with _locked(path):
-        return _remember(_run_child(device_index), path)
+    return _remember(_run_child(device_index), _path(gpu_name))
 
 
 def _run_child(device_index: int) -> Verdict:
+    if not sys.executable or getattr(sys, "frozen", False):
+        return Verdict(False, "could not start (there is no Python interpreter)", is_final=False)
     # With this process's search path, the child imports the same build.
     program = f"import sys; sys.path[:] = {[*map(str, sys.path)]!r}\n"
     program += CHILD_PROGRAM.format(device_index=device_index, seconds=KERNEL_SECONDS)
     try:
-        child = subprocess.run(
+        child = subprocess.Popen(
             [sys.executable, "-u", "-c", program],
+            env=os.environ | {VARIABLE: "sm80"},  # so that it never starts a check of its own
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            timeout=TOTAL_SECONDS,
-            check=False,
         )
+    except OSError as error:
+        return Verdict(False, f"could not start ({error})", is_final=False)
+    try:
+        printed, _ = child.communicate(timeout=TOTAL_SECONDS)
     except subprocess.TimeoutExpired as error:
         output = (error.output or b"").decode(errors="replace")
         return Verdict(False, f"took more than {TOTAL_SECONDS} s", output, is_final=False)
-    except OSError as error:
-        return Verdict(False, f"could not start ({error})", is_final=False)
-    return _judge(child.returncode, child.stdout.decode(errors="replace"))
+    finally:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=1)  # one that is stuck in the driver outlives the signal
+    return _judge(child.returncode, printed.decode(errors="replace"))
 
 
 def _judge(status: int, output: str) -> Verdict:
@@ -77,8 +92,10 @@ def _judge(status: int, output: str) -> Verdict:
     was_stopped = -status in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
     if STARTED not in output or status == NO_MEMORY or was_stopped:
         return Verdict(False, f"could not run ({last_line or status})", output, is_final=False)
-    if status == 0:
+    if status == 0 and PASSED in output:
         return Verdict(True, "passed", output)
+    if status == 0:  # which is also what a process that ignores SIGCHLD sees of any ending
+        return Verdict(False, f"did not finish ({last_line})", output, is_final=False)
     if status == WRONG:
         return Verdict(False, f"found a wrong result ({last_line})", output)
     if status == -signal.SIGALRM:
@@ -88,7 +105,9 @@ def _judge(status: int, output: str) -> Verdict:
 
 def _path(gpu_name: str) -> Path:
     key = hashlib.sha256(f"{_build_digest()} {gpu_name} {driver_version()}".encode())
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(cache):
+        cache = os.path.expanduser("~/.cache")
     return Path(cache, "flashattn_ext", f"sm100-{key.hexdigest()[:16]}.json")
 
 
@@ -107,20 +126,57 @@ def driver_version() -> str:
         return str(version.value)
 
 
+def _is_shared_by_mps(device_index: int) -> bool:
+    mps_enabled = 133  # CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+    device, enabled = ctypes.c_int(), ctypes.c_int()
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        if driver.cuDeviceGet(ctypes.byref(device), device_index) == 0:
+            driver.cuDeviceGetAttribute(ctypes.byref(enabled), mps_enabled, device)
+    return bool(enabled.value)
+
+
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """So that of a job's many processes only one runs the trial. A read-only home goes without."""
     import fcntl  # only Unix has it, and the tiled path runs elsewhere too
 
+    deadline = time.monotonic() + TOTAL_SECONDS
     with contextlib.ExitStack() as stack:
+        is_busy = False
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+            lock = stack.enter_context(path.with_suffix(".lock").open("w"))
+            while (is_busy := not _try_to_lock(lock)) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            # Closing would not do, if another thread has forked meanwhile.
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
+        if is_busy:
+            raise TimeoutError
         yield
+
+
+def _try_to_lock(file: IO[str]) -> bool:
+    import fcntl
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _recall(path: Path) -> Verdict | None:
+    """A file that is being written reads as none, and the lock then waits for its writer."""
+    try:
+        return Verdict(**json.loads(path.read_text()))
+    except (OSError, ValueError, TypeError):
+        return None
 
 
 def _remember(verdict: Verdict, path: Path) -> Verdict:
     if verdict.is_final:
         with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(dataclasses.asdict(verdict)))
     return verdict
