@@ -115,6 +115,14 @@ class TestQueriesToo:
         with refused_by_sm100(family, when=d in (192, 256)):
             quantised(family, call, "qkv", descale).check()
 
+    @pytest.mark.simulated
+    @pytest.mark.parametrize("size", [224, 240])
+    def test_large_scores_do_not_scale_the_output(self, family, size):
+        call = family.dense(BF16, 70, 130, batch=1, heads=1, d=128)
+        for x, value in zip(call.qkv, (size, size, 1.5), strict=True):
+            x.fill_(value)
+        assert_equal(quantised(family, call, "qkv").run()["out"], 1.5, "out")
+
     @pytest.mark.sweep(queries=(5, 70, [1, 140]), page_size=(3, 16, 256), descale=SHARED_DESCALES)
     def test_paged(self, family, queries, page_size, descale):
         options = {"page_size": page_size, "descale": descale, "causal": True, "group": 4}

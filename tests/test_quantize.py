@@ -163,6 +163,18 @@ def test_a_bad_index_gives_nan_and_an_error(family, name, value, first_nan):
         assert k[first_nan:].isnan().all()
 
 
+@pytest.mark.simulated
+@pytest.mark.families("sm90")
+def test_the_offsets_of_many_sequences_are_checked_too(family):
+    """Past 512 sequences, a kernel of its own does that."""
+    call = family.packed(BF16, [3] + [0] * 511 + [130], heads=1)
+    assert_specified(call, quantize(call))
+    call.options["cu_seqlens_q"][512] = 134
+    assert quantize(call)["q"].float().isnan().all()
+    with pytest.raises(ValueError, match="cu_seqlens_"):
+        fae.check_errors()
+
+
 @pytest.mark.parametrize(
     ("change", "pattern"),
     [

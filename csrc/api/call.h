@@ -49,4 +49,13 @@ Struct read_struct(Struct const* given, Struct defaults, char const* name) {
   return defaults;
 }
 
+inline void check_workspace(void const* workspace, size_t bytes, size_t needed) {
+  if (!workspace) bytes = 0;
+  if (bytes < needed) {
+    fail(FAE_WORKSPACE_TOO_SMALL,
+         "workspace has %zu bytes. Give it %zu, or what the workspace query returns.", bytes,
+         needed);
+  }
+}
+
 }  // namespace fae

@@ -60,12 +60,7 @@ fae_status run(Args const* args, void* workspace, size_t bytes, cudaStream_t str
   return guarded([&] {
     auto problem = read(args, Pointers::check);
     Plan const chosen = plan(problem, current_device(), workspace);
-    if (!workspace) bytes = 0;
-    if (bytes < chosen.workspace_bytes) {
-      fail(FAE_WORKSPACE_TOO_SMALL,
-           "workspace has %zu bytes. Give it %zu, or what the workspace query returns.", bytes,
-           chosen.workspace_bytes);
-    }
+    check_workspace(workspace, bytes, chosen.workspace_bytes);
     launch(problem.params, chosen, stream);
   });
 }

@@ -10,6 +10,7 @@
 #include "api/dispatch.h"
 #include "api/validate.h"
 #include "api/views.h"
+#include "api/workspace.h"
 
 namespace fae {
 namespace {
@@ -151,7 +152,12 @@ QuantizeJob job_of(Operand const& operand, int batch) {
           .by_blocks = Divisor::of(std::max(blocks, 1))};
 }
 
-QuantizeParams describe(fae_quantize_args const& args, fae_kernels family) {
+int* take_workspace(fae_quantize_args const& args, Carver& carver) {
+  bool const has_many = given(args.cu_seqlens_q) && batch_of(args) > QuantizeParams::kFewSequences;
+  return has_many ? carver.take<int>(1) : nullptr;
+}
+
+QuantizeParams describe(fae_quantize_args const& args, fae_kernels family, Carver& carver) {
   int const batch = batch_of(args);
   auto const [q, k, v] = operands_of(args);
   return {.dtype = dtype_of(args.q),
@@ -163,25 +169,31 @@ QuantizeParams describe(fae_quantize_args const& args, fae_kernels family) {
           .v = job_of(v, batch),
           .hadamard = hadamard_of(args),
           .error_word = args.error_word,
-          .overlap_launches = family == FAE_KERNELS_SM90};
+          .overlap_launches = family == FAE_KERNELS_SM90,
+          .rooms_valid = take_workspace(args, carver)};
 }
 
 }  // namespace
 }  // namespace fae
 
-fae_status fae_quantize_fp8(fae_quantize_args const* args, void*, size_t, fae_stream stream) {
+fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size_t bytes,
+                            fae_stream stream) {
   using namespace fae;
   return guarded([&] {
     fae_quantize_args const checked = read(args, Pointers::check);
     fae_kernels const family = choose_family(current_device(), FAE_KERNELS_AUTO);
-    check_cuda(launch_quantize(describe(checked, family), stream), "launch the quantise kernel");
+    Carver carver(workspace);
+    QuantizeParams const params = describe(checked, family, carver);
+    check_workspace(workspace, bytes, carver.bytes());
+    check_cuda(launch_quantize(params, stream), "launch the quantise kernel");
   });
 }
 
 fae_status fae_quantize_fp8_workspace(fae_quantize_args const* args, size_t* bytes) {
   using namespace fae;
   return guarded([&] {
-    read(args, Pointers::ignore);
-    not_null(bytes, "bytes") = 0;
+    Carver carver(nullptr);
+    take_workspace(read(args, Pointers::ignore), carver);
+    not_null(bytes, "bytes") = carver.bytes();
   });
 }

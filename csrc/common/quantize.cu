@@ -117,6 +117,20 @@ FAE_DEVICE float quantize_block(Work const& work, TokenBlock block, Hadamard con
   return descale;
 }
 
+// By a whole thread block.
+FAE_DEVICE bool check_rooms(QuantizeParams const& p) {
+  return rooms_are_valid<kThreads>(p.geometry, [&](fae_index_error error) {
+    if (p.error_word && blockIdx.x == 0) *p.error_word = error;
+  });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    check_rooms_once(__grid_constant__ QuantizeParams const p) {
+  wait_for_earlier_kernels();
+  bool const valid = check_rooms(p);
+  if (threadIdx.x == 0) *p.rooms_valid = valid;
+}
+
 // A second thread block on the SM loads while the first computes, if its registers fit.
 template <DType kDType, int kCols>
 __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
@@ -127,9 +141,7 @@ __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
   auto const report = [&](fae_index_error error) {
     if (p.error_word && work.head == 0) *p.error_word = error;
   };
-  bool const rooms_valid = !g.q.offsets || rooms_are_valid<kThreads>(g, [&](fae_index_error error) {
-    if (blockIdx.x == 0) report(error);
-  });
+  bool const rooms_valid = p.rooms_valid ? *p.rooms_valid : !g.q.offsets || check_rooms(p);
   if (int const batch = work.slot; batch < g.batch) {
     if (rooms_valid && !g.is_valid(batch) && threadIdx.x == 0) report(g.fault(batch));
     fill_descales(work, batch, rooms_valid && g.is_valid(batch));
@@ -158,6 +170,10 @@ cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cud
 cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
   int const blocks = p.q.slots * p.geometry.q.heads + 2 * p.k.slots * p.geometry.k.heads;
   if (blocks == 0) return cudaSuccess;
+  if (p.rooms_valid) {
+    LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .overlap = p.overlap_launches};
+    if (cudaError_t const error = launch<check_rooms_once>(one, stream, p)) return error;
+  }
   LaunchShape const shape = {
       .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
   return p.dtype == DType::fp16 ? launch_for_head_size<DType::fp16>(p, shape, stream)

@@ -34,12 +34,17 @@ struct QuantizeJob {
 };
 
 struct QuantizeParams {
+  // Each thread block checks this many packed sequences' offsets for itself, with one load a
+  // thread. For more, a kernel before them does it once, and leaves its answer in `rooms_valid`.
+  static constexpr int kFewSequences = 512;
+
   DType dtype;
   Geometry geometry;
   QuantizeJob q, k, v;
   Hadamard hadamard;
   int* error_word;
   bool overlap_launches;
+  int* rooms_valid;
 };
 
 // In a packed tensor, the first slot of the rows that begin at `row` and belong to sequence

@@ -31,14 +31,14 @@ class RowSoftmax {
     float const c = params_.unit_log2;
     float const highest = scores.max();
     bool const moves = (highest - reference_) * c > hw::rescale_threshold(kThresholdLog2);
-    float const old_shift = Origin(reference_, c).shift;
+    float const old_shift = origin().shift;
     float const old_addend = addend_;
     if (moves) reference_ = highest;
-    Origin const origin(reference_, c);
-    addend_ = kLiftLog2 - origin.offset;
-    if (__any_sync(kWholeWarp, origin.shift != 0.f)) scores.add(-origin.shift);
+    Origin const moved = origin();
+    addend_ = kLiftLog2 - moved.offset;
+    if (__any_sync(kWholeWarp, moved.shift != 0.f)) scores.add(-moved.shift);
     float const factor =
-        moves ? exp2f((old_shift - origin.shift) * c + (addend_ - old_addend)) : 1.f;
+        moves ? exp2f((old_shift - moved.shift) * c + (addend_ - old_addend)) : 1.f;
     sums_ = hw::multiply(sums_, both(factor));
     return factor;
   }
@@ -68,8 +68,7 @@ class RowSoftmax {
     float const sum = sums_.x + sums_.y;
     // The addend holds the lift, and the rounding of the offset.
     float const c = params_.unit_log2;
-    float const excess_log2 =
-        Origin(reference_, c).shift == 0.f ? fmaf(reference_, c, addend_) : addend_;
+    float const excess_log2 = origin().shift == 0.f ? fmaf(reference_, c, addend_) : addend_;
     Result result = {Weight{reference_, sum * exp2f(-excess_log2)}.lse(params_.unit),
                      sum == 0.f ? 0.f : 1.f / sum};
     add_sink(sink, result.lse, result.factor);
@@ -77,6 +76,10 @@ class RowSoftmax {
   }
 
  private:
+  FAE_DEVICE Origin origin() const {
+    return {reference_, params_.unit_log2, kElement == Element::e4m3 ? kMaxE4m3Offset : kMaxOffset};
+  }
+
   // The first column takes a cell's lowest bits.
   static FAE_DEVICE Probs pack(float2 const (&pairs)[kRunCols / 2]) {
     Probs probs;

@@ -21,9 +21,9 @@ class TileSoftmax {
     for (int half = 0; half < 2; ++half) {
       offset_[half] = level_[half] = fmaf(highest[half], c, -kTopLog2);
     }
-    // One FMA gives each exponent, unless its offset is so large that rounding it could overflow P.
+    // One FMA gives each exponent, unless its offset is so large that its rounding would show.
     // Such a row subtracts its maximum first. A row that is all masked has the level -inf.
-    auto const is_huge = [&](int half) { return !(fabsf(level_[half]) < 0x1p20f); };
+    auto const is_huge = [&](int half) { return !(fabsf(level_[half]) < kMaxE4m3Offset); };
     if (__builtin_expect(__any_sync(kWholeWarp, is_huge(0) || is_huge(1)), false)) {
       RowPair shift;
 #pragma unroll
