@@ -143,11 +143,12 @@ class Fp8Case(Case):
     def error_shares(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         q, k, v = (torch.randn(shape, dtype=self.dtype) for shape in self._shapes())
-        attention = partial(flash_attn_func, fp8=True, **self._options())
-        out = attention(q.to(device), k.to(device), v.to(device))
+        options = self._options()
+        out = flash_attn_func(q.to(device), k.to(device), v.to(device), fp8=True, **options)
         with forced_family(Family.TILED):
-            tiled, quantized = attention(q, k, v), quantize_fp8(q, k, v)
-        exact = naive_attention(*map(_dequantized, quantized[:3], quantized[3:]), **self._options())
+            tiled, quantized = flash_attn_func(q, k, v, fp8=True, **options), quantize_fp8(q, k, v)
+        q, k, v = map(_dequantized, quantized[:3], quantized[3:])
+        exact = naive_attention(q, k, v, **options)
         return [_error_share(out.cpu(), tiled, exact)]
 
     def _shapes(self) -> list[tuple[int, ...]]:
