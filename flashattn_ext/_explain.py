@@ -19,7 +19,7 @@ H100_SM_COUNT = 132
 _IF_SM100_PASSES = "This holds if the sm100 kernels pass their check at first use on that GPU."
 _SM100_FORWARD_LIMITS = (
     "Forward runs on the sm80 kernels. The sm100 ones take head sizes up to 192 for q and 128 for "
-    "v, and no dropout, KV cache, batch_invariant, or e4m3 keys with 16-bit queries."
+    "v, and no dropout, decode, KV cache, batch_invariant, or e4m3 keys with 16-bit queries."
 )
 _SM100_HAS_NO_BACKWARD = "Backward runs on the sm80 kernels: the sm100 ones are forward only."
 

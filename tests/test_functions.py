@@ -143,6 +143,18 @@ def test_attn_probs_carry_the_dropout_mask_in_their_sign(family):
     call.assert_accurate({"out": out, "lse": lse})
 
 
+@pytest.mark.sweep(
+    queries=(1, 5, 16),
+    d=(40, 128, (192, 128)),
+    kv_heads=(1, 4),
+    option=("causal", "window_size", "softcap", "alibi", "sinks"),
+)
+def test_few_queries_over_many_keys(family, dtype, queries, d, kv_heads, option):
+    """On the GPU the decode kernel finds out, and the lse that backward reads."""
+    values = {"causal": True, "window_size": (300, 2), "softcap": 5.0, "alibi": "BH", "sinks": True}
+    family.dense(dtype, queries, 700, kv_heads=kv_heads, d=d, **{option: values[option]}).check()
+
+
 @pytest.mark.parametrize("num_splits", [1, 2, 64])
 def test_num_splits_is_only_an_upper_bound(family, num_splits):
     family.dense(BF16, 3, 600, num_splits=num_splits, window_size=(100, 0)).check()

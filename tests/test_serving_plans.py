@@ -66,6 +66,21 @@ def test_a_short_turn_over_a_long_cache_is_split(queries, keys, kernel):
     assert f"_{kernel}_" in plan(queries, batch=1, keys=keys).kernel
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "kernel"),
+    [
+        (16, 512, {}, "decode"),
+        (17, 512, {}, "forward"),
+        (16, 511, {}, "forward"),
+        (1, 4096, {"dropout_p": 0.1}, "forward"),
+        (1, 4096, {"batch_invariant": True}, "prefill"),
+    ],
+)
+def test_few_queries_decode_without_a_cache_too(queries, keys, options, kernel):
+    q, k = unallocated(BF16, 2, queries, 8, 64), unallocated(BF16, 2, keys, 2, 64)
+    assert f"_{kernel}_" in explain(q, k, k, compute_capability=90, **options).forward.kernel
+
+
 @pytest.mark.parametrize("capability", [80, 86, 100, 120])
 def test_other_gpus_serve_with_the_sm80_kernels(capability):
     skip_unless_built_for(capability)

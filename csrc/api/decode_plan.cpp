@@ -1,6 +1,7 @@
 #include "api/decode_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace fae {
 namespace {
@@ -10,29 +11,43 @@ namespace {
 // fast per row.
 constexpr int kDecodeQueries = 32;
 
+// Plain k and v decode too, as when a model keeps its own cache. With fewer keys there is little to
+// split, and the forward kernel gets from one item to the next sooner.
+constexpr int kPlainDecodeQueries = 16;
+constexpr int kPlainDecodeKeys = 512;
+
 // The prefill kernel does not split keys. So over a long cache, a call decodes whole if its rows
 // would give a prefill tile to no more than that third of the SMs.
 constexpr int kLongCacheSlots = 4096;
 constexpr int kFewRowsPerSm = 128 / 3;
+
+// Gangs of 8 heads gain 1 to 3% over none (H200), and leave few SMs without a block.
+constexpr int kMostGangBits = 3;
 
 // No row of the table puts more on one SM, in all its blocks.
 constexpr int kMaxBlocksPerSm = 2;
 constexpr int kMaxRowsPerSm = 128;
 
 PieceSlots take_slots(Carver& carver, size_t blocks, int rows, int cols) {
-  return {.pieces = carver.take<Piece>(2 * blocks),
-          .weights = reinterpret_cast<Weight*>(carver.take<float>(2 * blocks * rows * 2)),
+  return {.weights = reinterpret_cast<Weight*>(carver.take<float>(2 * blocks * rows * 2)),
           .means = carver.take<float>(2 * blocks * rows * cols),
           .rows = rows};
 }
 
 }  // namespace
 
+bool may_decode(Problem<InferenceParams> const& problem) {
+  InferenceParams const& p = problem.params;
+  if (problem.batch_invariant || p.geometry.batch == 0) return false;
+  return p.is_cache || (!problem.packed && !problem.drops && p.e4m3_inputs < 3 &&
+                        p.geometry.k.rows >= kPlainDecodeKeys);
+}
+
 bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& plan,
                  Carver& carver) {
   InferenceParams& p = problem.params;
   Geometry const& g = p.geometry;
-  if (!p.is_cache || problem.batch_invariant || g.batch == 0) return false;
+  if (!may_decode(problem) || (!p.is_cache && g.q.rows > kPlainDecodeQueries)) return false;
   double const all_rows = double(problem.packed ? 1 : g.batch) * g.q.rows * g.q.heads;
   if (all_rows == 0 || double(g.q.rows) * g.q.heads > kMaxRows) return false;
   bool const is_small = g.k.rows >= kLongCacheSlots && all_rows <= kFewRowsPerSm * device.sm_count;
@@ -55,8 +70,14 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   int const blocks_per_sm = std::min({kMaxBlocksPerSm, kMaxRowsPerSm / kernel.tile_q,
                                       smem_kb(device.capability) / kernel.smem_kb});
   double const items = double(g.batch) * g.k.heads * div_up(usual_rows, kernel.tile_q);
-  int const blocks = std::min<double>(blocks_per_sm * device.sm_count, items * longest_item);
-  p.line = {.blocks = blocks,
+  int const gang_bits = std::countr_zero(unsigned(g.k.heads) | 1 << kMostGangBits |
+                                         std::bit_floor(unsigned(device.sm_count)));
+  int const most_blocks = std::min<double>(blocks_per_sm * device.sm_count, items * longest_item);
+  int const shares = most_blocks >> gang_bits;
+  int const blocks = shares << gang_bits;
+  p.line = {.shares = Divisor::of(shares),
+            .gang_bits = gang_bits,
+            .group = Divisor::of(g.group),
             .most_queries = takes_all ? kMaxRows : most_queries,
             .most_pieces = problem.num_splits > 0 ? problem.num_splits : kMaxRows,
             .tile_rows = kernel.tile_q,

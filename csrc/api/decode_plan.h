@@ -1,10 +1,13 @@
-// Whether a call with a cache runs the decode kernel, and on how many blocks.
+// Whether a call runs the decode kernel, and on how many blocks.
 #pragma once
 
 #include "api/plan.h"
 #include "api/workspace.h"
 
 namespace fae {
+
+// Whether this call, or one with fewer queries, could.
+bool may_decode(Problem<InferenceParams> const& problem);
 
 // Sets `plan.decode_kernel`, and the line and slots of `problem.params`. Returns whether the decode
 // kernel takes every sequence.

@@ -103,6 +103,19 @@ void pair_blocks(InferenceParams& p, Plan const& plan) {
   if (schedule.paired) schedule.merged_items = 0;
 }
 
+// Hopper's e4m3 tensor cores keep about 14 bits of a sum, and miss a score of normal inputs by up
+// to 2.5e-3 (H200). That vanishes beside the rounding of P, but the lse must be right to 1e-4. So
+// the 16-bit tensor cores find it, in a pass of its own.
+void plan_lse_pass(Problem<InferenceParams> problem, Device const& device, Plan& plan) {
+  KernelRequest request = request_for(problem, Pass::prefill, 0);
+  request.e4m3_inputs = 2;
+  Plan pass = {.kernel = &choose_kernel(device, plan.family, request)};
+  Carver same_queue(problem.params.schedule.queue);
+  plan_schedule(problem, device, 1, false, pass, same_queue);
+  plan.lse_kernel = pass.kernel;
+  plan.lse_schedule = problem.params.schedule;
+}
+
 Accumulator accumulator_for(Sizes const& sizes, Side const& side, int cols, bool lane_major) {
   constexpr int kSlabRows = Accumulator::kSlabRows;
   int const slabs_each = sizes.packed ? 1 : div_up(side.rows, kSlabRows);
@@ -140,13 +153,14 @@ Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspa
         &choose_kernel(device, plan.family, request_for(problem, forward_pass_of(problem), rows));
     plan_schedule(problem, device, 1, false, plan, carver);
     pair_blocks(p, plan);
+    if (plan.kernel->pass == Pass::fp8 && p.lse) plan_lse_pass(problem, device, plan);
   }
   plan.workspace_bytes = carver.bytes();
   // A smaller call may have smaller tiles, and so the items that call for a queue; or may decode.
   Carver bound(nullptr);
   bound.take<char>(queue_bytes(problem.ragged ? p.geometry.batch : 0));
   plan.workspace_bound =
-      bound.bytes() + (p.is_cache ? most_decode_bytes(device, problem.head_dim_v) : 0);
+      bound.bytes() + (may_decode(problem) ? most_decode_bytes(device, problem.head_dim_v) : 0);
   return plan;
 }
 

@@ -12,6 +12,8 @@ struct Plan {
   fae_kernels family;
   Kernel const* kernel;  // null if the decode kernel does everything
   Kernel const* decode_kernel;
+  Kernel const* lse_kernel;  // null if `kernel` finds the lse itself
+  Schedule lse_schedule;
   int splits;
   bool uses_queue;
   size_t workspace_bytes;
@@ -20,7 +22,6 @@ struct Plan {
 
 inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass pass, int rows) {
   InferenceParams const& p = problem.params;
-  bool const drops = p.dropout.threshold != 0 || p.dropout.keep_scale != 1.f;
   return {.pass = pass,
           .dtype = p.dtype,
           .path = problem.path,
@@ -28,7 +29,7 @@ inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass p
           .head_dim_v = problem.head_dim_v,
           .rows = rows,
           .e4m3_inputs = p.e4m3_inputs,
-          .is_basic = !drops && !p.is_cache && !problem.batch_invariant};
+          .is_basic = !problem.drops && !p.is_cache && !problem.batch_invariant};
 }
 
 // Completes `problem.params`, with pointers into `workspace`, which may be null for a query.

@@ -86,6 +86,7 @@ Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
           .head_dim = size_from_end(args.q, 1),
           .head_dim_v = size_from_end(args.v, 1),
           .batch_invariant = args.batch_invariant != 0,
+          .drops = args.dropout_p > 0.f,
           .queries_vary = packed || given(args.seqused_q),
           .max_queries = packed && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
           .num_splits = args.num_splits};

@@ -19,6 +19,7 @@ struct Problem {
   int head_dim_v;
   bool deterministic;  // backward only; the rest are forward only
   bool batch_invariant;
+  bool drops;
   bool queries_vary;  // their counts are known only on the device
   int max_queries;    // of one sequence; the caller's word for it may be too low
   int num_splits;

@@ -35,19 +35,31 @@ inline constexpr int kFailedAppend = INT_MIN;
 struct CacheGeometry : Geometry {
   Strided<int const> first_slot;  // cache_leftpad
 
-  FAE_PORTABLE bool is_valid(int b) const {
-    return Geometry::is_valid(b) &&
-           (!first_slot || (0 <= first_slot(b) && first_slot(b) <= k.span(b).len));
-  }
+  FAE_PORTABLE bool is_valid(int b) const { return look_up(b).is_valid; }
   FAE_PORTABLE fae_index_error fault(int b) const {
     if (Geometry::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
     return k.used && k.used(b) == kFailedAppend ? FAE_INDEX_OK : Geometry::fault(b);
   }
   FAE_PORTABLE Sequence sequence(int b) const {
-    if (!is_valid(b)) return {b, {0, 0}, {0, 0}};
+    auto const [sequence, is_valid] = look_up(b);
+    return is_valid ? sequence : Sequence{b, {0, 0}, {0, 0}};
+  }
+
+ private:
+  struct Entry {
+    Sequence sequence;
+    bool is_valid;
+  };
+
+  // No load depends on another's result, since decode waits for this before it does anything.
+  FAE_PORTABLE Entry look_up(int b) const {
+    auto const fits = [](int count, int room) { return unsigned(count) <= unsigned(room); };
+    Span const queries = q.span(b);
     Span const keys = k.span(b);
     int const padding = first_slot ? first_slot(b) : 0;
-    return {b, q.span(b), {keys.start + padding, keys.len - padding}};
+    return {{b, queries, {keys.start + padding, keys.len - padding}},
+            bool(fits(queries.len, q.room(b).len) & fits(keys.len, k.room(b).len) &
+                 fits(padding, keys.len))};
   }
 };
 

@@ -29,25 +29,28 @@ class CacheRows {
         table_(table),
         error_word_(error_word),
         batch_(sequence.batch),
-        head_(head),
+        head_offset_(head * tensor.head_stride),
+        ids_(table.ids ? &table.ids(sequence.batch) : nullptr),
         first_slot_(sequence.k.start),
         seen_(seen) {}
 
   FAE_DEVICE int cols() const { return tensor_.cols; }
+  FAE_DEVICE int64_t row_stride() const { return tensor_.row_stride; }
 
   // These read global memory, so call them well before `locate`. A Range lies inside one page.
-  FAE_DEVICE int page_of(int key) const {
-    return seen_.contains(key) ? table_.page_of(batch_, first_slot_ + key) : 0;
-  }
-  FAE_DEVICE int page_of(Range keys) const {
-    return is_seen(keys) ? table_.page_of(batch_, first_slot_ + keys.begin) : 0;
-  }
+  FAE_DEVICE int page_of(int key) const { return look_up(key, is_seen(key)); }
+  FAE_DEVICE int page_of(Range keys) const { return look_up(keys.begin, is_seen(keys)); }
 
   // Null for zeros.
   FAE_DEVICE uint16_t const* locate(int key, int page) const {
-    if (!seen_.contains(key)) return nullptr;
-    if (!exists(page)) return reinterpret_cast<uint16_t const*>(&kNanRow);
-    return tensor_.data + offset_of(key, page);
+    uint16_t const* row = is_seen(key) ? tensor_.data + offset_of(key, page) : nullptr;
+    if (is_missing(page, is_seen(key))) row = reinterpret_cast<uint16_t const*>(&kNanRow);
+    return row;
+  }
+
+  // Whether the key is read from the cache, and lies in one page with so many keys before it.
+  FAE_DEVICE bool continues(int keys_before, int key, int page) const {
+    return is_seen(key) & table_.has(page) & table_.row_of(first_slot_ + key) >= keys_before;
   }
 
   // The rows to read from `offset` on; zeros follow them. Keys before `seen` are read too if they
@@ -59,7 +62,7 @@ class CacheRows {
   };
   FAE_DEVICE Run locate(Range keys, int page) const {
     if (!is_seen(keys)) return {};
-    if (!exists(page)) return {.is_nan = true};
+    if (is_missing(page, true)) return {.is_nan = true};
     return {offset_of(keys.begin, page), lesser(keys.end, seen_.end) - keys.begin};
   }
 
@@ -68,21 +71,34 @@ class CacheRows {
     return greater(keys.begin, seen_.begin) < lesser(keys.end, seen_.end);
   }
 
-  FAE_DEVICE bool exists(int page) const {
-    if (table_.has(page)) return true;
-    if (error_word_) *error_word_ = table_.bad_id;
-    return false;
+  FAE_DEVICE bool is_seen(int key) const {
+    return unsigned(key - seen_.begin) < unsigned(seen_.size());
   }
 
-  FAE_DEVICE int64_t offset_of(int key, int page) const {
-    return tensor_.offset(page, table_.row_of(first_slot_ + key), head_);
+  // Numbers that cannot be negative are unsigned here, which halves the cost of a 64-bit product.
+
+  FAE_DEVICE int look_up(int key, bool is_seen) const {
+    unsigned const nth = table_.page_slots.quotient(first_slot_ + key);
+    return is_seen && ids_ ? ids_[nth * table_.ids.strides[1]] : batch_;
+  }
+
+  FAE_DEVICE int64_t offset_of(int key, unsigned page) const {
+    unsigned const row = table_.row_of(first_slot_ + key);
+    return head_offset_ + page * tensor_.batch_stride + row * tensor_.row_stride;
+  }
+
+  FAE_DEVICE bool is_missing(int page, bool is_seen) const {
+    bool const missing = is_seen && !table_.has(page);
+    if (__builtin_expect(missing, false) && error_word_) *error_word_ = table_.bad_id;
+    return missing;
   }
 
   Rows const& tensor_;
   PageTable const& table_;
   int* const& error_word_;
   int batch_;
-  int head_;
+  int64_t head_offset_;
+  int const* ids_;
   int first_slot_;
   Range seen_;
 };
@@ -104,6 +120,12 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t
   uint32_t const offset = (first_row + lane_row) * kRowBytes + 2 * lane_col;
   uint32_t const first = address + (offset ^ swizzle_of(offset));
   uint32_t const rows_exist = __ballot_sync(kWholeWarp, located != nullptr) >> lane_row;
+  uint32_t exist[Tile::kCols / Tile::kPanelCols];
+#pragma unroll
+  for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+    // A mask, since the compiler would redo a choice for each row.
+    exist[col / Tile::kPanelCols] = rows_exist & (col + lane_col - cols) >> 31;
+  }
 #pragma unroll
   for (int row = 0; row < kRows; row += kPassRows) {
     auto const* from = reinterpret_cast<uint16_t const*>(
@@ -111,8 +133,8 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t
     uint32_t const to = (first ^ swizzle_of(row * kRowBytes)) + row * kRowBytes;
 #pragma unroll
     for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-      uint32_t const exist = col + lane_col < cols ? rows_exist : 0;
-      move(to + 2 * col * Tile::kRows, from, col + lane_col, exist & 1u << row);
+      move(to + 2 * col * Tile::kRows, from, col + lane_col,
+           exist[col / Tile::kPanelCols] & 1u << row);
     }
   }
 }

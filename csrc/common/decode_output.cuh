@@ -6,14 +6,16 @@
 
 namespace fae {
 
-// Four columns of one row of an item. A row of out has `quads_per_row` of them.
+FAE_DEVICE int bits_for(int count) { return 32 - __clz(count - 1); }
+
+// Four columns of one row of an item.
 struct Quad {
   int row;
   int col;
 
-  static FAE_DEVICE Quad at(int index, int quads_per_row) {
-    int const row = div_down(index, quads_per_row);
-    return {row, 4 * (index - row * quads_per_row)};
+  // Rows count as having 2^bits of them, though those past the head size do not exist.
+  static FAE_DEVICE Quad at(int index, int bits) {
+    return {index >> bits, 4 * (index & ((1 << bits) - 1))};
   }
 };
 
@@ -32,17 +34,18 @@ FAE_DEVICE Partial load_partial(InferenceParams const& params, int slot, Quad qu
 
 // `total` is over all the row's keys.
 template <DType kDType>
-FAE_DEVICE void store_result(ForwardParams const& params, PackedRows const& item, Quad quad,
+FAE_DEVICE void store_result(InferenceParams const& params, PackedRows const& item, Quad quad,
                              Partial const& total) {
-  auto const [token, head] = item.query(quad.row, params.geometry.group);
-  int const row = item.queries.start + token;
+  auto const [token, head] = item.query(quad.row, params.line.group);
+  int const batch = item.sequence.batch;
+  int const row = item.sequence.q.start + token;
   float lse = total.weight.lse(params.score.unit);
   float factor = 1.f;
   if (params.sinks) add_sink(params.sinks(head), lse, factor);
-  *reinterpret_cast<uint2*>(params.out.at(item.batch, row, head) + quad.col) = {
+  *reinterpret_cast<uint2*>(params.out.at(batch, row, head) + quad.col) = {
       pack_pair<kDType>(total.mean.x * factor, total.mean.y * factor),
       pack_pair<kDType>(total.mean.z * factor, total.mean.w * factor)};
-  if (params.lse && quad.col == 0) params.lse(item.batch, head, row) = lse;
+  if (params.lse && quad.col == 0) params.lse(batch, head, row) = lse;
 }
 
 }  // namespace fae

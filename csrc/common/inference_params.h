@@ -27,9 +27,8 @@ struct Descale {
 
 struct Weight;
 
-// The pieces of items that the decode kernel leaves for the join kernel. See Piece::slot_of.
+// The pieces of items that the decode kernel leaves for the join kernel. See DecodeLine::slot_of.
 struct PieceSlots {
-  Piece* pieces;    // (slot); one that is not used has no blocks
   Weight* weights;  // (slot, row)
   float* means;     // (slot, row, column of out)
   int rows;

@@ -1,7 +1,8 @@
-// The kernel after decode. Each block has the two slots of one decode block, and an item's rows are
-// shared among the blocks of all its pieces, so the work is even however finely it was split. The
-// order of the sums is fixed. Any further blocks fill gaps.
+// The kernel after decode. While that runs, each block finds out which pieces its decode block
+// leaves in slots. An item's rows are shared among the blocks of all its pieces, so the work is
+// even however finely it was split. The order of the sums is fixed. Any further blocks fill gaps.
 #include "common/decode_output.cuh"
+#include "common/decode_share.cuh"
 #include "common/gaps.cuh"
 #include "common/launch.cuh"
 #include "common/passes.h"
@@ -10,58 +11,82 @@
 namespace fae {
 namespace {
 
-constexpr int kSlotThreads = 128;
+constexpr int kSlotThreads = 64;  // more would not fit on an SM beside two decode blocks
 constexpr int kThreads = 2 * kSlotThreads;
 constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
 
-FAE_DEVICE Partial from_other_lane(Partial const& mine, int distance) {
-  auto const fetch = [&](float value) { return __shfl_xor_sync(kWholeWarp, value, distance); };
-  return {{fetch(mine.weight.reference), fetch(mine.weight.sum)},
-          {fetch(mine.mean.x), fetch(mine.mean.y), fetch(mine.mean.z), fetch(mine.mean.w)}};
+// Over the lanes whose indices differ only from bit `low_bits` up.
+FAE_DEVICE Partial joined_across_lanes(Partial const& mine, int low_bits, float c) {
+  auto const reduce = [&](float value, auto combine) {
+#pragma unroll
+    for (int bit = 1; bit < 5; ++bit) {
+      float const other = __shfl_xor_sync(kWholeWarp, value, 1 << bit);
+      if (bit >= low_bits) value = combine(value, other);
+    }
+    return value;
+  };
+  auto const sum = [&](float value) {
+    return reduce(value, [](float a, float b) { return a + b; });
+  };
+  float const reference =
+      reduce(mine.weight.reference, [](float a, float b) { return fmaxf(a, b); });
+  Weight const whole = {reference, sum(mine.sum_at(reference, c))};
+  float4 const added = mine.part_of(whole, c);
+  return {whole, {sum(added.x), sum(added.y), sum(added.z), sum(added.w)}};
 }
 
-// Every `step`-th piece of the item, from that of `block` on.
-FAE_DEVICE Partial gather(InferenceParams const& params, Piece const& piece, Quad quad, int block,
+// Of the pieces in every `step`-th of the item's shares, from `share` on.
+FAE_DEVICE Partial gather_some(InferenceParams const& params, Range shares, Quad quad, int share,
+                               int step) {
+  DecodeLine const& line = params.line;
+  Partial parts[kLoadsAtOnce];
+#pragma unroll
+  for (int i = 0; i < kLoadsAtOnce; ++i, share += step) {
+    int const slot = line.slot_of(share, line.member_of(blockIdx.x), share == shares.begin);
+    if (share < shares.end) parts[i] = load_partial(params, slot, quad);
+  }
+  return joined(parts, params.score.unit_log2);
+}
+
+FAE_DEVICE Partial gather(InferenceParams const& params, Range shares, Quad quad, int share,
                           int step) {
-  Partial total;
-  for (; block < piece.blocks.end; block += kLoadsAtOnce * step) {
-    Partial loaded[kLoadsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
-      int const from = block + i * step;
-      if (from < piece.blocks.end) loaded[i] = load_partial(params, piece.slot_of(from), quad);
-    }
-#pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) total.join(loaded[i], params.score.unit_log2);
+  wait_for_previous_kernel();
+  Partial total = gather_some(params, shares, quad, share, step);
+#pragma unroll 1
+  while (__builtin_expect((share += kLoadsAtOnce * step) < shares.end, false)) {
+    total = joined({total, gather_some(params, shares, quad, share, step)}, params.score.unit_log2);
   }
   return total;
 }
 
 // A team of lanes takes one Quad, and its members take different pieces.
 template <DType kDType>
-FAE_DEVICE void join_pieces(InferenceParams const& params, Piece const& piece) {
-  int const pieces = piece.blocks.size();
-  int teams = 32;  // in a warp; with two, a piece is still read in whole sectors
-  while (teams > 2 && 32 / teams * kLoadsAtOnce < pieces) teams /= 2;
-  int const quads_per_row = params.out.cols / 4;
-  int const quads = piece.item.rows.size() * quads_per_row;
-  int const warp = threadIdx.x % kSlotThreads / 32 * pieces + (blockIdx.x - piece.blocks.begin);
-  int const member = lane_index() / teams;
+FAE_DEVICE void join_pieces(InferenceParams const& params, PackedRows const& item, Range shares) {
+  int const pieces = shares.size();
+  // A warp has at least two teams, so that a piece is read in whole sectors.
+  int const team_bits = greater(5 - bits_for(div_up(pieces, kLoadsAtOnce)), 1);
+  int const quad_bits = bits_for(params.out.cols / 4);
+  int const quads = item.rows.size() << quad_bits;
+  int const warp =
+      threadIdx.x % kSlotThreads / 32 * pieces + params.line.share_of(blockIdx.x) - shares.begin;
+  int const member = lane_index() >> team_bits;
+  int const team = lane_index() - (member << team_bits);
 
-  for (int first = warp * teams; first < quads; first += kSlotThreads / 32 * pieces * teams) {
-    int const index = first + lane_index() % teams;
-    Quad const quad = Quad::at(lesser(index, quads - 1), quads_per_row);
-    Partial total = gather(params, piece, quad, piece.blocks.begin + member, 32 / teams);
-    for (int distance = teams; distance < 32; distance *= 2) {
-      total.join(from_other_lane(total, distance), params.score.unit_log2);
-    }
-    if (member == 0 && index < quads) store_result<kDType>(params, piece.item, quad, total);
+#pragma unroll 1
+  for (int first = warp << team_bits; first < quads;
+       first += kSlotThreads / 32 * pieces << team_bits) {
+    Quad const quad = Quad::at(first + team, quad_bits);
+    bool const exists = first + team < quads && quad.col < params.out.cols;
+    int const share = exists ? shares.begin + member : shares.end;
+    Partial const total = joined_across_lanes(gather(params, shares, quad, share, 32 >> team_bits),
+                                              team_bits, params.score.unit_log2);
+    if (member == 0 && exists) store_result<kDType>(params, item, quad, total);
   }
 }
 
 FAE_DEVICE void check_and_fill(InferenceParams const& params) {
   CacheGeometry const geometry = params.cache_geometry();
-  bool const reports = params.error_word && blockIdx.x == params.line.blocks;
+  bool const reports = params.error_word && blockIdx.x == params.line.blocks();
   auto const report = [&](fae_index_error error) {
     if (reports && error != FAE_INDEX_OK) *params.error_word = error;
   };
@@ -70,15 +95,27 @@ FAE_DEVICE void check_and_fill(InferenceParams const& params) {
     if (!geometry.is_valid(b)) report(geometry.fault(b));
   }
   fill_gaps<kThreads>(geometry, geometry.q, {{params.out}, params.lse}, rooms_valid,
-                      params.line.blocks);
+                      params.line.blocks());
 }
 
 template <DType kDType>
-__global__ void __launch_bounds__(kThreads) join(__grid_constant__ InferenceParams const params) {
-  wait_for_earlier_kernels();
-  if (blockIdx.x >= params.line.blocks) return check_and_fill(params);
-  Piece const piece = params.slots.pieces[2 * blockIdx.x + threadIdx.x / kSlotThreads];
-  if (!piece.blocks.empty()) join_pieces<kDType>(params, piece);
+__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    join(__grid_constant__ InferenceParams const params) {
+  see_inputs();
+  let_next_kernel_start();
+  if (blockIdx.x < params.line.blocks()) {
+    PackedRows item;
+    Range shares = {};
+    for_each_own_piece<kThreads>(params, params.line, [&](Piece const& piece, EvenShares all) {
+      if (piece.is_whole || piece.opens_item != (threadIdx.x >= kSlotThreads)) return;
+      item = piece.item;
+      shares = all.meeting(piece.place);
+    });
+    if (!shares.empty()) join_pieces<kDType>(params, item, shares);
+  } else {
+    check_and_fill(params);
+  }
+  wait_for_previous_kernel();
 }
 
 }  // namespace
@@ -86,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) join(__grid_constant__ InferencePara
 cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream) {
   bool const fills = params.schedule.ragged && !params.schedule.queue;
   int const fill_blocks = fills ? blocks_to_fill(params.geometry, params.geometry.q.rows) : 0;
-  LaunchShape const shape = {.blocks = dim3(params.line.blocks + fill_blocks),
+  LaunchShape const shape = {.blocks = dim3(params.line.blocks() + fill_blocks),
                              .threads = kThreads,
                              .overlap = params.overlap_launches};
   return params.dtype == DType::fp16 ? launch<join<DType::fp16>>(shape, stream, params)

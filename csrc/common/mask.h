@@ -69,7 +69,7 @@ class Mask {
   // The positions within `before` and `after` of `at`, and in its chunk.
   FAE_PORTABLE Range reach(int at, int before, int after) const {
     Range const near = {at - before, at + after + 1};
-    if (window_.chunk == 0) return near;
+    if (__builtin_expect(window_.chunk == 0, true)) return near;
     if (at < 0) return {0, 0};
     int const chunk_begin = div_down(at, window_.chunk) * window_.chunk;
     return near.clamped({chunk_begin, chunk_begin + window_.chunk});

@@ -24,28 +24,44 @@ struct alignas(8) Weight {
   }
 };
 
-// Four columns of a row's output, over the keys that `weight` stands for.
+// Four columns of a row's output, over the keys that `weight` stands for. The mean of a part
+// without keys is ignored, and may be NaN.
 struct Partial {
   Weight weight;
   float4 mean = {};
 
-  // The mean of a part without keys is ignored, and may be NaN.
-  FAE_DEVICE void join(Partial const& other, float c) {
-    if (other.weight.sum == 0.f) return;
-    if (weight.sum == 0.f) {
-      *this = other;
-      return;
-    }
-    float const reference = fmaxf(weight.reference, other.weight.reference);
-    float mine = weight.sum * exp2f((weight.reference - reference) * c);
-    float theirs = other.weight.sum * exp2f((other.weight.reference - reference) * c);
-    weight = {reference, mine + theirs};
-    mine /= weight.sum;
-    theirs /= weight.sum;
-    mean = {mean.x * mine + other.mean.x * theirs, mean.y * mine + other.mean.y * theirs,
-            mean.z * mine + other.mean.z * theirs, mean.w * mine + other.mean.w * theirs};
+  // The sum as it would be with a higher reference.
+  FAE_DEVICE float sum_at(float reference, float c) const {
+    return weight.sum * exp2f((weight.reference - reference) * c);
+  }
+
+  // What this part adds to the mean of a whole that has this weight.
+  FAE_DEVICE float4 part_of(Weight whole, float c) const {
+    if (weight.sum == 0.f) return {};
+    float const sum = sum_at(whole.reference, c);
+    float const share = sum == whole.sum ? 1.f : sum / whole.sum;  // the division is not exact
+    return {mean.x * share, mean.y * share, mean.z * share, mean.w * share};
   }
 };
+
+// Decode waits for this twice, so it has no branch, and the parts do not wait for each other.
+template <int kParts>
+FAE_DEVICE Partial joined(Partial const (&parts)[kParts], float c) {
+  Partial total;
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) {
+    total.weight.reference = fmaxf(total.weight.reference, parts[i].weight.reference);
+  }
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) total.weight.sum += parts[i].sum_at(total.weight.reference, c);
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) {
+    float4 const added = parts[i].part_of(total.weight, c);
+    total.mean = {total.mean.x + added.x, total.mean.y + added.y, total.mean.z + added.z,
+                  total.mean.w + added.w};
+  }
+  return total;
+}
 
 // Puts a sink, or -inf for none, into a row's lse and into the factor of its output.
 FAE_DEVICE void add_sink(float sink, float& lse, float& factor) {

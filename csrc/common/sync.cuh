@@ -35,13 +35,29 @@ FAE_DEVICE void end_turn(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-// With ForwardParams::overlap_launches a kernel may start before the one ahead of it has ended. It
-// must call this before it touches global memory. The next kernel may then start in turn.
-FAE_DEVICE void wait_for_earlier_kernels() {
+// With ForwardParams::overlap_launches a kernel may start before the one ahead of it has ended.
+
+FAE_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// It starts once every block has called this, or ended.
+FAE_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// Most kernels call this before they touch global memory.
+FAE_DEVICE void wait_for_earlier_kernels() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
+// A later kernel of a call may instead read the inputs after this, since the first has waited for
+// them. It must still wait before it ends, or the kernel after it would wait for too little.
+FAE_DEVICE void see_inputs() { __threadfence(); }
 
 }  // namespace fae

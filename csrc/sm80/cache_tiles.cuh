@@ -7,6 +7,19 @@
 
 namespace fae::sm80 {
 
+// The e4m3 rows that a warp's lanes have located go to a 16-bit tile, through registers.
+template <DType kDType, int kRows, class Tile>
+FAE_DEVICE void copy_widened(uint16_t const* located, int words, Tile tile, int first_row) {
+  for_each_cache_chunk<Tile, kRows>(
+      located, 2 * words, tile.address, first_row,
+      [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
+        uint2 const bytes = exists ? __ldg(reinterpret_cast<uint2 const*>(row + col / 2)) : uint2{};
+        uint2 const low = widen_e4m3<kDType>(bytes.x);
+        uint2 const high = widen_e4m3<kDType>(bytes.y);
+        shared_at<uint4>(to) = {low.x, low.y, high.x, high.y};
+      });
+}
+
 // One head of one sequence, as tiles that are loaded in order: kStep is 1 for first to last, and -1
 // for last to first. Each warp moves its own run of rows, and looks up their pages one tile ahead.
 template <class Tile, int kWarps, int kStep>
@@ -20,21 +33,13 @@ class CacheTiles {
     start_cache_copy<Tile, kWarpRows>(locate(tile_index), rows_.cols(), tile.address, first_row());
   }
 
-  // From an e4m3 cache into a 16-bit tile, through registers.
+  // From an e4m3 cache.
   template <DType kDType>
   FAE_DEVICE void load_widened(int tile_index, Tile tile) {
-    for_each_cache_chunk<Tile, kWarpRows>(
-        locate(tile_index), 2 * rows_.cols(), tile.address, first_row(),
-        [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
-          uint2 const bytes =
-              exists ? __ldg(reinterpret_cast<uint2 const*>(row + col / 2)) : uint2{};
-          uint2 const low = widen_e4m3<kDType>(bytes.x);
-          uint2 const high = widen_e4m3<kDType>(bytes.y);
-          shared_at<uint4>(to) = {low.x, low.y, high.x, high.y};
-        });
+    copy_widened<kDType, kWarpRows>(locate(tile_index), rows_.cols(), tile, first_row());
   }
 
- private:
+ protected:
   static constexpr int kWarpRows = Tile::kRows / kWarps;
 
   static FAE_DEVICE int first_row() { return threadIdx.x / 32 * kWarpRows; }

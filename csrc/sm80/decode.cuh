@@ -2,23 +2,27 @@
 // K and V, which it does once for all heads and tokens of a group. decode_line.h shares out the
 // keys.
 //
-//   copy   KV0 KV1 | KV2       | KV3       | ...
-//   math   Q       | O += KV0  | O += KV1  | ... | hand over | join, store
+//   copy   KV0 Q KV1 | KV2       | KV3       | ...
+//   math             | O += KV0  | O += KV1  | ... | hand over | join, store
 //
 // Each | is a barrier: a stage has landed, and the one before it is free to refill. The warps
 // divide first the rows, 16 each, and then with those that are left the keys of a tile. Each keeps
 // its own softmax, and they meet only at the piece's end. A block's loads pause between pieces.
 // Where two blocks share an SM, as on Hopper, the other keeps the memory busy.
+//
+// A warp takes about 2 ns for each instruction here, and nothing hides that before the first load
+// and after the last (H200). So the start and the end are written for few instructions.
 #pragma once
 
+#include <bit>
 #include <cute/arch/copy_sm80.hpp>
 
-#include "common/block_sum.cuh"
 #include "common/decode_output.cuh"
+#include "common/decode_share.cuh"
 #include "common/launch.cuh"
 #include "common/sync.cuh"
-#include "sm80/cache_tiles.cuh"
 #include "sm80/decode_rows.cuh"
+#include "sm80/decode_tiles.cuh"
 
 namespace fae::sm80 {
 
@@ -44,33 +48,37 @@ class DecodePiece {
   using VTile = typename Layout::VTile;
 
  public:
-  FAE_DEVICE DecodePiece(InferenceParams const& params, Sequence const& sequence,
-                         Piece const& piece)
-      : params_(params), sequence_(sequence), piece_(piece), warp_(warp_index()) {
-    while (row_warps_ * kBlock < piece.item.rows.size()) row_warps_ *= 2;
-  }
+  FAE_DEVICE DecodePiece(InferenceParams const& params, Piece const& piece)
+      : params_(params),
+        piece_(piece),
+        warp_(warp_index()),
+        row_bits_(bits_for(div_up(piece.item.rows.size(), kBlock))) {}
 
   FAE_DEVICE void run() const {
-    Mask const mask(params_.window, sequence_);
     Range const tiles = piece_.kv_tiles;
-    Range const seen = mask.keys_of_any(0, sequence_.q.len)
-                           .clamped({tiles.begin * Row::kTileKv, tiles.end * Row::kTileKv});
-    CacheTiles<KTile, Layout::kWarps, 1> k(head_of(params_.k, params_.k_pages, seen), tiles.begin);
-    CacheTiles<VTile, Layout::kWarps, 1> v(head_of(params_.v, params_.v_pages, seen), tiles.begin);
+    Range const seen = piece_.keys.clamped({tiles.begin * Row::kTileKv, tiles.end * Row::kTileKv});
+    DecodeTiles<KTile, Layout::kWarps> k(head_of(params_.k, params_.k_pages, seen), tiles.begin);
+    DecodeTiles<VTile, Layout::kWarps> v(head_of(params_.v, params_.v_pages, seen), tiles.begin);
     auto const load = [&](int tile) {
       if (tile < tiles.end) {
-        k.load(tile, {stage_of(tile)});
-        v.load(tile, {stage_of(tile) + KTile::kBytes});
+        auto const keys = k.locate(tile);
+        auto const values = v.locate(tile);
+        k.start_copy(keys, {stage_of(tile)});
+        v.start_copy(values, {stage_of(tile) + KTile::kBytes});
       }
       cute::cp_async_fence();
     };
 
+    // Loads return in order, so Q's go before most of the tiles.
+    load(tiles.begin);
+    DecodeRows<Row> rows(params_, piece_.item, first_row());
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
-    DecodeRows<Row> rows(params_, piece_.item, mask, first_row());
+    for (int tile = tiles.begin + 1; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
+    rows.prepare_queries();
+    let_next_kernel_start();  // any earlier, and the join kernel's start would slow this one's
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      rows.start_tile(tile * Row::kTileKv);
+      rows.start_tile(tile * Row::kTileKv, tile == tiles.begin);
       cute::cp_async_wait<Row::kStages - 2>();
       __syncthreads();
       load(tile + Row::kStages - 1);
@@ -78,7 +86,7 @@ class DecodePiece {
     }
 
     __syncthreads();
-    rows.hand_over(results(), warp_ * kBlock);
+    rows.hand_over(results(), warp_ * kBlock, piece_.item.rows.size() - first_row());
     __syncthreads();
     join_warps();
     __syncthreads();  // before the next piece's loads
@@ -86,7 +94,7 @@ class DecodePiece {
 
  private:
   FAE_DEVICE CacheRows head_of(Rows const& tensor, PageTable const& table, Range seen) const {
-    return {tensor, table, params_.error_word, sequence_, piece_.item.kv_head, seen};
+    return {tensor, table, params_.error_word, piece_.item.sequence, piece_.item.kv_head, seen};
   }
 
   static FAE_DEVICE uint32_t stage_of(unsigned tile) {
@@ -96,116 +104,70 @@ class DecodePiece {
     return shared_at<WarpResults<Row>>(dynamic_shared_memory());
   }
 
-  FAE_DEVICE int first_row() const { return (warp_ & (row_warps_ - 1)) * kBlock; }
+  FAE_DEVICE int first_row() const { return (warp_ & ((1 << row_bits_) - 1)) * kBlock; }
 
   FAE_DEVICE void attend(DecodeRows<Row>& rows, int tile) const {
-    int const shift = __ffs(row_warps_) - 1;
+    constexpr int kKeys = DecodeRows<Row>::kKeys;
 #pragma unroll 1
-    for (int key = (warp_ >> shift) * kBlock; key < Row::kTileKv; key += Row::kTileQ >> shift) {
+    for (int key = (warp_ >> row_bits_) * kKeys; key < Row::kTileKv;
+         key += Layout::kWarps * kKeys >> row_bits_) {
       rows.attend(tile * Row::kTileKv + key, KTile{stage_of(tile) + key * KTile::kRowBytes},
                   VTile{stage_of(tile) + KTile::kBytes + key * VTile::kRowBytes});
     }
   }
 
   FAE_DEVICE void join_warps() const {
-    int const quads_per_row = params_.out.cols / 4;
-    int const slot = piece_.slot_of(blockIdx.x);
-    for (int i = threadIdx.x; i < piece_.item.rows.size() * quads_per_row; i += Layout::kThreads) {
-      Quad const quad = Quad::at(i, quads_per_row);
-      Partial total;
-      for (int row = quad.row; row < Row::kTileQ; row += row_warps_ * kBlock) {
-        total.join(
-            {results().weights[row], reinterpret_cast<float4&>(results().means[row][quad.col])},
-            params_.score.unit_log2);
+    DecodeLine const& line = params_.line;
+    constexpr int kQuadBits = std::countr_zero(Row::kHeadDimV / 4u);
+#pragma unroll 1
+    for (int i = threadIdx.x; i < piece_.item.rows.size() << kQuadBits; i += Layout::kThreads) {
+      Quad const quad = Quad::at(i, kQuadBits);
+      if (quad.col >= params_.out.cols) break;
+      Partial parts[Layout::kWarps];
+#pragma unroll
+      for (int nth = 0; nth < Layout::kWarps; ++nth) {
+        int const row = quad.row + (nth * kBlock << row_bits_);
+        if (row >= Row::kTileQ) continue;
+        parts[nth] = {results().weights[row],
+                      reinterpret_cast<float4&>(results().means[row][quad.col])};
       }
-      if (piece_.is_whole()) {
+      Partial const total = joined(parts, params_.score.unit_log2);
+      if (piece_.is_whole) {
         store_result<Row::kDType>(params_, piece_.item, quad, total);
       } else {
-        save_partial(params_, slot, quad, total);
+        save_partial(
+            params_,
+            line.slot_of(line.share_of(blockIdx.x), line.member_of(blockIdx.x), piece_.opens_item),
+            quad, total);
       }
     }
-    if (threadIdx.x == 0 && !piece_.is_whole()) params_.slots.pieces[slot] = piece_;
   }
 
   InferenceParams const& params_;
-  Sequence const& sequence_;
   Piece const& piece_;
   int warp_;
-  int row_warps_ = 1;  // a power of two
+  int row_bits_;  // 2 to this power warps divide the rows
 };
-
-// The first stretch that reaches into a block's share of the line.
-struct LineStart {
-  Stretch stretch;
-  int offset;
-};
-
-FAE_DEVICE Stretch stretch_of(InferenceParams const& params, int batch) {
-  return params.line.stretch(params.geometry, params.window,
-                             params.cache_geometry().sequence(batch));
-}
-
-// Returns the line's length, which is 0 if cu_seqlens_q is unusable. Every block measures the whole
-// line, which costs less than a kernel before this one would. Each thread takes a run of sequences.
-template <int kThreads>
-FAE_DEVICE int measure_line(InferenceParams const& params, LineStart& start) {
-  Geometry const& geometry = params.geometry;
-  int const run = div_up(geometry.batch, kThreads);
-  Range const mine = Range{0, run}.shifted(threadIdx.x * run).clamped({0, geometry.batch});
-  Stretch stretch = {};
-  unsigned length = 0;  // bad offsets may make it wrap
-  bool rooms_valid = true;
-#pragma unroll 1
-  for (int batch = mine.begin; batch < mine.end; ++batch) {
-    rooms_valid &= geometry.q.room_is_valid(batch);
-    if (rooms_valid) stretch = stretch_of(params, batch);
-    length += stretch.length();
-  }
-  unsigned total = 0;
-  unsigned const run_offset = sum_before<kThreads>(length, total);
-
-  unsigned const begin = blockIdx.x * params.line.share(total);
-  if (rooms_valid && begin - run_offset < length) {
-    unsigned offset = run_offset + length - stretch.length();
-    while (offset > begin && stretch.sequence.batch > mine.begin) {
-      stretch = stretch_of(params, stretch.sequence.batch - 1);
-      offset -= stretch.length();
-    }
-    start = {stretch, int(offset)};
-  }
-  return __syncthreads_and(rooms_valid) ? total : 0;
-}
 
 template <class Row>
 __global__ void __launch_bounds__(DecodeLayout<Row>::kThreads)
     decode_kernel(__grid_constant__ InferenceParams const params) {
-  __shared__ LineStart start;
-  wait_for_earlier_kernels();
-  if (threadIdx.x == 0) {
-    Piece* const slots = params.slots.pieces + 2 * blockIdx.x;
-    slots[0].blocks = slots[1].blocks = {};
-  }
-  int const length = measure_line<DecodeLayout<Row>::kThreads>(params, start);
-  int const share = params.line.share(length);
-  Range const mine = Range{0, share}.shifted(blockIdx.x * share).clamped({0, length});
-  if (mine.empty()) return;
+  // After a prefill kernel, decode takes each SM as that leaves it, and need only end later.
+  bool const follows_prefill = params.schedule.max_items > 0;
+  follows_prefill ? see_inputs() : wait_for_previous_kernel();
 
-  auto [stretch, offset] = start;
-  while (true) {
-    Sequence const sequence = stretch.sequence;
-    params.line.for_each_piece(
-        stretch, params.geometry.group, offset, blockIdx.x, share,
-        [&](Piece const& piece) { DecodePiece<Row>(params, sequence, piece).run(); });
-    offset += stretch.length();
-    if (offset >= mine.end) return;
-    stretch = stretch_of(params, sequence.batch + 1);
-  }
+  DecodeLine line = params.line;
+  line.tile_rows = Row::kTileQ;  // as constants, they cost no division
+  line.tile_keys = Row::kTileKv;
+  for_each_own_piece<DecodeLayout<Row>::kThreads>(
+      params, line, [&](Piece const& piece, EvenShares) { DecodePiece<Row>(params, piece).run(); });
+  if (follows_prefill) wait_for_previous_kernel();
 }
 
 template <class Row>
 cudaError_t launch_decode(InferenceParams const& params, cudaStream_t stream) {
   using Layout = DecodeLayout<Row>;
-  return launch<decode_kernel<Row>>({.blocks = dim3(params.line.blocks),
+  return launch<decode_kernel<Row>>({.blocks = dim3(params.line.blocks()),
                                      .threads = Layout::kThreads,
                                      .smem_bytes = Layout::kBytes,
                                      .overlap = params.overlap_launches},

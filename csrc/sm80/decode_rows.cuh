@@ -1,4 +1,4 @@
-// One warp's part of a decode item: 16 packed rows, against 16 keys at a time.
+// One warp's part of a decode item: 16 packed rows, against a few keys at a time.
 #pragma once
 
 #include "common/inference_params.h"
@@ -24,61 +24,83 @@ class DecodeRows {
   static_assert(!kE4m3 || FAE_FP8_BLOCK % Row::kTileKv == 0);
 
  public:
-  // Rows past the item's end repeat its last, and are not used.
-  FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, Mask const& mask,
-                        int first_row)
+  // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
+  static constexpr int kKeys = greater(Row::kTileKv / (Row::kTileQ / kBlock), kBlock);
+
+  // Starts to load Q. Rows past the item's end repeat its last, and are not used.
+  FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
       : params_(params), item_(item) {
+    auto const [batch, queries, keys] = item.sequence;
+    Mask const mask(params.window, item.sequence);
+    PackedRows::Query mine[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       int const row = lesser(Corner{first_row, 0}.lane_row(half), item.rows.size() - 1);
-      auto const [token, head] = item.query(row, params.geometry.group);
-      load_query(params.q.at(item.batch, item.queries.start + token, head), half);
+      mine[half] = item.query(row, params.line.group);
+      load_query(params.q.at(batch, queries.start + mine[half].token, mine[half].head), half);
+    }
+    uncut_ = mask.key_tiles(0, queries.len, kKeys).uncut;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto const [token, head] = mine[half];
       keys_[half] = mask.keys_of(token);
       positions_[half] = mask.position(token);
-      slopes_[half] = ScoreChange::slope_of(params.score, item.batch, head);
+      slopes_[half] = ScoreChange::slope_of(params.score, batch, head);
       if constexpr (kE4m3) {
-        q_descales_[half] = params.q_descale.at(item.batch, head, token, params.error_word);
-        if (Row::kDType == DType::bf16 && params.e4m3_inputs == 2)
-          q_descales_[half] = narrow_query(half);
+        q_descales_[half] = params.q_descale.at(batch, head, token, params.error_word);
       }
     }
   }
 
-  // Call this before waiting for the tile, since it reads global memory.
-  FAE_DEVICE void start_tile(int first_key) {
-    if constexpr (kE4m3) {
-      k_descale_ = params_.k_descale.at(item_.batch, item_.kv_head, first_key, params_.error_word);
-      v_descale_ = params_.v_descale.at(item_.batch, item_.kv_head, first_key, params_.error_word);
+  // Waits for Q.
+  FAE_DEVICE void prepare_queries() {
+    if constexpr (kE4m3 && Row::kDType == DType::bf16) {
+      if (params_.e4m3_inputs == 2) q_descales_ = {narrow_query(0), narrow_query(1)};
     }
   }
 
-  // Takes the first 16 rows of each tile.
+  // Call this before waiting for the tile, since it reads global memory.
+  FAE_DEVICE void start_tile(int first_key, bool is_first) {
+    auto const update = [&](float& value, Descale const& descale) {
+      if (!is_first && descale.blocks == kMaxRows) return;
+      value = descale.at(item_.sequence.batch, item_.kv_head, first_key, params_.error_word);
+    };
+    if constexpr (kE4m3) {
+      update(k_descale_, params_.k_descale);
+      update(v_descale_, params_.v_descale);
+    }
+  }
+
+  // Takes the first kKeys rows of each tile.
   template <class KTile, class VTile>
   FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
-    Product<kDType, 1, kBlock> product;
+    Product<kDType, 1, kKeys> product;
     product.template add<Row::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
-    Fragment<kBlock>& scores = product[0];
+    Fragment<kKeys>& scores = product[0];
     if constexpr (kE4m3) {
       scores.scale_rows({q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
     }
     int const lane_key = Corner{0, first_key}.lane_col();
     ScoreChange::apply_by_row(params_.score, scores, slopes_,
                               {float(positions_[0] - lane_key), float(positions_[1] - lane_key)});
+    if (!uncut_.contains(div_down(first_key, kKeys))) {
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
+      for (int i = 0; i < scores.kSize; ++i) {
+        if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
+      }
     }
-    rescale(out_[0], softmax_.update(scores, params_.score));
-    if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, scores, out_[0]);
-    out_.template add<kBlock>(PackedSlabs<1, kBlock>{pack<kDType>(scores)},
-                              operand<DepthAlong::rows>(values));
+    Fragment<kKeys> probs = weigh(scores);
+    if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, probs, out_[0]);
+    out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
+                             operand<DepthAlong::rows>(values));
   }
 
-  // Into the 16 rows of `results` from `first_row` on.
-  FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row) const {
+  // Into `results` from `first_row` on. Only the first `rows` are wanted.
+  FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row, int rows) const {
     int const quad_lane = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (8 * half >= rows) break;
       int const row = Corner{first_row, 0}.lane_row(half);
       Weight weight;
       float const factor =
@@ -100,6 +122,21 @@ class DecodeRows {
   }
 
  private:
+  FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores) {
+    if (has_reference_) {
+      Fragment<kKeys> probs = scores;
+      RowPair const sums = softmax_.attempt(probs, params_.score);
+      if (__all_sync(kWholeWarp, softmax_.in_range(sums))) {
+        softmax_.accept(sums);
+        return probs;
+      }
+    }
+    RowPair const factor = softmax_.update(scores, params_.score);
+    if (has_reference_) rescale(out_[0], factor);
+    has_reference_ = true;
+    return scores;
+  }
+
   template <DepthAlong kDepthAlong, class Tile>
   static FAE_DEVICE auto operand(Tile tile) {
     if constexpr (kE4m3) {
@@ -152,6 +189,8 @@ class DecodeRows {
 
   InferenceParams const& params_;
   PackedRows const& item_;
+  Range uncut_;  // in steps
+  bool has_reference_ = false;
   PackedSlabs<1, Row::kHeadDim> q_;
   Range keys_[2];
   int positions_[2];

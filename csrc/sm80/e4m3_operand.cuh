@@ -10,7 +10,7 @@
 
 namespace fae::sm80 {
 
-// The first 16 rows of `tile`. Its columns are words, of two channels each.
+// The columns of `tile` are words, of two channels each.
 template <DepthAlong kDepthAlong, class Tile>
 struct E4m3Operand {
   Tile tile;
@@ -19,14 +19,14 @@ struct E4m3Operand {
     auto const lane = tile.cursor(lane_index() % 16, 0);
     uint32_t early_keys, late_keys;
     if constexpr (kDepthAlong == DepthAlong::cols) {
-      cute::SM75_U32x2_LDSM_N::copy(lane.template ahead<cute::uint128_t>(0, depth / 2), early_keys,
-                                    late_keys);
+      cute::SM75_U32x2_LDSM_N::copy(lane.template ahead<cute::uint128_t>(index * kBlock, depth / 2),
+                                    early_keys, late_keys);
       uint2 const early = widen_e4m3<DType::fp16>(early_keys);
       uint2 const late = widen_e4m3<DType::fp16>(late_keys);
       return {early.x, early.y, late.x, late.y};
     } else {
       // A word has two channels of two keys. The even channels become the first 8 columns.
-      cute::SM75_U16x4_LDSM_T::copy(lane.template ahead<cute::uint128_t>(0, index * kBlock / 2),
+      cute::SM75_U16x4_LDSM_T::copy(lane.template ahead<cute::uint128_t>(depth, index * kBlock / 2),
                                     early_keys, late_keys);
       uint2 const early = widen_e4m3<DType::fp16>(__byte_perm(early_keys, 0, 0x3120));
       uint2 const late = widen_e4m3<DType::fp16>(__byte_perm(late_keys, 0, 0x3120));

@@ -190,9 +190,16 @@ void divisors_divide() {
 void decode_pieces_hold_each_visible_score_once() {
   MaskCase const first;
   int const group = draw(1, 5);
-  int const kv_heads = draw(1, 3);
+  int const gang_bits = draw(0, 1);
+  int const kv_heads = draw(1, 3) << gang_bits;
   Geometry const geometry = {draw(1, 4), group, {0, kv_heads * group}, {0, kv_heads}};
-  DecodeLine const line = {draw(1, 40), draw(1, 50), draw(1, 12), draw(8, 64), first.tile_kv};
+  DecodeLine const line = {Divisor::of(draw(1, 40)),
+                           gang_bits,
+                           Divisor::of(group),
+                           draw(1, 50),
+                           draw(1, 12),
+                           draw(8, 64),
+                           first.tile_kv};
   std::vector<Stretch> stretches;
   int length = 0;
   for (int b = 0; b < geometry.batch; ++b) {
@@ -204,23 +211,28 @@ void decode_pieces_hold_each_visible_score_once() {
   using Item = std::tuple<int, int, int>;  // sequence, head and query
   std::map<Item, std::vector<std::pair<int, Piece>>> pieces;
   std::set<int> slots;
-  for (int block = 0; block * line.share(length) < length; ++block) {
-    CHECK(block < line.blocks);
+  EvenShares const shares = {line.shares, length};
+  for (int block = 0; block < line.blocks(); ++block) {
+    int const share = line.share_of(block);
+    int const member = line.member_of(block);
+    if (shares[share].empty()) continue;
     int offset = 0;
     int tiles = 0;
     for (Stretch const& stretch : stretches) {
-      line.for_each_piece(stretch, group, offset, block, line.share(length), [&](Piece piece) {
-        CHECK(piece.is_whole() || slots.insert(piece.slot_of(block)).second);
+      line.for_each_piece(stretch, offset, shares[share], member, [&](Piece piece) {
+        CHECK(piece.is_whole == (shares.meeting(piece.place).size() == 1));
+        CHECK(piece.opens_item == (share == shares.meeting(piece.place).begin));
+        CHECK(piece.is_whole || slots.insert(line.slot_of(share, member, piece.opens_item)).second);
         tiles += piece.kv_tiles.size();
         for (int row = 0; row < piece.item.rows.size(); ++row) {
-          auto const [token, head] = piece.item.query(row, group);
+          auto const [token, head] = piece.item.query(row, line.group);
           CHECK(head / group == piece.item.kv_head);
-          pieces[{piece.item.batch, head, token}].emplace_back(block, piece);
+          pieces[{piece.item.sequence.batch, head, token}].emplace_back(share, piece);
         }
       });
       offset += stretch.length();
     }
-    CHECK(tiles <= line.share(length) || line.most_pieces < 45 / line.tile_keys + 1);
+    CHECK(tiles <= div_up(length, line.shares.value) || line.most_pieces < 45 / line.tile_keys + 1);
   }
 
   size_t rows = 0;
@@ -231,12 +243,13 @@ void decode_pieces_hold_each_visible_score_once() {
   for (auto const& [item, parts] : pieces) {
     auto const [batch, head, token] = item;
     Range const keys = Mask(first.window, stretches[batch].sequence).keys_of(token);
-    int next_block = parts[0].second.blocks.begin;
+    Range const meeting = shares.meeting(parts[0].second.place);
+    int next_share = meeting.begin;
     int seen = 0;
     int used = 0;
     int next_tile = stretches[batch].kv_tiles.begin;
-    for (auto const& [block, piece] : parts) {
-      CHECK(block == next_block++ && piece.blocks.size() == int(parts.size()));
+    for (auto const& [share, piece] : parts) {
+      CHECK(share == next_share++ && meeting.size() == int(parts.size()));
       CHECK(piece.kv_tiles.begin == std::exchange(next_tile, piece.kv_tiles.end));
       seen +=
           keys.clamped({piece.kv_tiles.begin * line.tile_keys, next_tile * line.tile_keys}).size();

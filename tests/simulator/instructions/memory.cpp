@@ -113,7 +113,10 @@ Action create_cache_policy(Statement& s) {
 Action fence(Statement& s) {
   bool const is_proxy = s.take("proxy") && s.take("async");
   Space const space = s.take_space();
-  s.take_one_of({"sc", "mbarrier_init", "gl", "alias"});
+  if (s.take("gl")) {  // see see_inputs in sync.cuh
+    return [](Warp& warp) { warp.block.earlier_kernel_may_run = false; };
+  }
+  s.take_one_of({"sc", "mbarrier_init", "alias"});
   if (!is_proxy || space == Space::global) return [](Warp&) {};
   return [](Warp& warp) { warp.block.shared.fence_proxies(); };
 }
