@@ -66,12 +66,12 @@ class Targets:
             return [_HOPPER_GENCODE, *MODEL_FLAGS]
         if row.arch == "sm100":
             return ["-gencode=arch=compute_100f,code=sm_100f"]
-        if row.pass_name == "decode":
+        if row.pass_name == "decode" or row.e4m3_inputs:
             return self.common_gencode()
         return _gencode(OLDEST, self.capabilities)
 
     def common_gencode(self) -> list[str]:
-        """For kernels that use griddepcontrol where it exists, which compute_80 would hide."""
+        """For kernels that use griddepcontrol or e4m3 conversions, which compute_80 would hide."""
         before = [capability for capability in self.capabilities if capability < HOPPER]
         since = [capability for capability in self.capabilities if capability >= HOPPER]
         return _gencode(OLDEST, before) + _gencode(HOPPER, since)

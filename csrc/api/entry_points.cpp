@@ -35,10 +35,23 @@ Device read(fae_device const* given) {
   return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
 }
 
-void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream) {
-  if (plan.uses_queue) check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
+  if (params.schedule.queue)
+    check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
   if (params.schedule.max_items > 0) {
-    check_cuda(plan.kernel->launch_forward(params, stream), "launch the forward kernel");
+    check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
+  }
+}
+
+void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream) {
+  if (plan.lse_kernel) {
+    InferenceParams for_lse = params, for_out = params;
+    for_lse.schedule = plan.lse_schedule;
+    for_out.lse = {};
+    launch_scheduled(plan.lse_kernel, for_lse, stream);
+    launch_scheduled(plan.kernel, for_out, stream);
+  } else {
+    launch_scheduled(plan.kernel, params, stream);
   }
   if (plan.decode_kernel) {
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");

@@ -8,7 +8,8 @@
 // blocks share an SM, so the MMAs of one run under the softmax of another. A second stage for K and
 // V would save a barrier, but measured no faster on an H200, and on Ampere it costs a block.
 //
-// The prefill kernel is the same, with K and V from a cache.
+// The prefill kernel is the same, with K and V from a cache. Given e4m3 queries it finds only the
+// lse, for which the sums of Hopper's e4m3 tensor cores are too coarse.
 #pragma once
 
 #include "common/dropout.cuh"
@@ -47,7 +48,7 @@ class QueryRows {
   static constexpr int kSlabs = Layout::kSlabs;
   static constexpr bool kGeneral = Row::kPath == Path::general;
   static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
-  static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % Row::kTileKv == 0));
+  static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % greater(Row::kTileQ, Row::kTileKv) == 0));
   using Scores = Product<Row::kDType, kSlabs, Row::kTileKv>;
 
  public:
@@ -65,6 +66,19 @@ class QueryRows {
         first_row_(work.tile * Row::kTileQ + row_in_tile_),
         kv_tiles_(mask.key_tiles(first_row_, Layout::kWarpRows, Row::kTileKv)) {
     if (first_row_ >= work.sequence.q.len) kv_tiles_.visible = {0, 0};
+    if constexpr (kE4m3) {
+      q_descale_ = params.q_descale.at(work.sequence.batch, work.head, work.tile * Row::kTileQ,
+                                       params.error_word);
+    }
+  }
+
+  // In place of the block's copy, for e4m3.
+  FAE_DEVICE void load_widened_q() const {
+    auto const [batch, queries, keys] = work_.sequence;
+    int const row = first_row_ + lane_index();
+    copy_widened<Row::kDType, Layout::kWarpRows>(
+        row < queries.len ? params_.q.at(batch, queries.start + row, work_.head) : nullptr,
+        params_.q.cols, q_tile_, row_in_tile_);
   }
 
   FAE_DEVICE void move_q_to_registers() { q_.load(rows_as<Operand::a>(q_tile_, row_in_tile_)); }
@@ -132,7 +146,7 @@ class QueryRows {
     for (int slab = 0; slab < kSlabs; ++slab) {
       Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
       if constexpr (kE4m3) {
-        float const descale = descale_of(params_.k_descale, kv_tile);
+        float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
         scores[slab].scale_rows({descale, descale});
       }
       if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
@@ -170,7 +184,10 @@ class QueryRows {
   PackedSlabs<kSlabs, Row::kHeadDim> q_;  // only if Row::kQInRegisters
   Softmax<Row::kDType> softmax_[kSlabs];
   Product<Row::kDType, kSlabs, Row::kHeadDimV> out_;
-  ValueUnit units_[kSlabs];  // only if kE4m3
+
+  // Only for e4m3.
+  float q_descale_;
+  ValueUnit units_[kSlabs];
 };
 
 template <class Row>
@@ -195,11 +212,15 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
   KeyTiles<Row, typename Layout::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.end - 1);
   KeyTiles<Row, typename Layout::VTile, Holds::values> v(params, work, kv_head, kv_tiles.end - 1);
 
+  bool lse_only = false;
+  if constexpr (Row::kE4m3Inputs > 0) lse_only = params.e4m3_inputs == 3;
+
   if (!kv_tiles.empty()) {
-    q.load(work.tile, q_tile);
+    if (!lse_only) q.load(work.tile, q_tile);
     k.load(kv_tiles.end - 1, k_tile);
   }
   QueryRows<Row> rows(params, work, mask, q_tile);
+  if (lse_only) rows.load_widened_q();
   if constexpr (Row::kQInRegisters) {
     finish_loads();
     rows.move_q_to_registers();
@@ -209,16 +230,17 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
   for (int kv_tile = kv_tiles.end - 1; kv_tile >= kv_tiles.begin; --kv_tile) {
     typename QueryRows<Row>::Probabilities probs;
     finish_loads();
-    v.load(kv_tile, v_tile);
+    if (!lse_only) v.load(kv_tile, v_tile);
     if (rows.sees(kv_tile)) rows.weigh(kv_tile, k_tile, probs);
 
     finish_loads();
     if (kv_tile > kv_tiles.begin) k.load(kv_tile - 1, k_tile);
-    if (rows.sees(kv_tile)) rows.add_values(probs, v_tile);
+    if (rows.sees(kv_tile) && !lse_only) rows.add_values(probs, v_tile);
   }
 
   if constexpr (Row::kQInRegisters) __syncthreads();  // V is still being read in the output's room
   rows.finish(out_tile);
+  if (lse_only) return;
   __syncthreads();
   GlobalTiles<typename Layout::OutTile, kThreads>(params.out, batch, queries, work.head)
       .store(work.tile, out_tile);
