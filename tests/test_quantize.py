@@ -56,6 +56,13 @@ def test_any_head_size(family, d):
     check(family, family.dense(BF16, 3, batch=1, heads=1, d=d))
 
 
+@pytest.mark.parametrize("batch", [100, 150])
+def test_a_large_call_takes_several_heads_at_a_time(family, batch):
+    """Two and four of them, so that the last set is short."""
+    used = [130 - sequence % 131 for sequence in range(batch)]
+    check(family, family.dense(BF16, 130, batch=batch, heads=7, d=8, seqused_k=used))
+
+
 @pytest.mark.simulated
 def test_without_the_rotation(family):
     check(family, call_of(family, "dense"), hadamard=False)

@@ -141,14 +141,22 @@ Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor con
           strided<int const>(used)};
 }
 
+// Four in a row take 17% less time than one, and eight gain no more (H200). But a small call must
+// still fill the GPU.
+int heads_per_thread_block(int token_blocks) { return std::clamp(token_blocks / 512, 1, 4); }
+
 QuantizeJob job_of(Operand const& operand, int batch) {
   int const blocks = size_from_end(operand.descale, 1);
+  int const slots = int(slots_of(operand.from, batch));
+  int const heads = size_from_end(operand.from, 2);
+  int const heads_together = heads_per_thread_block(slots * heads);
   return {.from = rows_of(operand.from),
           .to = rows_of(operand.to),
           .descales = strided<float>(operand.descale, 3),
           .blocks = blocks,
-          .slots = int(slots_of(operand.from, batch)),
-          .by_heads = Divisor::of(std::max(size_from_end(operand.from, 2), 1)),
+          .slots = slots,
+          .heads_together = heads_together,
+          .by_sets = Divisor::of(std::max(div_up(heads, heads_together), 1)),
           .by_blocks = Divisor::of(std::max(blocks, 1))};
 }
 

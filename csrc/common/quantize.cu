@@ -1,6 +1,6 @@
-// Quantises q, k and v to e4m3 in one launch. A thread block takes one head of one block of tokens,
-// a quad for each token, and keeps it in registers from the load, past the search for its largest
-// value, to the store.
+// Quantises q, k and v to e4m3 in one launch. A thread block takes a few heads of one block of
+// tokens, a quad for each token. It keeps a head in registers from before the search for its
+// largest value to the store, while the next head loads.
 #include <algorithm>
 
 #include "common/gaps.cuh"
@@ -34,20 +34,22 @@ struct Work {
   QuantizeJob const& job;
   Side const& side;
   bool is_rotated;
-  int head;
+  Range heads;
   int slot;
 };
 
 // Neighbouring thread blocks take neighbouring heads, which are usually neighbours in memory.
 FAE_DEVICE Work find_work(QuantizeParams const& p) {
-  int const first_of_k = p.q.slots * p.geometry.q.heads;
-  int const first_of_v = first_of_k + p.k.slots * p.geometry.k.heads;
+  int const first_of_k = p.q.thread_blocks();
+  int const first_of_v = first_of_k + p.k.thread_blocks();
   bool const is_q = blockIdx.x < first_of_k, is_v = blockIdx.x >= first_of_v;
   QuantizeJob const& job = is_q ? p.q : is_v ? p.v : p.k;
+  Side const& side = is_q ? p.geometry.q : p.geometry.k;
   int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
-  int const slot = job.by_heads.quotient(place);
-  return {job, is_q ? p.geometry.q : p.geometry.k, !is_v && p.hadamard.channels > 0,
-          place - slot * job.by_heads.value, slot};
+  int const slot = job.by_sets.quotient(place);
+  int const head = (place - slot * job.by_sets.value) * job.heads_together;
+  Range const heads = {head, lesser(head + job.heads_together, side.heads)};
+  return {job, side, !is_v && p.hadamard.channels > 0, heads, slot};
 }
 
 FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span room, int length, bool is_valid) {
@@ -89,32 +91,49 @@ FAE_DEVICE void fill_descales(Work const& work, int batch, bool is_valid) {
   int const first = is_valid ? div_up(work.side.span(batch).len, kTokens) : 0;
 #pragma unroll 1
   for (int block = first + threadIdx.x; block < work.job.blocks; block += kThreads) {
-    work.job.descales(batch, work.head, block) = is_valid ? kMinDescale : NAN;
+#pragma unroll 1
+    for (int head = work.heads.begin; head < work.heads.end; ++head) {
+      work.job.descales(batch, head, block) = is_valid ? kMinDescale : NAN;
+    }
   }
 }
 
 // Of floats that are 0 or more, whose bits are in the same order as they are.
-FAE_DEVICE float block_max(float x) {
-  __shared__ unsigned of_warps[kWarps];
+FAE_DEVICE float block_max(float x, int head) {
+  __shared__ unsigned buffers[2][kWarps];  // a fast warp may be one head ahead
+  unsigned* const of_warps = buffers[head & 1];
   unsigned const of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(x));
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
   __syncthreads();
   return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[lane_index() % kWarps]));
 }
 
-// Returns the descale. A block that is not valid is stored as NaN.
+// A block that is not valid is stored as NaN.
 template <class Row>
-FAE_DEVICE float quantize_block(Work const& work, TokenBlock block, Hadamard const& hadamard) {
+FAE_DEVICE void quantize_heads(Work const& work, TokenBlock block, Hadamard const& hadamard) {
   static_assert(kThreads == kTokens * Row::kLanes);
+  extern __shared__ uint4 dynamic_smem[];
+  auto& inbox = reinterpret_cast<typename Row::Inbox&>(dynamic_smem);
   Rows const &from = work.job.from, &to = work.job.to;
   int const token = threadIdx.x / Row::kLanes;
   int const row = block.first_row + token;
-  Row values(from.at(block.batch, row, work.head), token < block.used ? from.cols : 0, hadamard,
-             work.is_rotated);
-  float const descale = fmaxf(block_max(values.largest_size()) * (1 / kE4m3Max), kMinDescale);
-  values.store(to.at(block.batch, row, work.head), token < block.rows ? 2 * to.cols : 0,
-               block.is_valid ? __frcp_rn(descale) : NAN);
-  return descale;
+  auto const start_load = [&](int head) {
+    Row::start_load(inbox, from.at(block.batch, row, head), token < block.used ? from.cols : 0);
+  };
+  start_load(work.heads.begin);
+#pragma unroll 1
+  for (int head = work.heads.begin; head < work.heads.end; ++head) {
+    Row values(inbox, hadamard, work.is_rotated, [&] {
+      if (head + 1 < work.heads.end) start_load(head + 1);
+    });
+    float const largest = block_max(values.largest_finite_size(), head);
+    float const descale = fmaxf(largest * (1 / kE4m3Max), kMinDescale);
+    values.store(to.at(block.batch, row, head), token < block.rows ? 2 * to.cols : 0,
+                 block.is_valid ? __frcp_rn(descale) : NAN);
+    if (threadIdx.x == 0 && block.used > 0 && block.is_valid) {
+      work.job.descales(block.batch, head, block.index) = descale;
+    }
+  }
 }
 
 // By a whole thread block.
@@ -131,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) *p.rooms_valid = valid;
 }
 
-// A second thread block on the SM loads while the first computes, if its registers fit.
+// A second thread block on the SM fills the first one's waits, if its registers fit.
 template <DType kDType, int kCols>
 __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
     quantize(__grid_constant__ QuantizeParams const p) {
@@ -139,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
   Geometry const& g = p.geometry;
   Work const work = find_work(p);
   auto const report = [&](fae_index_error error) {
-    if (p.error_word && work.head == 0) *p.error_word = error;
+    if (p.error_word && work.heads.begin == 0) *p.error_word = error;
   };
   bool const rooms_valid = p.rooms_valid ? *p.rooms_valid : !g.q.offsets || check_rooms(p);
   if (int const batch = work.slot; batch < g.batch) {
@@ -149,26 +168,31 @@ __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
 
   TokenBlock block = find_block(g, work, rooms_valid);
   if (block.rows <= 0) return;
-  bool const lacks_descale = block.used > 0 && block.index >= work.job.blocks;
-  block.is_valid &= !lacks_descale;
-  float const descale = quantize_block<QuadRow<kDType, kCols>>(work, block, p.hadamard);
-  if (threadIdx.x > 0 || block.used <= 0) return;
-  if (lacks_descale) return report(FAE_DESCALE_IS_SHORT);
-  work.job.descales(block.batch, work.head, block.index) = descale;
+  if (block.used > 0 && block.index >= work.job.blocks) {
+    block.is_valid = false;
+    if (threadIdx.x == 0) report(FAE_DESCALE_IS_SHORT);
+  }
+  quantize_heads<QuadRow<kDType, kCols>>(work, block, p.hadamard);
+}
+
+template <DType kDType, int kCols>
+cudaError_t launch_with_inbox(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
+  shape.smem_bytes = sizeof(typename QuadRow<kDType, kCols>::Inbox);
+  return launch<quantize<kDType, kCols>>(shape, stream, p);
 }
 
 template <DType kDType>
 cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
   int const cols = std::max(p.k.from.cols, p.v.from.cols);
-  return cols <= 64    ? launch<quantize<kDType, 64>>(shape, stream, p)
-         : cols <= 128 ? launch<quantize<kDType, 128>>(shape, stream, p)
-                       : launch<quantize<kDType, 256>>(shape, stream, p);
+  return cols <= 64    ? launch_with_inbox<kDType, 64>(p, shape, stream)
+         : cols <= 128 ? launch_with_inbox<kDType, 128>(p, shape, stream)
+                       : launch_with_inbox<kDType, 256>(p, shape, stream);
 }
 
 }  // namespace
 
 cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
-  int const blocks = p.q.slots * p.geometry.q.heads + 2 * p.k.slots * p.geometry.k.heads;
+  int const blocks = p.q.thread_blocks() + p.k.thread_blocks() + p.v.thread_blocks();
   if (blocks == 0) return cudaSuccess;
   if (p.rooms_valid) {
     LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .overlap = p.overlap_launches};

@@ -17,20 +17,26 @@ struct Hadamard {
   uint8_t signs[kMaxChunks];  // bit i is set if channel i of the chunk is negated
   float norms[kMaxChunks];    // 1 / sqrt(the length of the chunk's run)
 
+  FAE_PORTABLE bool rotates(int col) const { return col < channels; }
+  FAE_PORTABLE float norm(int col) const { return norms[col / kChunkCols]; }
+
   // Whether the run of channel `col` is long enough to pair channels `distance` apart.
   FAE_PORTABLE bool pairs(int col, int distance) const {
     return (col | (2 * distance - 1)) < channels;
   }
 };
 
-// q, k or v. Each of its heads has `slots` thread blocks, and each of those takes at most one block
-// of tokens.
+// q, k or v. Its heads go in sets. Each set has `slots` thread blocks, and each of those takes at
+// most one block of tokens.
 struct QuantizeJob {
   Rows from, to;
   Strided<float> descales;  // (batch, head, block)
   int blocks;               // that `descales` has for each sequence
   int slots;
-  Divisor by_heads, by_blocks;
+  int heads_together;
+  Divisor by_sets, by_blocks;
+
+  FAE_PORTABLE int thread_blocks() const { return slots * by_sets.value; }
 };
 
 struct QuantizeParams {

@@ -14,29 +14,53 @@ template <DType kDType, int kCols>
 class QuadRow {
  public:
   static constexpr int kLanes = 4;
+  static constexpr int kChunks = kCols / (kLanes * Channels::kCount);  // of each lane
 
-  // Channels from `cols` on are not read, and count as zeros. By the whole warp.
-  FAE_DEVICE QuadRow(uint16_t const* row, int cols, Hadamard const& hadamard, bool is_rotated) {
-    uint4 words[kChunks];
+  // Where the rows of a thread block land. A thread reads only what it loaded, so needs no barrier.
+  using Inbox = uint4[kChunks][kLanes * FAE_FP8_BLOCK];
+
+  // Channels from `cols` on are not read, and count as zeros.
+  static FAE_DEVICE void start_load(Inbox& inbox, uint16_t const* row, int cols) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      words[c] = col(c) < cols ? *reinterpret_cast<uint4 const*>(row + col(c)) : uint4{};
+      uint32_t const to = __cvta_generic_to_shared(&inbox[c][threadIdx.x]);
+      asm volatile(
+          "{ .reg .pred zeros; setp.ge.s32 zeros, %2, %3; "
+          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(to),
+          "l"(row + col(c)), "r"(col(c)), "r"(cols)
+          : "memory");
     }
+  }
+
+  // By the whole warp. `inbox_is_free` runs before the arithmetic.
+  template <class Callback>
+  FAE_DEVICE QuadRow(Inbox const& inbox, Hadamard const& hadamard, bool is_rotated,
+                     Callback inbox_is_free) {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    uint4 words[kChunks];
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) words[c] = inbox[c][threadIdx.x];
+    inbox_is_free();
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (is_rotated) negate(words[c], hadamard.signs[col(c) / Channels::kCount]);
       chunks_[c] = Channels::from<kDType>(words[c]);
     }
-    if (is_rotated) transform(hadamard);
-    // e4m3 has no infinity, and a finite stand-in would hide the overflow. This makes it NaN.
-    for_each([](float& x) { x = fmaf(x, 0.f, x); });
+    if (!is_rotated) return;
+    if (hadamard.channels == kCols) {
+      transform(OneRun{hadamard.norms[0]});
+    } else {
+      transform(hadamard);
+    }
   }
 
-  // Of this lane's values that are not NaN.
-  FAE_DEVICE float largest_size() {
-    float largest = 0.f;
-    for_each([&](float x) { largest = fmaxf(largest, fabsf(x)); });
-    return largest;
+  // Of this lane's finite values. e4m3 has no infinity, and a finite stand-in would hide the
+  // overflow, so this also makes any NaN.
+  FAE_DEVICE float largest_finite_size() {
+    float const largest = largest_size();
+    if (__builtin_expect(largest < kInfinity, true)) return largest;
+    for_each([](float& x) { x = fmaf(x, 0.f, x); });
+    return largest_size();
   }
 
   FAE_DEVICE void store(uint16_t* row, int cols, float scale) {
@@ -53,7 +77,15 @@ class QuadRow {
  private:
   static_assert(Channels::kCount == Hadamard::kChunkCols);
   static constexpr int kQuadCols = kLanes * Channels::kCount;
-  static constexpr int kChunks = kCols / kQuadCols;
+
+  // In place of a Hadamard that spans all kCols, which saves a third of the instructions.
+  struct OneRun {
+    float its_norm;
+
+    FAE_DEVICE bool rotates(int) const { return true; }
+    FAE_DEVICE float norm(int) const { return its_norm; }
+    FAE_DEVICE bool pairs(int, int) const { return true; }
+  };
 
   static FAE_DEVICE int col(int chunk) {
     return chunk * kQuadCols + threadIdx.x % kLanes * Channels::kCount;
@@ -66,6 +98,13 @@ class QuadRow {
 #pragma unroll
       for (int i = 0; i < Channels::kCount; ++i) visit(chunks_[c].v[i]);
     }
+  }
+
+  // Of those that are not NaN.
+  FAE_DEVICE float largest_size() {
+    float largest = 0.f;
+    for_each([&](float x) { largest = fmaxf(largest, fabsf(x)); });
+    return largest;
   }
 
   // Before widening, one XOR serves two channels.
@@ -83,16 +122,15 @@ class QuadRow {
   }
 
   // The stages go from near to far, as in the tiled path, whose bits they give.
-  FAE_DEVICE void transform(Hadamard const& hadamard) {
+  template <class Runs>
+  FAE_DEVICE void transform(Runs const& runs) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (col(c) < hadamard.channels) {
-        transform_chunk(chunks_[c], hadamard.norms[col(c) / Channels::kCount]);
-      }
-      pair_lanes(c, 1, hadamard);
-      pair_lanes(c, 2, hadamard);
+      if (runs.rotates(col(c))) transform_chunk(chunks_[c], runs.norm(col(c)));
+      pair_lanes(c, 1, runs.pairs(col(c), Channels::kCount));
+      pair_lanes(c, 2, runs.pairs(col(c), 2 * Channels::kCount));
     }
-    pair_chunks<1>(hadamard);
+    pair_chunks<1>(runs);
   }
 
   // The norm comes first, so that no sum overflows unless a result does.
@@ -113,8 +151,7 @@ class QuadRow {
   }
 
   // A lane without a partner reads its own value and adds nothing, which costs less than a select.
-  FAE_DEVICE void pair_lanes(int chunk, int apart, Hadamard const& hadamard) {
-    bool const is_paired = hadamard.pairs(col(chunk), apart * Channels::kCount);
+  FAE_DEVICE void pair_lanes(int chunk, int apart, bool is_paired) {
     float const own_share = !is_paired ? 0.f : threadIdx.x & apart ? -1.f : 1.f;
 #pragma unroll
     for (int i = 0; i < Channels::kCount; ++i) {
@@ -124,17 +161,17 @@ class QuadRow {
   }
 
   // This stage and all later ones.
-  template <int kApart>
-  FAE_DEVICE void pair_chunks(Hadamard const& hadamard) {
+  template <int kApart, class Runs>
+  FAE_DEVICE void pair_chunks(Runs const& runs) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      if (c & kApart || !hadamard.pairs(c * kQuadCols, kApart * kQuadCols)) continue;
+      if (c & kApart || !runs.pairs(c * kQuadCols, kApart * kQuadCols)) continue;
 #pragma unroll
       for (int i = 0; i < Channels::kCount; ++i) {
         butterfly(chunks_[c].v[i], chunks_[c | kApart].v[i]);
       }
     }
-    if constexpr (2 * kApart < kChunks) pair_chunks<2 * kApart>(hadamard);
+    if constexpr (2 * kApart < kChunks) pair_chunks<2 * kApart>(runs);
   }
 
   Channels chunks_[kChunks];
