@@ -6,25 +6,24 @@
 // O in fp32. That addition also applies V's descale and the scale of the tile's P
 // (fp8_softmax.cuh).
 //
-// Up to head size 128, a tile's PV has registers of its own. It starts together with the next QK,
-// and the groups take turns at that:
+// PV passes through the registers of the scores, in pieces of Row::kPvCols columns. So a math group
+// does one thing at a time, and the overlap comes from the other groups:
 //
-//   tensor cores  | QK 1  PV 0 | QK 1  PV 0 | QK 2  PV 1 | QK 2  PV 1 |
-//   group 0       |       softmax 1, add 0  |       softmax 2, add 1  |
-//   group 1                    |       softmax 1, add 0  |       softmax 2, add 1
+//   group 0   | QK 0 | softmax 0 | PV 0, add | QK 1 | softmax 1 | PV 1, add |
+//   group 1           | QK 0 | softmax 0 | PV 0, add | QK 1 | softmax 1 |
+//   group 2                   | QK 0 | softmax 0 | PV 0, add | QK 1 |
 //
-// At 256 it passes through the registers of the scores, in pieces of Row::kPvCols columns. The
-// groups then take turns at softmax, so that at least one of them always has MMAs to run:
+// Three groups fit up to head size 128. Two take turns at softmax.
 //
-//   group 0       | softmax 0 | PV 0 and add, in pieces | QK 1 | softmax 1 |
-//   group 1          | QK 0 |      | softmax 0 | PV 0 and add, in pieces | QK 1 |
+// What limits the kernel is the number of other instructions. A running MMA moves its sums through
+// the register file, which leaves the warps about a quarter of their issue slots (H200).
 //
 //   ring   written by          read by             a stage is free again when
 //   feed   K's warp            all other warps     the item's output is stored
-//   q      V's warp            one math group      the item's last QK is done
-//   k      K's warp            both math groups    QK is done; the stage also holds the descales
+//   q      V's warp            one math group      its last QK of the item is done
+//   k      K's warp            all math groups     QK is done; the stage also holds the descales
 //   raw    V's warp            transposing warps   the tile is transposed
-//   v      transposing warps   both math groups    PV is done
+//   v      transposing warps   all math groups     PV is done
 #pragma once
 
 #include "common/launch.cuh"

@@ -4,11 +4,10 @@
 #include "async/item_feed.cuh"
 #include "common/inference_params.h"
 #include "sm90/forward_item.cuh"
-#include "sm90/store.cuh"
 
 namespace fae::sm90 {
 
-// From the stored values to the true ones, for an item's queries and one tile of keys.
+// From the stored values to the true ones, for a group's queries and one tile of keys.
 struct alignas(8) TileDescales {
   float scores;
   float values;
@@ -16,14 +15,14 @@ struct alignas(8) TileDescales {
 
 template <class Row>
 struct Fp8Block {
-  static_assert(Row::kTileQ == FAE_FP8_BLOCK && Row::kTileKv == FAE_FP8_BLOCK);
+  static_assert(FAE_FP8_BLOCK % kGroupRows == 0 && Row::kTileKv == FAE_FP8_BLOCK);
 
   static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
   static constexpr int kMathWarps = kMathGroups * kGroupWarps;
   static constexpr int kTransposingWarps = 2;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
-  static constexpr int kCopyRegisters = 40;
-  static constexpr int kMathRegisters = 232;
+  static constexpr int kCopyRegisters = kMathGroups == 2 ? 40 : 32;
+  static constexpr int kMathRegisters = kMathGroups == 2 ? 232 : 160;
 
   // Their columns are 16-bit words.
   using QTile = Tile<kGroupRows, Row::kHeadDim / 2>;
@@ -42,17 +41,12 @@ struct Fp8Block {
 
   using Item = ForwardItem<Row>;
 
-  static constexpr int kSpareBytes = kMaxSmemBytes - kMathGroups * Row::kQStages * QTile::kBytes -
-                                     Row::kKStages * KTile::kBytes -
-                                     (Row::kRawStages + Row::kVStages) * VTile::kBytes;
-
   struct Shared {
     QTile q[kMathGroups][Row::kQStages];
     KTile k[Row::kKStages];
     RawTile raw[Row::kRawStages];
     VTile v[Row::kVStages];
-    StoreStage<(kSpareBytes > kMathWarps * sizeof(StoreStage<4>) ? 4 : 2)> out[kMathWarps];
-    TileDescales descales[Row::kKStages];
+    TileDescales descales[Row::kKStages][kMathGroups];
     Ring<Row::kQStages> q_ring[kMathGroups];
     Ring<Row::kKStages> k_ring;
     Ring<Row::kRawStages> raw_ring;

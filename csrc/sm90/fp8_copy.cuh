@@ -21,12 +21,16 @@ struct Fp8Copy {
     Cursor ring(shared.k_ring);
     for (ItemLeader items(shared.feed); items.next(params);) {
       Item const& item = items.current();
-      TileDescales descales;
+      int const lane = lane_index();
+      float const of_q = q_descale(item, lane);
+      TileDescales of_kv;
       int holder = 0;  // each lane looks up those of one of the next 32 tiles
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
-        if (holder == 0) descales = descales_of(item, tile - lane_index());
+        if (holder == 0) of_kv = kv_descales(item, tile - lane);
         load(maps.k, params.k, params.k_pages, item, tile, shared.k, ring, 0);
-        if (lane_index() == holder) shared.descales[ring.stage()] = descales;
+        TileDescales const descales = {of_q * __shfl_sync(kWholeWarp, of_kv.scores, holder),
+                                       __shfl_sync(kWholeWarp, of_kv.values, holder)};
+        if (lane < Block::kMathGroups) shared.descales[ring.stage()][lane] = descales;
         ring.publish();
         holder = (holder + 1) % 32;
       }
@@ -94,17 +98,18 @@ struct Fp8Copy {
     }
   }
 
-  FAE_DEVICE TileDescales descales_of(Item const& item, int tile) const {
-    Work const& work = item.work;
-    int const key = tile * Row::kTileKv;
+  FAE_DEVICE float q_descale(Item const& item, int group) const {
+    TileRows const rows = item.queries(group);
+    if (group >= Block::kMathGroups || rows.first_row >= rows.span.len) return 1.f;
+    return params.q_descale.at(rows.batch, rows.head, rows.first_row, params.error_word);
+  }
+
+  FAE_DEVICE TileDescales kv_descales(Item const& item, int tile) const {
+    TileRows const rows = item.keys(tile);
     // The one tile of an item without keys may have no descales.
-    if (tile < item.kv_tiles.begin || key >= work.sequence.k.len) return {1.f, 1.f};
-    auto const at = [&](Descale const& descale, int head, int token) {
-      return descale.at(work.sequence.batch, head, token, params.error_word);
-    };
-    return {at(params.q_descale, work.head, work.tile * Row::kTileQ) *
-                at(params.k_descale, item.kv_head, key),
-            at(params.v_descale, item.kv_head, key)};
+    if (tile < item.kv_tiles.begin || rows.first_row >= rows.span.len) return {1.f, 1.f};
+    return {params.k_descale.at(rows.batch, rows.head, rows.first_row, params.error_word),
+            params.v_descale.at(rows.batch, rows.head, rows.first_row, params.error_word)};
   }
 };
 

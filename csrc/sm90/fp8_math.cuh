@@ -12,10 +12,9 @@ namespace fae::sm90 {
 template <class Row>
 class Fp8Math {
   using Block = Fp8Block<Row>;
-  using Turn = Turns<Block::kMathGroups>;
   using Scores = Fragment<Row::kTileKv>;
-  using Piece = Fragment<Row::kPvCols>;  // of one tile's PV
-  static constexpr int kPieces = Row::kHeadDimV / Row::kPvCols;
+  using Probs = PackedFragment<Row::kTileKv / 2>;
+  using Softmax = TileSoftmax<Row::kHeadDimV>;
 
  public:
   // `warp` counts the math warps.
@@ -29,187 +28,159 @@ class Fp8Math {
         items_(shared.feed) {}
 
   FAE_DEVICE void run() {
-    if (group_ == Block::kMathGroups - 1) Turn::pass(group_);
-    if (!start_item()) return;
-    wait_for_qk_operands(Tiles::any);
-    make_probs<Tiles::any>();
-    ++steps_;
-    while (true) {
-      for (uint32_t const end = steps_ + uncut_tiles_ahead(); steps_ != end; ++steps_) {
-        step<Tiles::uncut>();
-      }
-      bool const opens_item = steps_ == last_step_ + 1;
-      if (opens_item && !start_item()) break;
-      step<Tiles::any>();
-      ++steps_;
-      if (opens_item) store_previous_item();
-    }
-    add_pv([] {});
-    store_previous_item();
+    if (group_ == Block::kMathGroups - 1) pass_turn();
+    // With the wait at the loop's head, ptxas would take all of it for divergent.
+    if (!items_.next()) return;
+    do {
+      Softmax softmax;
+      walk_keys(softmax);
+      store(softmax);
+      items_.release_current();
+    } while (items_.next());
   }
 
  private:
-  // The main loop has no registers to spare, so it neither masks a tile nor opens an item.
-  enum class Tiles { uncut, any };
+  // An inner tile needs no mask and no fence, and is not the group's last.
+  enum class Tiles { inner, any };
 
-  // Adds the PV of the tile before, and leaves this tile's P in `probs_`.
-  template <Tiles kTiles>
-  FAE_DEVICE void step() {
-    if constexpr (kPieces == 1) {
-      wait_for_qk_operands(kTiles);
-      make_probs_beside_pv<kTiles>();
-    } else {
-      add_pv([&] { wait_for_qk_operands(kTiles); });
-      compute_now(joined_.out());  // or the pieces outlive the start of QK, and O spills
-      make_probs<kTiles>();
-    }
+  // The item's tiles, those that this group sees, and the inner ones among them.
+  struct Walk {
+    Range all, seen, inner;
+  };
+
+  FAE_DEVICE Walk plan_walk() const {
+    auto const& item = items_.current();
+    TileRows const rows = item.queries(group_);
+    Mask const mask(params_.window, item.work.sequence);
+    TileRanges const own = mask.key_tiles(rows.first_row, kGroupRows, Row::kTileKv);
+    Range const seen =
+        rows.first_row < rows.span.len ? own.visible.clamped(item.kv_tiles) : Range{};
+    Range const inner = {greater(own.uncut.begin, seen.begin + 1),
+                         maps_.go_by_rows() ? 0 : lesser(own.uncut.end, seen.end)};
+    auto const in_all_lanes = [](Range r) { return Range{uniform(r.begin), uniform(r.end)}; };
+    return {in_all_lanes(item.kv_tiles), in_all_lanes(seen), in_all_lanes(inner)};
   }
 
-  template <Tiles kTiles>
-  FAE_DEVICE void make_probs_beside_pv() {
-    Scores scores;
-    Piece pv;
-    v_ring().wait_full();
-    Turn::wait(group_);
-    float const v_descale = descales_.values;
-    start_qk(scores);
-    start_pv(pv, 0);
-    Turn::pass(group_);
-    RowPair const weights = joined_.admit(tile_, v_descale);
-    ScoreEdits<Row> const edits = prepare_edits(kTiles);
-    finish_qk<1>(scores);
-    start_softmax(scores, edits);
-    // Finding the maximum and these few exponentials should outlast PV. Adding it and packing P
-    // then fill the gaps between the other exponentials.
-    constexpr int kBesidePv = Row::kHeadDimV / 16;
-    tile_.exponentiate<0, kBesidePv>(scores);
-    compute_now(__float_as_uint(tile_.sum()[0] + tile_.sum()[1]));
-    finish_mmas<0>(pv);
-    v_ring().release();
-    joined_.add(pv, weights, 0);
-    finish_softmax<kBesidePv>(scores);
-  }
-
-  template <Tiles kTiles>
-  FAE_DEVICE void make_probs() {
-    Scores scores;
-    start_qk(scores);
-    ScoreEdits<Row> const edits = prepare_edits(kTiles);
-    finish_qk<0>(scores);
-    Turn::wait(group_);
-    start_softmax(scores, edits);
-    finish_softmax<0>(scores);
-    Turn::pass(group_);
-  }
-
-  // As many pieces are in flight as fit the registers of the scores. `meanwhile` runs beside the
-  // last.
-  template <class Meanwhile>
-  FAE_DEVICE void add_pv(Meanwhile meanwhile) {
-    constexpr int kInFlight = lesser(Scores::kSize / Piece::kSize, kPieces);
-    Piece pieces[kInFlight];
-    v_ring().wait_full();
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) start_pv(pieces[i], i);
-    RowPair const weights = joined_.admit(tile_, descales_.values);
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      Piece& piece = pieces[i % kInFlight];
-      if (i + 1 < kPieces) {
-        finish_mmas<kInFlight - 1>(piece);
-      } else {
-        meanwhile();
-        finish_mmas<0>(piece);
-        v_ring().release();
+  FAE_DEVICE void walk_keys(Softmax& softmax) {
+    auto const [all, seen, inner] = plan_walk();
+    q_ring().wait_full();
+    if (seen.empty()) q_ring().release();
+    for (int tile = all.end - 1; tile >= all.begin; --tile, ++steps_) {
+      if (inner.contains(tile)) {
+        for (; tile >= inner.begin; --tile, ++steps_) step<Tiles::inner>(softmax, tile, false);
       }
-      joined_.add(piece, weights, i * Row::kPvCols);
-      if (i + kInFlight < kPieces) start_pv(piece, i + kInFlight);
+      if (seen.contains(tile)) {
+        step<Tiles::any>(softmax, tile, tile == seen.begin);
+      } else {
+        skip_step();
+      }
     }
   }
 
-  // The parts of a step.
+  template <Tiles kTiles>
+  FAE_DEVICE void step(Softmax& softmax, int tile, bool is_last) {
+    TileDescales const descales = shared_.descales[k_ring().wait_full()][group_];
+    // cp.async is an ordinary write.
+    if (kTiles == Tiles::any && maps_.go_by_rows()) fence_async_proxy();
+    Scores scores;
+    start_qk(scores);
+    auto const& item = items_.current();
+    bool const cut = kTiles == Tiles::any && uniform(!item.uncut[group_].contains(tile));
+    ScoreEdits<Row> const edits(params_, item, int(warp_), tile, cut);
+    finish_mmas<0>(scores);
+    k_ring().release();
+    if (is_last) q_ring().release();
 
-  FAE_DEVICE void wait_for_qk_operands(Tiles tiles) const {
-    if (tiles == Tiles::any) q_ring().wait_full();
+    wait_turn();
+    float const c = edit<kTiles>(scores, edits, descales.scores);
+    TileScale const scale = softmax.admit(scores, c, descales.values);
+    RowPair const weights = softmax.exponentiate(scores, scale);
+    Probs probs = pack_in_key_order(scores);
+    add_pv(softmax, probs, weights);
+  }
+
+  // For a tile that only other groups see.
+  FAE_DEVICE void skip_step() {
     k_ring().wait_full();
-    if (maps_.go_by_rows()) fence_async_proxy();  // cp.async is an ordinary write
+    k_ring().release();
+    wait_turn();
+    pass_turn();
+    v_ring().wait_full();
+    v_ring().release();
   }
 
   FAE_DEVICE void start_qk(Scores& scores) {
-    descales_ = shared_.descales[k_ring().stage()];
     auto const& q = shared_.q[group_][q_ring().stage()];
     auto const& k = shared_.k[k_ring().stage()];
     start_mmas<Fp8::e4m3>(Into::fresh, scores, q.template operand<Sum::over_cols, kGroupRows>(),
                           k.template operand<Sum::over_cols, Row::kTileKv>());
   }
 
-  template <int kLater>
-  FAE_DEVICE void finish_qk(Scores& scores) {
-    finish_mmas<kLater>(scores);
-    k_ring().release();
-    if (steps_ == last_step_) q_ring().release();
-  }
-
-  FAE_DEVICE void start_pv(Piece& pv, int piece) {
-    auto const& v = shared_.v[v_ring().stage()];
-    start_mmas<Fp8::e4m3>(Into::fresh, pv, probs_,
-                          v.template operand<Sum::over_cols, Row::kPvCols>(piece * Row::kPvCols));
-  }
-
-  FAE_DEVICE ScoreEdits<Row> prepare_edits(Tiles tiles) const {
-    auto const& item = items_.current();
-    bool const cut = tiles == Tiles::any && uniform(!item.uncut[group_].contains(kv_tile()));
-    return {params_, item, int(warp_), kv_tile(), cut};
-  }
-
-  // A plain kernel leaves the descale to the exponent's FMA, unless it would upset the maximum.
-  FAE_DEVICE void start_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
+  // Returns the factor that takes the edited scores to powers of two. A plain kernel leaves the
+  // descale to it.
+  template <Tiles kTiles>
+  FAE_DEVICE float edit(Scores& scores, ScoreEdits<Row> const& edits, float descale) const {
     ScoreParams score = params_.score;
     float c = score.unit_log2;
     if constexpr (Row::kPath == Path::general) {
-      score.prescale *= descales_.scores;
+      score.prescale *= descale;
     } else {
-      c *= descales_.scores;
-      if (__builtin_expect(__any_sync(kWholeWarp, !(c > 0.f)), false)) {
-        scores.scale_rows({c, c});
-        c = 1.f;
-      }
+      c *= descale;
+      if constexpr (kTiles == Tiles::any) make_positive(c, scores);
     }
     edits.apply(scores, score);
-    tile_.start(scores, c);
+    return c;
   }
 
-  template <int kDone>
-  FAE_DEVICE void finish_softmax(Scores& scores) {
-    tile_.exponentiate<kDone, Scores::kSize>(scores);
-    probs_ = pack_in_key_order(scores);
-    pin(probs_);
+  // As many pieces are in flight as fit the registers of the scores.
+  FAE_DEVICE void add_pv(Softmax& softmax, Probs& probs, RowPair weights) {
+    using Piece = Fragment<Row::kPvCols>;
+    constexpr int kPieces = Row::kHeadDimV / Row::kPvCols;
+    constexpr int kInFlight = lesser(Scores::kSize / Piece::kSize, kPieces);
+    Piece pieces[kInFlight];
+    auto const& v = shared_.v[v_ring().wait_full()];
+    auto const start = [&](int i) {
+      start_mmas<Fp8::e4m3>(Into::fresh, pieces[i % kInFlight], probs,
+                            v.template operand<Sum::over_cols, Row::kPvCols>(i * Row::kPvCols));
+    };
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) start(i);
+    pass_turn();
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      Piece& piece = pieces[i % kInFlight];
+      if (i + 1 < kPieces) {
+        finish_mmas<kInFlight - 1>(piece);
+      } else {
+        finish_mmas<0>(piece);
+        v_ring().release();
+      }
+      softmax.add(piece, weights, i * Row::kPvCols);
+      if (i + kInFlight < kPieces) start(i + kInFlight);
+    }
   }
 
-  // An item's beginning and end.
-
-  FAE_DEVICE bool start_item() {
-    if (!items_.next()) return false;
-    last_step_ = steps_ + uniform(items_.current().kv_tiles.size()) - 1;
-    return true;
-  }
-
-  FAE_DEVICE int kv_tile() const { return items_.current().kv_tiles.begin + (last_step_ - steps_); }
-
-  FAE_DEVICE int uncut_tiles_ahead() const {
-    auto const& item = items_.current();
-    Range const uncut = item.uncut[group_].clamped(item.kv_tiles);
-    return uniform(uncut.contains(kv_tile()) ? kv_tile() + 1 - uncut.begin : 0);
-  }
-
-  FAE_DEVICE void store_previous_item() {
-    Work const& work = items_.previous().work;
+  FAE_DEVICE void store(Softmax const& softmax) {
+    Work const& work = items_.current().work;
     int const row = work.tile * Row::kTileQ + 16 * warp_;
-    RowPair const factor = joined_.finish(params_, work, row);
-    store_rows<Row::kDType>(joined_.out(), factor, shared_.out[warp_], params_.out,
-                            work.sequence.batch, work.sequence.q, work.head, {row, 0});
-    items_.release_previous();
-    joined_ = {};
+    RowPair const factor = softmax.finish(params_, work, row);
+    Span const queries = work.sequence.q;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const query = Corner{row, 0}.lane_row(half);
+      store_in_channel_order<Row::kDType>(
+          softmax.out(), half, factor[half],
+          params_.out.at(work.sequence.batch, queries.start + query, work.head),
+          query < queries.len ? params_.out.cols : 0);
+    }
+  }
+
+  // Left alone, two groups fall into step and lose 7%. Three do better without turns (H200).
+  FAE_DEVICE void wait_turn() const {
+    if constexpr (Block::kMathGroups == 2) Turns<2>::wait(group_);
+  }
+  FAE_DEVICE void pass_turn() const {
+    if constexpr (Block::kMathGroups == 2) Turns<2>::pass(group_);
   }
 
   // Cursors of their own would take six registers.
@@ -217,7 +188,7 @@ class Fp8Math {
     return nth_use(shared_.q_ring[group_], items_.before_current());
   }
   FAE_DEVICE auto k_ring() const { return nth_use(shared_.k_ring, steps_); }
-  FAE_DEVICE auto v_ring() const { return nth_use(shared_.v_ring, steps_ - 1); }
+  FAE_DEVICE auto v_ring() const { return nth_use(shared_.v_ring, steps_); }
 
   InferenceParams const& params_;
   typename Block::Maps const& maps_;
@@ -226,14 +197,6 @@ class Fp8Math {
   int const group_;
   ItemFollower<typename Block::Item> items_;
   uint32_t steps_ = 0;  // of the whole block so far
-  uint32_t last_step_;  // of the current item
-
-  // Of the newest tile, until the next step has added it.
-  TileDescales descales_;
-  TileSoftmax tile_;
-  PackedFragment<Row::kTileKv / 2> probs_;
-
-  JoinedTiles<Row::kHeadDimV> joined_;
 };
 
 }  // namespace fae::sm90

@@ -3,108 +3,61 @@
 // e4m3 spans only 18 powers of two, too few for one reference to serve a whole row. So each tile of
 // keys has a softmax of its own, in which every row's largest P is 256. Nothing saturates, that
 // value is exact, and a faint tile keeps all its bits. The tiles are then joined in fp32.
+//
+// A row's true sums are those kept here times exp2(reference), and O's are also divided by `gain`.
+// Both only guard fp32's range, so they move only when a tile is far above them.
 #pragma once
 
 #include "common/softmax.cuh"
+#include "sm90/fp8_maximum.cuh"
 
 namespace fae::sm90 {
 
-// The true weight of a key is P * exp2(level).
-class TileSoftmax {
- public:
-  // `c` takes the scores to powers of two, and must be positive.
-  template <int kKeys>
-  FAE_DEVICE void start(Fragment<kKeys>& scores, float c) {
-    RowPair const highest = row_max(scores);
-    c_ = c;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      offset_[half] = level_[half] = fmaf(highest[half], c, -kTopLog2);
-    }
-    // One FMA gives each exponent, unless its offset is so large that its rounding would show.
-    // Such a row subtracts its maximum first. A row that is all masked has the level -inf.
-    auto const is_huge = [&](int half) { return !(fabsf(level_[half]) < kMaxE4m3Offset); };
-    if (__builtin_expect(__any_sync(kWholeWarp, is_huge(0) || is_huge(1)), false)) {
-      RowPair shift;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        shift[half] = is_huge(half) ? fmaxf(highest[half], -FLT_MAX) : 0.f;
-        if (is_huge(half)) offset_[half] = -kTopLog2;
-      }
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
-    }
-  }
-
-  // Turns values kBegin to kEnd of the fragment into P. They go in order.
-  template <int kBegin, int kEnd, int kKeys>
-  FAE_DEVICE void exponentiate(Fragment<kKeys>& scores) {
-    fae::exponentiate<kBegin, kEnd>(scores, c_, offset_, sum_);
-  }
-
-  FAE_DEVICE RowPair level() const { return level_; }
-  FAE_DEVICE RowPair sum() const { return sum_; }  // this lane's share, before rounding
-
- private:
-  static constexpr float kTopLog2 = 8.f;
-
-  // Hopper can take the maximum of three integers at once, but of only two floats. Read as signed
-  // integers, floats keep their order unless both are negative; as unsigned ones, those reverse it.
-  template <int kKeys>
-  static FAE_DEVICE RowPair row_max(Fragment<kKeys> const& scores) {
-    RowPair highest = reduce_rows(scores, [](int a, int b, int c) { return max(max(a, b), c); });
-    if (__any_sync(kWholeWarp, signbit(highest[0]) || signbit(highest[1]))) {
-      RowPair const if_negative =
-          reduce_rows(scores, [](unsigned a, unsigned b, unsigned c) { return min(min(a, b), c); });
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (signbit(highest[half])) highest[half] = if_negative[half];
-      }
-    }
-    return {quad_max(highest[0]), quad_max(highest[1])};
-  }
-
-  // Over the bits of this lane's values.
-  template <int kKeys, class Best>
-  static FAE_DEVICE RowPair reduce_rows(Fragment<kKeys> const& scores, Best best_of) {
-    auto const bits = [&](int i) { return __float_as_int(scores[i]); };
-    int best[2] = {bits(0), bits(2)};
-#pragma unroll
-    for (int i = 0; i < scores.kSize; i += 2) {
-      best[half_of(i)] = best_of(best[half_of(i)], bits(i), bits(i + 1));
-    }
-    return {__int_as_float(best[0]), __int_as_float(best[1])};
-  }
-
-  float c_;
-  RowPair offset_;
-  RowPair level_;
-  RowPair sum_;
+// How a tile's scores become P = exp2(score * c - offset), and how that joins the row's sums.
+struct TileScale {
+  float c;
+  RowPair offset;
+  RowPair rise;         // of the tile's level over the reference: P weighs exp2(rise)
+  RowPair value_scale;  // V's descale times the gain
 };
 
-// The sum of the tiles so far. A row's true sums are these times exp2(reference), and O's are also
-// divided by `gain`. Both only guard fp32's range, so they move only when a tile is far above them.
 template <int kCols>
-class JoinedTiles {
+class TileSoftmax {
  public:
-  FAE_DEVICE JoinedTiles() { out_.clear(); }
+  FAE_DEVICE TileSoftmax() { out_.clear(); }
 
-  // Returns the weights with which the tile's PV must be added.
-  FAE_DEVICE RowPair admit(TileSoftmax const& tile, float v_descale) {
-    RowPair const level = tile.level();
+  // `c` takes the scores to powers of two; unless it is positive, none may be masked. All that is
+  // rare hides behind one branch, since each costs as much as a dozen instructions.
+  template <int kKeys>
+  FAE_DEVICE TileScale admit(Fragment<kKeys>& scores, float c, float v_descale) {
+    RowPair highest = max_unless_negative(scores);
+    TileScale scale = scale_of(c, levels_of(highest, c), {v_descale, v_descale});
+    if (__builtin_expect(__all_sync(kWholeWarp, is_ordinary(highest, scale)), true)) return scale;
+
+    if (make_positive(c, scores)) highest = max_unless_negative(scores);
+    correct_negative_rows(scores, highest);
+    RowPair const level = levels_of(highest, c);
     // Whatever the descale of a tile that a row does not see, it must change none of its bits.
     RowPair const descale = {level[0] == -kInfinity ? 0.f : v_descale,
                              level[1] == -kInfinity ? 0.f : v_descale};
-    auto const moves = [&](int half) {
-      return moves_reference(level, half) | moves_gain(descale, half);
-    };
-    if (__any_sync(kWholeWarp, moves(0) | moves(1))) make_room(level, descale);
-    RowPair weights;
+    make_room(level, descale);
+    scale = scale_of(c, level, descale);
+    subtract_if_huge(scores, highest, scale.offset);
+    return scale;
+  }
+
+  // Turns the scores into P. Returns the weights with which its PV must be added.
+  template <int kKeys>
+  FAE_DEVICE RowPair exponentiate(Fragment<kKeys>& scores, TileScale const& scale) {
+    RowPair sums, weights;
+    fae::exponentiate<0, kKeys / 2>(scores, scale.c, scale.offset, sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float const weight = exp2f(level[half] - reference_[half]);
-      sum_[half] = fmaf(tile.sum()[half], weight, sum_[half]);
-      weights[half] = weight * (descale[half] * gain_[half]);
+      float const weight = exp2f(scale.rise[half]);
+      sum_[half] = fmaf(sums[half], weight, sum_[half]);
+      weights[half] = weight * scale.value_scale[half];
+      // Or the compiler puts this off until after PV, and P stays in its registers.
+      asm volatile("" : "+f"(sum_[half]), "+f"(weights[half]));
     }
     return weights;
   }
@@ -136,32 +89,76 @@ class JoinedTiles {
   FAE_DEVICE Fragment<kCols> const& out() const { return out_; }
 
  private:
+  static constexpr float kTopLog2 = 8.f;
   static constexpr int kHeadroomLog2 = 16;
   static constexpr float kMostGain = 0x1p100f;
 
-  FAE_DEVICE bool moves_reference(RowPair level, int half) const {
-    return level[half] - reference_[half] > kHeadroomLog2;
+  // The true weight of a key is P * exp2(level). A row that is all masked has the level -inf.
+  static FAE_DEVICE RowPair levels_of(RowPair highest, float c) {
+    return {fmaf(highest[0], c, -kTopLog2), fmaf(highest[1], c, -kTopLog2)};
   }
-  FAE_DEVICE bool moves_gain(RowPair descale, int half) const {
-    return fabsf(descale[half] * gain_[half]) > (1 << kHeadroomLog2);
+
+  FAE_DEVICE TileScale scale_of(float c, RowPair level, RowPair descale) const {
+    return {c,
+            level,
+            {level[0] - reference_[0], level[1] - reference_[1]},
+            {descale[0] * gain_[0], descale[1] * gain_[1]}};
+  }
+
+  static FAE_DEVICE bool moves_reference(TileScale const& scale, int half) {
+    return scale.rise[half] > kHeadroomLog2;
+  }
+  static FAE_DEVICE bool moves_gain(TileScale const& scale, int half) {
+    return fabsf(scale.value_scale[half]) > (1 << kHeadroomLog2);
+  }
+  static FAE_DEVICE bool moves_any(TileScale const& scale) {
+    return moves_reference(scale, 0) | moves_reference(scale, 1) | moves_gain(scale, 0) |
+           moves_gain(scale, 1);
+  }
+
+  static FAE_DEVICE bool is_ordinary(RowPair highest, TileScale const& scale) {
+    // As unsigned integers, negative floats and NaN lie above all others.
+    auto const bits = [](float x) { return __float_as_uint(x); };
+    float const worst = __uint_as_float(max(bits(highest[0]), bits(highest[1])));
+    return (scale.c > 0.f) & (bits(worst * scale.c) < bits(kMaxE4m3Offset)) & !moves_any(scale);
   }
 
   FAE_DEVICE void make_room(RowPair level, RowPair descale) {
+    TileScale const scale = scale_of(1.f, level, descale);
+    if (!__any_sync(kWholeWarp, moves_any(scale))) return;
+    bool const is_empty = __all_sync(kWholeWarp, sum_[0] == 0.f && sum_[1] == 0.f);
     RowPair factor = {1.f, 1.f};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (moves_reference(level, half)) {
-        factor[half] = exp2f(reference_[half] - level[half]);
+      if (moves_reference(scale, half)) {
+        factor[half] = exp2f(-scale.rise[half]);
         reference_[half] = level[half];
         sum_[half] *= factor[half];
       }
-      if (moves_gain(descale, half)) {
+      if (moves_gain(scale, half)) {
         float const gain = 1.f / fminf(fabsf(descale[half]), kMostGain);
         factor[half] *= gain / gain_[half];
         gain_[half] = gain;
       }
     }
-    out_.scale_rows(factor);
+    if (!is_empty) out_.scale_rows(factor);
+  }
+
+  // One FMA gives each exponent, unless its offset is so large that its rounding would show. Such a
+  // row subtracts its maximum first.
+  template <int kKeys>
+  static FAE_DEVICE void subtract_if_huge(Fragment<kKeys>& scores, RowPair highest,
+                                          RowPair& offset) {
+    auto const is_huge = [&](int half) { return !(fabsf(offset[half]) < kMaxE4m3Offset); };
+    if (!__any_sync(kWholeWarp, is_huge(0) || is_huge(1))) return;
+    RowPair shift;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      shift[half] = is_huge(half) ? fmaxf(highest[half], -FLT_MAX) : 0.f;
+      if (is_huge(half)) offset[half] = -kTopLog2;
+    }
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
   }
 
   RowPair reference_ = {-FLT_MAX, -FLT_MAX};  // finite, so that a masked tile gets the weight 0

@@ -4,6 +4,9 @@
 // gives an MMA terms 4t to 4t + 3. The order of a sum is free, so V's keys are stored as
 //     0 1 8 9   2 3 10 11   4 5 12 13   6 7 14 15
 // and P needs no shuffle. That is also the order in which ldmatrix delivers them.
+//
+// The order of the channels is free too. They are stored so that a lane's four values of each 16 of
+// O are neighbours, which it can write out without a trip through shared memory.
 #pragma once
 
 #include "common/e4m3.cuh"
@@ -23,6 +26,22 @@ FAE_DEVICE PackedFragment<kKeys / 2> pack_in_key_order(Fragment<kKeys> const& pr
   return packed;
 }
 
+// One of a lane's two rows of a product with a transposed V, up to column `cols`.
+template <DType kDType, int kCols>
+FAE_DEVICE void store_in_channel_order(Fragment<kCols> const& out, int half, float factor,
+                                       uint16_t* row, int cols) {
+  uint16_t* const first = row + lane_index() % 4 * 4;
+#pragma unroll
+  for (int col = 0; col < kCols; col += 16) {
+    auto const pair = [&](int i) {
+      return pack_pair<kDType>(out[i] * factor, out[i + 1] * factor);
+    };
+    int const i = col / 2 + 2 * half;
+    uint2 const run = {pair(i), pair(i + 4)};
+    if (col < cols - lane_index() % 4 * 4) *reinterpret_cast<uint2*>(first + col) = run;
+  }
+}
+
 // One warp moves kKeys keys, in patches of 32 keys by 16 channels.
 //
 // ldmatrix transposes 16-bit words, so lane t of quad g gets channels 2g and 2g + 1 of two keys.
@@ -31,18 +50,18 @@ template <class From, class To, int kKeys>
 class Transposer {
   static constexpr int kKeyPatches = kKeys / 32;
   static constexpr int kPatches = kKeyPatches * To::kRows / 16;
-  // Shared memory answers slowly while MMAs read it, so this many loads are kept in flight.
-  static constexpr int kAhead = 5;
+  // Loads in flight. Beside three math groups there are registers for fewer.
+  static constexpr int kAhead = To::kRows > 128 ? 5 : 3;
 
  public:
   FAE_DEVICE explicit Transposer(int first_key) {
     int const lane = lane_index();
     from_bytes_ = typename From::ByteSwizzle{}(2 * From::offset(first_key + lane, 0));
-    // Rows 8 apart share banks, so the last four quads store their odd channel first.
+    // Rows 8 apart share banks, so the odd quads store their odd channel first.
     int const quad = lane % 8;  // whose row this lane addresses
-    int const channel = 2 * quad + (lane / 8 + quad / 4) % 2;
-    to_bytes_ = typename To::ByteSwizzle{}(2 * To::offset(channel, first_key / 2 + lane / 16 * 8));
-    first_pick_ = lane < 16 ? kEvenBytes : kOddBytes;
+    int const row = quad % 2 * 8 + quad / 2 * 2 + (lane / 8 + quad) % 2;
+    to_bytes_ = typename To::ByteSwizzle{}(2 * To::offset(row, first_key / 2 + lane / 16 * 8));
+    first_pick_ = lane / 4 % 2 == 0 ? kEvenBytes : kOddBytes;
   }
 
   FAE_DEVICE void run(From const& from, To& to) const {
