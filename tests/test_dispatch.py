@@ -127,6 +127,12 @@ class TestPlansForHopper:
         assert explanation.forward.kernel.endswith(f"_bf16_{path}")
         assert explanation.backward.kernel.endswith(f"_bf16_{path}")
 
+    @pytest.mark.parametrize(
+        ("batch", "n", "tile_q"), [(64, 40, 128), (64, 512, 256), (1, 512, 128), (8, 4096, 192)]
+    )
+    def test_larger_tiles_are_for_calls_that_fill_the_gpu(self, batch, n, tile_q):
+        assert plan(90, batch=batch, n=n, d=(64, 64)).forward.tile_q == tile_q
+
     @pytest.mark.parametrize("deterministic", [False, True])
     def test_backward_splits_only_when_tiles_are_few(self, deterministic):
         assert plan(90, batch=1, kv_heads=1, deterministic=deterministic).backward.splits > 1
@@ -138,7 +144,7 @@ class TestPlansForHopper:
             ("sm90", "sm80", "sm80-99k"), HEAD_SIZES, HALF_DTYPES, (0, 20), KERNEL_LENGTHS
         ):
             monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
-            explanation = plan(90, d=d, dtype=dtype, softcap=softcap, n=n)
+            explanation = plan(90, batch=64, d=d, dtype=dtype, softcap=softcap, n=n)
             reached |= {explanation.forward.kernel, explanation.backward.kernel}
         passes = ("sm80_forward", "sm80_backward", "sm90_forward", "sm90_backward")
         compiled = {name for name in _extension.load().kernel_names() if name.startswith(passes)}

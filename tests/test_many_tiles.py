@@ -5,11 +5,13 @@ there show only when it gets several tiles, whose trip counts differ and include
 """
 
 import pytest
+import torch
+from support.accuracy import assert_identical
 from support.calls import HEAD_SIZES
 
 pytestmark = pytest.mark.gpu_families
 
-# (queries, keys): from no tiles to five or more on either side, for tiles of 64 to 192 rows.
+# (queries, keys): from no tiles to five or more on either side, for tiles of 64 to 256 rows.
 SEQUENCES = (
     (130, 20), (260, 128), (0, 140), (64, 250), (200, 0), (384, 384), (20, 640), (129, 190),
     (640, 60), (0, 0), (17, 17), (300, 330), (190, 0), (256, 100), (100, 520), (33, 129),
@@ -46,9 +48,9 @@ def test_dropout_and_windows(family, dtype, d):
     family.dense(dtype, 390, batch=6, heads=16, kv_heads=4, d=d, **options).check()
 
 
-@pytest.mark.sweep(nq=(250, 330, 2100), group=(1, 2, 3), d=HEAD_SIZES)
+@pytest.mark.sweep(nq=(250, 330, 2100), group=(1, 2, 3, 4), d=HEAD_SIZES)
 def test_blocks_that_share_their_keys(family, dtype, nq, group, d):
-    """Without a mask, two blocks load K and V together if a KV head has an even number of tiles."""
+    """Two blocks load K and V together, for neighbouring heads or else neighbouring tiles."""
     options = {"batch": 1 + 3000 // nq, "heads": 5 * group, "kv_heads": 5}
     family.dense(dtype, nq, 650, d=d, **options).check(backward=False)
 
@@ -59,6 +61,44 @@ MASKS = {
     "window": {"window_size": (100, 30)},
     "chunks": {"attention_chunk": 150},
 }
+
+
+@pytest.mark.sweep(
+    shape=((2300, 2300), (2000, 2200), (2300, 2100)),
+    left=(-1, 2050),
+    group=(1, 2, 3, 4),
+    d=(96, 128, 256),
+)
+def test_blocks_that_share_their_keys_under_a_mask(family, dtype, shape, left, group, d):
+    """They draw their items together, and one may walk keys that only the other sees."""
+    options = {"batch": 3, "heads": 12, "kv_heads": 12 // group, "window_size": (left, 0)}
+    family.dense(dtype, *shape, d=d, **options).check(backward=False)
+
+
+@pytest.mark.simulated(sm_count=2)
+@pytest.mark.families("sm90")
+def test_a_pair_of_blocks_draws_from_the_queue(family):
+    options = {"batch": 1, "heads": 4, "kv_heads": 1, "d": 128, "causal": True}
+    family.dense(torch.bfloat16, 300, 1100, **options).check(backward=False)
+
+
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_batch_invariant_bits_with_heads_side_by_side(family, dtype, d):
+    """Only the larger call gives a block the same rows of two heads."""
+    options = {"heads": 8, "kv_heads": 2, "d": d, "causal": True, "batch_invariant": True}
+    call = family.dense(dtype, 330, batch=24, **options)
+    together = call.check(backward=False)
+    alone = call.replace(q=call.q[:1], k=call.k[:1], v=call.v[:1]).run(backward=False)
+    assert_identical(alone, {name: x[:1] for name, x in together.items()})
+
+
+@pytest.mark.sweep(
+    shape=((197, 197), (500, 77), (450, 450), (700, 520), (2100, 300)), mask=MASKS, group=(1, 2, 4)
+)
+def test_three_or_four_math_groups(family, dtype, shape, mask, group):
+    """Only calls that fill the GPU get their tiles."""
+    options = {"batch": 1 + 7000 // shape[0], "heads": 24, "kv_heads": 24 // group, "sinks": True}
+    family.dense(dtype, *shape, d=64, **options, **MASKS[mask]).check(backward=False)
 
 
 @pytest.mark.sweep(mask=MASKS, d=HEAD_SIZES, nk=(300, 700))

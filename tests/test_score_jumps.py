@@ -46,6 +46,15 @@ def test_jump_in_every_key_tile(family, dtype, jump, d):
     call.check(backward=False)
 
 
+@pytest.mark.gpu_families
+@pytest.mark.parametrize("nq", [250, 2100])
+def test_jump_in_a_call_large_enough_for_more_math_groups(family, dtype, nq):
+    call = with_free_channel(family.dense(dtype, nq, KEYS, batch=len(POSITIONS), heads=8, d=64))
+    for b, key in enumerate(POSITIONS):
+        lift(call, slice(None, None, 67), key, 100, batch=b)
+    call.check(backward=False)
+
+
 @pytest.mark.parametrize("jump", JUMPS)
 def test_jump_under_a_window(family, dtype, jump):
     """Some lifted keys are visible to a row, some masked, and some lie in a tile the mask cuts."""

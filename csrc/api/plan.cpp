@@ -1,10 +1,12 @@
 #include "api/plan.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "api/backward_load.h"
 #include "api/decode_plan.h"
 #include "api/failure.h"
+#include "api/forward_items.h"
 #include "api/workspace.h"
 
 namespace fae {
@@ -63,44 +65,49 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
                    Plan& plan, Carver& carver) {
   Params& p = problem.params;
   Geometry const& g = p.geometry;
-  bool const over_keys = plan.kernel->pass == Pass::backward;
-  Side const& side = over_keys ? g.k : g.q;
-  int const tile_rows = over_keys ? plan.kernel->tile_kv : plan.kernel->tile_q;
-  int const items = checked_count(
-      Sizes{g, problem.packed}.most_tiles(side, tile_rows) * side.heads * splits, "tiles");
+  Sizes const sizes = {g, problem.packed};
+  constexpr bool kOverKeys = std::is_same_v<Params, BackwardParams>;
+  Schedule& schedule = p.schedule;
+  schedule = {.over_keys = kOverKeys,
+              .ragged = problem.ragged,
+              .tile_rows = kOverKeys ? plan.kernel->tile_kv : plan.kernel->tile_q,
+              .splits = splits,
+              .heads_together = 1};
+  if constexpr (!kOverKeys) shape_forward_items(p, sizes.mean_rows(g.q), *plan.kernel, device);
+  Side const& side = kOverKeys ? g.k : g.q;
+  double const tiles = sizes.most_tiles(side, schedule.tile_rows);
+  int const items = checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
 
-  // A few rounds of items, all sorted, balance well when dealt out in advance, and that saves the
-  // launch which resets the queue. The sm80 kernels leave the dealing to the hardware.
-  bool const is_small = items <= 4 * device.sm_count;
-  bool const is_uneven = plan.kernel->arch != Arch::sm80 && p.window.hides_keys() && !is_small;
-  plan.uses_queue = problem.ragged || in_order || is_uneven;
-  p.schedule = {.over_keys = over_keys,
-                .ragged = problem.ragged,
-                .tile_rows = tile_rows,
-                .splits = splits,
-                .heads_together = 1,
-                .merged_items = (is_small ? 4 : 2) * device.sm_count,
-                .max_items = items,
-                .blocks = std::min(items, device.sm_count)};
+  // The sm80 kernels leave the dealing to the hardware.
+  bool const is_small = items <= kFewRounds * device.sm_count;
+  bool const is_hopper_forward =
+      plan.kernel->arch == Arch::sm90 && plan.kernel->pass == Pass::forward;
+  bool const is_uneven = is_hopper_forward
+                             ? queue_pays(p, *plan.kernel, device)
+                             : plan.kernel->arch != Arch::sm80 && p.window.hides_keys();
+  plan.uses_queue = problem.ragged || in_order || (is_uneven && !is_small);
+  schedule.merged_items = (is_small ? kFewRounds : 2) * device.sm_count;
+  if (schedule.paired) schedule.merged_items = p.window.hides_keys() ? device.sm_count : 0;
+  schedule.max_items = items;
+  schedule.blocks = std::min(items, device.sm_count);
   if (plan.uses_queue) {
-    p.schedule.queue =
+    schedule.queue =
         reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));
   }
 }
 
-// The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
-// and V read half as much from L2, and gain 1 to 5% (H200). Neighbouring items must walk the same
-// keys.
-void pair_blocks(InferenceParams& p, Plan const& plan) {
-  Schedule& schedule = p.schedule;
-  int64_t const tiles_per_kv_head =
-      int64_t(div_up(p.geometry.q.rows, schedule.tile_rows)) * p.geometry.group;
-  Pass const pass = plan.kernel->pass;
-  bool const loads_whole_tiles = pass == Pass::forward || (pass == Pass::fp8 && !p.is_cache);
-  schedule.paired = plan.kernel->arch == Arch::sm90 && loads_whole_tiles && !plan.uses_queue &&
-                    !p.window.hides_keys() && tiles_per_kv_head % 2 == 0 &&
-                    schedule.blocks % 2 == 0;
-  if (schedule.paired) schedule.merged_items = 0;
+Kernel const& choose_forward_kernel(Problem<InferenceParams> const& problem, Device const& device,
+                                    fae_kernels family) {
+  Geometry const& g = problem.params.geometry;
+  Sizes const sizes = {g, problem.packed};
+  Pass const pass = forward_pass_of(problem);
+  int const rows = sizes.mean_rows(g.q);
+  auto const choose = [&](int rows) -> Kernel const& {
+    return choose_kernel(device, family, request_for(problem, pass, rows));
+  };
+  if (pass != Pass::forward) return choose(rows);
+  Kernel const& kernel = choose(std::min(rows, sizes.mean_rows(g.k)));
+  return kernel.min_rows == 0 || large_tiles_pay(g, rows, kernel, device) ? kernel : choose(0);
 }
 
 // Hopper's e4m3 tensor cores keep about 14 bits of a sum, and miss a score of normal inputs by up
@@ -148,11 +155,8 @@ Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspa
   InferenceParams& p = problem.params;
   Carver carver(workspace);
   if (!plan_decode(problem, device, plan, carver)) {
-    int const rows = Sizes{p.geometry, problem.packed}.mean_rows(p.geometry.q);
-    plan.kernel =
-        &choose_kernel(device, plan.family, request_for(problem, forward_pass_of(problem), rows));
+    plan.kernel = &choose_forward_kernel(problem, device, plan.family);
     plan_schedule(problem, device, 1, false, plan, carver);
-    pair_blocks(p, plan);
     if (plan.kernel->pass == Pass::fp8 && p.lse) plan_lse_pass(problem, device, plan);
   }
   plan.workspace_bytes = carver.bytes();

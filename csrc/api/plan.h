@@ -8,6 +8,10 @@
 
 namespace fae {
 
+// This many rounds of items, all sorted, balance well when dealt out in advance, and that saves the
+// launch which resets the queue.
+inline constexpr int kFewRounds = 4;
+
 struct Plan {
   fae_kernels family;
   Kernel const* kernel;  // null if the decode kernel does everything

@@ -7,13 +7,18 @@
 namespace fae {
 
 // `Item::describe` fills an item from a Work, which it keeps as `work`. Up to `Item::kBatch` are
-// claimed at once if `Item::is_short` says so.
+// claimed at once if `Item::is_short` says so. If there is an `Item::kLanes`, that many lanes call
+// `describe` together.
 template <class Item>
 struct ItemFeed {
   // The math warps hold two items where they overlap, and the loads may run two more ahead.
   static constexpr int kStages = Item::kBatch > 1 ? 8 : 4;
   static_assert(Item::kBatch + 3 <= kStages);
   static constexpr int kEnd = -1;  // as `work.tile`
+  static constexpr int kLanes = [] {
+    if constexpr (requires { Item::kLanes; }) return Item::kLanes;
+    return 1;
+  }();
 
   Item items[kStages];
   Ring<kStages> ring;
@@ -46,6 +51,43 @@ class ItemReader {
   uint32_t taken_ = 0;
 };
 
+// By a whole warp. Returns the index of the first item.
+FAE_DEVICE int draw_from(Schedule const& schedule, int count) {
+  int first = 0;
+  if (lane_index() == 0) first = atomicAdd(&schedule.queue->next_item, count);
+  return uniform(first);
+}
+
+// Two paired blocks draw together: block 0 does it for both, once block 1 has asked.
+struct PairedDraws {
+  Barrier heard;
+  int first;
+
+  FAE_DEVICE void init() { heard.init(1); }
+
+  // As `draw_from`, with every second item for this block. `lap` is the parity of the number of
+  // earlier draws.
+  FAE_DEVICE int draw(Schedule const& schedule, int count, uint32_t lap) {
+    int const rank = cute::block_rank_in_cluster();
+    int drawn = 0;
+    if (rank == 0) {
+      drawn = draw_from(schedule, 2 * count);
+    } else if (is_elected_lane()) {
+      heard.arrive_and_expect_tx(sizeof(first));
+      heard.arrive(0u);
+    }
+    spin_until([&] { return heard.try_wait(lap); });
+    if (rank == 1) {
+      drawn = first;
+    } else if (is_elected_lane()) {
+      cute::store_shared_remote(drawn, cute::cast_smem_ptr_to_uint(&first),
+                                cute::cast_smem_ptr_to_uint(&heard), 1);
+    }
+    __syncwarp();
+    return drawn + rank;
+  }
+};
+
 template <class Item>
 class ItemLeader : public ItemReader<Item> {
  public:
@@ -54,30 +96,34 @@ class ItemLeader : public ItemReader<Item> {
   // False at the end.
   template <class Params>
   FAE_DEVICE bool next(Params const& params) {
+    return next(params, [&](int count) { return draw_from(params.schedule, count); });
+  }
+
+  // `draw(count)` stands for `draw_from`.
+  template <class Params, class Draw>
+  FAE_DEVICE bool next(Params const& params, Draw draw) {
     // An item is claimed only when the one before is nearly done, since claiming early spoils the
     // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So while short
     // items abound, or if all are dealt out in advance, the lanes claim several at once, and early.
     bool const in_batches = Item::kBatch > 1 && (!params.schedule.queue || short_items_abound_);
     if (claimed_ - this->taken_ <= (in_batches ? 1 : 0))
-      claim(params, in_batches ? Item::kBatch : 1);
+      claim(params, in_batches ? Item::kBatch : 1, draw);
     return this->take();
   }
 
  private:
-  template <class Params>
-  FAE_DEVICE void claim(Params const& params, int count) {
+  template <class Params, class Draw>
+  FAE_DEVICE void claim(Params const& params, int count, Draw draw) {
     Schedule const& schedule = params.schedule;
-    int const lane = lane_index();
-    int index = schedule.dealt_item(blockIdx.x, claimed_ + lane);
-    if (schedule.queue) {
-      if (lane == 0) index = atomicAdd(&schedule.queue->next_item, count);
-      index = uniform(index) + lane;
-    }
+    constexpr int kLanes = ItemFeed<Item>::kLanes;
+    int const nth = div_down(lane_index(), kLanes);
+    int const index = schedule.queue ? draw(count) + (nth << schedule.paired)
+                                     : schedule.dealt_item(blockIdx.x, claimed_ + nth);
     int const remaining = schedule.items(params.geometry) - index;
     for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
     bool abound = false;
-    if (lane < count) {
-      Item& slot = this->feed_.items[this->stage_of(claimed_ + lane)];
+    if (nth < count) {
+      Item& slot = this->feed_.items[this->stage_of(claimed_ + nth)];
       if (remaining > 0) {
         Work const work = schedule.work(params.geometry, index);
         slot.describe(params, work);
@@ -85,8 +131,9 @@ class ItemLeader : public ItemReader<Item> {
       } else {
         slot.work.tile = ItemFeed<Item>::kEnd;
       }
-      this->at(claimed_ + lane).full().arrive();
     }
+    __syncwarp();
+    if (lane_index() < count) this->at(claimed_ + lane_index()).full().arrive();
     __syncwarp();
     short_items_abound_ = __any_sync(kWholeWarp, abound);
     claimed_ += count;

@@ -57,6 +57,8 @@ class Cursor {
   FAE_DEVICE uint32_t lap() const { return lap_; }
   FAE_DEVICE Barrier& full() const { return ring_.full[stage_]; }
 
+  FAE_DEVICE bool is_full() const { return full().try_wait(lap_); }  // may wait a little
+
   // These return the stage. In the first lap, every stage counts as empty.
   FAE_DEVICE int wait_empty() const { return wait(ring_.empty[stage_], lap_ ^ 1); }
   FAE_DEVICE int wait_full() const { return wait(ring_.full[stage_], lap_); }
@@ -76,6 +78,21 @@ class Cursor {
   FAE_DEVICE void release() {
     arrive_as_warp(ring_.empty[stage_]);
     advance();
+  }
+
+  // Without a branch. `condition` is the same in every lane.
+  FAE_DEVICE void release_if(bool condition) {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p; "
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            cute::cast_smem_ptr_to_uint(&ring_.empty[stage_])),
+        "r"(int(condition))
+        : "memory");
+    Cursor next = *this;
+    next.advance();
+    stage_ = condition ? next.stage_ : stage_;
+    lap_ = condition ? next.lap_ : lap_;
   }
 
  private:

@@ -3,7 +3,8 @@
 //
 // Heads go in small sets, so that blocks which run together read the same rows from L2, and each
 // set's longest tiles go first. The last set is larger, so that the call ends on many short items.
-// Ragged batches do this per sequence, longest sequence first.
+// Ragged batches do this per sequence, longest sequence first. In a paired forward pass, which is
+// never ragged, items 2i and 2i + 1 take one place in this order.
 #pragma once
 
 #include "common/geometry.h"
@@ -42,15 +43,23 @@ struct Schedule {
   int blocks;        // of a persistent kernel: at most one per SM
   bool paired;       // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
   WorkQueue* queue;  // null when the items are dealt out in advance
+  // Forward only. An item has the same rows of 2^abreast_log2 heads, all of one KV head.
+  int abreast_log2;
+  // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
+  bool pairs_tiles;
+  bool pairs_heads;
 
   FAE_PORTABLE QueuedSequence* queued() const {
     return reinterpret_cast<QueuedSequence*>(queue + 1);
   }
 
-  FAE_PORTABLE int heads(Geometry const& g) const { return over_keys ? g.k.heads : g.q.heads; }
+  // These two count as one the heads and the tiles that an item, or a pair, takes together.
+  FAE_PORTABLE int heads(Geometry const& g) const {
+    return over_keys ? g.k.heads : g.q.heads >> heads_log2();
+  }
 
   FAE_PORTABLE int tiles(Sequence const& s) const {
-    return div_up(over_keys ? s.k.len : s.q.len, tile_rows);
+    return div_up(over_keys ? s.k.len : s.q.len, tile_rows << pairs_tiles);
   }
 
   FAE_PORTABLE int items(Geometry const& g) const {
@@ -65,6 +74,22 @@ struct Schedule {
 
   // For 0 <= item < items(g).
   FAE_PORTABLE Work work(Geometry const& g, int item) const {
+    int const twins = pairs_tiles || pairs_heads;
+    int const second = item & twins;
+    Work work = shared_work(g, item >> twins);
+    work.head <<= heads_log2();
+    if (pairs_tiles) {
+      work.tile = 2 * work.tile + second;
+    } else {
+      work.head += second << abreast_log2;
+    }
+    return work;
+  }
+
+ private:
+  FAE_PORTABLE int heads_log2() const { return abreast_log2 + pairs_heads; }
+
+  FAE_PORTABLE Work shared_work(Geometry const& g, int item) const {
     if (ragged) {
       QueuedSequence const* list = queued();
       int const items_per_tile = heads(g) * splits;
@@ -79,7 +104,6 @@ struct Schedule {
     return work;
   }
 
- private:
   FAE_PORTABLE Work place(Sequence const& sequence, int heads, int item) const {
     int const per_head = tiles(sequence) * splits;
     int const last_heads = lesser(heads, div_up(merged_items, per_head));

@@ -20,12 +20,25 @@ FAE_DEVICE void exponentiate(Fragment<kCols>& scores, float c, RowPair offset, R
   }
 }
 
+// Values kBegin to kEnd. `highest` gathers the maximum of this lane's share of each row.
+template <int kBegin, int kEnd, int kCols>
+FAE_DEVICE void find_highest(Fragment<kCols> const& scores, RowPair& highest) {
+  float chains[4] = {scores[kBegin], scores[kBegin + 1], scores[kBegin + 2], scores[kBegin + 3]};
+#pragma unroll
+  for (int i = kBegin + 4; i < kEnd; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float const here = fmaxf(chains[2 * half], chains[2 * half + 1]);
+    highest[half] = kBegin == 0 ? here : fmaxf(highest[half], here);
+  }
+}
+
 // Of one of a lane's two rows.
 FAE_DEVICE void store_lse(ForwardParams const& params, Work const& work, int first_row, int half,
                           float lse) {
   Span const queries = work.sequence.q;
   int const row = Corner{first_row, 0}.lane_row(half);
-  if (params.lse && row < queries.len && lane_index() % 4 == 0) {
+  if (params.lse && row < queries.len && lane_index() % 4 == half) {
     params.lse(work.sequence.batch, work.head, queries.start + row) = lse;
   }
 }
@@ -41,8 +54,25 @@ class Softmax {
   // factors for what was accumulated so far: exactly 1 where the reference stayed.
   template <int kCols>
   FAE_DEVICE RowPair update(Fragment<kCols>& scores, ScoreParams const& params) {
+    RowPair highest, sums;
+    find_highest<0, kCols / 2>(scores, highest);
+    Move const move = move_references(scores, highest, params);
+    exponentiate<0, kCols / 2>(scores, params.unit_log2, move.offset, sums);
+    accept(sums, move.factor);
+    return move.factor;
+  }
+
+  struct Move {
+    RowPair factor;  // for what was accumulated so far
+    RowPair offset;  // for `exponentiate`
+  };
+
+  // The middle of `update`, for a caller that leaves out some columns.
+  template <int kCols>
+  FAE_DEVICE Move move_references(Fragment<kCols>& scores, RowPair lane_highest,
+                                  ScoreParams const& params) {
     float const c = params.unit_log2;
-    RowPair const highest = row_max(scores);
+    RowPair const highest = {quad_max(lane_highest[0]), quad_max(lane_highest[1])};
     RowPair factor, shift, offset;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -55,14 +85,11 @@ class Softmax {
       shift[half] = after.shift;
       offset[half] = after.offset;
     }
-    if (__any_sync(kWholeWarp, shift[0] != 0.f || shift[1] != 0.f)) {
+    if (__builtin_expect(__any_sync(kWholeWarp, shift[0] != 0.f || shift[1] != 0.f), false)) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
     }
-    RowPair added;
-    exponentiate<0, kCols / 2>(scores, c, offset, added);
-    sum_ = {fmaf(sum_[0], factor[0], added[0]), fmaf(sum_[1], factor[1], added[1])};
-    return factor;
+    return {factor, offset};
   }
 
   // The same without looking for the maximum, which saves a third of the instructions. If
@@ -91,29 +118,30 @@ class Softmax {
     return sums[0] <= kLimit && sums[1] <= kLimit;
   }
 
-  FAE_DEVICE void accept(RowPair sums) { sum_ = {sum_[0] + sums[0], sum_[1] + sums[1]}; }
+  FAE_DEVICE void accept(RowPair sums, RowPair factor = {1.f, 1.f}) {
+    sum_ = {fmaf(sum_[0], factor[0], sums[0]), fmaf(sum_[1], factor[1], sums[1])};
+  }
 
   // Stores the rows' LSE, and returns the factors that turn the accumulated O into the output.
   FAE_DEVICE RowPair finish(ForwardParams const& params, Work const& work, int first_row) const {
-    float const c = params.score.unit_log2;
-    float const sink = params.sinks ? params.sinks(work.head) : -kInfinity;
+    RowPair const sums = {quad_sum(sum_[0]), quad_sum(sum_[1])};
     RowPair factor;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float const reference = reference_[half];
-      float const sum = quad_sum(sum_[half]);
-      Origin const origin(reference, c);
-      float const offset_error = origin.error(reference, c);
-      // The product is rounded on its own, as the backward pass rounds a large score.
-      float lse = __fmul_rn(reference, params.score.unit) + (log2f(sum) - offset_error) * kLn2;
-      factor[half] = params.dropout.keep_scale / sum;
-      if (sum == 0.f) {
-        lse = -kInfinity;
-        factor[half] = 0.f;
-      }
-      add_sink(sink, lse, factor[half]);
-      store_lse(params, work, first_row, half, lse);
+      factor[half] = sums[half] == 0.f ? 0.f : params.dropout.keep_scale / sums[half];
     }
+    if (!params.lse && !params.sinks) return factor;
+    // The lanes of a quad divide the two rows among them.
+    int const half = lane_index() % 2;
+    float lse =
+        lse_of(half ? reference_[1] : reference_[0], half ? sums[1] : sums[0], params.score);
+    if (__builtin_expect(bool(params.sinks), false)) {
+      float mine = half ? factor[1] : factor[0];
+      add_sink(params.sinks(work.head), lse, mine);
+      float const other = __shfl_xor_sync(kWholeWarp, mine, 1);
+      factor = {half ? other : mine, half ? mine : other};
+    }
+    store_lse(params, work, first_row, half, lse);
     return factor;
   }
 
@@ -130,12 +158,12 @@ class Softmax {
   // P may reach 2 to this power. fp16 ends below 2^16; bf16 leaves the rest of fp32's range to V.
   static constexpr int kHeadroomLog2 = kDType == DType::fp16 ? 15 : 30;
 
-  template <int kCols>
-  static FAE_DEVICE RowPair row_max(Fragment<kCols> const& scores) {
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    return {quad_max(fmaxf(chains[0], chains[1])), quad_max(fmaxf(chains[2], chains[3]))};
+  static FAE_DEVICE float lse_of(float reference, float sum, ScoreParams const& params) {
+    float const offset_error =
+        Origin(reference, params.unit_log2).error(reference, params.unit_log2);
+    // The product is rounded on its own, as the backward pass rounds a large score.
+    float const lse = __fmul_rn(reference, params.unit) + (log2f(sum) - offset_error) * kLn2;
+    return sum == 0.f ? -kInfinity : lse;
   }
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.

@@ -1,5 +1,5 @@
-// The Hopper forward kernel: one persistent block per SM, with a warpgroup that copies and two or
-// three that compute, on 64 query rows each.
+// The Hopper forward kernel: one persistent block per SM, with a warpgroup that copies and two to
+// four that compute, on 64 query rows each.
 //
 // A math group starts QK for one key tile together with PV for the tile before, and does the
 // softmax while PV runs. The groups take turns, so each softmax also overlaps the others' MMAs.
@@ -11,12 +11,13 @@
 //   group 1                      |        softmax a1           |        softmax b0, store a
 //
 //   ring   written by   read by           a stage is free again when
-//   feed   K's warp     all other warps   the item's output is stored
+//   feed   Q's warp     all other warps   the item's output is stored
 //   q      Q's warp     one math group    Q is in registers, or else its last QK is done
 //   k      K's warp     all math groups   QK is done and will not be repeated (softmax.cuh)
 //   v      V's warp     all math groups   PV is done
-//   out    math group   the storing warp  TMA has read it
+//   out    math group   the storing warp  TMA has read it, or the other group's if they share it
 //
+// All groups walk all of an item's key tiles. One that sees nothing of a tile only takes its turn.
 // Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
 //
 // The prefill kernel is the same, with K and V from a cache (cache_stream.cuh).
@@ -41,9 +42,7 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
     if (warp == 0) copy.load_keys();
     if (warp == 1) copy.load_values();
     if (warp == 2) copy.load_queries();
-    if constexpr (Block::kStoresByTma) {
-      if (warp == 3) copy.store_outputs();
-    }
+    if (warp == 3) copy.store_outputs();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
     ForwardMath<Row>(params, shared, warp - kGroupWarps, maps.go_by_rows()).run();

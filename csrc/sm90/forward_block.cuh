@@ -4,7 +4,6 @@
 #include "async/item_feed.cuh"
 #include "common/inference_params.h"
 #include "sm90/forward_item.cuh"
-#include "sm90/store.cuh"
 
 namespace fae::sm90 {
 
@@ -14,8 +13,8 @@ struct ForwardBlock {
   static constexpr int kMathWarps = kMathGroups * kGroupWarps;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
   static constexpr bool kReadsCache = Row::kPass == Pass::prefill;
-  static constexpr int kCopyRegisters = kMathGroups == 3 ? 32 : kReadsCache ? 40 : 24;
-  static constexpr int kMathRegisters = kMathGroups == 3 ? 160 : kReadsCache ? 232 : 240;
+  static constexpr int kCopyRegisters = kMathGroups == 2 ? 40 : 32;
+  static constexpr int kMathRegisters = kMathGroups == 2 ? 232 : kMathGroups == 3 ? 160 : 112;
 
   using QTile = Tile<kGroupRows, Row::kHeadDim>;
   using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
@@ -33,26 +32,32 @@ struct ForwardBlock {
     FAE_PORTABLE bool go_by_rows() const { return kReadsCache && box_rows == 0; }
   };
 
-  using Item = ForwardItem<Row>;
+  struct Item : ForwardItem<Row, /*kLanes=*/4> {
+    // With more, a block's batch would find its K and V gone from L2.
+    static FAE_DEVICE bool is_short(Work const& work) {
+      return work.sequence.k.len <= lesser(512, (64 << 10) / Row::kHeadDim);
+    }
+  };
 
-  // Output leaves by TMA where it has room. With wide heads the math warps store it themselves.
-  static constexpr int kSpareBytes = kMaxSmemBytes - kMathGroups * QTile::kBytes -
+  // With wide heads the groups share one tile for their outputs.
+  static constexpr int kSpareBytes = kMaxSmemBytes - Row::kQStages * kMathGroups * QTile::kBytes -
                                      Row::kKStages * KTile::kBytes - Row::kVStages * VTile::kBytes;
-  static constexpr bool kStoresByTma = kSpareBytes > kMathGroups* OutTile::kBytes;
-  using WarpStage = StoreStage<(kSpareBytes > kMathWarps * sizeof(StoreStage<4>) ? 4 : 2)>;
+  static constexpr int kOutTiles = kSpareBytes > kMathGroups* OutTile::kBytes ? kMathGroups : 1;
 
   struct Shared {
-    QTile q[kMathGroups];
+    QTile q[Row::kQStages][kMathGroups];
     KTile k[Row::kKStages];
     VTile v[Row::kVStages];
-    std::conditional_t<kStoresByTma, OutTile[kMathGroups], WarpStage[kMathWarps]> out;
-    Ring<1> q_ring[kMathGroups];
+    OutTile out[kOutTiles];
+    Ring<Row::kQStages> q_ring[kMathGroups];
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
     Ring<1> out_ring[kMathGroups];
     // In a pair, block 0 loads K for both and block 1 loads V. Each hears here that the other has
     // room.
     Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];
+    PairedDraws draws;
+    Barrier item_nearly_loaded;  // from K's warp to the one that claims: a phase for each item
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init() {
@@ -63,7 +68,9 @@ struct ForwardBlock {
       k_ring.init(kReadsCache ? 32 : 1, kMathWarps);  // each lane's cp.async arrives for itself
       v_ring.init(kReadsCache ? 32 : 1, kMathWarps);
       for (Barrier& barrier : peer_has_room) barrier.init(1);
-      feed.init(kMathWarps + 2 + kStoresByTma);  // and the warps for Q, V and the output
+      draws.init();
+      item_nearly_loaded.init(1);
+      feed.init(kMathWarps + 3);  // and the warps for K, V and the output
     }
   };
 };

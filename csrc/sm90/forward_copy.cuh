@@ -35,22 +35,32 @@ template <class Row>
 struct ForwardCopy {
   using Block = ForwardBlock<Row>;
   using Item = typename Block::Item;
+  // The next item is claimed when this many tiles of K are left to load.
+  static constexpr int kTilesPerClaim = 3;
 
   ParamsOf<Row> const& params;
   typename Block::Maps const& maps;
   typename Block::Shared& shared;
 
-  // K runs furthest ahead, so its warp claims the items.
   FAE_DEVICE void load_keys() const {
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     Cursor ring(shared.k_ring);
-    for (ItemLeader items(shared.feed); items.next(params);) {
-      if constexpr (Block::kReadsCache) {
-        Item const& item = items.current();
-        stream_cache(item.cached(params, params.k, params.k_pages), maps.k, maps.box_rows,
-                     item.kv_tiles, shared.k, ring);
-      } else {
-        stream(maps.k, shared.k, ring, items.current(), 0);
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+      Item const& item = items.current();
+      Range const all = item.kv_tiles;
+      int const middle = lesser(all.begin + kTilesPerClaim, all.end);
+#pragma unroll 1
+      for (int part = 0; part < 2; ++part) {
+        Range const tiles = part == 0 ? Range{middle, all.end} : Range{all.begin, middle};
+        if constexpr (Block::kReadsCache) {
+          if (!tiles.empty()) {
+            stream_cache(item.cached(params, params.k, params.k_pages), maps.k, maps.box_rows,
+                         tiles, shared.k, ring);
+          }
+        } else {
+          stream(maps.k, shared.k, ring, item, tiles, 0);
+        }
+        if (part == 0) arrive_as_warp(shared.item_nearly_loaded);
       }
     }
     if constexpr (Block::kReadsCache) finish_cache_streams();
@@ -65,26 +75,37 @@ struct ForwardCopy {
         stream_cache(item.cached(params, params.v, params.v_pages), maps.v, maps.box_rows,
                      item.kv_tiles, shared.v, ring);
       } else {
-        stream(maps.v, shared.v, ring, items.current(), 1);
+        stream(maps.v, shared.v, ring, items.current(), items.current().kv_tiles, 1);
       }
     }
     if constexpr (Block::kReadsCache) finish_cache_streams();
   }
 
+  // This warp has the most time, so it also claims the items.
   FAE_DEVICE void load_queries() const {
     maps.q.prefetch_descriptor();
-    uint32_t lap = 0;
-    for (ItemFollower items(shared.feed); items.next(); items.release_current(), lap ^= 1) {
+    ItemLeader items(shared.feed);
+    uint32_t draws = 0;
+    auto const draw = [&](int count) {
+      // A lone item waits until the one before is nearly loaded, for the sake of the balance.
+      uint32_t const lap = items.before_current() % 2;
+      if (count == 1) spin_until([&] { return shared.item_nearly_loaded.try_wait(lap); });
+      if (params.schedule.paired) return shared.draws.draw(params.schedule, count, draws++ % 2);
+      return draw_from(params.schedule, count);
+    };
+    while (items.next(params, draw)) {
       Item const& item = items.current();
-      if constexpr (!Row::kQInRegisters) {
+      if constexpr (Row::kQStages == 1 && !Row::kQInRegisters) {
         // The buffers come free only half a step before they are needed.
+#pragma unroll 1
         for (int group = 0; group < Block::kMathGroups; ++group)
           maps.q.prefetch(item.queries(group));
       }
+#pragma unroll 1
       for (int group = 0; group < Block::kMathGroups; ++group) {
-        Cursor const ring(shared.q_ring[group], lap);
-        ring.wait_empty();
-        maps.q.load(shared.q[group], ring.full(), item.queries(group), Reuse::EVICT_FIRST);
+        Cursor const ring = nth_use(shared.q_ring[group], items.before_current());
+        TileRows const rows = item.queries(group);
+        maps.q.load(shared.q[ring.wait_empty()][group], ring.full(), rows, Reuse::EVICT_FIRST);
       }
     }
   }
@@ -93,13 +114,14 @@ struct ForwardCopy {
     maps.out.prefetch_descriptor();
     uint32_t lap = 0;
     for (ItemFollower items(shared.feed); items.next(); items.release_current(), lap ^= 1) {
+#pragma unroll 1
       for (int group = 0; group < Block::kMathGroups; ++group) {
-        Cursor ring(shared.out_ring[group], lap);
-        ring.wait_full();
+        Cursor(shared.out_ring[group], lap).wait_full();
         fence_async_proxy();
-        maps.out.store(shared.out[group], items.current().queries(group));
+        maps.out.store(shared.out[group % Block::kOutTiles], items.current().queries(group));
         wait_bulk_reads();
-        ring.release();
+        // To the group that writes this tile next.
+        Cursor(shared.out_ring[(group + Block::kOutTiles) % Block::kMathGroups]).release();
       }
     }
     wait_bulk_writes();
@@ -108,8 +130,8 @@ struct ForwardCopy {
  private:
   template <class Tile, int kStages>
   FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
-                         Item const& item, unsigned sender) const {
-    for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
+                         Item const& item, Range tiles, unsigned sender) const {
+    for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
       fill_stage(map, item, tile, stages, ring, {params.schedule, shared.peer_has_room, sender});
     }
   }

@@ -1,4 +1,5 @@
-// One tile of queries of one head, as the forward kernels' ItemFeed describes it to every role.
+// One tile of queries, as the forward kernels' ItemFeed describes it to every role. The math groups
+// take 64 rows each: one after the other, or the same of several heads (Schedule::abreast_log2).
 #pragma once
 
 #include "async/tma.cuh"
@@ -8,8 +9,17 @@
 
 namespace fae::sm90 {
 
-template <class Row>
+// The 16 queries of one math warp.
+struct WarpRows {
+  Work work;  // with the warp's own head
+  int first_row;
+  float slope;
+};
+
+// kLanes_ neighbouring lanes describe it together, and divide the groups among them.
+template <class Row, int kLanes_ = 1>
 struct ForwardItem {
+  static constexpr int kLanes = kLanes_;
   static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
   static constexpr int kBatch = 4;
   // No later item of the schedule has more keys.
@@ -17,37 +27,48 @@ struct ForwardItem {
 
   Work work;
   int kv_head;
-  float slope;
-  Range kv_tiles;             // every role walks them from last to first
-  Range uncut[kMathGroups];   // those that a group need not mask
-  Range steady[kMathGroups];  // those that are also unlikely to move its softmax reference
+  Range kv_tiles;  // every role walks them from last to first
+
+  // Of each math group.
+  int heads[kMathGroups];
+  int first_rows[kMathGroups];
+  float slopes[kMathGroups];
+  Range keys_of_any[kMathGroups];  // that any of its rows sees; empty only if it has no rows
+  Range keys_of_all[kMathGroups];  // that all of them see
+  Range uncut[kMathGroups];        // the tiles that it need not mask
+  Range steady[kMathGroups];       // those that are also unlikely to move its softmax reference
 
   FAE_DEVICE void describe(ForwardParams const& params, Work const& claimed) {
+    Schedule const& schedule = params.schedule;
     work = claimed;
     kv_head = div_down(claimed.head, params.geometry.group);
     Mask const mask(params.window, claimed.sequence);
-    int const first_row = claimed.tile * Row::kTileQ;
-    Range const visible = mask.key_tiles(first_row, Row::kTileQ, Row::kTileKv).visible;
+    // Two blocks that share their loads walk the keys of both their tiles.
+    int const tiles = schedule.pairs_tiles ? 2 : 1;
+    int const shared_row = (claimed.tile & -tiles) * schedule.tile_rows;
+    Range const visible =
+        mask.key_tiles(shared_row, tiles * schedule.tile_rows, Row::kTileKv).visible;
     // An item that sees no key takes one step, fully masked, so that no role has a special case.
     kv_tiles = {visible.begin, greater(visible.end, visible.begin + 1)};
 #pragma unroll 1
-    for (int group = 0; group < kMathGroups; ++group) {
-      int const row = first_row + group * kGroupRows;
-      steady[group] = uncut[group] = mask.key_tiles(row, kGroupRows, Row::kTileKv).uncut;
-      if (Row::kPath == Path::general && params.score.slopes) {
-        // Until the walk has passed the diagonal, ALiBi raises the scores with every tile.
-        int const diagonal = div_down(greater(mask.position(row), 0), Row::kTileKv);
-        steady[group].end = lesser(steady[group].end, diagonal);
-      }
-    }
-    if constexpr (Row::kPath == Path::general) {
-      slope = ScoreChange::slope_of(params.score, claimed.sequence.batch, claimed.head);
+    for (int group = lane_index() % kLanes; group < kMathGroups; group += kLanes) {
+      heads[group] = claimed.head + (group & ((1 << schedule.abreast_log2) - 1));
+      first_rows[group] =
+          claimed.tile * schedule.tile_rows + (group >> schedule.abreast_log2) * kGroupRows;
+      describe_keys(params, mask, group);
     }
   }
 
+  // `warp` counts the math warps.
+  FAE_DEVICE WarpRows rows_of(int warp) const {
+    int const group = div_down(warp, kGroupWarps);
+    return {{work.sequence, heads[group]},
+            first_rows[group] + 16 * (warp - group * kGroupWarps),
+            slopes[group]};
+  }
+
   FAE_DEVICE TileRows queries(int group) const {
-    return {work.sequence.batch, work.sequence.q, work.head,
-            work.tile * Row::kTileQ + group * kGroupRows};
+    return {work.sequence.batch, work.sequence.q, heads[group], first_rows[group]};
   }
 
   FAE_DEVICE TileRows keys(int tile) const {
@@ -59,8 +80,29 @@ struct ForwardItem {
                               PageTable const& table) const {
     Sequence const sequence = work.sequence;
     Range const seen =
-        Mask(params.window, sequence).keys_of_any(work.tile * Row::kTileQ, Row::kTileQ);
+        Mask(params.window, sequence).keys_of_any(first_rows[0], params.schedule.tile_rows);
     return {tensor, table, params.error_word, sequence, kv_head, seen};
+  }
+
+ private:
+  FAE_DEVICE void describe_keys(ForwardParams const& params, Mask const& mask, int group) {
+    int const row = first_rows[group];
+    TileRanges keys = mask.key_tiles(row, kGroupRows, 1);
+    if (keys.visible.empty()) keys.visible = Range{0, 1}.shifted(kv_tiles.begin * Row::kTileKv);
+    if (row >= work.sequence.q.len) keys = {};
+    keys_of_any[group] = keys.visible;
+    keys_of_all[group] = keys.uncut;
+    Range tiles = {div_up(keys.uncut.begin, Row::kTileKv), div_down(keys.uncut.end, Row::kTileKv)};
+    uncut[group] = tiles;
+    // The first tile that the group sees sets its references.
+    tiles.end = lesser(tiles.end, div_up(keys.visible.end, Row::kTileKv) - 1);
+    if constexpr (Row::kPath == Path::general) {
+      slopes[group] = ScoreChange::slope_of(params.score, work.sequence.batch, heads[group]);
+      // Until the walk has passed the diagonal, ALiBi raises the scores with every tile.
+      int const diagonal = div_down(greater(mask.position(row), 0), Row::kTileKv);
+      if (params.score.slopes) tiles.end = lesser(tiles.end, diagonal);
+    }
+    steady[group] = tiles;
   }
 };
 

@@ -1,18 +1,26 @@
 // A forward math warpgroup: 64 query rows, from the scores to the output.
+//
+// A step lasts as long as its chain of instructions, in which a branch or a barrier counts as
+// dozens. And the instruction cache holds about 2,000, for all roles: with a body for each width of
+// step, the warps waited for it a fifth of the time (H200). So the steps have few bodies.
 #pragma once
 
 #include "common/softmax.cuh"
+#include "sm90/forward_products.cuh"
 #include "sm90/forward_scores.cuh"
-#include "sm90/wgmma.cuh"
 
 namespace fae::sm90 {
 
 template <class Row>
 class ForwardMath {
   using Block = ForwardBlock<Row>;
+  using Probs = typename ForwardProducts<Row>::Probs;
   using Scores = Fragment<Row::kTileKv>;
   using RowSoftmax = Softmax<Row::kDType>;
   static constexpr DType kDType = Row::kDType;
+  static constexpr int kKeys = Row::kTileKv;
+  // A careful step has two halves, and skips the second if the group sees none of its keys.
+  static constexpr int kFirstKeys = kKeys / 2;
 
  public:
   // `warp` counts the math warps.
@@ -20,151 +28,157 @@ class ForwardMath {
                          bool keys_need_fence)
       : params_(params),
         shared_(shared),
-        keys_need_fence_(keys_need_fence),
         warp_(warp),
         group_(div_down(warp, kGroupWarps)),
         items_(shared.feed),
-        q_ring_(shared.q_ring[group_]),
-        k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring),
-        out_ring_(shared.out_ring[group_]) {}
+        out_ring_(shared.out_ring[group_], /*lap=*/group_ >= Block::kOutTiles),
+        products_(shared, group_, keys_need_fence) {}
 
   FAE_DEVICE void run() {
-    if (group_ == Block::kMathGroups - 1) pass_turn();
     if (!start_item()) return;
     opening_step();
     while (true) {
-      while (kv_tile_ > first_kv_tile_) {
-        --kv_tile_;
-        if (steady_.contains(kv_tile_)) {
-          steady_step();
-        } else {
-          careful_step<false>();
-        }
-      }
-      RowSoftmax const finished = softmax_;
-      if (!start_item()) {
-        if (keys_need_fence_) wait_for_tile(v_ring_);
-        start_pv();
-        finish_pv();
-        return store_previous_item(finished);
-      }
-      careful_step<true>();
-      store_previous_item(finished);
+      steady_steps();
+      bool const opens_item = kv_tile_-- == first_kv_tile_;
+      if (opens_item && !start_item()) break;
+      Range const seen = seen_.shifted(-kv_tile_ * kKeys);
+      RowPair const out_factor = seen.end > 0 && seen.begin < kKeys
+                                     ? careful_step(opens_item, /*is_wide=*/seen.end > kFirstKeys)
+                                     : idle_step(opens_item);
+      if (opens_item) store_previous_item(out_factor);
     }
+    products_.start_last_pv();
+    RowPair const out_factor = close_previous_item();
+    products_.finish_pv();
+    store_previous_item(out_factor);
   }
 
  private:
-  // The steps. Each ends with P in `probs_`, for the next one to multiply by V.
+  // The steps. Each ends with P in `products_`, for the next one to multiply by V. One that
+  // opens an item has the last PV of the item before, closes that item, and returns its factors.
 
   // The block's very first has no PV to start.
   FAE_DEVICE void opening_step() {
     Scores scores;
-    wait_for_tile(k_ring_);
-    wait_turn();
-    start_qk(scores);
-    pass_turn();
-    ScoreEdits<Row> const edits = prepare_edits(is_cut());
-    finish_mmas<0>(scores);
-    release_k();
-    update_softmax(scores, edits);
-    probs_ = pack<kDType>(scores);
-    edits.drop(probs_);
+    products_.take_first_turn(scores);
+    finish_step_alone(scores, /*cut=*/true);
   }
 
-  // Masks if need be, and finds the maximum. The first step of an item has nothing to rescale: its
-  // PV is the last of the item before.
-  template <bool kOpensItem>
-  FAE_DEVICE void careful_step() {
+  // For a tile of which the group sees nothing.
+  FAE_DEVICE RowPair idle_step(bool opens_item) {
+    products_.take_turn_without_qk();
+    release_keys();
+    RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
+    products_.finish_pv();
+    products_.has_probs = uniform(false);
+    return out_factor;
+  }
+
+  // Masks if need be, and finds the maximum.
+  FAE_DEVICE RowPair careful_step(bool opens_item, bool is_wide) {
+    WarpRows const rows = items_.current().rows_of(warp_);
+    Range const seen_by_all = items_.current().keys_of_all[group_].shifted(-kv_tile_ * kKeys);
     Scores scores;
-    start_qk_and_pv(scores);
-    ScoreEdits<Row> const edits = prepare_edits(is_cut());
+    products_.template take_turn<Probs::maybe>(scores);
+    int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
+    ScoreEdits<Row> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
+    RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
     finish_mmas<1>(scores);
-    release_k();
-    RowPair const factor = update_softmax(scores, edits);
-    finish_pv();
-    if constexpr (!kOpensItem) rescale(out_, factor);
-    probs_ = pack<kDType>(scores);
-    edits.drop(probs_);
+    release_keys();
+
+    edits.change(scores, params_.score);
+    RowPair highest;
+    search<0, kFirstKeys>(scores, edits, uncut_keys, highest);
+    if (is_wide) search<kFirstKeys, kKeys>(scores, edits, uncut_keys, highest);
+    auto const move = softmax_.move_references(scores, highest, params_.score);
+    products_.finish_pv();
+
+    RowPair sums;
+    make_probs<0, kFirstKeys>(scores, move.offset, sums);
+    if (is_wide) {
+      make_probs<kFirstKeys, kKeys>(scores, move.offset, sums);
+    } else {
+      clear_later_probs();
+    }
+    softmax_.accept(sums, move.factor);
+    if (!opens_item) rescale(products_.out, move.factor);
+    edits.drop(products_.probs);
+    products_.has_probs = true;
+    return out_factor;
   }
 
-  // No mask, no maximum and no rescaling. K is held until the result is known to be in range.
-  FAE_DEVICE void steady_step() {
+  FAE_DEVICE void steady_steps() {
+    while (steady_.contains(kv_tile_ - 1)) {
+      bool in_range;
+      do {
+        --kv_tile_;
+        in_range = steady_step();
+      } while (in_range & (kv_tile_ > steady_.begin));
+      if (__builtin_expect(in_range, true)) return;
+      Scores scores;
+      products_.start_qk(scores);
+      rescale(products_.out, finish_step_alone(scores, /*cut=*/false));
+    }
+  }
+
+  // No mask, no maximum and no rescaling. If the result is out of range, this fails and keeps K.
+  FAE_DEVICE bool steady_step() {
     Scores scores;
-    start_qk_and_pv(scores);
-    ScoreEdits<Row> const edits = prepare_edits(false);
+    products_.template take_turn<Probs::some>(scores);
+    ScoreEdits<Row> const edits(params_, items_.current(), warp_, kv_tile_, false);
     finish_mmas<1>(scores);
     RowPair const sums = attempt_softmax(scores, edits);
     // A wgmma takes the whole group, so its warps must agree.
-    if (__builtin_expect(group_barrier().all(RowSoftmax::in_range(sums)), true)) {
-      softmax_.accept(sums);
-    } else {
-      start_qk(scores);
-      finish_mmas<0>(scores);
-      rescale(out_, update_softmax(scores, edits));
-      probs_ = pack<kDType>(scores);
-    }
-    release_k();
-    edits.drop(probs_);
+    bool const in_range = group_barrier().all(RowSoftmax::in_range(sums));
+    softmax_.accept({in_range ? sums[0] : 0.f, in_range ? sums[1] : 0.f});
+    release_keys(in_range);
+    edits.drop(products_.probs);
+    return in_range;
   }
 
   // The parts of a step.
 
-  template <int kStages>
-  FAE_DEVICE void wait_for_tile(Cursor<kStages> const& ring) const {
-    ring.wait_full();
-    if (keys_need_fence_) fence_async_proxy();
+  // For a QK without a PV beside it. Returns the factors for the output so far.
+  FAE_DEVICE RowPair finish_step_alone(Scores& scores, bool cut) {
+    ScoreEdits<Row> const edits(params_, items_.current(), warp_, kv_tile_, cut);
+    finish_mmas<0>(scores);
+    release_keys();
+    edits.apply(scores);
+    RowPair const factor = softmax_.update(scores, params_.score);
+    products_.probs = pack<kDType>(scores);
+    edits.drop(products_.probs);
+    return factor;
   }
 
-  FAE_DEVICE void start_qk_and_pv(Scores& scores) {
-    // One fence then serves both tiles, and stands outside the turn.
-    if (keys_need_fence_) v_ring_.wait_full();
-    wait_for_tile(k_ring_);
-    wait_turn();
-    start_qk(scores);
-    start_pv();
-    pass_turn();
+  FAE_DEVICE void release_keys(bool is_final = true) {
+    products_.release_keys(kv_tile_ == first_kv_tile_, is_final);
   }
 
-  FAE_DEVICE void start_qk(Scores& scores) {
-    auto const k = shared_.k[k_ring_.stage()].template operand<Sum::over_cols, Row::kTileKv>();
-    if constexpr (Row::kQInRegisters) {
-      start_mmas<kDType>(Into::fresh, scores, q_, k);
-    } else {
-      auto const q = shared_.q[group_].template operand<Sum::over_cols, kGroupRows>();
-      start_mmas<kDType>(Into::fresh, scores, q, k);
+  // These two take keys kBegin to kEnd of the tile.
+  template <int kBegin, int kEnd>
+  static FAE_DEVICE void search(Scores& scores, ScoreEdits<Row> const& edits, int uncut_keys,
+                                RowPair& highest) {
+    if (uncut_keys < kEnd) edits.template mask<kBegin, kEnd>(scores);
+    find_highest<kBegin / 2, kEnd / 2>(scores, highest);
+  }
+
+  template <int kBegin, int kEnd>
+  FAE_DEVICE void make_probs(Scores& scores, RowPair offset, RowPair& sums) {
+    exponentiate<kBegin / 2, kEnd / 2>(scores, params_.score.unit_log2, offset, sums);
+    auto const packed = pack<kDType>(scores);
+#pragma unroll
+    for (int i = kBegin / 4; i < kEnd / 4; ++i) products_.probs.v[i] = packed.v[i];
+  }
+
+  // The compiler would put plain zeros between the next MMAs, which serialises them.
+  FAE_DEVICE void clear_later_probs() {
+#pragma unroll
+    for (int i = kFirstKeys / 4; i < kKeys / 4; ++i) {
+      asm volatile("mov.b32 %0, 0;" : "=r"(products_.probs.v[i]));
     }
   }
 
-  FAE_DEVICE void release_k() {
-    k_ring_.release();
-    if (!Row::kQInRegisters && kv_tile_ == first_kv_tile_) q_ring_.release();
-  }
-
-  FAE_DEVICE void start_pv() {
-    auto const v =
-        shared_.v[v_ring_.wait_full()].template operand<Sum::over_rows, Row::kHeadDimV>();
-    start_mmas<kDType>(next_pv_, out_, probs_, v);
-    next_pv_ = Into::sum;
-  }
-
-  FAE_DEVICE void finish_pv() {
-    finish_mmas<0>(out_);
-    v_ring_.release();
-  }
-
-  FAE_DEVICE bool is_cut() const { return !items_.current().uncut[group_].contains(kv_tile_); }
-
-  FAE_DEVICE ScoreEdits<Row> prepare_edits(bool cut) const {
-    return {params_, items_.current(), int(warp_), kv_tile_, cut};
-  }
-
-  FAE_DEVICE RowPair update_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
-    edits.apply(scores);
-    return softmax_.update(scores, params_.score);
-  }
-
-  // Also finishes PV, and leaves the attempt's P in `probs_`.
+  // Also finishes PV, and leaves the attempt's P in `products_`.
   FAE_DEVICE RowPair attempt_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
     if (edits.is_only_a_cap()) {
       // With no branch between tanh and exp, all else runs in the shadow of the unit that does
@@ -187,11 +201,15 @@ class ForwardMath {
     RowPair const sums =
         softmax_.template attempt<kBesidePv>(scores, params_.score, [&](RowPair so_far) {
           compute_now(__float_as_uint(so_far[0] + so_far[1]));
-          finish_pv();
+          products_.finish_pv();
         });
-    probs_ = pack<kDType>(scores);
-    pin(probs_);
+    products_.probs = pack<kDType>(scores);
+    pin(products_.probs);
     return sums;
+  }
+
+  FAE_DEVICE NamedBarrier group_barrier() const {
+    return {1 + Block::kMathGroups + group_, kGroupThreads};
   }
 
   // An item's beginning and end.
@@ -201,59 +219,44 @@ class ForwardMath {
     auto const& item = items_.current();
     first_kv_tile_ = uniform(item.kv_tiles.begin);
     kv_tile_ = uniform(item.kv_tiles.end) - 1;
+    seen_ = {uniform(item.keys_of_any[group_].begin), uniform(item.keys_of_any[group_].end)};
     steady_ = {uniform(item.steady[group_].begin), uniform(item.steady[group_].end)};
-    softmax_ = {};
-    q_ring_.wait_full();
-    if constexpr (Row::kQInRegisters) {
-      q_ = shared_.q[group_].read(warp_ % kGroupWarps * 16);
-      q_ring_.release();
-    }
+    products_.take_queries(row_in_group());
     return true;
   }
 
-  FAE_DEVICE void store_previous_item(RowSoftmax const& softmax) {
-    Work const& work = items_.previous().work;
-    int const row = work.tile * Row::kTileQ + 16 * warp_;
-    RowPair const factor = softmax.finish(params_, work, row);
-    if constexpr (Block::kStoresByTma) {
-      out_ring_.wait_empty();
-      shared_.out[group_].write(pack<kDType>(out_, factor), warp_ % kGroupWarps * 16, 0);
-      out_ring_.publish();
-    } else {
-      store_rows<kDType>(out_, factor, shared_.out[warp_], params_.out, work.sequence.batch,
-                         work.sequence.q, work.head, {row, 0});
-    }
-    items_.release_previous();
-    next_pv_ = Into::fresh;
+  // Returns the factors that turn its O into the output.
+  FAE_DEVICE RowPair close_previous_item() {
+    WarpRows const rows = items_.previous().rows_of(warp_);
+    RowPair const factor = softmax_.finish(params_, rows.work, rows.first_row);
+    softmax_ = {};
+    return factor;
   }
 
-  // The groups start their MMAs in turn, so that one's softmax runs beside another's MMAs.
-  FAE_DEVICE void wait_turn() const { Turns<Block::kMathGroups>::wait(group_); }
-  FAE_DEVICE void pass_turn() const { Turns<Block::kMathGroups>::pass(group_); }
-  FAE_DEVICE NamedBarrier group_barrier() const {
-    return {1 + Block::kMathGroups + group_, kGroupThreads};
+  FAE_DEVICE void store_previous_item(RowPair factor) {
+    out_ring_.wait_empty();
+    shared_.out[group_ % Block::kOutTiles].write(pack<kDType>(products_.out, factor),
+                                                 row_in_group(), 0);
+    out_ring_.publish();
+    items_.release_previous();
+    products_.forget_out();
   }
+
+  FAE_DEVICE int row_in_group() const { return warp_ % kGroupWarps * 16; }
 
   ForwardParams const& params_;
   typename Block::Shared& shared_;
-  bool const keys_need_fence_;  // K and V come by cp.async, which is an ordinary write
   unsigned const warp_;
   int const group_;
   ItemFollower<typename Block::Item> items_;
-  Cursor<1> q_ring_;
-  Cursor<Row::kKStages> k_ring_;
-  Cursor<Row::kVStages> v_ring_;
   Cursor<1> out_ring_;
+  ForwardProducts<Row> products_;
 
   int kv_tile_;
   int first_kv_tile_;
-  Range steady_;
-  Into next_pv_ = Into::fresh;
-
+  Range seen_;    // keys
+  Range steady_;  // tiles
   RowSoftmax softmax_;
-  PackedFragment<Row::kHeadDim> q_;  // only if kQInRegisters
-  PackedFragment<Row::kTileKv> probs_;
-  Fragment<Row::kHeadDimV> out_;
 };
 
 }  // namespace fae::sm90

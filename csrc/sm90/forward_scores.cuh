@@ -13,28 +13,45 @@ class ScoreEdits {
   static constexpr bool kGeneral = Row::kPath == Path::general;
 
  public:
-  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row> const& item, int warp,
+  template <int kLanes>
+  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row, kLanes> const& item, int warp,
                         int kv_tile, bool cut)
+      : ScoreEdits(params, item.rows_of(warp), kv_tile, cut) {}
+
+  FAE_DEVICE ScoreEdits(ForwardParams const& params, WarpRows const& rows, int kv_tile, bool cut)
       : params_(params), cut_(cut) {
-    Work const& work = item.work;
+    Work const& work = rows.work;
     Mask const mask(params.window, work.sequence);
-    Corner const corner = {work.tile * Row::kTileQ + 16 * warp, kv_tile * kKeys};
+    Corner const corner = {rows.first_row, kv_tile * kKeys};
     if (kGeneral && params.score.slopes) {
-      slope_ = item.slope;
+      slope_ = rows.slope;
       distance_ = ScoreChange::first_distance<RowsAre::queries>(mask, corner);
     }
     if (drops()) {
       kept_ = Dropout(params.dropout, work.sequence.batch, work.head)
                   .kept<kKeys, RowsAre::queries>(corner);
     }
-    if (cut) visible_ = visible_scores<kKeys, RowsAre::queries>(mask, corner);
+    if (cut) visible_ = visible_in(params.window, work.sequence, corner);
   }
 
   FAE_DEVICE void apply(Fragment<kKeys>& scores) const { apply(scores, params_.score); }
 
   FAE_DEVICE void apply(Fragment<kKeys>& scores, ScoreParams const& score) const {
+    change(scores, score);
+    if (cut_) mask<0, kKeys>(scores);
+  }
+
+  // The two parts of `apply`.
+  FAE_DEVICE void change(Fragment<kKeys>& scores, ScoreParams const& score) const {
     if constexpr (kGeneral) ScoreChange(score, slope_).apply(scores, distance_);
-    if (cut_) visible_.fill_others(scores, -kInfinity);
+  }
+
+  template <int kBegin, int kEnd>  // columns
+  FAE_DEVICE void mask(Fragment<kKeys>& scores) const {
+    Fragment<kKeys> masked = scores;
+    visible_.fill_others(masked, -kInfinity);
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) scores[i] = masked[i];
   }
 
   // `apply_cap` is then all of `apply`, without a branch.
@@ -50,6 +67,20 @@ class ScoreEdits {
   }
 
  private:
+  // Most masks only end a row's keys. Saying so spares half of the work, and all branches.
+  static FAE_DEVICE FragmentFlags<kKeys> visible_in(Window window, Sequence const& sequence,
+                                                    Corner corner) {
+    if (__builtin_expect(window.left != Window::kUnbounded || window.chunk != 0, false)) {
+      return visible_scores<kKeys, RowsAre::queries>(Mask(window, sequence), corner);
+    }
+    Mask const mask({Window::kUnbounded, window.right, 0}, sequence);
+    auto const row = [&](int half) {
+      return FragmentFlags<kKeys>::before(mask.keys_of(corner.lane_row(half)).end -
+                                          corner.lane_col());
+    };
+    return {{row(0), row(1)}};
+  }
+
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
 
   ForwardParams const& params_;

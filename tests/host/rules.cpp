@@ -1,6 +1,7 @@
 // Checks the kernels' index arithmetic on the host, against brute force, on seeded random cases.
 // Usage: rules <property>. Prints the number of checks made.
 #include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -167,6 +168,36 @@ void schedules_hold_each_item_once() {
   for (int item = 0; item < items; ++item) CHECK(dealt.count(item) == 1);
 }
 
+void pairs_read_the_same_keys() {
+  bool const pairs_tiles = draw(0, 1);
+  int const abreast_log2 = draw(0, 2);
+  int const group = draw(1, 3) << (abreast_log2 + !pairs_tiles);
+  int const kv_heads = draw(1, 3);
+  int const tiles = draw(1, 5) << pairs_tiles;
+  Geometry const geometry = {
+      draw(1, 3), group, {8 * tiles - draw(0, 7), kv_heads * group}, {9, kv_heads}};
+  Schedule const schedule = {.tile_rows = 8,
+                             .splits = 1,
+                             .heads_together = 1,
+                             .merged_items = draw(0, 20),
+                             .paired = true,
+                             .abreast_log2 = abreast_log2,
+                             .pairs_tiles = pairs_tiles,
+                             .pairs_heads = !pairs_tiles};
+  int const items = geometry.batch * tiles * geometry.q.heads >> abreast_log2;
+  std::set<std::array<int, 3>> taken;
+  for (int item = 0; item < items; ++item) {
+    Work const work = schedule.work(geometry, item);
+    Work const other = schedule.work(geometry, item ^ 1);
+    CHECK(work.sequence.batch == other.sequence.batch && work.sequence.batch < geometry.batch);
+    CHECK(work.tile == (other.tile ^ pairs_tiles) && work.tile < tiles);
+    for (int head = work.head; head < work.head + (1 << abreast_log2); ++head) {
+      CHECK(head / group == other.head / group && head < geometry.q.heads);
+      CHECK(taken.insert({work.sequence.batch, head, work.tile}).second);
+    }
+  }
+}
+
 void packed_sequences_share_no_slab() {
   Accumulator const accumulator = {.slabs_each = 1};
   int start = draw(0, 40);
@@ -270,6 +301,7 @@ int main(int argc, char** argv) {
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_in_turn),
       PROPERTY(schedules_hold_each_item_once),
+      PROPERTY(pairs_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),
       PROPERTY(decode_pieces_hold_each_visible_score_once)};

@@ -38,7 +38,23 @@ Action load(Statement& s) {
   };
 }
 
+// One word to a block of the cluster, counted on an mbarrier there.
+Action store_async(Statement& s) {
+  Space const space = s.take_space();
+  s.take("mbarrier::complete_tx::bytes");
+  return [to = Address(s[0], space), value = Reg(s[1]), counter = Address(s[2], space),
+          bytes = s.take_type().bytes()](Warp& warp) {
+    for (int const lane : LanesOf{warp.active}) {
+      store_bits(to.pointer(warp, lane, bytes, Access::write), warp.get(value, lane), bytes);
+      u32 const at = counter.shared(warp, lane, 8);
+      warp.block.owner_of(at).mbarrier(Block::offset_of(at)).expect_bytes(-bytes);
+    }
+    warp.block.grid.note_progress();
+  };
+}
+
 Action store(Statement& s) {
+  if (s.take("async")) return store_async(s);
   s.take("volatile");
   Address const address(s[0], s.take_space());
   return [=, values = s[1].elements(), bytes = take_element(s).bytes()](Warp& warp) {

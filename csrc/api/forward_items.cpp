@@ -1,0 +1,87 @@
+#include "api/forward_items.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace fae {
+namespace {
+
+constexpr int kGroupRows = 64;  // of a math group
+
+// How many items a block takes.
+double rounds(Geometry const& g, int rows, int tile_q, int abreast_log2, Device const& device) {
+  double const items =
+      double(g.batch) * div_up(rows, tile_q >> abreast_log2) * (g.q.heads >> abreast_log2);
+  return std::ceil(items / device.sm_count);
+}
+
+// The same 64 rows of several heads waste less than more rows of one, on the diagonal and at a
+// sequence's end. That gains 11% on short packed sequences, but loses 4% in two rounds (H200).
+int abreast_log2(Geometry const& g, int rows, int tile_q, Device const& device) {
+  if (rounds(g, rows, tile_q, 0, device) <= 2) return 0;
+  return std::countr_zero(unsigned(g.group | tile_q / kGroupRows));
+}
+
+// The most keys that a query sees before its own.
+int reach(ForwardParams const& p) {
+  int const chunk = p.window.chunk > 0 ? p.window.chunk : kMaxRows;
+  return std::min({p.geometry.k.rows - 1, p.window.left, chunk - 1});
+}
+
+// The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
+// and V read half as much from L2, and gain 1 to 5% (H200).
+void pair_blocks(InferenceParams& p, Kernel const& kernel, Device const& device) {
+  Schedule& schedule = p.schedule;
+  Geometry const& g = p.geometry;
+  bool const is_masked = p.window.hides_keys();
+  bool const can_share =
+      kernel.pass == Pass::forward || (kernel.pass == Pass::fp8 && !p.is_cache && !is_masked);
+  if (!can_share || schedule.ragged || device.sm_count % 2 != 0) return;
+  bool const by_heads = (g.group >> schedule.abreast_log2) % 2 == 0;
+  if (!by_heads && div_up(g.q.rows, schedule.tile_rows) % 2 != 0) return;
+  if (is_masked) {
+    // The two keep in step, and of two tiles one waits while the other has the diagonal.
+    bool const walks_are_long = reach(p) + 1 >= (by_heads ? 1024 : 2048);
+    bool const walks_are_many =
+        rounds(g, g.q.rows, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
+    if (!walks_are_long || !walks_are_many || kernel.tile_q > 2 * kGroupRows) return;
+  }
+  schedule.paired = true;
+  schedule.pairs_heads = by_heads;
+  schedule.pairs_tiles = !by_heads;
+}
+
+}  // namespace
+
+bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device const& device) {
+  constexpr double kTimePerRow = 0.87;  // of that with two groups, at head size 64 (H200)
+  auto const rows_per_block = [&](int tile_q) {
+    return tile_q * rounds(g, rows, tile_q, abreast_log2(g, rows, tile_q, device), device);
+  };
+  return kTimePerRow * rows_per_block(kernel.tile_q) <= rows_per_block(2 * kGroupRows);
+}
+
+void shape_forward_items(InferenceParams& p, int rows, Kernel const& kernel, Device const& device) {
+  if (kernel.arch != Arch::sm90) return;
+  if (kernel.pass != Pass::fp8) {
+    p.schedule.abreast_log2 = abreast_log2(p.geometry, rows, kernel.tile_q, device);
+    p.schedule.tile_rows >>= p.schedule.abreast_log2;
+  }
+  pair_blocks(p, kernel, device);
+}
+
+bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& device) {
+  Geometry const& g = p.geometry;
+  if (!p.window.hides_keys()) return false;
+  // Under a causal mask each tile is longer than the last by the same, so two rounds in opposite
+  // directions cancel if they hold whole heads. With few tiles that beats the queue by 3 to 5%, but
+  // at head size 256 it loses 4% (H200).
+  bool const grows_evenly =
+      p.window.left == Window::kUnbounded && p.window.chunk == 0 && g.k.rows >= g.q.rows;
+  int const tiles = std::max(div_up(g.q.rows, p.schedule.tile_rows), 1);
+  bool const cancels = grows_evenly && !p.schedule.paired && 2 * device.sm_count % tiles == 0;
+  return !(cancels && tiles <= 4 && kernel.head_dim <= 128);
+}
+
+}  // namespace fae

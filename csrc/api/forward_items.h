@@ -1,0 +1,18 @@
+// The shape of a Hopper forward call's items: their tile, their heads, and whether blocks pair up.
+#pragma once
+
+#include "api/plan.h"
+
+namespace fae {
+
+// Whether a kernel with more than two math groups beats one with two, which wastes less on the ends
+// of sequences and on the last round of items. `rows` are a sequence's queries, on average.
+bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device const& device);
+
+// Lets the items of `p.schedule` take several heads, and its blocks pair up, where that pays.
+void shape_forward_items(InferenceParams& p, int rows, Kernel const& kernel, Device const& device);
+
+// Whether a large dense call's items are better claimed from a queue than dealt out in advance.
+bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& device);
+
+}  // namespace fae
