@@ -28,7 +28,7 @@ REQUIRED = {
     ("sm80", "prefill"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},
-    ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKRED"},
+    ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKCP"},
     ("sm90", "fp8"): {"QGMMA", "UTMALDG", "LDGSTS", "LDSM", "VIMNMX3"},
     ("sm100", "forward"): {"LDTM", "STTM", "UTCBAR", "UTMALDG", "UTMASTG", "FFMA2", "USETMAXREG"},
 }
@@ -101,6 +101,8 @@ def test_kernel_uses_its_architectures_instructions(kernel, capabilities, binary
         for step in binary.code(symbol, capability)
     }
     assert not REQUIRED[kernel.row.arch, kernel.row.pass_name] - opcodes
+    if kernel.row.name.startswith("sm90_backward") and kernel.row.numbers["out_stages"]:
+        assert "UBLKRED" in opcodes
     if kernel.row.arch == "sm100":
         assert ("UTCQMMA" if kernel.row.e4m3_inputs else "UTCHMMA") in opcodes
 

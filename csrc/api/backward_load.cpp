@@ -18,6 +18,7 @@ BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Windo
   };
   double const samples[] = {steps_at(0), steps_at(keys / 2), steps_at(keys - 1)};
   key_tiles_ = double(geometry.batch) * geometry.k.heads * div_up(keys, kernel.tile_kv);
+  tile_fill_ = std::min(1.0, double(keys) / kernel.tile_kv);
   mean_steps_ = (samples[0] + 2 * samples[1] + samples[2]) / 4;
   most_steps_ = std::ranges::max(samples);
 }
@@ -25,14 +26,14 @@ BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Windo
 // On an H200, this model's choice was within 6% of the best count for four small calls.
 double BackwardLoad::time(int splits) const {
   constexpr double kRowsPerItem = 64;  // to load K and V, and store dk and dv
-  constexpr double kRowsPerPart = 2;   // to write a part and read it back, with the whole GPU
+  constexpr double kRowsPerPart = 3;   // to write a part and read it back, with the whole GPU
   auto const item = [&](double steps) {
     return std::ceil(steps / splits) * tile_q_ + kRowsPerItem;
   };
   double const items = key_tiles_ * splits;
   double const rounds = items / sm_count_;
   double const busy = (mean_steps_ == most_steps_ ? std::ceil(rounds) : rounds) * item(mean_steps_);
-  return std::max(busy, item(most_steps_)) + (splits > 1 ? items * kRowsPerPart : 0);
+  return std::max(busy, item(most_steps_)) + (splits > 1 ? items * tile_fill_ * kRowsPerPart : 0);
 }
 
 int BackwardLoad::best_splits(int most_splits) const {
@@ -44,8 +45,8 @@ int BackwardLoad::best_splits(int most_splits) const {
 }
 
 // Without the gap, deterministic causal N=4096 takes over twice as long (H200).
-int BackwardLoad::heads_between_turns() const {
-  return int(std::ceil(sm_count_ / std::max(mean_steps_, 4.0)));
+int BackwardLoad::heads_between_turns(int steps) const {
+  return int(std::ceil(steps * sm_count_ / std::max(mean_steps_, 2.0)));
 }
 
 }  // namespace fae

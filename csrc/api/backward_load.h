@@ -15,9 +15,9 @@ class BackwardLoad {
   // blocks may share a tile's walk.
   int best_splits(int most_splits) const;
 
-  // A key tile that waits for its turn at dq should start about a step after the one before it.
+  // A key tile that waits for its turn at dq should start a step or two after the one before it.
   // This many heads, run side by side, make that gap.
-  int heads_between_turns() const;
+  int heads_between_turns(int steps) const;
 
  private:
   // In query rows walked by the busiest SM.
@@ -26,6 +26,7 @@ class BackwardLoad {
   int tile_q_;
   int sm_count_;
   double key_tiles_ = 0;
+  double tile_fill_ = 1;  // less with few keys
   double mean_steps_ = 0;
   double most_steps_ = 0;
 };

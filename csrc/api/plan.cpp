@@ -8,6 +8,7 @@
 #include "api/failure.h"
 #include "api/forward_items.h"
 #include "api/workspace.h"
+#include "common/backward_walk.h"
 
 namespace fae {
 namespace {
@@ -137,15 +138,23 @@ Accumulator accumulator_for(Sizes const& sizes, Side const& side, int cols, bool
           .lane_major = lane_major};
 }
 
-DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Arch arch, int splits) {
+DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel, int splits) {
   if (problem.deterministic) return DqOrder::fixed;
   // Letting the first key tile lead saves zeroing dq_acc: 5 to 8% of the pass at N=512 (H200). For
   // a small one that is cheaper than the wait, and split walks reach a tile at very different
   // times.
   constexpr int64_t kWorthwhileFloats = 2 << 20;
-  bool const pays =
-      arch == Arch::sm90 && splits == 1 && problem.params.dq_acc.floats() >= kWorthwhileFloats;
-  return pays ? DqOrder::first_leads : DqOrder::any;
+  bool const pays = splits == 1 && problem.params.dq_acc.floats() >= kWorthwhileFloats;
+  bool const never_waits = problem.params.geometry.k.rows <= kernel.tile_kv;
+  return kernel.arch == Arch::sm90 && (pays || never_waits) ? DqOrder::first_leads : DqOrder::any;
+}
+
+// Letting the last key tile finish dq saves a pass over dq_acc: a tenth of the time at N=512
+// (H200). But every turn must then be counted, which costs as much as that pass from N=4096 on.
+bool finishing_pays(BackwardParams const& p, Sequence const& mean) {
+  constexpr int kMostKeys = 4096;
+  return p.dq_order == DqOrder::fixed ||
+         Mask(p.window, mean).keys_of(mean.q.len - 1).size() <= kMostKeys;
 }
 
 }  // namespace
@@ -185,16 +194,22 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   size_t const part_bytes = sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
   size_t const split_bytes = std::min(kMaxSplitBytes, kMaxSplits * part_bytes);
   Sequence const mean = {0, {0, sizes.mean_rows(g.q)}, {0, sizes.mean_rows(g.k)}};
-  BackwardLoad const load(g, mean, p.window, kernel, device.sm_count);
+  // To the schedule a pair of blocks is one, on a GPU of half the size. Pairs claim from the queue.
+  bool const in_pairs = is_hopper && is_wide_head(kernel.head_dim);
+  Device workers = device;
+  if (in_pairs) workers.sm_count = std::max(device.sm_count / 2, 1);
+  BackwardLoad const load(g, mean, p.window, kernel, workers.sm_count);
   int const splits = load.best_splits(split_bytes / std::max<size_t>(part_bytes, 1));
   plan.splits = splits;
-  p.dq_order = choose_dq_order(problem, kernel.arch, splits);
+  p.dq_order = choose_dq_order(problem, kernel, splits);
   bool const takes_turns = p.dq_order != DqOrder::any;
   p.first_turn_stores = is_hopper && takes_turns;
+  p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean);
 
   Carver carver(workspace);
-  plan_schedule(problem, device, splits, takes_turns, plan, carver);
-  if (takes_turns) p.schedule.heads_together = load.heads_between_turns();
+  plan_schedule(problem, workers, splits, takes_turns || in_pairs, plan, carver);
+  int const gap_steps = p.last_turn_finishes ? 2 : 1;
+  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps);
   p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
              {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());

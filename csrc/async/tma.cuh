@@ -44,16 +44,16 @@ struct TileMap {
   FAE_DEVICE void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map); }
 
   // By a whole warp. Counts as one of the barrier's writers.
-  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from,
-                       Reuse reuse = Reuse::EVICT_NORMAL) const {
+  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from, Reuse reuse = Reuse::EVICT_NORMAL,
+                       int first_col = 0) const {
     Coordinates const at = locate(from);
     if (is_elected_lane()) {
       full.arrive_and_expect_tx(Tile::kBytes);
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
         cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(reuse),
-                                     tile.values + Tile::offset(0, col), col, at.row, at.low,
-                                     at.high);
+                                     tile.values + Tile::offset(0, col), first_col + col, at.row,
+                                     at.low, at.high);
       }
     }
   }
@@ -121,6 +121,13 @@ FAE_DEVICE void start_bulk_write(BulkWrite how, float* global, float const* shar
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
       "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)
       : "memory");
+}
+
+// The reverse of a store. The barrier then waits for these bytes too.
+FAE_DEVICE void start_bulk_read(float* shared, float const* global, int count, Barrier& full) {
+  int const bytes = count * sizeof(float);
+  full.expect_transaction(bytes);
+  cute::SM90_BULK_COPY_G2S::copy(global, reinterpret_cast<uint64_t*>(&full), shared, bytes);
 }
 
 // Until they have all reached global memory.

@@ -1,4 +1,6 @@
 // The passes after a backward kernel: accumulators become 16-bit gradients, and dsinks is summed.
+#include <algorithm>
+
 #include "common/fragment.cuh"
 #include "common/launch.cuh"
 #include "common/passes.h"
@@ -15,6 +17,7 @@ struct Conversion {
   Rows to;
   float scale;
   bool of_keys;
+  bool only_blanks;  // the main kernel has written the other rows
 
   // Only small calls have parts. More warps there keep enough loads in flight.
   FAE_PORTABLE int warps_per_slab() const { return from.parts > 1 ? 4 : 1; }
@@ -81,12 +84,14 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
                            !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
 
+  if (job.only_blanks && !is_blank[0]) return;
+
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
-    if (!is_blank[1]) load_row_pair(from, head, slab, block, g, rows);
+    if (!is_blank[1] && !job.only_blanks) load_row_pair(from, head, slab, block, g, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row + 8 * half >= span.len) break;
+      if (row + 8 * half >= span.len || (job.only_blanks && !is_blank[half])) break;
       auto const word = [&](int i) {
         return is_blank[half] ? 0
                               : pack_pair<kDType>(rows[half][2 * i] * job.scale,
@@ -123,16 +128,23 @@ __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ Backwar
   p.dsinks(head) = sum;
 }
 
+bool may_have_blank_queries(BackwardParams const& p) {
+  Sequence const dense = {0, {0, p.geometry.q.rows}, {0, p.geometry.k.rows}};
+  return p.schedule.ragged || Mask(p.window, dense).keys_of(0).empty();
+}
+
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
-  Conversions const all = {p.geometry,
-                           p.window,
-                           p.schedule.ragged ? p.schedule.queue : nullptr,
-                           {{p.dq_acc, p.dq, p.score.scale, false},
-                            {p.dk_acc, p.dk, p.score.scale, true},
-                            {p.dv_acc, p.dv, p.dropout.keep_scale, true}}};
-  int const count = p.schedule.splits > 1 ? 3 : 1;
-  int64_t warps = all.each[0].warps();
-  if (count > 1 && all.each[1].warps() > warps) warps = all.each[1].warps();
+  Conversions all = {p.geometry, p.window, p.schedule.ragged ? p.schedule.queue : nullptr, {}};
+  int count = 0;
+  if (!p.last_turn_finishes || may_have_blank_queries(p)) {
+    all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false, p.last_turn_finishes};
+  }
+  if (p.schedule.splits > 1) {
+    all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true, false};
+    all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true, false};
+  }
+  int64_t warps = 0;
+  for (int i = 0; i < count; ++i) warps = std::max(warps, all.each[i].warps());
   if (warps == 0) return cudaSuccess;
   LaunchShape const shape = {.blocks = dim3((warps + kWarps - 1) / kWarps, count),
                              .threads = kThreads,

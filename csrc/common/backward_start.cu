@@ -11,8 +11,12 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLanesPerRow = 8;  // 16 bytes each: a whole cache line
-constexpr int kRowsPerBlock = kThreads / kLanesPerRow;
-constexpr int kMaxChunksPerLane = 256 / 8 / kLanesPerRow;
+constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
+constexpr int kLineCols = 8 * kLanesPerRow;
+
+// A row of up to 64 values gives a lane too few loads to keep the memory busy, so it takes two
+// rows.
+FAE_PORTABLE constexpr int rows_per_lane(int lines) { return lines == 1 ? 2 : 1; }
 
 template <DType kDType>
 FAE_DEVICE float dot(uint4 a, uint4 b) {
@@ -45,46 +49,53 @@ FAE_PORTABLE int64_t turn_count(BackwardParams const& p) {
   return p.dq_turns ? p.turns_of(p.dq_acc.heads, 0) - p.dq_turns : 0;
 }
 
-template <DType kDType>
+// For rows of at most kLines cache lines.
+template <DType kDType, int kLines>
 __global__ void __launch_bounds__(kThreads)
     backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
+  constexpr int kRows = rows_per_lane(kLines);
   // Heads are innermost, as they usually are in memory.
   int const head = blockIdx.x % p.geometry.q.heads;
   int const row_block = blockIdx.x / p.geometry.q.heads;
   int const batch = row_block / shares.row_blocks;
-  int const row = row_block % shares.row_blocks * kRowsPerBlock + threadIdx.x / kLanesPerRow;
-  bool const exists = row < p.geometry.q.rows;
+  auto const row_of = [&](int nth) {
+    return (row_block % shares.row_blocks * kRows + nth) * kRowsAtOnce +
+           int(threadIdx.x) / kLanesPerRow;
+  };
   wait_for_earlier_kernels();
 
-  uint4 out[kMaxChunksPerLane] = {}, dout[kMaxChunksPerLane] = {};
+  uint4 out[kRows][kLines] = {}, dout[kRows][kLines] = {};
 #pragma unroll
-  for (int i = 0; i < kMaxChunksPerLane; ++i) {
-    int const col = 8 * (i * kLanesPerRow + threadIdx.x % kLanesPerRow);
-    if (exists && col < p.out.cols) {
-      out[i] = __ldcs(reinterpret_cast<uint4 const*>(p.out.at(batch, row, head) + col));
-      dout[i] = *reinterpret_cast<uint4 const*>(p.dout.at(batch, row, head) + col);
+  for (int i = 0; i < kRows * kLines; ++i) {
+    int const nth = i / kLines, line = i % kLines;
+    int const row = row_of(nth);
+    int const col = line * kLineCols + 8 * (threadIdx.x % kLanesPerRow);
+    if (row < p.geometry.q.rows && col < p.out.cols) {
+      out[nth][line] = __ldcs(reinterpret_cast<uint4 const*>(p.out.at(batch, row, head) + col));
+      dout[nth][line] = *reinterpret_cast<uint4 const*>(p.dout.at(batch, row, head) + col);
     }
   }
 
   zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, shares.dq_vectors);
   zero_share(p.dq_turns, turn_count(p), shares.turns);
 
-  float delta = 0.f;
 #pragma unroll
-  for (int i = 0; i < kMaxChunksPerLane; ++i) {
-    if (8 * i * kLanesPerRow < p.out.cols) delta += dot<kDType>(out[i], dout[i]);
-  }
-  delta = quad_sum(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
-  if (exists && threadIdx.x % kLanesPerRow == 0) {
-    p.delta(batch, head, row) = p.dlse ? delta - p.dlse(batch, head, row) : delta;
+  for (int nth = 0; nth < kRows; ++nth) {
+    float delta = 0.f;
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) delta += dot<kDType>(out[nth][line], dout[nth][line]);
+    delta = quad_sum(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
+    int const row = row_of(nth);
+    if (row < p.geometry.q.rows && threadIdx.x % kLanesPerRow == 0) {
+      p.delta(batch, head, row) = p.dlse ? delta - p.dlse(batch, head, row) : delta;
+    }
   }
 }
 
-}  // namespace
-
-cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream) {
+template <int kLines>
+cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
   Side const& queries = params.geometry.q;
-  int const row_blocks = div_up(queries.rows, kRowsPerBlock);
+  int const row_blocks = div_up(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
   int64_t const blocks =
       int64_t(queries.offsets ? 1 : params.geometry.batch) * row_blocks * queries.heads;
   if (blocks == 0) return cudaSuccess;
@@ -95,8 +106,16 @@ cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t str
   LaunchShape const shape = {
       .blocks = dim3(blocks), .threads = kThreads, .overlap = params.overlap_launches};
   return params.dtype == DType::fp16
-             ? launch<backward_start<DType::fp16>>(shape, stream, params, shares)
-             : launch<backward_start<DType::bf16>>(shape, stream, params, shares);
+             ? launch<backward_start<DType::fp16, kLines>>(shape, stream, params, shares)
+             : launch<backward_start<DType::bf16, kLines>>(shape, stream, params, shares);
+}
+
+}  // namespace
+
+cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream) {
+  if (params.out.cols <= kLineCols) return launch_for_lines<1>(params, stream);
+  if (params.out.cols <= 2 * kLineCols) return launch_for_lines<2>(params, stream);
+  return launch_for_lines<4>(params, stream);
 }
 
 }  // namespace fae

@@ -1,10 +1,12 @@
 // The steps of one backward item, and the order in which items add to dq.
 #pragma once
 
-#include "common/mask.h"
-#include "common/schedule.h"
+#include "common/params.h"
 
 namespace fae {
+
+// On sm90, two blocks share each item of such a head.
+constexpr bool is_wide_head(int head_dim) { return head_dim > 128; }
 
 // A block that holds one tile of keys meets each query tile that sees them, once for each query
 // head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
@@ -35,7 +37,7 @@ class BackwardWalk {
   }
 
   FAE_PORTABLE bool done() const { return steps_left_ == 0; }
-  FAE_PORTABLE bool on_last_step() const { return steps_left_ == 1; }
+  FAE_PORTABLE int steps_left() const { return steps_left_; }
   FAE_PORTABLE int q_tile() const { return q_tile_; }
   FAE_PORTABLE int head() const { return head_; }
 
@@ -62,5 +64,36 @@ class BackwardWalk {
 FAE_PORTABLE int dq_turn(Mask const& mask, int q_tile, int kv_tile, int tile_q, int tile_kv) {
   return kv_tile - mask.key_tiles(q_tile * tile_q, tile_q, tile_kv).visible.begin;
 }
+
+// The query tiles at which a key tile does other than add to dq_acc: it stores if it has the first
+// turn, and finishes if it has the last, as far as the call asks for either.
+class DqEnds {
+ public:
+  DqEnds() = default;
+  FAE_PORTABLE DqEnds(BackwardParams const& params, Work const& work, int tile_q, int tile_kv) {
+    auto const q_tiles_of = [&](int tile) {
+      Mask const mask(params.window, work.sequence);
+      return mask.query_tiles(tile * tile_kv, tile_kv, tile_q).visible;
+    };
+    if (params.first_turn_stores) stores_from_ = work.tile > 0 ? q_tiles_of(work.tile - 1).end : 0;
+    if (params.last_turn_finishes) {
+      bool const has_next = (work.tile + 1) * tile_kv < work.sequence.k.len;
+      finishes_below_ = has_next ? q_tiles_of(work.tile + 1).begin : kMaxRows;
+    }
+  }
+
+  FAE_PORTABLE bool stores(int q_tile) const { return q_tile >= stores_from_; }
+  FAE_PORTABLE bool finishes(int q_tile) const { return q_tile < finishes_below_; }
+
+  // Whether another key tile may wait for this one's turn to end.
+  FAE_PORTABLE bool is_awaited(BackwardParams const& params, int q_tile) const {
+    bool const all_are = params.dq_order == DqOrder::fixed || params.last_turn_finishes;
+    return !finishes(q_tile) && (all_are || stores(q_tile));
+  }
+
+ private:
+  int stores_from_ = kMaxRows;
+  int finishes_below_ = 0;
+};
 
 }  // namespace fae

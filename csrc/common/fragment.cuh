@@ -171,11 +171,24 @@ FAE_DEVICE float quad_sum(float x) {
 // Writes a fragment into consecutive blocks of a lane-major Accumulator, or of its image in shared
 // memory.
 template <int kCols>
-FAE_DEVICE void store_blocks(Fragment<kCols> const& values, float* blocks) {
+FAE_DEVICE void store_blocks(Fragment<kCols> const& values, float* blocks,
+                             int lane = lane_index()) {
 #pragma unroll
   for (int i = 0; i < values.kSize; i += 4) {
-    reinterpret_cast<float4*>(blocks)[i / 4 * 32 + lane_index()] = {values[i], values[i + 1],
-                                                                    values[i + 2], values[i + 3]};
+    reinterpret_cast<float4*>(blocks)[i / 4 * 32 + lane] = {values[i], values[i + 1], values[i + 2],
+                                                            values[i + 3]};
+  }
+}
+
+template <int kCols>
+FAE_DEVICE void load_blocks(Fragment<kCols>& values, float const* blocks, int lane) {
+#pragma unroll
+  for (int i = 0; i < values.kSize; i += 4) {
+    float4 const four = reinterpret_cast<float4 const*>(blocks)[i / 4 * 32 + lane];
+    values[i] = four.x;
+    values[i + 1] = four.y;
+    values[i + 2] = four.z;
+    values[i + 3] = four.w;
   }
 }
 

@@ -69,6 +69,8 @@ struct BackwardParams : ForwardParams {
   // The first key tile overwrites its tile of dq_acc, which is then not zeroed. That saves a
   // quarter of the backward pass's traffic to GPU memory.
   bool first_turn_stores;
+  // The last key tile waits for all others, adds their sum to its own term, and writes dq itself.
+  bool last_turn_finishes;
 
   // The counters of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* turns_of(int head, int slab) const {

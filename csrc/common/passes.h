@@ -21,7 +21,7 @@ cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 // Computes delta, and zeroes dq_turns and, if need be, dq_acc.
 cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
 
-// Turns the accumulators into gradients, and computes dsinks.
+// Turns the accumulators into what gradients the main kernel has not written, and computes dsinks.
 cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream);
 
 }  // namespace fae

@@ -13,8 +13,18 @@
 
 namespace fae {
 
-// What a step needs to know of its queries, in shared memory.
-template <int kRows>
+// A statistic of each of a lane's queries.
+template <int kCols>
+struct PerQuery {
+  alignas(16) float values[kCols / 4];
+
+  // For value i of a Fragment.
+  FAE_DEVICE float of(int i) const { return values[i / 4 * 2 + i % 2]; }
+};
+
+// What a step needs to know of its queries, in shared memory. A lane loads kRun values at once, 2
+// or 4: fewer loads, for registers that are harder to allot.
+template <int kRows, int kRun = 2>
 struct alignas(16) RowStats {
   // The one-FMA form of exp(S - lse) errs by 2^-24 of lse. Above this bound that would show, and
   // the score is instead rounded exactly as the forward pass rounded it.
@@ -24,6 +34,16 @@ struct alignas(16) RowStats {
   float lse[kRows];
   float delta[kRows];
   int has_large_lse;
+
+  // For a fragment whose first query is `col`.
+  template <int kCols>
+  FAE_DEVICE PerQuery<kCols> lse_of(int col, int lane) const {
+    return load<kCols>(lse + (col + kRun * (lane % 4)));
+  }
+  template <int kCols>
+  FAE_DEVICE PerQuery<kCols> delta_of(int col, int lane) const {
+    return load<kCols>(delta + (col + kRun * (lane % 4)));
+  }
 
   // A lane's rows, on their way from global memory.
   static constexpr int kPerLane = div_up(kRows, 32);
@@ -57,56 +77,61 @@ struct alignas(16) RowStats {
     large = __any_sync(kWholeWarp, large);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      int const slot = 32 * i + lane_index();
-      if (slot >= kRows) break;
+      int const row = 32 * i + lane_index();
+      if (row >= kRows) break;
+      int const slot = slot_of(row);
       bool const keyless = rows.lse[i] == -kInfinity;
       lse[slot] = keyless ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
       delta[slot] = keyless ? 0.f : rows.delta[i];
     }
     if (lane_index() == 0) has_large_lse = large;
   }
+
+ private:
+  // Of each 16 queries, a lane of a Fragment has two pairs. A run of 4 puts them side by side.
+  static FAE_DEVICE int slot_of(int row) {
+    return kRun == 2 ? row : (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
+  }
+
+  template <int kCols>
+  static FAE_DEVICE PerQuery<kCols> load(float const* first) {
+    using Run = std::conditional_t<kRun == 2, float2, float4>;
+    PerQuery<kCols> loaded;
+#pragma unroll
+    for (int i = 0; i < kCols / 4 / kRun; ++i) {
+      reinterpret_cast<Run*>(loaded.values)[i] =
+          *reinterpret_cast<Run const*>(first + 4 * kRun * i);
+    }
+    return loaded;
+  }
 };
 
 template <DType kDType, Path kPath, int kCols>
 class SoftmaxGradient {
  public:
-  // A statistic of each of the lane's queries.
-  struct PerQuery {
-    float2 pairs[kCols / 8];
+  FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
+      : params_(params), has_large_lse_(has_large_lse) {}
 
-    FAE_DEVICE float of(int i) const { return i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y; }
-  };
-
-  // `corner` is the fragment's first key and query, and `stats_col` that query's place in the
-  // RowStats. `cut` says whether the mask hides any of the scores. Construct this while the MMAs
-  // run: it works out the mask and draws the dropout.
-  template <int kRows>
-  FAE_DEVICE SoftmaxGradient(BackwardParams const& params, Mask const& mask, int batch, int head,
-                             Corner corner, RowStats<kRows> const& stats, int stats_col, bool cut)
-      : params_(params),
-        change_(params.score, batch, head),
-        distance_(ScoreChange::first_distance<RowsAre::keys>(mask, corner)),
-        lse_(stats.lse + Corner{0, stats_col}.lane_col()),
-        delta_(stats.delta + Corner{0, stats_col}.lane_col()),
-        has_large_lse_(stats.has_large_lse),
-        cut_(cut) {
+  // `corner` is the fragment's first key and query. `cut` says whether the mask hides any of the
+  // scores; if not, a plain kernel may skip this. Call it while the MMAs run: it works out the mask
+  // and draws the dropout.
+  FAE_DEVICE void place(Mask const& mask, int batch, int head, Corner corner, bool cut) {
+    slope_ = ScoreChange::slope_of(params_.score, batch, head);
+    distance_ = ScoreChange::first_distance<RowsAre::keys>(mask, corner);
+    cut_ = cut;
     if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, corner);
-    if (drops()) kept_ = Dropout(params.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
+    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
   }
-
-  // Loads from shared memory, kept apart so that a kernel can start them early.
-  FAE_DEVICE PerQuery lse() const { return load(lse_); }
-  FAE_DEVICE PerQuery delta() const { return load(delta_); }
 
   // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
   // that `score_gradient` needs.
   FAE_DEVICE PackedFragment<kCols> probabilities(Fragment<kCols>& scores,
-                                                 PerQuery const& lse) const {
+                                                 PerQuery<kCols> const& lse) const {
     PackedFragment<kCols> probs;
     if (kGeneral && params_.score.capped) {
       probs = capped_probabilities(scores, lse);
     } else {
-      if constexpr (kGeneral) change_.apply(scores, distance_);
+      if constexpr (kGeneral) change().apply(scores, distance_);
       if (cut_) visible_.fill_others(scores, -kInfinity);
       if (has_large_lse_) {
 #pragma unroll
@@ -127,7 +152,7 @@ class SoftmaxGradient {
   // Takes dP = v.dout and returns dS.
   FAE_DEVICE PackedFragment<kCols> score_gradient(Fragment<kCols> const& weights,
                                                   Fragment<kCols>& dprobs,
-                                                  PerQuery const& delta) const {
+                                                  PerQuery<kCols> const& delta) const {
     if (drops()) kept_.fill_others(dprobs, 0.f);
     float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
 #pragma unroll
@@ -139,15 +164,8 @@ class SoftmaxGradient {
   static constexpr bool kGeneral = kPath == Path::general;
   static constexpr int kSize = Fragment<kCols>::kSize;
 
+  FAE_DEVICE ScoreChange change() const { return {params_.score, slope_}; }
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
-
-  static FAE_DEVICE PerQuery load(float const* first) {
-    PerQuery values;
-#pragma unroll
-    for (int i = 0; i < kCols / 8; ++i)
-      values.pairs[i] = *reinterpret_cast<float2 const*>(first + 8 * i);
-    return values;
-  }
 
   FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
     float const unit = is_large ? params_.score.unit : params_.score.unit_log2;
@@ -157,25 +175,23 @@ class SoftmaxGradient {
 
   // One value at a time, so that the cap's derivative joins the weight without a second fragment.
   FAE_DEVICE PackedFragment<kCols> capped_probabilities(Fragment<kCols>& scores,
-                                                        PerQuery const& lse) const {
+                                                        PerQuery<kCols> const& lse) const {
     Fragment<kCols> probs;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      float const capped = change_.cap(scores[i]);
-      float const score = visible_[i] ? change_.add_alibi(capped, distance_, i) : -kInfinity;
+      float const capped = change().cap(scores[i]);
+      float const score = visible_[i] ? change().add_alibi(capped, distance_, i) : -kInfinity;
       probs[i] = exp2f(exact_exponent(score, lse.of(i), has_large_lse_));
-      scores[i] = visible_[i] ? probs[i] * change_.cap_derivative(capped) : 0.f;
+      scores[i] = visible_[i] ? probs[i] * change().cap_derivative(capped) : 0.f;
     }
     return pack<kDType>(probs);
   }
 
   BackwardParams const& params_;
-  ScoreChange change_;
-  float distance_;
-  float const* lse_;
-  float const* delta_;
   bool has_large_lse_;
-  bool cut_;
+  float slope_ = 0.f;
+  float distance_ = 0.f;
+  bool cut_ = false;
   FragmentFlags<kCols> visible_ = FragmentFlags<kCols>::all();
   FragmentFlags<kCols> kept_ = {};
 };

@@ -142,10 +142,13 @@ class BackwardBlock {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       Corner const corner = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + share.col};
-      SoftmaxGradient<kDType, Row::kPath, kCols> const softmax(
-          params_, mask_, work_.sequence.batch, at.head(), corner, shared_.stats(), share.col, cut);
-      probs.slabs[slab] = softmax.probabilities(scores[slab], softmax.lse());
-      dscores.slabs[slab] = softmax.score_gradient(scores[slab], dprobs[slab], softmax.delta());
+      auto const& stats = shared_.stats();
+      SoftmaxGradient<kDType, Row::kPath, kCols> softmax(params_, stats.has_large_lse);
+      softmax.place(mask_, work_.sequence.batch, at.head(), corner, cut);
+      probs.slabs[slab] = softmax.probabilities(
+          scores[slab], stats.template lse_of<kCols>(share.col, lane_index()));
+      dscores.slabs[slab] = softmax.score_gradient(
+          scores[slab], dprobs[slab], stats.template delta_of<kCols>(share.col, lane_index()));
     }
     probs.store(shared_.probs(), share);
     dscores.store(shared_.dscores(), share);

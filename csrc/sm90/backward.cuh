@@ -1,25 +1,31 @@
 // The Hopper backward kernel: one persistent block per SM, with a warpgroup that copies and two
 // that compute. An item is a tile of keys. K and V stay in shared memory, and dK and dV in
-// registers, while the query tiles of all the group's heads stream past (backward_walk.h). One
-// step, with ' for transposed:
+// registers, while the query tiles of all the group's heads stream past (backward_walk.h). Step j,
+// with ' for transposed:
 //
-//   tensor cores  | S'=K Q' | dP'=V dO' | dV+=P' dO | dK+=dS' Q | dQ=dS K |
-//   math group              | P'        | dS'       | exchange  |         | hand over dQ
+//   tensor cores  | S'=K Q' | dP'=V dO' |        | dQ=dS K of step j-1 | dV+=P' dO | dK+=dS' Q |
+//   math group                     | P', dS'     |                     | hand over dQ          |
 //
-// dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. The next
-// item's first tiles load during the last steps of this one.
+// dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. Since it
+// comes a step late, they need not meet: they drift apart until one's MMAs fill the other's gaps.
+// The next item's first tiles load during the last steps of this one.
 //
-//   ring      written by       read by            a stage is free again when
-//   feed      the query warp   all other warps    dK and dV are stored
-//   q, dout   the query warp   both math groups   the step is done (q also holds the row
-//   statistics) k         the key warp     both math groups   the item's last dQ is done v the key
-//   warp     both math groups   the item's last dP is done out       one math group   its storing
-//   warp   the bulk copy has read it
+//   ring    written by          read by            a stage is free again when
+//   feed    the query warp      all other warps    dK and dV are stored
+//   q       the query warp      both math groups   the step is done (also dO and the statistics)
+//   k       the key warp        both math groups   the item's last dQ is done
+//   v       the key warp        both math groups   dV has taken its place, and is stored
+//   out     one math group      its outbox warp    the bulk copy has read it
+//   added   both outbox warps   the key warp       the turn at dq is ended
+//
+// Heads wider than 128 take wide_backward.cuh.
 #pragma once
 
 #include "common/launch.cuh"
 #include "sm90/backward_copy.cuh"
 #include "sm90/backward_math.cuh"
+#include "sm90/backward_outbox.cuh"
+#include "sm90/wide_backward.cuh"
 
 namespace fae::sm90 {
 
@@ -30,25 +36,26 @@ __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
   auto& shared = start_block<typename BackwardBlock<Row>::Shared>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<BackwardBlock<Row>::kOwnKeys ? 24 : 40>();
+    cutlass::arch::warpgroup_reg_dealloc<24>();
     BackwardCopy<Row> const copy = {params, maps, shared};
     if (warp == 0) copy.load_queries();
-    if (warp == 1) copy.load_keys();
-    if (warp >= 2) copy.store_gradients(warp - 2);
+    if (warp == 1) copy.move_keys();
+    if (warp >= 2) BackwardOutbox<Row>{params, maps, shared, warp - 2}.run();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<BackwardBlock<Row>::kOwnKeys ? 240 : 232>();
+    cutlass::arch::warpgroup_reg_alloc<240>();
     BackwardMath<Row>(params, shared, warp - kGroupWarps).run();
   }
 }
 
 template <class Row>
-cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_narrow_backward(BackwardParams const& params, cudaStream_t stream) {
   using Block = BackwardBlock<Row>;
   typename Block::Maps maps;
   if (cudaError_t const error = maps.q.init(params.q, params.k)) return error;
   if (cudaError_t const error = maps.dout.init(params.dout, params.k)) return error;
   if (cudaError_t const error = maps.k.init(params.k, params.k)) return error;
   if (cudaError_t const error = maps.v.init(params.v, params.k)) return error;
+  if (cudaError_t const error = maps.dq.init(params.dq, params.k)) return error;
   if (cudaError_t const error = maps.dk.init(params.dk, params.k)) return error;
   if (cudaError_t const error = maps.dv.init(params.dv, params.k)) return error;
   return launch<backward<Row>>({.blocks = dim3(params.schedule.blocks),
@@ -56,6 +63,15 @@ cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
                                 .smem_bytes = sizeof(typename Block::Shared),
                                 .overlap = params.overlap_launches},
                                stream, params, maps);
+}
+
+template <class Row>
+cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
+  if constexpr (is_wide_head(Row::kHeadDim)) {
+    return launch_wide_backward<Row>(params, stream);
+  } else {
+    return launch_narrow_backward<Row>(params, stream);
+  }
 }
 
 }  // namespace fae::sm90

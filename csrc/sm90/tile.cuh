@@ -70,20 +70,21 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
 
   // The reverse, to a corner on a panel's edge. The MMAs see it after fence_async_proxy().
   template <int kWidth>
-  FAE_DEVICE void write(PackedFragment<kWidth> const& packed, int row, int col) {
+  FAE_DEVICE void write(PackedFragment<kWidth> const& packed, int row, int col,
+                        unsigned lane = lane_index()) {
 #pragma unroll
     for (int k = 0; k < kWidth / 16; ++k) {
       uint32_t const* words = packed.v + 4 * k;
       cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
-                                    lane_chunk(row, col, k));
+                                    lane_chunk(row, col, k, lane));
     }
   }
 
  private:
   // The 8 values that this lane addresses in an ldmatrix or stmatrix of the k-th 16 columns. Only
   // the last XOR depends on both the lane and k, so a loop over k needs few registers.
-  FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k) {
-    int const lane_bytes = ByteSwizzle{}(2 * offset(lane_index() % 16, lane_index() / 16 * 8));
+  FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane = lane_index()) {
+    int const lane_bytes = ByteSwizzle{}(2 * offset(lane % 16, lane / 16 * 8));
     int const within_panel = 16 * k % kPanelCols;
     char* corner =
         reinterpret_cast<char*>(values + offset(row, col) + offset(0, 16 * k - within_panel));

@@ -104,16 +104,24 @@ void backward_steps_come_once_and_in_turn() {
   MaskCase const c;
   int const group = draw(1, 4);
   int const splits = draw(1, 7);
+  BackwardParams params = {};
+  params.window = c.window;
+  params.first_turn_stores = draw(0, 1);
+  params.last_turn_finishes = draw(0, 1);
   std::map<std::pair<int, int>, int> turns;
   for (int j = 0; j < c.kv_tiles; ++j) {
     int steps = 0;
     for (int split = 0; split < splits; ++split) {
       Work const work = {c.sequence, 2, j, split};
       BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2);
+      DqEnds const ends(params, work, c.tile_q, c.tile_kv);
       for (; !walk.done(); walk.advance(), ++steps) {
         CHECK(walk.head() / group == work.head);
         CHECK(c.visible_scores(walk.q_tile(), j) > 0);
         int& turn = turns[{walk.head(), walk.q_tile()}];
+        bool const is_last = c.visible_scores(walk.q_tile(), j + 1) == 0;
+        CHECK(ends.stores(walk.q_tile()) == (params.first_turn_stores && turn == 0));
+        CHECK(ends.finishes(walk.q_tile()) == (params.last_turn_finishes && is_last));
         CHECK(turn++ == dq_turn(c.mask, walk.q_tile(), j, c.tile_q, c.tile_kv));
       }
     }
