@@ -163,7 +163,7 @@ class Fp8Math {
   FAE_DEVICE void store(Softmax const& softmax) {
     Work const& work = items_.current().work;
     int const row = work.tile * Row::kTileQ + 16 * warp_;
-    RowPair const factor = softmax.finish(params_, work, row);
+    RowPair const factor = softmax.finish(params_.sinks ? params_.sinks(work.head) : -kInfinity);
     Span const queries = work.sequence.q;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

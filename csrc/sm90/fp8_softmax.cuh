@@ -71,9 +71,8 @@ class TileSoftmax {
     }
   }
 
-  // Stores the rows' LSE, and returns the factors that turn `out` into the output.
-  FAE_DEVICE RowPair finish(ForwardParams const& params, Work const& work, int first_row) const {
-    float const sink = params.sinks ? params.sinks(work.head) : -kInfinity;
+  // The factors that turn `out` into the output. The lse is too coarse to store; see plan.cpp.
+  FAE_DEVICE RowPair finish(float sink) const {
     RowPair factor;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -81,7 +80,6 @@ class TileSoftmax {
       float lse = weight.lse(kLn2);
       factor[half] = weight.sum == 0.f ? 0.f : 1.f / weight.sum / gain_[half];
       add_sink(sink, lse, factor[half]);
-      store_lse(params, work, first_row, half, lse);
     }
     return factor;
   }
