@@ -35,7 +35,6 @@ class CacheRows {
         seen_(seen) {}
 
   FAE_DEVICE int cols() const { return tensor_.cols; }
-  FAE_DEVICE int64_t row_stride() const { return tensor_.row_stride; }
 
   // These read global memory, so call them well before `locate`. A Range lies inside one page.
   FAE_DEVICE int page_of(int key) const { return look_up(key, is_seen(key)); }
@@ -46,11 +45,6 @@ class CacheRows {
     uint16_t const* row = is_seen(key) ? tensor_.data + offset_of(key, page) : nullptr;
     if (is_missing(page, is_seen(key))) row = reinterpret_cast<uint16_t const*>(&kNanRow);
     return row;
-  }
-
-  // Whether the key is read from the cache, and lies in one page with so many keys before it.
-  FAE_DEVICE bool continues(int keys_before, int key, int page) const {
-    return is_seen(key) & table_.has(page) & table_.row_of(first_slot_ + key) >= keys_before;
   }
 
   // The rows to read from `offset` on; zeros follow them. Keys before `seen` are read too if they

@@ -21,8 +21,8 @@
 #include "common/decode_share.cuh"
 #include "common/launch.cuh"
 #include "common/sync.cuh"
+#include "sm80/cache_tiles.cuh"
 #include "sm80/decode_rows.cuh"
-#include "sm80/decode_tiles.cuh"
 
 namespace fae::sm80 {
 
@@ -57,14 +57,14 @@ class DecodePiece {
   FAE_DEVICE void run() const {
     Range const tiles = piece_.kv_tiles;
     Range const seen = piece_.keys.clamped({tiles.begin * Row::kTileKv, tiles.end * Row::kTileKv});
-    DecodeTiles<KTile, Layout::kWarps> k(head_of(params_.k, params_.k_pages, seen), tiles.begin);
-    DecodeTiles<VTile, Layout::kWarps> v(head_of(params_.v, params_.v_pages, seen), tiles.begin);
+    CacheTiles<KTile, Layout::kWarps, 1> k(head_of(params_.k, params_.k_pages, seen), tiles.begin);
+    CacheTiles<VTile, Layout::kWarps, 1> v(head_of(params_.v, params_.v_pages, seen), tiles.begin);
     auto const load = [&](int tile) {
       if (tile < tiles.end) {
-        auto const keys = k.locate(tile);
-        auto const values = v.locate(tile);
-        k.start_copy(keys, {stage_of(tile)});
-        v.start_copy(values, {stage_of(tile) + KTile::kBytes});
+        uint16_t const* keys = k.locate(tile);
+        uint16_t const* values = v.locate(tile);
+        k.read_once(keys, {stage_of(tile)});
+        v.read_once(values, {stage_of(tile) + KTile::kBytes});
       }
       cute::cp_async_fence();
     };
