@@ -41,8 +41,10 @@ void pair_blocks(InferenceParams& p, Kernel const& kernel, Device const& device)
   bool const by_heads = (g.group >> schedule.abreast_log2) % 2 == 0;
   if (!by_heads && div_up(g.q.rows, schedule.tile_rows) % 2 != 0) return;
   if (is_masked) {
-    // The two keep in step, and of two tiles one waits while the other has the diagonal.
-    bool const walks_are_long = reach(p) + 1 >= (by_heads ? 1024 : 2048);
+    // The two keep in step, and of two tiles one waits while the other has the diagonal. At
+    // 4096 tokens that still gains 4% at head size 256, but nothing at 128 (H200).
+    int const least_keys = by_heads ? 1024 : kernel.head_dim > 128 ? 2048 : 8192;
+    bool const walks_are_long = reach(p) + 1 >= least_keys;
     bool const walks_are_many =
         rounds(g, g.q.rows, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
     if (!walks_are_long || !walks_are_many || kernel.tile_q > 2 * kGroupRows) return;
