@@ -130,6 +130,21 @@ FAE_DEVICE void start_bulk_read(float* shared, float const* global, int count, B
   cute::SM90_BULK_COPY_G2S::copy(global, reinterpret_cast<uint64_t*>(&full), shared, bytes);
 }
 
+// Copies `count` values to the other block of a pair, in the background. `to` and `full` are given
+// as they lie in this block. That barrier must expect the bytes, and the source needs
+// fence_async_proxy().
+template <class T>
+FAE_DEVICE void send_to_peer(T* to, T const* from, int count, Barrier& full) {
+  auto const in_peer = [](void* own) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), blockIdx.x % 2 ^ 1);
+  };
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(in_peer(to)),
+      "r"(cute::cast_smem_ptr_to_uint(from)), "r"(int(count * sizeof(T))), "r"(in_peer(&full))
+      : "memory");
+}
+
 // Until they have all reached global memory.
 FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 

@@ -2,7 +2,6 @@
 // how they use it.
 #pragma once
 
-#include "async/pair_feed.cuh"
 #include "sm90/backward_item.cuh"
 #include "sm90/store.cuh"
 
@@ -60,7 +59,8 @@ struct WideBlock {
     Ring<1> dq_done_ring;
     Ring<2> turn_ring;
     Ring<2> added_ring;
-    PairFeed<Item> feed;
+    ItemFeed<Item> feed;
+    PairedDraws draws;
 
     FAE_DEVICE void init() {
       k_ring.init(2, kMathWarps);  // both tiles
@@ -72,6 +72,7 @@ struct WideBlock {
       dq_done_ring.init(kGroupWarps, 1);
       turn_ring.init(1, 1);
       added_ring.init(kMathWarps, 1);
+      draws.init();
       feed.init(kMathWarps + 3);  // and the helping warps but the first
     }
   };

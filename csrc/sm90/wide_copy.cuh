@@ -18,10 +18,15 @@ struct WideCopy {
   FAE_DEVICE void load_queries() const {
     maps.q.prefetch_descriptor();
     maps.dout.prefetch_descriptor();
-    PairLeader items(shared.feed);
+    ItemLeader items(shared.feed);
+    // The two blocks draw neighbouring numbers, which stand for the same item.
+    uint32_t draws = 0;
+    auto const draw = [&](int count) {
+      return div_down(shared.draws.draw(params.schedule, count, draws++ % 2), kKeyHalves);
+    };
     Cursor q_ring(shared.q_ring);
     Cursor dout_ring(shared.dout_ring);
-    while (items.next(params)) {
+    while (items.next(params, draw)) {
       Item const& item = items.current();
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
         TileRows const rows = item.queries(walk);
@@ -45,7 +50,7 @@ struct WideCopy {
     maps.v.prefetch_descriptor();
     Cursor k_ring(shared.k_ring);
     Cursor v_ring(shared.v_ring);
-    for (ItemFollower<Item> items(shared.feed); items.next(); items.release_current()) {
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       Item const& item = items.current();
       if (item.walk.done()) continue;
       TileRows const rows = item.keys(Block::first_key());
@@ -89,7 +94,7 @@ struct WideCopy {
  private:
   template <class Visit>
   FAE_DEVICE void for_each_step(Visit visit) const {
-    for (ItemFollower<Item> items(shared.feed); items.next(); items.release_current()) {
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       Item const& item = items.current();
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
         int const slab = item.first_slab(params, walk.q_tile());
