@@ -46,7 +46,9 @@ int BackwardLoad::best_splits(int most_splits) const {
 
 // Without the gap, deterministic causal N=4096 takes over twice as long (H200).
 int BackwardLoad::heads_between_turns(int steps) const {
-  return int(std::ceil(steps * sm_count_ / std::max(mean_steps_, 2.0)));
+  // A gap of 6 in walks of 9 steps costs 8% (H200).
+  double const gap = std::min<double>(steps, std::max(mean_steps_ / 5, 2.0));
+  return int(std::ceil(gap * sm_count_ / std::max(mean_steps_, 2.0)));
 }
 
 }  // namespace fae

@@ -15,7 +15,7 @@ class BackwardLoad {
   // blocks may share a tile's walk.
   int best_splits(int most_splits) const;
 
-  // A key tile that waits for its turn at dq should start a step or two after the one before it.
+  // A key tile that waits for its turn at dq should start some steps after the one before it.
   // This many heads, run side by side, make that gap.
   int heads_between_turns(int steps) const;
 

@@ -157,6 +157,13 @@ bool finishing_pays(BackwardParams const& p, Sequence const& mean) {
          Mask(p.window, mean).keys_of(mean.q.len - 1).size() <= kMostKeys;
 }
 
+// How long after one key tile the next should start. In a fixed order on sm90 the waits add up, and
+// 6 steps make causal N=4096 a tenth faster than 2 do (H200).
+int gap_steps(BackwardParams const& p) {
+  if (!p.last_turn_finishes) return 1;
+  return p.dq_order == DqOrder::fixed ? 6 : 2;
+}
+
 }  // namespace
 
 Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspace) {
@@ -208,8 +215,7 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
 
   Carver carver(workspace);
   plan_schedule(problem, workers, splits, takes_turns || in_pairs, plan, carver);
-  int const gap_steps = p.last_turn_finishes ? 2 : 1;
-  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps);
+  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps(p));
   p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
              {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());
