@@ -81,25 +81,6 @@ FAE_DEVICE void compute_now(uint32_t word) {
       : "memory");
 }
 
-template <int kCols>
-FAE_DEVICE void compute_now(PackedFragment<kCols> const& packed) {
-  uint32_t all = 0;
-#pragma unroll
-  for (int i = 0; i < packed.kSize; ++i) all |= packed.v[i];
-  compute_now(all);
-}
-
-// For more values than it pays to combine: a branch that is never taken reads them.
-template <int kCols>
-FAE_DEVICE void compute_now(Fragment<kCols> const& values) {
-  if (__builtin_expect(gridDim.y == 0x7fff, false)) {
-    uint32_t all = 0;
-#pragma unroll
-    for (int i = 0; i < values.kSize; ++i) all |= __float_as_uint(values[i]);
-    compute_now(all);
-  }
-}
-
 // A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass
 // it once at the start.
 template <int kGroups>
