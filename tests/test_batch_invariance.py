@@ -36,6 +36,16 @@ def test_it_works_under_autograd(family, dtype, layout):
 
 
 @pytest.mark.gpu_families
+def test_nan_in_v_reaches_the_same_rows_in_every_round_of_items(family):
+    q, k, v = family.randn((3, 1, 128, 1, 256), BF16)
+    v[:, 100] = torch.nan
+    copies = (x.expand(300, -1, -1, -1) for x in (q, k, v))
+    out = fae.flash_attn_func(*copies, causal=True, batch_invariant=True)
+    assert out[0, 100:].isnan().all()
+    assert_identical({"out": out}, {"out": out[:1].expand_as(out)})
+
+
+@pytest.mark.gpu_families
 @pytest.mark.simulated
 def test_the_descale_of_a_later_block_changes_no_bit(family):
     call = cached(

@@ -41,10 +41,9 @@ class ForwardMath {
       steady_steps();
       bool const opens_item = kv_tile_-- == first_kv_tile_;
       if (opens_item && !start_item()) break;
-      Range const seen = seen_.shifted(-kv_tile_ * kKeys);
-      RowPair const out_factor = seen.end > 0 && seen.begin < kKeys
-                                     ? careful_step(opens_item, /*is_wide=*/seen.end > kFirstKeys)
-                                     : idle_step(opens_item);
+      bool const is_wide = seen_.end > kv_tile_ * kKeys + kFirstKeys;
+      RowPair const out_factor =
+          sees_tile() ? careful_step(opens_item, is_wide) : idle_step(opens_item);
       if (opens_item) store_previous_item(out_factor);
     }
     products_.start_last_pv();
@@ -62,6 +61,8 @@ class ForwardMath {
     Scores scores;
     products_.take_first_turn(scores);
     finish_step_alone(scores, /*cut=*/true);
+    // As after an idle step, or NaN in V would reach other rows in a block's first item.
+    products_.has_probs = sees_tile();
   }
 
   // For a tile of which the group sees nothing.
@@ -137,6 +138,11 @@ class ForwardMath {
   }
 
   // The parts of a step.
+
+  FAE_DEVICE bool sees_tile() const {
+    Range const seen = seen_.shifted(-kv_tile_ * kKeys);
+    return seen.end > 0 && seen.begin < kKeys;
+  }
 
   // For a QK without a PV beside it. Returns the factors for the output so far.
   FAE_DEVICE RowPair finish_step_alone(Scores& scores, bool cut) {

@@ -99,8 +99,9 @@ struct Fp8Copy {
   }
 
   FAE_DEVICE float q_descale(Item const& item, int group) const {
+    if (group >= Block::kMathGroups) return 1.f;
     TileRows const rows = item.queries(group);
-    if (group >= Block::kMathGroups || rows.first_row >= rows.span.len) return 1.f;
+    if (rows.first_row >= rows.span.len) return 1.f;
     return params.q_descale.at(rows.batch, rows.head, rows.first_row, params.error_word);
   }
 
