@@ -51,7 +51,7 @@ PLAN_FOR_HOPPER = f"""
 import torch
 from flashattn_ext import explain
 
-q = torch.empty(1, 4096, 2, 64, dtype=torch.float16)
+q = torch.empty(8, 4096, 32, 64, dtype=torch.float16)  # enough for the largest tiles
 plans = explain(q, q, q, compute_capability=90)
 assert [plans.forward.kernel, plans.backward.kernel] == {KERNELS}, plans
 """
