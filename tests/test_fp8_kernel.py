@@ -1,7 +1,7 @@
 """The kernel for e4m3 queries: its tiles, its rings and the range of its numbers.
 
 test_e4m3.py has the interface. Here q and k lie on a coarse grid, so that their scores are exact
-even in the 14 bits that Hopper's e4m3 sums keep, and the lse can be held to the usual rule.
+even in the 14 bits that Hopper's e4m3 sums keep.
 """
 
 import itertools
