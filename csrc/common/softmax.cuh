@@ -45,10 +45,6 @@ FAE_DEVICE void store_lse(ForwardParams const& params, Work const& work, int fir
 
 template <DType kDType>
 class Softmax {
-  struct NoPause {
-    FAE_DEVICE void operator()(RowPair) const {}
-  };
-
  public:
   // Turns scores into unnormalised probabilities, moving the references that need it. Returns the
   // factors for what was accumulated so far: exactly 1 where the reference stayed.
@@ -95,10 +91,15 @@ class Softmax {
   // The same without looking for the maximum, which saves a third of the instructions. If
   // `in_range` holds for the returned sums in every lane, pass them to `accept`; the bits are then
   // those that `update` gives. If not, the scores are lost: compute them again and call `update`.
-  // `pause` is called once, with the sums so far, before value kPauseAt of the fragment.
-  template <int kPauseAt = 0, int kCols, class Pause = NoPause>
-  FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params,
-                             Pause pause = {}) const {
+  template <int kCols>
+  FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params) const {
+    RowPair sums;
+    exponentiate<0, kCols / 2>(scores, params.unit_log2, frozen_offset(params), sums);
+    return sums;
+  }
+
+  // What `attempt` gives `exponentiate`.
+  FAE_DEVICE RowPair frozen_offset(ScoreParams const& params) const {
     RowPair offset;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -106,11 +107,7 @@ class Softmax {
       // A row that needs a shift, or has seen no key, overflows on purpose.
       offset[half] = origin.shift == 0.f ? origin.offset : -kInfinity;
     }
-    RowPair sums;
-    exponentiate<0, kPauseAt>(scores, params.unit_log2, offset, sums);
-    pause(sums);
-    exponentiate<kPauseAt, kCols / 2>(scores, params.unit_log2, offset, sums);
-    return sums;
+    return offset;
   }
 
   static FAE_DEVICE bool in_range(RowPair sums) {

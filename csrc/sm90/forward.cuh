@@ -13,7 +13,7 @@
 //   ring   written by   read by           a stage is free again when
 //   feed   Q's warp     all other warps   the item's output is stored
 //   q      Q's warp     one math group    Q is in registers, or else its last QK is done
-//   k      K's warp     all math groups   QK is done and will not be repeated (softmax.cuh)
+//   k      K's warp     all math groups   QK is done
 //   v      V's warp     all math groups   PV is done
 //   out    math group   the storing warp  TMA has read it, or the other group's if they share it
 //

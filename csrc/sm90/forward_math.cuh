@@ -1,13 +1,11 @@
-// A forward math warpgroup: 64 query rows, from the scores to the output.
+// A forward math warpgroup: 64 query rows, step by step through its items.
 //
 // A step lasts as long as its chain of instructions, in which a branch or a barrier counts as
 // dozens. And the instruction cache holds about 2,000, for all roles: with a body for each width of
 // step, the warps waited for it a fifth of the time (H200). So the steps have few bodies.
 #pragma once
 
-#include "common/softmax.cuh"
-#include "sm90/forward_products.cuh"
-#include "sm90/forward_scores.cuh"
+#include "sm90/forward_weights.cuh"
 
 namespace fae::sm90 {
 
@@ -16,11 +14,8 @@ class ForwardMath {
   using Block = ForwardBlock<Row>;
   using Probs = typename ForwardProducts<Row>::Probs;
   using Scores = Fragment<Row::kTileKv>;
-  using RowSoftmax = Softmax<Row::kDType>;
-  static constexpr DType kDType = Row::kDType;
+  using Weights = ForwardWeights<Row>;
   static constexpr int kKeys = Row::kTileKv;
-  // A careful step has two halves, and skips the second if the group sees none of its keys.
-  static constexpr int kFirstKeys = kKeys / 2;
 
  public:
   // `warp` counts the math warps.
@@ -38,10 +33,16 @@ class ForwardMath {
     if (!start_item()) return;
     opening_step();
     while (true) {
-      steady_steps();
+      // With no branch between tanh and exp, all else runs in the shadow of the unit that does
+      // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
+      if (ScoreEdits<Row>::only_cap(params_.score)) {
+        steady_steps</*kOnlyCap=*/true>();
+      } else {
+        steady_steps</*kOnlyCap=*/false>();
+      }
       bool const opens_item = kv_tile_-- == first_kv_tile_;
       if (opens_item && !start_item()) break;
-      bool const is_wide = seen_.end > kv_tile_ * kKeys + kFirstKeys;
+      bool const is_wide = seen_.end > kv_tile_ * kKeys + Weights::kFirstKeys;
       RowPair const out_factor =
           sees_tile() ? careful_step(opens_item, is_wide) : idle_step(opens_item);
       if (opens_item) store_previous_item(out_factor);
@@ -60,7 +61,12 @@ class ForwardMath {
   FAE_DEVICE void opening_step() {
     Scores scores;
     products_.take_first_turn(scores);
-    finish_step_alone(scores, /*cut=*/true);
+    ScoreEdits<Row> const edits = prepare_edits(/*cut=*/true);
+    finish_mmas<0>(scores);
+    release_keys();
+    edits.apply(scores);
+    weights().weigh_alone(scores);
+    edits.drop(products_.probs);
     // As after an idle step, or NaN in V would reach other rows in a block's first item.
     products_.has_probs = sees_tile();
   }
@@ -84,55 +90,42 @@ class ForwardMath {
     int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
     ScoreEdits<Row> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
     RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
-    finish_mmas<1>(scores);
+    products_.template finish_qk<Probs::maybe>(scores);
     release_keys();
-
-    edits.change(scores, params_.score);
-    RowPair highest;
-    search<0, kFirstKeys>(scores, edits, uncut_keys, highest);
-    if (is_wide) search<kFirstKeys, kKeys>(scores, edits, uncut_keys, highest);
-    auto const move = softmax_.move_references(scores, highest, params_.score);
-    products_.finish_pv();
-
-    RowPair sums;
-    make_probs<0, kFirstKeys>(scores, move.offset, sums);
-    if (is_wide) {
-      make_probs<kFirstKeys, kKeys>(scores, move.offset, sums);
-    } else {
-      clear_later_probs();
-    }
-    softmax_.accept(sums, move.factor);
-    if (!opens_item) rescale(products_.out, move.factor);
+    RowPair const factor = weights().weigh_carefully(scores, edits, uncut_keys, is_wide);
+    if (!opens_item) rescale(products_.out, factor);
     edits.drop(products_.probs);
     products_.has_probs = true;
     return out_factor;
   }
 
+  // The warps of a group may leave the inner loop at different tiles, but take the same steps.
+  template <bool kOnlyCap>
   FAE_DEVICE void steady_steps() {
     while (steady_.contains(kv_tile_ - 1)) {
+      Scores scores;
+      RowPair const offset = weights().steady_offset();
       bool in_range;
       do {
         --kv_tile_;
-        in_range = steady_step();
+        in_range = steady_step<kOnlyCap>(scores, offset);
       } while (in_range & (kv_tile_ > steady_.begin));
       if (__builtin_expect(in_range, true)) return;
-      Scores scores;
-      products_.start_qk(scores);
-      rescale(products_.out, finish_step_alone(scores, /*cut=*/false));
+      ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
+      rescale(products_.out, weights().weigh_alone(scores));
+      edits.drop(products_.probs);
     }
   }
 
-  // No mask, no maximum and no rescaling. If the result is out of range, this fails and keeps K.
-  FAE_DEVICE bool steady_step() {
-    Scores scores;
+  // No mask, no maximum and no rescaling. False if that will not do for this warp.
+  template <bool kOnlyCap>
+  FAE_DEVICE bool steady_step(Scores& scores, RowPair offset) {
     products_.template take_turn<Probs::some>(scores);
-    ScoreEdits<Row> const edits(params_, items_.current(), warp_, kv_tile_, false);
-    finish_mmas<1>(scores);
-    RowPair const sums = attempt_softmax(scores, edits);
-    // A wgmma takes the whole group, so its warps must agree.
-    bool const in_range = group_barrier().all(RowSoftmax::in_range(sums));
-    softmax_.accept({in_range ? sums[0] : 0.f, in_range ? sums[1] : 0.f});
-    release_keys(in_range);
+    ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
+    products_.template finish_qk<Probs::some>(scores);
+    release_keys();
+    kOnlyCap ? edits.apply_cap(scores) : edits.apply(scores);
+    bool const in_range = weights().try_to_weigh(scores, offset);
     edits.drop(products_.probs);
     return in_range;
   }
@@ -144,79 +137,14 @@ class ForwardMath {
     return seen.end > 0 && seen.begin < kKeys;
   }
 
-  // For a QK without a PV beside it. Returns the factors for the output so far.
-  FAE_DEVICE RowPair finish_step_alone(Scores& scores, bool cut) {
-    ScoreEdits<Row> const edits(params_, items_.current(), warp_, kv_tile_, cut);
-    finish_mmas<0>(scores);
-    release_keys();
-    edits.apply(scores);
-    RowPair const factor = softmax_.update(scores, params_.score);
-    products_.probs = pack<kDType>(scores);
-    edits.drop(products_.probs);
-    return factor;
+  // As a member, it would point into this object, and so keep all of it out of registers.
+  FAE_DEVICE Weights weights() { return {params_, products_, softmax_}; }
+
+  FAE_DEVICE ScoreEdits<Row> prepare_edits(bool cut) const {
+    return {params_, items_.current(), int(warp_), kv_tile_, cut};
   }
 
-  FAE_DEVICE void release_keys(bool is_final = true) {
-    products_.release_keys(kv_tile_ == first_kv_tile_, is_final);
-  }
-
-  // These two take keys kBegin to kEnd of the tile.
-  template <int kBegin, int kEnd>
-  static FAE_DEVICE void search(Scores& scores, ScoreEdits<Row> const& edits, int uncut_keys,
-                                RowPair& highest) {
-    if (uncut_keys < kEnd) edits.template mask<kBegin, kEnd>(scores);
-    find_highest<kBegin / 2, kEnd / 2>(scores, highest);
-  }
-
-  template <int kBegin, int kEnd>
-  FAE_DEVICE void make_probs(Scores& scores, RowPair offset, RowPair& sums) {
-    exponentiate<kBegin / 2, kEnd / 2>(scores, params_.score.unit_log2, offset, sums);
-    auto const packed = pack<kDType>(scores);
-#pragma unroll
-    for (int i = kBegin / 4; i < kEnd / 4; ++i) products_.probs.v[i] = packed.v[i];
-  }
-
-  // The compiler would put plain zeros between the next MMAs, which serialises them.
-  FAE_DEVICE void clear_later_probs() {
-#pragma unroll
-    for (int i = kFirstKeys / 4; i < kKeys / 4; ++i) {
-      asm volatile("mov.b32 %0, 0;" : "=r"(products_.probs.v[i]));
-    }
-  }
-
-  // Also finishes PV, and leaves the attempt's P in `products_`.
-  FAE_DEVICE RowPair attempt_softmax(Scores& scores, ScoreEdits<Row> const& edits) {
-    if (edits.is_only_a_cap()) {
-      // With no branch between tanh and exp, all else runs in the shadow of the unit that does
-      // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
-      edits.apply_cap(scores);
-      RowPair const sums = exponentiate_beside_pv<Scores::kSize / 4>(scores);
-      asm volatile("// keeps the compiler from merging the two branches' ends");
-      return sums;
-    }
-    edits.apply(scores);
-    // PV takes about as long as this many exponentials.
-    constexpr int kBesidePv = Scores::kSize * Row::kHeadDimV / 224 / 4 * 4;
-    return exponentiate_beside_pv<lesser(kBesidePv, Scores::kSize)>(scores);
-  }
-
-  // Once PV has ended, packing P fills the gaps between the remaining exponentials. Waiting for it
-  // before the first one costs 7% at head size 128 (H200).
-  template <int kBesidePv>
-  FAE_DEVICE RowPair exponentiate_beside_pv(Scores& scores) {
-    RowPair const sums =
-        softmax_.template attempt<kBesidePv>(scores, params_.score, [&](RowPair so_far) {
-          compute_now(__float_as_uint(so_far[0] + so_far[1]));
-          products_.finish_pv();
-        });
-    products_.probs = pack<kDType>(scores);
-    pin(products_.probs);
-    return sums;
-  }
-
-  FAE_DEVICE NamedBarrier group_barrier() const {
-    return {1 + Block::kMathGroups + group_, kGroupThreads};
-  }
+  FAE_DEVICE void release_keys() { products_.release_keys(kv_tile_ == first_kv_tile_); }
 
   // An item's beginning and end.
 
@@ -241,7 +169,7 @@ class ForwardMath {
 
   FAE_DEVICE void store_previous_item(RowPair factor) {
     out_ring_.wait_empty();
-    shared_.out[group_ % Block::kOutTiles].write(pack<kDType>(products_.out, factor),
+    shared_.out[group_ % Block::kOutTiles].write(pack<Row::kDType>(products_.out, factor),
                                                  row_in_group(), 0);
     out_ring_.publish();
     items_.release_previous();
@@ -257,12 +185,12 @@ class ForwardMath {
   ItemFollower<typename Block::Item> items_;
   Cursor<1> out_ring_;
   ForwardProducts<Row> products_;
+  Softmax<Row::kDType> softmax_;
 
   int kv_tile_;
   int first_kv_tile_;
   Range seen_;    // keys
   Range steady_;  // tiles
-  RowSoftmax softmax_;
 };
 
 }  // namespace fae::sm90

@@ -6,17 +6,55 @@
 
 namespace fae::sm90 {
 
+// A ring's tiles as operands. A stage's descriptor takes one addition, since a step waits for it.
+template <class Tile, Sum kSum, int kExtent>
+class StageOperands {
+ public:
+  FAE_DEVICE explicit StageOperands(Tile const* stages)
+      : stages_(stages), first_word_(uniform(first().first.reg32_[0])) {}
+
+  FAE_DEVICE auto operator[](int stage) const {
+    auto operand = first();
+    operand.first.desc_ =
+        operand.first.desc_ >> 32 << 32 | first_word_ + stage * (Tile::kBytes / 16);
+    return operand;
+  }
+
+ private:
+  FAE_DEVICE auto first() const { return stages_->template operand<kSum, kExtent>(); }
+
+  Tile const* stages_;
+  uint32_t first_word_;
+};
+
+// Terms kBegin to kEnd of the sum that an operand takes part in.
+template <int kBegin, int kEnd, class Whole>
+struct Terms {
+  static constexpr gmma::Major kMajor = Whole::kMajor;
+  static constexpr int kDepth = kEnd - kBegin;
+
+  Whole whole;
+
+  FAE_DEVICE uint64_t descriptor(int k) const { return whole.descriptor(kBegin / 16 + k); }
+};
+
 template <class Row>
 class ForwardProducts {
   using Block = ForwardBlock<Row>;
   using Turn = Turns<Block::kMathGroups>;
   using Scores = Fragment<Row::kTileKv>;
+  static constexpr int kKeys = Row::kTileKv;
   // With more groups the turn is scarce, so the wait for V stands before it.
   static constexpr bool kWaitsForBoth = Block::kMathGroups > 2;
 
  public:
   // Whether the step before is known to have left a P.
   enum class Probs { some, maybe };
+  // With Probs::some, PV over these first keys is a group of MMAs of its own, which frees their
+  // part of P sooner. The short PV of head size 64 is better left whole (H200), and a general step
+  // has other work to do first.
+  static constexpr int kEarlyKeys =
+      Row::kHeadDimV > 64 && Row::kPath == Path::plain ? kKeys / 2 : 0;
 
   PackedFragment<Row::kTileKv> probs;
   Fragment<Row::kHeadDimV> out;
@@ -28,7 +66,9 @@ class ForwardProducts {
         keys_need_fence_(keys_need_fence),
         q_ring_(shared.q_ring[group]),
         k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring) {
+        v_ring_(shared.v_ring),
+        keys_(shared.k),
+        values_(shared.v) {
     if (group == Block::kMathGroups - 1) Turn::pass(group);
   }
 
@@ -67,21 +107,23 @@ class ForwardProducts {
     start_pv<Probs::maybe>();
   }
 
-  FAE_DEVICE void start_qk(Scores& scores) {
-    auto const k = shared_.k[k_ring_.stage()].template operand<Sum::over_cols, Row::kTileKv>();
-    if constexpr (Row::kQInRegisters) {
-      start_mmas<Row::kDType>(Into::fresh, scores, q_, k);
-    } else {
-      auto q = shared_.q[q_ring_.stage()][group_].template operand<Sum::over_cols, kGroupRows>();
-      asm volatile("" : "+r"(q.first.reg32_[0]));  // or all its descriptors are kept, and spill
-      start_mmas<Row::kDType>(Into::fresh, scores, q, k);
-    }
+  // After `take_turn<kProbs>`.
+  template <Probs kProbs>
+  FAE_DEVICE void finish_qk(Scores& scores) {
+    finish_mmas<is_split(kProbs) ? 2 : 1>(scores);
   }
 
-  // Once QK has ended, and if it will not be repeated.
-  FAE_DEVICE void release_keys(bool ends_item, bool is_final = true) {
-    k_ring_.release_if(is_final);
-    if constexpr (!Row::kQInRegisters) q_ring_.release_if(is_final && ends_item);
+  // Once QK has ended.
+  FAE_DEVICE void release_keys(bool ends_item) {
+    k_ring_.release();
+    if constexpr (!Row::kQInRegisters) q_ring_.release_if(ends_item);
+  }
+
+  FAE_DEVICE void finish_early_pv() { finish_mmas<1>(); }
+
+  FAE_DEVICE void pin_early_probs() {
+#pragma unroll
+    for (int i = 0; i < kEarlyKeys / 4; ++i) cute::warpgroup_fence_operand(probs.v[i]);
   }
 
   FAE_DEVICE void finish_pv() {
@@ -93,16 +135,23 @@ class ForwardProducts {
   FAE_DEVICE void forget_out() { next_pv_ = Into::fresh; }
 
  private:
+  static FAE_DEVICE constexpr bool is_split(Probs probs) {
+    return probs == Probs::some && kEarlyKeys > 0;
+  }
+
   template <Probs kProbs, class StartQk>
   FAE_DEVICE void take_turn_with(StartQk start_qk) {
     if constexpr (kWaitsForBoth) {
       spin_until([&] { return k_ring_.is_full() & v_ring_.is_full(); });
+      fence_if_needed();
     } else {
-      // One fence then serves both tiles, and stands outside the turn.
-      if (keys_need_fence_) v_ring_.wait_full();
       k_ring_.wait_full();
+      if (__builtin_expect(keys_need_fence_, false)) {
+        // One fence then serves both tiles, and stands outside the turn.
+        v_ring_.wait_full();
+        fence_async_proxy();
+      }
     }
-    fence_if_needed();
     Turn::wait(group_);
     start_qk();
     if constexpr (!kWaitsForBoth) v_ring_.wait_full();
@@ -110,17 +159,44 @@ class ForwardProducts {
     Turn::pass(group_);
   }
 
+  FAE_DEVICE void start_qk(Scores& scores) {
+    auto const k = keys_[k_ring_.stage()];
+    if constexpr (Row::kQInRegisters) {
+      start_mmas<Row::kDType>(Into::fresh, scores, q_, k);
+    } else {
+      auto q = shared_.q[q_ring_.stage()][group_].template operand<Sum::over_cols, kGroupRows>();
+      asm volatile("" : "+r"(q.first.reg32_[0]));  // or all its descriptors are kept, and spill
+      start_mmas<Row::kDType>(Into::fresh, scores, q, k);
+    }
+  }
+
   template <Probs kProbs>
   FAE_DEVICE void start_pv() {
     if (kProbs == Probs::some || __builtin_expect(has_probs, true)) {
-      auto const v = shared_.v[v_ring_.stage()].template operand<Sum::over_rows, Row::kHeadDimV>();
-      start_mmas<Row::kDType>(next_pv_, out, probs, v);
+      auto v = values_[v_ring_.stage()];
+      if constexpr (is_split(kProbs)) {
+        auto early = probs_of<0, kEarlyKeys>();
+        auto late = probs_of<kEarlyKeys, kKeys>();
+        pin(late);
+        start_mmas<Row::kDType>(next_pv_, out, early, Terms<0, kEarlyKeys, decltype(v)>{v});
+        start_mmas<Row::kDType>(Into::sum, out, late, Terms<kEarlyKeys, kKeys, decltype(v)>{v});
+      } else {
+        start_mmas<Row::kDType>(next_pv_, out, probs, v);
+      }
       next_pv_ = Into::sum;
     } else {
       // An empty group of MMAs, so that the waits count as always.
       cute::warpgroup_arrive();
       cute::warpgroup_commit_batch();
     }
+  }
+
+  template <int kBegin, int kEnd>  // keys
+  FAE_DEVICE PackedFragment<kEnd - kBegin> probs_of() const {
+    PackedFragment<kEnd - kBegin> part;
+#pragma unroll
+    for (int i = 0; i < part.kSize; ++i) part.v[i] = probs.v[kBegin / 4 + i];
+    return part;
   }
 
   FAE_DEVICE void fence_if_needed() const {
@@ -133,6 +209,8 @@ class ForwardProducts {
   Cursor<Row::kQStages> q_ring_;
   Cursor<Row::kKStages> k_ring_;
   Cursor<Row::kVStages> v_ring_;
+  StageOperands<typename Block::KTile, Sum::over_cols, Row::kTileKv> keys_;
+  StageOperands<typename Block::VTile, Sum::over_rows, Row::kHeadDimV> values_;
   Into next_pv_ = Into::fresh;
   PackedFragment<Row::kHeadDim> q_;  // only if kQInRegisters
 };

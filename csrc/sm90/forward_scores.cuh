@@ -54,9 +54,9 @@ class ScoreEdits {
     for (int i = kBegin / 2; i < kEnd / 2; ++i) scores[i] = masked[i];
   }
 
-  // `apply_cap` is then all of `apply`, without a branch.
-  FAE_DEVICE bool is_only_a_cap() const {
-    return kGeneral && params_.score.capped && !params_.score.slopes && !cut_;
+  // In a tile that is not cut, `apply_cap` is then all of `apply`, without a branch.
+  static FAE_DEVICE bool only_cap(ScoreParams const& score) {
+    return kGeneral && score.capped && !score.slopes;
   }
   FAE_DEVICE void apply_cap(Fragment<kKeys>& scores) const {
     ScoreChange(params_.score, 0.f).cap(scores);
