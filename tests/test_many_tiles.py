@@ -6,8 +6,11 @@ there show only when it gets several tiles, whose trip counts differ and include
 
 import pytest
 import torch
-from support.accuracy import assert_identical
+from support.accuracy import assert_equal, assert_identical
 from support.calls import HEAD_SIZES
+from support.inference import cached
+
+import flashattn_ext
 
 pytestmark = pytest.mark.gpu_families
 
@@ -80,6 +83,34 @@ def test_blocks_that_share_their_keys_under_a_mask(family, dtype, shape, left, g
 def test_a_pair_of_blocks_draws_from_the_queue(family):
     options = {"batch": 1, "heads": 4, "kv_heads": 1, "d": 128, "causal": True}
     family.dense(torch.bfloat16, 300, 1100, **options).check(backward=False)
+
+
+@pytest.mark.sweep(mask=MASKS, d=(96, 128, 256))
+def test_blocks_that_share_the_keys_of_a_ragged_batch(family, dtype, mask, d):
+    lengths = [700, 0, 65, 1300], [2900, 30, 0, 1300]
+    family.packed(dtype, *lengths, heads=48, kv_heads=4, d=d, **MASKS[mask]).check(backward=False)
+
+
+@pytest.mark.sweep(page_size=(None, 1, 8, 16, 48, 64, 256), d=(64, 128, 256), left=(-1, 1030))
+def test_blocks_that_share_their_pages(family, dtype, page_size, d, left):
+    options = {"d": d, "group": 16, "kv_heads": 4, "page_size": page_size, "window_size": (left, 0)}
+    cached(family, dtype, [900, 1, 70, 0], [1500, 40, 70, 9], **options).check()
+
+
+@pytest.mark.simulated(sm_count=2)
+@pytest.mark.families("sm90")
+def test_a_pair_of_blocks_shares_good_pages_and_bad_ones(family):
+    """For whole tiles of bad pages no copy keeps the two blocks in step."""
+    options = {"d": 128, "group": 4, "kv_heads": 1 if family.simulator else 32, "causal": True}
+    call = cached(family, torch.bfloat16, [290, 70], [1100, 70], page_size=16, **options)
+    expected = call.check()["out"]
+    family.guards.fill = 0
+    call.options["block_table"][0, 3:45] = -1
+    out = call.run()["out"]
+    with pytest.raises(ValueError, match="block_table"):
+        flashattn_ext.check_errors()
+    assert_equal(out[:290], torch.nan, "out")
+    assert_equal(out[290:], expected[290:], "out")
 
 
 @pytest.mark.parametrize("d", [64, 128, 256])

@@ -24,29 +24,30 @@ int abreast_log2(Geometry const& g, int rows, int tile_q, Device const& device) 
 }
 
 // The most keys that a query sees before its own.
-int reach(ForwardParams const& p) {
+int reach(ForwardParams const& p, int keys) {
   int const chunk = p.window.chunk > 0 ? p.window.chunk : kMaxRows;
-  return std::min({p.geometry.k.rows - 1, p.window.left, chunk - 1});
+  return std::min({keys - 1, p.window.left, chunk - 1});
 }
 
 // The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
 // and V read half as much from L2, and gain 1 to 5% (H200).
-void pair_blocks(InferenceParams& p, Kernel const& kernel, Device const& device) {
+void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel,
+                 Device const& device) {
   Schedule& schedule = p.schedule;
   Geometry const& g = p.geometry;
   bool const is_masked = p.window.hides_keys();
-  bool const can_share =
-      kernel.pass == Pass::forward || (kernel.pass == Pass::fp8 && !p.is_cache && !is_masked);
-  if (!can_share || schedule.ragged || device.sm_count % 2 != 0) return;
+  bool const is_dense = kernel.pass != Pass::prefill && !p.is_cache && !schedule.ragged;
+  if (device.sm_count % 2 != 0 || (kernel.pass == Pass::fp8 && (is_masked || !is_dense))) return;
   bool const by_heads = (g.group >> schedule.abreast_log2) % 2 == 0;
-  if (!by_heads && div_up(g.q.rows, schedule.tile_rows) % 2 != 0) return;
-  if (is_masked) {
-    // The two keep in step, and of two tiles one waits while the other has the diagonal. At
-    // 4096 tokens that still gains 4% at head size 256, but nothing at 128 (H200).
-    int const least_keys = by_heads ? 1024 : kernel.head_dim > 128 ? 2048 : 8192;
-    bool const walks_are_long = reach(p) + 1 >= least_keys;
+  bool const by_tiles = is_dense && div_up(g.q.rows, schedule.tile_rows) % 2 == 0;
+  if (!by_heads && !by_tiles) return;
+  if (is_masked || schedule.ragged) {
+    // The two keep in step, and of two tiles one waits while the other has the diagonal. At head
+    // size 128 that breaks even at 2048 tokens, and gains 4% at 4096 (H200).
+    int const least_keys = by_heads ? 1024 : kernel.head_dim >= 128 ? 2048 : 8192;
+    bool const walks_are_long = reach(p, usual.k.len) + 1 >= least_keys;
     bool const walks_are_many =
-        rounds(g, g.q.rows, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
+        rounds(g, usual.q.len, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
     if (!walks_are_long || !walks_are_many || kernel.tile_q > 2 * kGroupRows) return;
   }
   schedule.paired = true;
@@ -64,13 +65,14 @@ bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device c
   return kTimePerRow * rows_per_block(kernel.tile_q) <= rows_per_block(2 * kGroupRows);
 }
 
-void shape_forward_items(InferenceParams& p, int rows, Kernel const& kernel, Device const& device) {
+void shape_forward_items(InferenceParams& p, Sequence const& usual, Kernel const& kernel,
+                         Device const& device) {
   if (kernel.arch != Arch::sm90) return;
   if (kernel.pass != Pass::fp8) {
-    p.schedule.abreast_log2 = abreast_log2(p.geometry, rows, kernel.tile_q, device);
+    p.schedule.abreast_log2 = abreast_log2(p.geometry, usual.q.len, kernel.tile_q, device);
     p.schedule.tile_rows >>= p.schedule.abreast_log2;
   }
-  pair_blocks(p, kernel, device);
+  pair_blocks(p, usual, kernel, device);
 }
 
 bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& device) {

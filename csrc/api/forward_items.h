@@ -10,7 +10,9 @@ namespace fae {
 bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device const& device);
 
 // Lets the items of `p.schedule` take several heads, and its blocks pair up, where that pays.
-void shape_forward_items(InferenceParams& p, int rows, Kernel const& kernel, Device const& device);
+// `usual` has the mean lengths, or a cache's slots for its keys.
+void shape_forward_items(InferenceParams& p, Sequence const& usual, Kernel const& kernel,
+                         Device const& device);
 
 // Whether a large dense call's items are better claimed from a queue than dealt out in advance.
 bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& device);

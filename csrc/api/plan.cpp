@@ -74,7 +74,10 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
               .tile_rows = kOverKeys ? plan.kernel->tile_kv : plan.kernel->tile_q,
               .splits = splits,
               .heads_together = 1};
-  if constexpr (!kOverKeys) shape_forward_items(p, sizes.mean_rows(g.q), *plan.kernel, device);
+  if constexpr (!kOverKeys) {
+    int const keys = p.is_cache ? g.k.rows : sizes.mean_rows(g.k);
+    shape_forward_items(p, {0, {0, sizes.mean_rows(g.q)}, {0, keys}}, *plan.kernel, device);
+  }
   Side const& side = kOverKeys ? g.k : g.q;
   double const tiles = sizes.most_tiles(side, schedule.tile_rows);
   int const items = checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");

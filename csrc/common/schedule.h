@@ -3,8 +3,8 @@
 //
 // Heads go in small sets, so that blocks which run together read the same rows from L2, and each
 // set's longest tiles go first. The last set is larger, so that the call ends on many short items.
-// Ragged batches do this per sequence, longest sequence first. In a paired forward pass, which is
-// never ragged, items 2i and 2i + 1 take one place in this order.
+// Ragged batches do this per sequence, longest sequence first. In a paired forward pass, items 2i
+// and 2i + 1 take one place in this order.
 #pragma once
 
 #include "common/geometry.h"
@@ -63,7 +63,7 @@ struct Schedule {
   }
 
   FAE_PORTABLE int items(Geometry const& g) const {
-    return ragged ? queue->tiles * heads(g) * splits : max_items;
+    return ragged ? queue->tiles * heads(g) * splits << pairs_heads : max_items;
   }
 
   // Without a queue, a block's item in each round. Rounds alternate in direction, so that whoever

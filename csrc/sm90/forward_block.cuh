@@ -53,8 +53,7 @@ struct ForwardBlock {
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
     Ring<1> out_ring[kMathGroups];
-    // In a pair, block 0 loads K for both and block 1 loads V. Each hears here that the other has
-    // room.
+    // See Pairing. Each block sends only one of K and V, so these serve both rings.
     Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];
     PairedDraws draws;
     Barrier item_nearly_loaded;  // from K's warp to the one that claims: a phase for each item

@@ -6,27 +6,19 @@
 
 namespace fae::sm90 {
 
-// Where two blocks walk the same keys, `sender` is the one that loads a tensor for both.
-struct Pairing {
-  Schedule const& schedule;
-  Barrier* peer_has_room;  // for each stage, in the sender
-  unsigned sender;
-};
-
 // Starts to load a tile of keys or values by TMA, once the ring's stage is empty.
 template <class Tile, class Item, int kStages>
 FAE_DEVICE void fill_stage(TileMap<Tile> const& map, Item const& item, int tile, Tile* stages,
                            Cursor<kStages> const& ring, Pairing pair) {
   int const stage = ring.wait_empty();
-  Barrier& peer_has_room = pair.peer_has_room[stage];
-  if (!pair.schedule.paired) {
+  if (!pair.is_paired()) {
     map.load(stages[stage], ring.full(), item.keys(tile));
-  } else if (cute::block_rank_in_cluster() == pair.sender) {
-    spin_until([&] { return peer_has_room.try_wait(ring.lap()); });
+  } else if (pair.loads()) {
+    pair.wait_for_room(ring);
     map.load_for_pair(stages[stage], ring.full(), item.keys(tile));
-  } else if (is_elected_lane()) {
-    ring.full().arrive_and_expect_tx(Tile::kBytes);
-    peer_has_room.arrive(pair.sender);
+  } else {
+    if (is_elected_lane()) ring.full().arrive_and_expect_tx(Tile::kBytes);
+    pair.offer_room(ring);
   }
   __syncwarp();
 }
@@ -43,42 +35,14 @@ struct ForwardCopy {
   typename Block::Shared& shared;
 
   FAE_DEVICE void load_keys() const {
-    if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
-    Cursor ring(shared.k_ring);
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      Item const& item = items.current();
-      Range const all = item.kv_tiles;
-      int const middle = lesser(all.begin + kTilesPerClaim, all.end);
-#pragma unroll 1
-      for (int part = 0; part < 2; ++part) {
-        Range const tiles = part == 0 ? Range{middle, all.end} : Range{all.begin, middle};
-        if constexpr (Block::kReadsCache) {
-          if (!tiles.empty()) {
-            stream_cache(item.cached(params, params.k, params.k_pages), maps.k, maps.box_rows,
-                         tiles, shared.k, ring);
-          }
-        } else {
-          stream(maps.k, shared.k, ring, item, tiles, 0);
-        }
-        if (part == 0) arrive_as_warp(shared.item_nearly_loaded);
-      }
-    }
-    if constexpr (Block::kReadsCache) finish_cache_streams();
+    stream</*kValues=*/false>(maps.k, shared.k, Cursor(shared.k_ring), [&](Range tiles, int tile) {
+      if (tile == lesser(tiles.begin + kTilesPerClaim, tiles.end - 1))
+        arrive_as_warp(shared.item_nearly_loaded);
+    });
   }
 
   FAE_DEVICE void load_values() const {
-    if (!maps.go_by_rows()) maps.v.prefetch_descriptor();
-    Cursor ring(shared.v_ring);
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      if constexpr (Block::kReadsCache) {
-        Item const& item = items.current();
-        stream_cache(item.cached(params, params.v, params.v_pages), maps.v, maps.box_rows,
-                     item.kv_tiles, shared.v, ring);
-      } else {
-        stream(maps.v, shared.v, ring, items.current(), items.current().kv_tiles, 1);
-      }
-    }
-    if constexpr (Block::kReadsCache) finish_cache_streams();
+    stream</*kValues=*/true>(maps.v, shared.v, Cursor(shared.v_ring), [](Range, int) {});
   }
 
   // This warp has the most time, so it also claims the items.
@@ -128,12 +92,28 @@ struct ForwardCopy {
   }
 
  private:
-  template <class Tile, int kStages>
-  FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages>& ring,
-                         Item const& item, Range tiles, unsigned sender) const {
-    for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
-      fill_stage(map, item, tile, stages, ring, {params.schedule, shared.peer_has_room, sender});
+  // All of K or V, for every item. In a pair, block 0 loads K and block 1 loads V.
+  template <bool kValues, class Tile, int kStages, class AfterTile>
+  FAE_DEVICE void stream(TileMap<Tile> const& map, Tile* stages, Cursor<kStages> ring,
+                         AfterTile after_tile) const {
+    if (!maps.go_by_rows()) map.prefetch_descriptor();
+    Pairing const pair(params.schedule, shared.peer_has_room, /*sender=*/kValues);
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+      Item const& item = items.current();
+      Range const tiles = item.kv_tiles;
+      if constexpr (Block::kReadsCache) {
+        CacheRows const rows = kValues ? item.cached(params, params.v, params.v_pages)
+                                       : item.cached(params, params.k, params.k_pages);
+        stream_cache(rows, map, maps.box_rows, tiles, stages, ring, pair,
+                     [&](int tile) { after_tile(item.kv_tiles, tile); });
+      } else {
+        for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+          fill_stage(map, item, tile, stages, ring, pair);
+          after_tile(tiles, tile);
+        }
+      }
     }
+    if constexpr (Block::kReadsCache) finish_cache_streams();
   }
 };
 
