@@ -66,13 +66,14 @@ template <DType kDType>
 FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int token) {
   if (fault(p, batch)) return;
   int const slot = p.lengths(batch) + token;
-  int const k_page = p.k_pages.page_of(batch, slot);
-  int const v_page = p.v_pages.page_of(batch, slot);
+  Place const place = p.k_pages.place_of(slot);
+  int const k_page = p.k_pages.pages_of(batch).page_at(place);
+  int const v_page = p.v_pages.pages_of(batch).page_at(place);
   if (!p.k_pages.has(k_page) || !p.v_pages.has(v_page)) return report(p, p.k_pages.bad_id);
 
   Transfer const& tensor = is_key ? p.k : p.v;
   Descale const& descale = is_key ? p.k_descale : p.v_descale;
-  uint16_t* const row = tensor.to.at(is_key ? k_page : v_page, p.k_pages.row_of(slot), 0);
+  uint16_t* const row = tensor.to.at(is_key ? k_page : v_page, place.row, 0);
   auto const write = [&](int head, int col, Channels const& channels) {
     uint16_t* const to = row + head * tensor.to.head_stride;
     if (p.cache_is_e4m3) {

@@ -11,19 +11,36 @@
 
 namespace fae {
 
+// Where a slot lies among its sequence's pages. Unsigned numbers halve the cost of a 64-bit
+// product.
+struct Place {
+  unsigned nth_page;
+  unsigned row;
+};
+
+// One sequence's pages.
+struct PageList {
+  int const* ids;  // absent: the batch is the page
+  int64_t stride;
+  int batch;
+
+  FAE_PORTABLE int page_at(Place place) const { return ids ? ids[place.nth_page * stride] : batch; }
+};
+
 // One of the two tensors of a cache. Its Rows take the page in place of the batch.
 struct PageTable {
-  Strided<int const> ids;  // (batch, nth page); absent: the batch is the page
-  Divisor page_slots;
+  Strided<int const> ids;  // (batch, nth page)
+  Divisor page_slots;      // the same for K and V
   int pages;
   fae_index_error bad_id;
 
   FAE_PORTABLE bool is_paged() const { return page_slots.value < kMaxRows; }
-  FAE_PORTABLE int page_of(int batch, int slot) const {
-    return ids ? ids(batch, page_slots.quotient(slot)) : batch;
+  FAE_PORTABLE PageList pages_of(int batch) const {
+    return {ids ? &ids(batch) : nullptr, ids.strides[1], batch};
   }
-  FAE_PORTABLE int row_of(int slot) const {
-    return slot - page_slots.quotient(slot) * page_slots.value;
+  FAE_PORTABLE Place place_of(int slot) const {
+    unsigned const nth_page = page_slots.quotient(slot);
+    return {nth_page, slot - nth_page * page_slots.value};
   }
   FAE_PORTABLE bool has(int page) const { return unsigned(page) < unsigned(pages); }
 };
@@ -53,13 +70,11 @@ struct CacheGeometry : Geometry {
 
   // No load depends on another's result, since decode waits for this before it does anything.
   FAE_PORTABLE Entry look_up(int b) const {
-    auto const fits = [](int count, int room) { return unsigned(count) <= unsigned(room); };
     Span const queries = q.span(b);
     Span const keys = k.span(b);
     int const padding = first_slot ? first_slot(b) : 0;
     return {{b, queries, {keys.start + padding, keys.len - padding}},
-            bool(fits(queries.len, q.room(b).len) & fits(keys.len, k.room(b).len) &
-                 fits(padding, keys.len))};
+            bool(Geometry::is_valid(b) & fits(padding, keys.len))};
   }
 };
 

@@ -28,24 +28,36 @@ class CacheRows {
       : tensor_(tensor),
         table_(table),
         error_word_(error_word),
-        batch_(sequence.batch),
-        head_offset_(head * tensor.head_stride),
-        ids_(table.ids ? &table.ids(sequence.batch) : nullptr),
+        head_offset_(opaque(head * tensor.head_stride)),
+        pages_(table.pages_of(sequence.batch)),
         first_slot_(sequence.k.start),
         seen_(seen) {}
 
   FAE_DEVICE int cols() const { return tensor_.cols; }
 
+  // A key lies at the same Spot of K and of V.
+  struct Spot {
+    Place place;
+    bool is_seen;
+  };
+  FAE_DEVICE Spot spot_of(int key) const {
+    return {place_of(key), unsigned(key - seen_.begin) < unsigned(seen_.size())};
+  }
+
   // These read global memory, so call them well before `locate`. A Range lies inside one page.
-  FAE_DEVICE int page_of(int key) const { return look_up(key, is_seen(key)); }
-  FAE_DEVICE int page_of(Range keys) const { return look_up(keys.begin, is_seen(keys)); }
+  FAE_DEVICE int page_of(Spot spot) const { return spot.is_seen ? pages_.page_at(spot.place) : 0; }
+  FAE_DEVICE int page_of(int key) const { return page_of(spot_of(key)); }
+  FAE_DEVICE int page_of(Range keys) const {
+    return page_of({place_of(keys.begin), is_seen(keys)});
+  }
 
   // Null for zeros.
-  FAE_DEVICE uint16_t const* locate(int key, int page) const {
-    uint16_t const* row = is_seen(key) ? tensor_.data + offset_of(key, page) : nullptr;
-    if (is_missing(page, is_seen(key))) row = reinterpret_cast<uint16_t const*>(&kNanRow);
-    return row;
+  FAE_DEVICE uint16_t const* locate(Spot spot, int page) const {
+    uint16_t const* row = opaque(tensor_.data + offset_of(spot.place, page));
+    if (is_missing(page, spot.is_seen)) row = reinterpret_cast<uint16_t const*>(&kNanRow);
+    return spot.is_seen ? row : nullptr;
   }
+  FAE_DEVICE uint16_t const* locate(int key, int page) const { return locate(spot_of(key), page); }
 
   // The rows to read from `offset` on; zeros follow them. Keys before `seen` are read too if they
   // share the Range with seen ones, which makes them tokens of this sequence.
@@ -57,7 +69,7 @@ class CacheRows {
   FAE_DEVICE Run locate(Range keys, int page) const {
     if (!is_seen(keys)) return {};
     if (is_missing(page, true)) return {.is_nan = true};
-    return {offset_of(keys.begin, page), lesser(keys.end, seen_.end) - keys.begin};
+    return {offset_of(place_of(keys.begin), page), lesser(keys.end, seen_.end) - keys.begin};
   }
 
  private:
@@ -65,24 +77,14 @@ class CacheRows {
     return greater(keys.begin, seen_.begin) < lesser(keys.end, seen_.end);
   }
 
-  FAE_DEVICE bool is_seen(int key) const {
-    return unsigned(key - seen_.begin) < unsigned(seen_.size());
-  }
+  FAE_DEVICE Place place_of(int key) const { return table_.place_of(first_slot_ + key); }
 
-  // Numbers that cannot be negative are unsigned here, which halves the cost of a 64-bit product.
-
-  FAE_DEVICE int look_up(int key, bool is_seen) const {
-    unsigned const nth = table_.page_slots.quotient(first_slot_ + key);
-    return is_seen && ids_ ? ids_[nth * table_.ids.strides[1]] : batch_;
-  }
-
-  FAE_DEVICE int64_t offset_of(int key, unsigned page) const {
-    unsigned const row = table_.row_of(first_slot_ + key);
-    return head_offset_ + page * tensor_.batch_stride + row * tensor_.row_stride;
+  FAE_DEVICE int64_t offset_of(Place place, unsigned page) const {
+    return head_offset_ + page * tensor_.batch_stride + place.row * tensor_.row_stride;
   }
 
   FAE_DEVICE bool is_missing(int page, bool is_seen) const {
-    bool const missing = is_seen && !table_.has(page);
+    bool const missing = is_seen & !table_.has(page);
     if (__builtin_expect(missing, false) && error_word_) *error_word_ = table_.bad_id;
     return missing;
   }
@@ -90,9 +92,8 @@ class CacheRows {
   Rows const& tensor_;
   PageTable const& table_;
   int* const& error_word_;
-  int batch_;
   int64_t head_offset_;
-  int const* ids_;
+  PageList pages_;
   int first_slot_;
   Range seen_;
 };

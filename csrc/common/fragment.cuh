@@ -20,6 +20,14 @@ inline constexpr float kLn2 = 0.6931471805599453f;
 
 FAE_DEVICE int lane_index() { return threadIdx.x % 32; }
 
+// Keeps the compiler from taking a 64-bit sum apart. It would regroup the terms of an address, and
+// either hoist more of them out of a loop than there are registers for, or redo them all in it.
+template <class T>
+FAE_DEVICE T opaque(T value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
 // Where a warp's fragment begins, in rows and columns of its sequence. Both are multiples of 16.
 struct Corner {
   int row;

@@ -24,6 +24,9 @@ struct Span {
   int len;
 };
 
+// Whether a count is from 0 to `room`, which is not negative.
+FAE_PORTABLE bool fits(int count, int room) { return unsigned(count) <= unsigned(room); }
+
 struct Sequence {
   int batch;
   Span q;
@@ -66,13 +69,13 @@ struct Side {
     return offsets ? Span{offsets(batch), offsets(batch + 1) - offsets(batch)} : Span{0, rows};
   }
 
-  FAE_PORTABLE bool used_is_valid(int batch) const {
-    return !used || (0 <= used(batch) && used(batch) <= room(batch).len);
-  }
-
   FAE_PORTABLE Span span(int batch) const {
     Span const all = room(batch);
     return {all.start, used ? used(batch) : all.len};
+  }
+
+  FAE_PORTABLE bool used_is_valid(int batch) const {
+    return fits(span(batch).len, room(batch).len);
   }
 };
 
@@ -83,7 +86,7 @@ struct Geometry {
   Side k;
 
   // A sequence with a bad seqused counts as empty; the prepare kernel fills its rows with NaN.
-  FAE_PORTABLE bool is_valid(int b) const { return q.used_is_valid(b) && k.used_is_valid(b); }
+  FAE_PORTABLE bool is_valid(int b) const { return q.used_is_valid(b) & k.used_is_valid(b); }
   FAE_PORTABLE fae_index_error fault(int b) const {
     return q.used_is_valid(b) ? FAE_BAD_SEQUSED_K : FAE_BAD_SEQUSED_Q;
   }

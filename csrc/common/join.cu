@@ -78,8 +78,8 @@ FAE_DEVICE void join_pieces(InferenceParams const& params, PackedRows const& ite
     Quad const quad = Quad::at(first + team, quad_bits);
     bool const exists = first + team < quads && quad.col < params.out.cols;
     int const share = exists ? shares.begin + member : shares.end;
-    Partial const total = joined_across_lanes(gather(params, shares, quad, share, 32 >> team_bits),
-                                              team_bits, params.score.unit_log2);
+    Partial total = gather(params, shares, quad, share, 32 >> team_bits);
+    if (team_bits < 5) total = joined_across_lanes(total, team_bits, params.score.unit_log2);
     if (member == 0 && exists) store_result<kDType>(params, item, quad, total);
   }
 }

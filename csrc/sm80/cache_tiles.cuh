@@ -39,34 +39,18 @@ class CacheTiles {
     copy_widened<kDType, kWarpRows>(locate(tile_index), rows_.cols(), tile, first_row());
   }
 
-  // `load` in two steps, for decode. The first also asks for the next tile's pages, and that answer
-  // would queue behind any copy that was started before.
-  FAE_DEVICE uint16_t const* locate(int tile_index) {
-    uint16_t const* row = rows_.locate(lane_key(tile_index), page_);
-    page_ = rows_.page_of(lane_key(tile_index + kStep));
-    return row;
-  }
-
-  // These lines leave L2 first, which spares q and the page table: 2% at 268 MB (H200).
-  FAE_DEVICE void read_once(uint16_t const* located, Tile tile) const {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    for_each_cache_chunk<Tile, kWarpRows>(
-        located, rows_.cols(), tile.address, first_row(),
-        [&](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
-          asm volatile(
-              "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; "
-              "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3; }" ::"r"(to),
-              "l"(row + col), "r"(exists), "l"(policy));
-        });
-  }
-
  private:
   static constexpr int kWarpRows = Tile::kRows / kWarps;
 
   static FAE_DEVICE int first_row() { return threadIdx.x / 32 * kWarpRows; }
   static FAE_DEVICE int lane_key(int tile_index) {
     return tile_index * Tile::kRows + first_row() + lane_index() % kWarpRows;
+  }
+
+  FAE_DEVICE uint16_t const* locate(int tile_index) {
+    uint16_t const* row = rows_.locate(lane_key(tile_index), page_);
+    page_ = rows_.page_of(lane_key(tile_index + kStep));
+    return row;
   }
 
   CacheRows rows_;

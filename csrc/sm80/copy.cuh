@@ -7,14 +7,6 @@
 
 namespace fae::sm80 {
 
-// Keeps the compiler from taking a 64-bit sum apart. It would regroup the terms of an address to
-// hoist some out of the main loop, at two registers a tensor, and those spill.
-template <class T>
-FAE_DEVICE T opaque(T value) {
-  asm("" : "+l"(value));
-  return value;
-}
-
 // One head of one sequence, cut into tiles. Any kThreads consecutive threads move a tile together,
 // and neighbours take neighbouring chunks of a row.
 template <class Tile, int kThreads>

@@ -21,7 +21,7 @@
 #include "common/decode_share.cuh"
 #include "common/launch.cuh"
 #include "common/sync.cuh"
-#include "sm80/cache_tiles.cuh"
+#include "sm80/decode_loads.cuh"
 #include "sm80/decode_rows.cuh"
 
 namespace fae::sm80 {
@@ -46,6 +46,7 @@ class DecodePiece {
   using Layout = DecodeLayout<Row>;
   using KTile = typename Layout::KTile;
   using VTile = typename Layout::VTile;
+  using Loads = DecodeLoads<KTile, VTile, Layout::kWarps>;
 
  public:
   FAE_DEVICE DecodePiece(InferenceParams const& params, Piece const& piece)
@@ -56,16 +57,9 @@ class DecodePiece {
 
   FAE_DEVICE void run() const {
     Range const tiles = piece_.kv_tiles;
-    Range const seen = piece_.keys.clamped({tiles.begin * Row::kTileKv, tiles.end * Row::kTileKv});
-    CacheTiles<KTile, Layout::kWarps, 1> k(head_of(params_.k, params_.k_pages, seen), tiles.begin);
-    CacheTiles<VTile, Layout::kWarps, 1> v(head_of(params_.v, params_.v_pages, seen), tiles.begin);
+    Loads loads(params_, piece_);
     auto const load = [&](int tile) {
-      if (tile < tiles.end) {
-        uint16_t const* keys = k.locate(tile);
-        uint16_t const* values = v.locate(tile);
-        k.read_once(keys, {stage_of(tile)});
-        v.read_once(values, {stage_of(tile) + KTile::kBytes});
-      }
+      if (tile < tiles.end) loads.load_next({stage_of(tile)}, {stage_of(tile) + KTile::kBytes});
       cute::cp_async_fence();
     };
 
@@ -93,10 +87,6 @@ class DecodePiece {
   }
 
  private:
-  FAE_DEVICE CacheRows head_of(Rows const& tensor, PageTable const& table, Range seen) const {
-    return {tensor, table, params_.error_word, piece_.item.sequence, piece_.item.kv_head, seen};
-  }
-
   static FAE_DEVICE uint32_t stage_of(unsigned tile) {
     return dynamic_shared_memory() + tile % Row::kStages * Layout::kStageBytes;
   }
