@@ -45,6 +45,15 @@ def test_the_simplest_calls(family, queries, page_size):
     cached(family, BF16, queries, [150, 77], page_size=page_size, causal=True).check()
 
 
+@pytest.mark.simulated(sm_count=6)
+@pytest.mark.families("sm90")
+def test_prefill_blocks_leave_their_sms_to_decode(family):
+    """That takes several rounds of prefill items, and decodes that weigh about as much."""
+    kv_heads, group = (1, 10) if family.simulator else (16, 16)
+    options = {"d": 128, "kv_heads": kv_heads, "group": group, "page_size": 16, "causal": True}
+    cached(family, BF16, [1, 140, 1, 2], [900, 140, 850, 880], **options).check()
+
+
 @pytest.mark.sweep(
     d=HEAD_SIZES,
     queries=(1, 2, 5, 16, 17, 32, 33, 70, 200),

@@ -3,6 +3,7 @@
 #include "common/block_sum.cuh"
 #include "common/gaps.cuh"
 #include "common/launch.cuh"
+#include "common/mixed_load.h"
 #include "common/passes.h"
 #include "common/sync.cuh"
 
@@ -14,6 +15,7 @@ constexpr int kThreads = 512;
 // Leaves out of the queue what the decode kernel takes.
 struct PrefillGeometry : CacheGeometry {
   DecodeLine line;
+  Window window;
 
   FAE_DEVICE Sequence sequence(int b) const {
     Sequence const sequence = CacheGeometry::sequence(b);
@@ -74,6 +76,20 @@ __device__ int number_tiles(Preparation<Sequences> const& p) {
   return tiles;
 }
 
+__device__ int spared_blocks(Preparation<Geometry> const&, int) { return 0; }
+
+__device__ int spared_blocks(Preparation<PrefillGeometry> const& p, int tiles) {
+  PrefillGeometry const& g = p.geometry;
+  if (g.line.blocks() == 0) return 0;
+  MixedLoad mine, all;
+  for (int b = threadIdx.x; b < g.batch; b += kThreads) {
+    mine.add(g, g.window, g.line, g.CacheGeometry::sequence(b));
+  }
+  sum_before<kThreads>(mine.prefill, all.prefill);
+  sum_before<kThreads>(mine.decode, all.decode);
+  return all.spared_blocks(p.schedule.blocks, tiles * g.q.heads >> p.schedule.abreast_log2);
+}
+
 template <class Sequences>
 __global__ void __launch_bounds__(kThreads)
     prepare(__grid_constant__ Preparation<Sequences> const p) {
@@ -85,12 +101,13 @@ __global__ void __launch_bounds__(kThreads)
     fill_gaps<kThreads>(p.geometry, p.geometry.k, p.of_keys, rooms_valid, 1);
     return;
   }
-  int tiles = 0;
+  WorkQueue queue = {.rooms_are_valid = rooms_valid};
   if (rooms_valid) {
     sort_sequences(p);
-    tiles = number_tiles(p);
+    queue.tiles = number_tiles(p);
+    queue.spared_blocks = spared_blocks(p, queue.tiles);
   }
-  if (threadIdx.x == 0) *p.schedule.queue = {0, tiles, rooms_valid, 0};
+  if (threadIdx.x == 0) *p.schedule.queue = queue;
 }
 
 template <class Sequences>
@@ -110,7 +127,7 @@ cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream) {
   if (!params.is_cache) {
     return launch_prepare(params, g, g.q.rows, results, {}, stream);
   }
-  PrefillGeometry const sequences = {params.cache_geometry(), params.line};
+  PrefillGeometry const sequences = {params.cache_geometry(), params.line, params.window};
   return launch_prepare(params, sequences, g.q.rows, results, {}, stream);
 }
 

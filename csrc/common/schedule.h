@@ -23,7 +23,7 @@ struct WorkQueue {
   int next_item;        // for blocks that claim items as they go
   int tiles;            // ragged only: of all sequences, for one head
   int rooms_are_valid;  // ragged only: 0 if cu_seqlens is unusable
-  int unused;
+  int spared_blocks;    // the last so many leave their SMs to decode (mixed_load.h)
 };
 
 // A ragged batch's sequences follow the WorkQueue, longest first.

@@ -35,6 +35,10 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
             __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
   using Block = ForwardBlock<Row>;
   auto& shared = start_block<typename Block::Shared>(params.schedule);
+  if constexpr (Block::kReadsCache) {
+    bool const is_mixed = params.line.blocks() > 0;
+    if (is_mixed && blockIdx.x + params.schedule.queue->spared_blocks >= gridDim.x) return;
+  }
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Block::kCopyRegisters>();

@@ -2,6 +2,7 @@
 // Usage: rules <property>. Prints the number of checks made.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -15,6 +16,7 @@
 #include "common/accumulator.h"
 #include "common/backward_walk.h"
 #include "common/decode_line.h"
+#include "common/mixed_load.h"
 
 namespace {
 
@@ -299,6 +301,15 @@ void decode_pieces_hold_each_visible_score_once() {
   }
 }
 
+void a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill() {
+  auto const time = [] { return draw(0, 3) ? std::ldexp(float(draw(1, 9)), draw(0, 80)) : 0.f; };
+  MixedLoad const load = {time(), time()};
+  int const blocks = draw(1, 200);
+  int const spared = load.spared_blocks(blocks, draw(0, 3000));
+  CHECK(0 <= spared && spared % 2 == 0 && 3 * spared <= blocks);
+  CHECK(load.decode > 0.f || spared == 0);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -312,6 +323,7 @@ int main(int argc, char** argv) {
       PROPERTY(pairs_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),
+      PROPERTY(a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill),
       PROPERTY(decode_pieces_hold_each_visible_score_once)};
   for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();
   std::printf("%ld\n", checks);
