@@ -25,6 +25,18 @@ def test_aligned_caches(family, arrangement, queries, page_size):
     ).check()
 
 
+@pytest.mark.simulated(sm_count=8)
+@pytest.mark.families("sm90")
+@pytest.mark.parametrize("arrangement", ALIGNED)
+@pytest.mark.parametrize("page_size", [None, 12])
+def test_the_head_start_of_decode_stays_inside_the_cache(family, arrangement, page_size):
+    """The simulator checks each prefetch. With this capacity they heed the lengths."""
+    call = cached(family, BF16, 1, [0, 130], d=64, page_size=page_size, spare=1700)
+    call.on(
+        k=restride(family, call.k, arrangement), v=restride(family, call.v, arrangement)
+    ).check()
+
+
 @each_kernel
 @pytest.mark.parametrize("axis", [0, 1, 2, 3])
 @pytest.mark.parametrize("e4m3", ["", "kv"], ids=["bf16", "e4m3"])

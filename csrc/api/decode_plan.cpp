@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 namespace fae {
 namespace {
@@ -27,6 +28,41 @@ constexpr int kMostGangBits = 3;
 // No row of the table puts more on one SM, in all its blocks.
 constexpr int kMaxBlocksPerSm = 2;
 constexpr int kMaxRowsPerSm = 128;
+
+// At 16 x 4096 keys, 64 KB save 3 us and 160 KB save 4 (H200).
+constexpr int kHeadStartBytesPerSm = 160 << 10;
+constexpr int kMostRunSlots = 8;
+
+// Waiting for the lengths delays the head start by 0.5 us, and fetching 20 MB in vain delays the
+// call by 1.5 (H200). Most sequences have this many keys.
+constexpr int kLikelySlots = 384;
+
+HeadStart plan_head_start(InferenceParams const& p, Device const& device) {
+  Geometry const& g = p.geometry;
+  bool const reads_first_slots = !p.first_slot && p.window.left >= g.k.rows && p.window.chunk == 0;
+  if (!reads_first_slots) return {};
+
+  auto const in_both = [&](auto holds) { return holds(p.k) && holds(p.v); };
+  bool const joins_heads = in_both([](Rows const& t) { return t.head_stride == t.cols; });
+  int const run_heads = joins_heads ? g.k.heads : 1;
+  bool const joins_slots =
+      in_both([&](Rows const& t) { return t.row_stride == int64_t(run_heads) * t.cols; });
+
+  double const slot_bytes = 2. * (p.k.cols + p.v.cols) * g.k.heads * g.batch;
+  int const slots = std::min<double>(kHeadStartBytesPerSm / slot_bytes * device.sm_count,
+                                     g.k.rows / HeadStart::kParts);
+  if (slots == 0) return {};
+  int const longest_run = std::bit_floor<unsigned>(std::min(slots, kMostRunSlots));
+  int const run_slots = joins_slots ? std::gcd(longest_run, p.k_pages.page_slots.value) : 1;
+  int const across = g.k.heads / run_heads;
+  int const along = slots / run_slots;
+  return {.runs = g.batch * along * across,
+          .run_heads = run_heads,
+          .run_slots = run_slots,
+          .runs_across = Divisor::of(across),
+          .runs_along = Divisor::of(along),
+          .heeds_lengths = g.k.used && slots > kLikelySlots};
+}
 
 PieceSlots take_slots(Carver& carver, size_t blocks, int rows, int cols) {
   return {.weights = reinterpret_cast<Weight*>(carver.take<float>(2 * blocks * rows * 2)),
@@ -83,6 +119,7 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
             .tile_rows = kernel.tile_q,
             .tile_keys = kernel.tile_kv};
   p.slots = take_slots(carver, blocks, std::min(kernel.tile_q, g.q.rows * g.group), p.out.cols);
+  if (takes_all && plan.family == FAE_KERNELS_SM90) p.head_start = plan_head_start(p, device);
   plan.decode_kernel = &kernel;
   plan.splits = std::max(1, std::min({int(blocks / items), kv_tiles, p.line.most_pieces}));
   return takes_all;

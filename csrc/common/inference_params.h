@@ -34,6 +34,20 @@ struct PieceSlots {
   int rows;
 };
 
+// What decode_head_start.cuh prefetches. A run is rows of K, or of V, that lie side by side.
+struct HeadStart {
+  // At most one of so many parts of a sequence is fetched. More would hold up the first loads of
+  // the blocks that read the rest.
+  static constexpr int kParts = 4;
+
+  int runs;
+  int run_heads;
+  int run_slots;
+  Divisor runs_across;  // the heads
+  Divisor runs_along;   // the slots of one sequence
+  bool heeds_lengths;   // and not only the capacity
+};
+
 // `dtype` is that of out.
 struct InferenceParams : ForwardParams {
   bool is_cache;
@@ -43,6 +57,7 @@ struct InferenceParams : ForwardParams {
   Strided<int const> first_slot;
   DecodeLine line;
   PieceSlots slots;
+  HeadStart head_start;
 
   FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
 };

@@ -17,6 +17,7 @@
 #include <bit>
 #include <cute/arch/copy_sm80.hpp>
 
+#include "common/decode_head_start.cuh"
 #include "common/decode_output.cuh"
 #include "common/decode_share.cuh"
 #include "common/launch.cuh"
@@ -63,13 +64,16 @@ class DecodePiece {
       cute::cp_async_fence();
     };
 
+    // The join kernel takes 3 us to get ready, and its start slows this one's. So it starts at once
+    // only beside a piece that is shorter.
+    if (tiles.size() <= 1) let_next_kernel_start();
     // Loads return in order, so Q's go before most of the tiles.
     load(tiles.begin);
     DecodeRows<Row> rows(params_, piece_.item, first_row());
 #pragma unroll 1
     for (int tile = tiles.begin + 1; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
     rows.prepare_queries();
-    let_next_kernel_start();  // any earlier, and the join kernel's start would slow this one's
+    let_next_kernel_start();
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       rows.start_tile(tile * Row::kTileKv, tile == tiles.begin);
@@ -145,13 +149,16 @@ __global__ void __launch_bounds__(DecodeLayout<Row>::kThreads)
   // After a prefill kernel, decode takes each SM as that leaves it, and need only end later.
   bool const follows_prefill = params.schedule.max_items > 0;
   follows_prefill ? see_inputs() : wait_for_previous_kernel();
+  // In a small batch, the first warp alone has lengths to read.
+  if (threadIdx.x >= DecodeLayout<Row>::kThreads - 32) take_head_start(params);
 
   DecodeLine line = params.line;
   line.tile_rows = Row::kTileQ;  // as constants, they cost no division
   line.tile_keys = Row::kTileKv;
   for_each_own_piece<DecodeLayout<Row>::kThreads>(
       params, line, [&](Piece const& piece, EvenShares) { DecodePiece<Row>(params, piece).run(); });
-  if (follows_prefill) wait_for_previous_kernel();
+  // One block waits for all, and the others make room.
+  if (follows_prefill && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }
 
 template <class Row>

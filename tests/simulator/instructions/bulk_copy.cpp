@@ -198,6 +198,17 @@ Action wait(Statement& s) {
   };
 }
 
+// Nothing is moved, but a run must be one that could be copied.
+Action prefetch(Statement& s, bool is_tensor) {
+  if (is_tensor) return [](Warp&) {};
+  return [from = Address(s[0], Space::global), bytes = Reg(s[1])](Warp& warp) {
+    for (int const lane : LanesOf{warp.active}) {
+      check_alignment(from.value(warp, lane) | warp.get(bytes, lane), kChunkBytes);
+      global_pointer(warp, from.value(warp, lane), warp.get(bytes, lane), Access::read);
+    }
+  };
+}
+
 Action bulk_copy(Statement& s) {
   if (!s.take("async") || !s.take("bulk")) return {};
   if (s.take("commit_group")) return commit;
@@ -206,7 +217,7 @@ Action bulk_copy(Statement& s) {
   s.take_one_of({"1d", "2d", "3d", "4d", "5d"});
   s.take("tile");
   Space const to = s.take_space(), from = s.take_space();
-  if (s.take("prefetch") && s.take("L2")) return [](Warp&) {};
+  if (s.take("prefetch") && s.take("L2")) return prefetch(s, is_tensor);
   return to == Space::shared ? copy_to_shared(s, is_tensor, from) : copy_to_global(s, is_tensor);
 }
 
