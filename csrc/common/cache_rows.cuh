@@ -37,18 +37,18 @@ class CacheRows {
 
   // A key lies at the same Spot of K and of V.
   struct Spot {
-    Place place;
     bool is_seen;
+    Place place;
   };
   FAE_DEVICE Spot spot_of(int key) const {
-    return {place_of(key), unsigned(key - seen_.begin) < unsigned(seen_.size())};
+    return {unsigned(key - seen_.begin) < unsigned(seen_.size()), place_of(key)};
   }
 
   // These read global memory, so call them well before `locate`. A Range lies inside one page.
   FAE_DEVICE int page_of(Spot spot) const { return spot.is_seen ? pages_.page_at(spot.place) : 0; }
   FAE_DEVICE int page_of(int key) const { return page_of(spot_of(key)); }
   FAE_DEVICE int page_of(Range keys) const {
-    return page_of({place_of(keys.begin), is_seen(keys)});
+    return page_of({is_seen(keys), place_of(keys.begin)});
   }
 
   // Null for zeros.
