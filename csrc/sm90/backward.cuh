@@ -47,30 +47,26 @@ __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
   }
 }
 
-template <class Row>
-cudaError_t launch_narrow_backward(BackwardParams const& params, cudaStream_t stream) {
-  using Block = BackwardBlock<Row>;
+template <auto kKernel, class Block>
+cudaError_t launch_blocks(BackwardParams const& params, cudaStream_t stream) {
   typename Block::Maps maps;
-  if (cudaError_t const error = maps.q.init(params.q, params.k)) return error;
-  if (cudaError_t const error = maps.dout.init(params.dout, params.k)) return error;
-  if (cudaError_t const error = maps.k.init(params.k, params.k)) return error;
-  if (cudaError_t const error = maps.v.init(params.v, params.k)) return error;
-  if (cudaError_t const error = maps.dq.init(params.dq, params.k)) return error;
-  if (cudaError_t const error = maps.dk.init(params.dk, params.k)) return error;
-  if (cudaError_t const error = maps.dv.init(params.dv, params.k)) return error;
-  return launch<backward<Row>>({.blocks = dim3(params.schedule.blocks),
-                                .threads = Block::kThreads,
-                                .smem_bytes = sizeof(typename Block::Shared),
-                                .overlap = params.overlap_launches},
-                               stream, params, maps);
+  for (cudaError_t const error : maps.init(params)) {
+    if (error) return error;
+  }
+  return launch<kKernel>({.blocks = dim3(Block::kPerItem * params.schedule.blocks),
+                          .threads = Block::kThreads,
+                          .smem_bytes = sizeof(typename Block::Shared),
+                          .cluster_blocks = Block::kPerItem,
+                          .overlap = params.overlap_launches},
+                         stream, params, maps);
 }
 
 template <class Row>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   if constexpr (is_wide_head(Row::kHeadDim)) {
-    return launch_wide_backward<Row>(params, stream);
+    return launch_blocks<wide_backward<Row>, WideBlock<Row>>(params, stream);
   } else {
-    return launch_narrow_backward<Row>(params, stream);
+    return launch_blocks<backward<Row>, BackwardBlock<Row>>(params, stream);
   }
 }
 

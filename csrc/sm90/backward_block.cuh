@@ -1,6 +1,8 @@
 // What the warps of a backward block share. backward.cuh draws how they use it.
 #pragma once
 
+#include <array>
+
 #include "sm90/backward_item.cuh"
 
 namespace fae::sm90 {
@@ -8,6 +10,7 @@ namespace fae::sm90 {
 template <class Row>
 struct BackwardBlock {
   using Item = BackwardItem<Row>;
+  static constexpr int kPerItem = 1;
   static constexpr int kMathGroups = kKeyHalves;
   static constexpr int kMathWarps = kMathGroups * kGroupWarps;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
@@ -35,6 +38,12 @@ struct BackwardBlock {
     TileMap<DqTile> dq;
     TileMap<DkTile> dk;
     TileMap<VTile> dv;
+
+    auto init(BackwardParams const& p) {
+      return std::array{q.init(p.q, p.k),  dout.init(p.dout, p.k), k.init(p.k, p.k),
+                        v.init(p.v, p.k),  dq.init(p.dq, p.k),     dk.init(p.dk, p.k),
+                        dv.init(p.dv, p.k)};
+    }
   };
 
   // A warp's 16 rows of dQ.

@@ -20,7 +20,6 @@
 //   added     both groups         the ending warp   that of `turn` is
 #pragma once
 
-#include "common/launch.cuh"
 #include "sm90/wide_copy.cuh"
 #include "sm90/wide_math.cuh"
 
@@ -48,23 +47,6 @@ __global__ void __launch_bounds__(WideBlock<Row>::kThreads, 1)
     WideKeyMath<Row>(params, shared, warp % kGroupWarps).run();
   }
   cute::cluster_sync();  // nothing is then on its way between the blocks
-}
-
-template <class Row>
-cudaError_t launch_wide_backward(BackwardParams const& params, cudaStream_t stream) {
-  using Block = WideBlock<Row>;
-  typename Block::Maps maps;
-  if (cudaError_t const error = maps.q.init(params.q, params.k)) return error;
-  if (cudaError_t const error = maps.dout.init(params.dout, params.k)) return error;
-  if (cudaError_t const error = maps.k.init(params.k, params.k)) return error;
-  if (cudaError_t const error = maps.peer_k.init(params.k, params.k)) return error;
-  if (cudaError_t const error = maps.v.init(params.v, params.k)) return error;
-  return launch<wide_backward<Row>>({.blocks = dim3(kKeyHalves * params.schedule.blocks),
-                                     .threads = Block::kThreads,
-                                     .smem_bytes = sizeof(typename Block::Shared),
-                                     .cluster_blocks = kKeyHalves,
-                                     .overlap = params.overlap_launches},
-                                    stream, params, maps);
 }
 
 }  // namespace fae::sm90

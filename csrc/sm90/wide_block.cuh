@@ -2,6 +2,8 @@
 // how they use it.
 #pragma once
 
+#include <array>
+
 #include "sm90/backward_item.cuh"
 #include "sm90/store.cuh"
 
@@ -11,6 +13,7 @@ template <class Row>
 struct WideBlock {
   using Item = BackwardItem<Row>;
   static_assert(Row::kTileQ == kGroupRows && Row::kKStages == 1);
+  static constexpr int kPerItem = kKeyHalves;
   static constexpr int kMathWarps = 2 * kGroupWarps;
   static constexpr int kThreads = 3 * kGroupThreads;
   static constexpr int kDqCols = Row::kHeadDim / kKeyHalves;
@@ -31,6 +34,11 @@ struct WideBlock {
     TileMap<KTile> k;
     TileMap<PeerKTile> peer_k;
     TileMap<VTile> v;
+
+    auto init(BackwardParams const& p) {
+      return std::array{q.init(p.q, p.k), dout.init(p.dout, p.k), k.init(p.k, p.k),
+                        peer_k.init(p.k, p.k), v.init(p.v, p.k)};
+    }
   };
 
   // From a warp of the first group to the same warp of the second.
