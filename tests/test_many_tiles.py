@@ -138,6 +138,12 @@ def test_dq_sums_too_large_to_zero(family, dtype, mask, d, nk):
     family.dense(dtype, 530, nk, batch=6, heads=22, d=d, **MASKS[mask]).check()
 
 
+@pytest.mark.sweep(d=(64, 128, 256), group=(1, 3))
+def test_long_causal_walks_go_both_ways(family, dtype, d, group):
+    options = {"batch": 1, "heads": 33 * group, "kv_heads": 33, "causal": True}
+    family.dense(dtype, 2150, 2200, d=d, **options).check()
+
+
 FEW_KEY_TILES = {
     "MQA": {"nq": 300, "batch": 1, "heads": 16, "kv_heads": 1},
     "GQA": {"nq": 520, "batch": 2, "heads": 14, "kv_heads": 2},

@@ -111,3 +111,19 @@ def test_rounding_is_unbiased(family, half):
     call.v.uniform_(1, 2, generator=family.generator)
     out, ref = call.run(backward=False)["out"], call.expected(backward=False)["out"]
     assert (out - ref).mean().abs() <= 0.05 * torch.finfo(half).eps * ref.mean()
+
+
+@pytest.mark.parametrize("d", [64, 128])
+def test_rows_of_small_and_large_lse_in_one_call(family, dtype, d):
+    """On sm90 the tensor cores subtract a small lse. Each tile of queries chooses for itself."""
+    call = family.single("dense", dtype, 400, d=d, causal=True)
+    call.q[:, 130:190] *= 30
+    call.q[:, 300] *= 100
+    call.check()
+
+
+@pytest.mark.parametrize("scale", [1e-38, 1e-12])
+def test_scale_so_small_that_the_lse_over_it_is_huge(family, scale):
+    call = family.single("dense", torch.bfloat16, 100, 256, softmax_scale=scale)
+    call.dout.fill_(1)
+    assert_rounds_to(call.run()["dv"], 100 / 256, "dv")

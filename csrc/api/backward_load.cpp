@@ -21,6 +21,7 @@ BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Windo
   tile_fill_ = std::min(1.0, double(keys) / kernel.tile_kv);
   mean_steps_ = (samples[0] + 2 * samples[1] + samples[2]) / 4;
   most_steps_ = std::ranges::max(samples);
+  walks_shorten_ = samples[0] > samples[1] && samples[1] > samples[2] && !mask.slides();
 }
 
 // On an H200, this model's choice was within 6% of the best count for four small calls.
@@ -46,7 +47,7 @@ int BackwardLoad::best_splits(int most_splits) const {
 
 // Without the gap, deterministic causal N=4096 takes over twice as long (H200).
 int BackwardLoad::heads_between_turns(int steps) const {
-  // A gap of 6 in walks of 9 steps costs 8% (H200).
+  // A short walk cannot afford a long gap: 6 steps in 9 cost 8% (H200).
   double const gap = std::min<double>(steps, std::max(mean_steps_ / 5, 2.0));
   return int(std::ceil(gap * sm_count_ / std::max(mean_steps_, 2.0)));
 }

@@ -19,6 +19,10 @@ class BackwardLoad {
   // This many heads, run side by side, make that gap.
   int heads_between_turns(int steps) const;
 
+  // Whether later key tiles have shorter walks, as under a causal mask.
+  bool walks_shorten() const { return walks_shorten_; }
+  bool walks_are_short() const { return mean_steps_ < 48; }
+
  private:
   // In query rows walked by the busiest SM.
   double time(int splits) const;
@@ -29,6 +33,7 @@ class BackwardLoad {
   double tile_fill_ = 1;  // less with few keys
   double mean_steps_ = 0;
   double most_steps_ = 0;
+  bool walks_shorten_ = false;
 };
 
 }  // namespace fae

@@ -153,18 +153,32 @@ DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& ke
 }
 
 // Letting the last key tile finish dq saves a pass over dq_acc: a tenth of the time at N=512
-// (H200). But every turn must then be counted, which costs as much as that pass from N=4096 on.
-bool finishing_pays(BackwardParams const& p, Sequence const& mean) {
-  constexpr int kMostKeys = 4096;
+// (H200). But every turn must then be counted, which costs as much as that pass from N=4096 on. And
+// walks that could alternate lose that, which costs as much from N=2048 on.
+bool finishing_pays(BackwardParams const& p, Sequence const& mean, bool may_alternate) {
+  int const most_keys = may_alternate ? 2048 : 4096;
   return p.dq_order == DqOrder::fixed ||
-         Mask(p.window, mean).keys_of(mean.q.len - 1).size() <= kMostKeys;
+         Mask(p.window, mean).keys_of(mean.q.len - 1).size() <= most_keys;
 }
 
-// How long after one key tile the next should start. In a fixed order on sm90 the waits add up, and
-// 6 steps make causal N=4096 a tenth faster than 2 do (H200).
-int gap_steps(BackwardParams const& p) {
+// How long after one key tile the next should start. A longer gap holds more heads in L2: 6 steps
+// cost 3% at N=4096 (H200). But items of unequal length start in bursts, a wait weighs more in a
+// short walk, and in a fixed order the waits add up.
+int gap_steps(BackwardParams const& p, BackwardLoad const& load) {
   if (!p.last_turn_finishes) return 1;
-  return p.dq_order == DqOrder::fixed ? 6 : 2;
+  bool const is_uneven = p.schedule.ragged || load.walks_shorten();
+  if (p.dq_order == DqOrder::fixed) return is_uneven ? 3 : 2;
+  return is_uneven || load.walks_are_short() ? 2 : 1;
+}
+
+// Each set of heads fills the blocks twice, and the second round walks the other way. Long causal
+// walks then stay together: with groups of 4 at N=8192, that is 8% faster (H200).
+void alternate_walks(BackwardParams& p) {
+  Schedule& schedule = p.schedule;
+  int const tiles = div_up(p.geometry.k.rows, schedule.tile_rows);
+  p.walks_alternate = true;
+  schedule.heads_together = std::max(2 * schedule.blocks / tiles, 1);
+  schedule.merged_items = schedule.heads_together * tiles;
 }
 
 }  // namespace
@@ -214,11 +228,13 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   p.dq_order = choose_dq_order(problem, kernel, splits);
   bool const takes_turns = p.dq_order != DqOrder::any;
   p.first_turn_stores = is_hopper && takes_turns;
-  p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean);
+  bool const may_alternate = p.first_turn_stores && load.walks_shorten() && !problem.ragged;
+  p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean, may_alternate);
 
   Carver carver(workspace);
   plan_schedule(problem, workers, splits, takes_turns || in_pairs, plan, carver);
-  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps(p));
+  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps(p, load));
+  if (may_alternate && !p.last_turn_finishes) alternate_walks(p);
   p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
              {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());

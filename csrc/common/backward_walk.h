@@ -11,15 +11,17 @@ constexpr bool is_wide_head(int head_dim) { return head_dim > 128; }
 // A block that holds one tile of keys meets each query tile that sees them, once for each query
 // head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
 // dO and dq in L2 and hardly wait for each other's turn at dq:
-// - Query tiles go last to first. Under a causal mask all key tiles then start at the same place.
+// - Query tiles go last to first. Under a causal mask, key tiles that start together are then at
+//   the same place. But they end one after the other, and so the next ones start apart. If those go
+//   first to last (`rises`), each joins the others at its diagonal, and all end together again.
 // - With heads innermost, walks of different lengths stay in step. But in a sliding window,
 //   neighbours start a tile apart, and that order multiplies the distance: a window of 1024 with
 //   groups of 4 runs at 320 TFLOP/s with it, and at 416 without (sm90 kernel, H200).
 class BackwardWalk {
  public:
   FAE_PORTABLE BackwardWalk(Mask const& mask, Work const& work, int group, int splits, int tile_q,
-                            int tile_kv, bool heads_innermost)
-      : heads_innermost_(heads_innermost) {
+                            int tile_kv, bool heads_innermost, bool rises = false)
+      : heads_innermost_(heads_innermost), rises_(rises) {
     Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
     lap_steps_ = heads_innermost_ ? group : q_tiles.size();
     steps_left_ = q_tiles.size() * group;
@@ -32,7 +34,8 @@ class BackwardWalk {
       lap = div_down(skipped, lap_steps_);
       in_lap_ = skipped - lap * lap_steps_;
     }
-    q_tile_ = q_tiles.end - 1 - (heads_innermost_ ? lap : in_lap_);
+    int const passed = heads_innermost_ ? lap : in_lap_;
+    q_tile_ = rises ? q_tiles.begin + passed : q_tiles.end - 1 - passed;
     head_ = work.head * group + (heads_innermost_ ? in_lap_ : lap);
   }
 
@@ -46,12 +49,14 @@ class BackwardWalk {
     bool const ends_lap = ++in_lap_ == lap_steps_;
     int const inner = ends_lap ? 1 - lap_steps_ : 1;
     if (ends_lap) in_lap_ = 0;
-    q_tile_ -= heads_innermost_ ? ends_lap : inner;
+    int const passed = heads_innermost_ ? ends_lap : inner;
+    q_tile_ += rises_ ? passed : -passed;
     head_ += heads_innermost_ ? inner : ends_lap;
   }
 
  private:
   bool heads_innermost_;
+  bool rises_;
   int lap_steps_;  // of the inner loop
   int in_lap_;
   int steps_left_;

@@ -71,6 +71,8 @@ struct BackwardParams : ForwardParams {
   bool first_turn_stores;
   // The last key tile waits for all others, adds their sum to its own term, and writes dq itself.
   bool last_turn_finishes;
+  // The walks of every second round of items rise (see BackwardWalk).
+  bool walks_alternate;
 
   // The counters of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* turns_of(int head, int slab) const {

@@ -86,6 +86,14 @@ struct Schedule {
     return work;
   }
 
+  // How many times the items before this one in its set would fill all blocks. For a dense backward
+  // pass without splits.
+  FAE_PORTABLE int round_of(Geometry const& g, Work const& work) const {
+    int const head = work.sequence.batch * heads(g) + work.head;
+    HeadSet const set = set_of(head, g.batch * heads(g), tiles(work.sequence));
+    return div_down(work.tile * set.heads + head - set.first, blocks);
+  }
+
  private:
   FAE_PORTABLE int heads_log2() const { return abreast_log2 + pairs_heads; }
 
@@ -104,13 +112,21 @@ struct Schedule {
     return work;
   }
 
+  struct HeadSet {
+    int first;
+    int heads;
+  };
+
+  FAE_PORTABLE HeadSet set_of(int head, int heads, int items_per_head) const {
+    int const last_heads = lesser(heads, div_up(merged_items, items_per_head));
+    int const last_set = div_down(heads - last_heads, heads_together) * heads_together;
+    int const first = lesser(div_down(head, heads_together) * heads_together, last_set);
+    return {first, first < last_set ? heads_together : heads - last_set};
+  }
+
   FAE_PORTABLE Work place(Sequence const& sequence, int heads, int item) const {
     int const per_head = tiles(sequence) * splits;
-    int const last_heads = lesser(heads, div_up(merged_items, per_head));
-    int const last_set = div_down(heads - last_heads, heads_together) * heads_together;
-    int const set =
-        lesser(div_down(div_down(item, per_head), heads_together) * heads_together, last_set);
-    int const set_heads = set < last_set ? heads_together : heads - last_set;
+    auto const [set, set_heads] = set_of(div_down(item, per_head), heads, per_head);
     int const within = item - set * per_head;
     int const rank = div_down(within, set_heads);
     int const head = set + within - rank * set_heads;

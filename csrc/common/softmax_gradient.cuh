@@ -50,6 +50,14 @@ struct alignas(16) RowStats {
   struct Fetched {
     float lse[kPerLane];
     float delta[kPerLane];
+
+    // In any lane.
+    FAE_DEVICE bool has_lse_over(float bound) const {
+      bool found = false;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) found |= lse[i] != -kInfinity && fabsf(lse[i]) > bound;
+      return __any_sync(kWholeWarp, found);
+    }
   };
 
   // `fetch` and `store` are for one whole warp, which can do other work between them.
@@ -69,12 +77,7 @@ struct alignas(16) RowStats {
   }
 
   FAE_DEVICE void store(Fetched const& rows) {
-    bool large = false;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      large |= rows.lse[i] != -kInfinity && fabsf(rows.lse[i]) > kLargeLse;
-    }
-    large = __any_sync(kWholeWarp, large);
+    bool const large = rows.has_lse_over(kLargeLse);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       int const row = 32 * i + lane_index();
@@ -158,6 +161,35 @@ class SoftmaxGradient {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) dprobs[i] = weights[i] * (dprobs[i] * keep_scale - delta.of(i));
     return pack<kDType>(dprobs);
+  }
+
+  // The other way to both, for a plain kernel whose MMAs have subtracted lse / unit from the
+  // products, unless it is large. `large_lse(i)` then gives that of value i. Leaves log2(P).
+  template <class Lse>
+  FAE_DEVICE void to_exponents(Fragment<kCols>& scores, Lse large_lse) const {
+    static_assert(!kGeneral);
+    if (cut_) visible_.fill_others(scores, -kInfinity);
+    if (has_large_lse_) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], large_lse(i), true);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) scores[i] *= params_.score.unit_log2;
+    }
+  }
+
+  // From those and dP - delta, P and dS of the queries from kBegin to kEnd.
+  template <int kBegin, int kEnd>
+  static FAE_DEVICE void from_exponents(Fragment<kCols> const& exponents,
+                                        Fragment<kCols> const& differences,
+                                        PackedFragment<kCols>& probs,
+                                        PackedFragment<kCols>& dscores) {
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; i += 2) {
+      float const low = exp2f(exponents[i]), high = exp2f(exponents[i + 1]);
+      probs.v[i / 2] = pack_pair<kDType>(low, high);
+      dscores.v[i / 2] = pack_pair<kDType>(low * differences[i], high * differences[i + 1]);
+    }
   }
 
  private:

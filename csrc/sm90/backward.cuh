@@ -8,15 +8,17 @@
 //
 // dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. Since it
 // comes a step late, they need not meet: they drift apart until one's MMAs fill the other's gaps.
-// The next item's first tiles load during the last steps of this one.
+// A group skips the queries that see none of its keys. The next item's first tiles load during the
+// last steps of this one.
 //
 //   ring    written by          read by            a stage is free again when
-//   feed    the query warp      all other warps    dK and dV are stored
-//   q       the query warp      both math groups   the step is done (also dO and the statistics)
-//   k       the key warp        both math groups   the item's last dQ is done
-//   v       the key warp        both math groups   dV has taken its place, and is stored
+//   feed    the loading warp    all other warps    dK and dV are stored
+//   q       the loading warp    both math groups   the step is done (also dO and the statistics)
+//   k       the loading warp    both math groups   the item's last dQ is done
+//   v       the loading warp    both math groups   the item's last dP is done
 //   out     one math group      its outbox warp    the bulk copy has read it
-//   added   both outbox warps   the key warp       the turn at dq is ended
+//   sum     an outbox warp      its math group     that of `out` is
+//   added   both outbox warps   the ending warp    the turn at dq is ended
 //
 // Heads wider than 128 take wide_backward.cuh.
 #pragma once
@@ -36,13 +38,12 @@ __global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
   auto& shared = start_block<typename BackwardBlock<Row>::Shared>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<24>();
-    BackwardCopy<Row> const copy = {params, maps, shared};
-    if (warp == 0) copy.load_queries();
-    if (warp == 1) copy.move_keys();
-    if (warp >= 2) BackwardOutbox<Row>{params, maps, shared, warp - 2}.run();
+    cutlass::arch::warpgroup_reg_dealloc<BackwardBlock<Row>::kCopyRegisters>();
+    if (warp == 0) BackwardLoader<Row>(params, maps, shared).run();
+    if (warp == 1) end_turns<Row>(params, shared);
+    if (warp >= 2) BackwardOutbox<Row>(params, maps, shared, warp - 2).run();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<240>();
+    cutlass::arch::warpgroup_reg_alloc<BackwardBlock<Row>::kMathRegisters>();
     BackwardMath<Row>(params, shared, warp - kGroupWarps).run();
   }
 }

@@ -4,16 +4,25 @@
 #include <array>
 
 #include "sm90/backward_item.cuh"
+#include "sm90/backward_stats.cuh"
 
 namespace fae::sm90 {
 
 template <class Row>
 struct BackwardBlock {
   using Item = BackwardItem<Row>;
-  static constexpr int kPerItem = 1;
+  static constexpr int kPerItem = 1;  // blocks
   static constexpr int kMathGroups = kKeyHalves;
   static constexpr int kMathWarps = kMathGroups * kGroupWarps;
   static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+
+  // A general kernel changes S and dP before it subtracts their statistics.
+  static constexpr bool kMmasSubtract = Row::kPath == Path::plain;
+  using Stats = std::conditional_t<kMmasSubtract, StatsTile<Row::kTileQ>, typename Item::Stats>;
+  // The copying warps spill with 24 registers, so they get more unless a math group needs them.
+  static constexpr bool kMathIsTight = !kMmasSubtract && Row::kHeadDim > 96;
+  static constexpr int kMathRegisters = kMathIsTight ? 240 : 232;
+  static constexpr int kCopyRegisters = kMathIsTight ? 24 : 40;
 
   // The groups divide a step's dQ by rows if it has 128, or else by columns.
   static constexpr bool kDqByRows = Row::kTileQ == kMathGroups * kGroupRows;
@@ -27,7 +36,8 @@ struct BackwardBlock {
   using KTile = Tile<Row::kTileKv, Row::kHeadDim, panel_cols(kDqCols)>;
   using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
   using ScoreTile = Tile<Row::kTileKv, Row::kTileQ>;
-  using DkTile = Tile<kGroupRows, Row::kHeadDim>;
+  static_assert(Row::kHeadDim == Row::kHeadDimV);
+  using KeySumTile = Tile<kGroupRows, Row::kHeadDim>;
   using DqTile = Tile<Accumulator::kSlabRows, kDqCols>;
 
   struct Maps {
@@ -36,8 +46,8 @@ struct BackwardBlock {
     TileMap<KTile> k;
     TileMap<VTile> v;
     TileMap<DqTile> dq;
-    TileMap<DkTile> dk;
-    TileMap<VTile> dv;
+    TileMap<KeySumTile> dk;
+    TileMap<KeySumTile> dv;
 
     auto init(BackwardParams const& p) {
       return std::array{q.init(p.q, p.k),  dout.init(p.dout, p.k), k.init(p.k, p.k),
@@ -53,27 +63,30 @@ struct BackwardBlock {
     DqTile finished;
   };
 
-  // What a math group hands to its outbox warp: dQ at every step, and then dK.
+  // What a math group hands to its outbox warp: dQ at every step, and then dK and dV, together
+  // if they fit.
+  static constexpr int kKeySumsPerOutbox = kGroupWarps * sizeof(Slab) / sizeof(KeySumTile);
   union Outbox {
     Slab dq[kGroupWarps];
-    DkTile dk;
+    KeySumTile key_sums[kKeySumsPerOutbox];
   };
 
   static constexpr int kAddedStages = 4;
 
   struct Shared {
     KTile k[Row::kKStages];
-    VTile v;  // and at an item's end, dV
+    VTile v;
     QTile q[Row::kQStages];
     DoutTile dout[Row::kQStages];
     ScoreTile dscores[2];  // of this step and of the one before
     Outbox outbox[Row::kOutStages][kMathGroups];
-    typename Item::Stats stats[Row::kQStages];
+    Stats stats[Row::kQStages];
     Ring<Row::kKStages> k_ring;
     Ring<1> v_ring;
     Ring<Row::kQStages> q_ring;
     Ring<Row::kOutStages> out_ring[kMathGroups];
-    Ring<1> sum_ring[kMathGroups];  // full when the outbox holds the other key tiles' sum of dQ
+    // Full when a stage of the outbox holds the other key tiles' sum of dQ.
+    Ring<Row::kOutStages> sum_ring[kMathGroups];
     Ring<kAddedStages> added_ring;
     ItemFeed<Item> feed;
 
@@ -86,7 +99,7 @@ struct BackwardBlock {
         sum_ring[group].init(1, 1);
       }
       added_ring.init(kMathGroups, 1);
-      feed.init(kMathWarps + 1 + kMathGroups);  // and the key warp and the outbox warps
+      feed.init(kMathWarps + 1 + kMathGroups);  // and the ending warp and the outbox warps
     }
   };
 };

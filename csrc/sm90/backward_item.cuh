@@ -26,17 +26,19 @@ struct BackwardItem {
   Work work;
   BackwardWalk walk;
   DqEnds dq_ends;
-  Range uncut[kKeyHalves];  // the query tiles that a half need not mask
+  TileRanges q_tiles[kKeyHalves];
 
   FAE_DEVICE void describe(BackwardParams const& params, Work const& claimed) {
     work = claimed;
     Mask const mask(params.window, claimed.sequence);
+    bool const rises =
+        params.walks_alternate && params.schedule.round_of(params.geometry, work) % 2;
     walk = BackwardWalk(mask, claimed, params.geometry.group, params.schedule.splits, Row::kTileQ,
-                        Row::kTileKv, !mask.slides());
+                        Row::kTileKv, !mask.slides(), rises);
     dq_ends = DqEnds(params, claimed, Row::kTileQ, Row::kTileKv);
 #pragma unroll 1
     for (int half = 0; half < kKeyHalves; ++half) {
-      uncut[half] = mask.query_tiles(key(half * kGroupRows), kGroupRows, Row::kTileQ).uncut;
+      q_tiles[half] = mask.query_tiles(key(half * kGroupRows), kGroupRows, Row::kTileQ);
     }
   }
 
@@ -84,6 +86,28 @@ struct BackwardItem {
     __syncwarp();
   }
 };
+
+// Follows a block's items, and calls `visit(item, q_tile, turns)` with each step's counters.
+template <class Item, class Visit>
+FAE_DEVICE void for_each_step(BackwardParams const& params, ItemFeed<Item>& feed, Visit visit) {
+  for (ItemFollower items(feed); items.next(); items.release_current()) {
+    Item const item = items.current();  // in registers, as shared memory is slow while MMAs run
+    for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
+      int const slab = item.first_slab(params, walk.q_tile());
+      visit(item, walk.q_tile(), params.turns_of(walk.head(), slab));
+    }
+  }
+}
+
+// By a whole warp, for whole cache lines that nothing will read again. They then hold anything.
+template <int kFloats>
+FAE_DEVICE void discard_lines(float* first) {
+  constexpr int kLineFloats = 32;
+  static_assert(kFloats % kLineFloats == 0 && kFloats <= 32 * kLineFloats);
+  if (int const at = kLineFloats * lane_index(); at < kFloats) {
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(first + at) : "memory");
+  }
+}
 
 // The lane's index, in a register of its own. ptxas would rather read it again at each use, and
 // that is as slow as a load from shared memory.

@@ -1,24 +1,18 @@
 // A backward math warpgroup. It keeps dK and dV of its 64 keys in registers for a whole item.
 #pragma once
 
-#include "sm90/backward_block.cuh"
-#include "sm90/wgmma.cuh"
+#include "sm90/backward_factors.cuh"
 
 namespace fae::sm90 {
 
 template <class Row>
 class BackwardMath {
   using Block = BackwardBlock<Row>;
-  using Scores = Fragment<Row::kTileQ>;
+  using Factors = BackwardFactors<Row>;
   using PackedScores = PackedFragment<Row::kTileQ>;
   using Dq = Fragment<Block::kDqCols>;
   static constexpr DType kDType = Row::kDType;
   static constexpr int kNoTile = -1;
-
-  struct Factors {
-    PackedScores probs;    // of dV
-    PackedScores dscores;  // of dK and dQ
-  };
 
  public:
   // `warp` counts the math warps.
@@ -39,27 +33,47 @@ class BackwardMath {
       dk_.clear();
       dv_.clear();
       BackwardWalk walk = items_.current().walk;
-      uncut_ = items_.current().uncut[group_];
+      q_tiles_ = items_.current().q_tiles[group_];
       dq_ends_ = items_.current().dq_ends;
-      int owed_tile = kNoTile;
-      if (!walk.done()) k_ring_.wait_full();
-      v_ring_.wait_full();
-      for (; !walk.done(); walk.advance()) {
-        step(walk, owed_tile);
-        owed_tile = walk.q_tile();
-      }
-      store_dv();
-      if (owed_tile != kNoTile) compute_last_dq(owed_tile);
-      store_dk();
+      if (!walk.done()) walk_queries(walk);
+      store_key_sums();
     }
   }
 
  private:
+  FAE_DEVICE void walk_queries(BackwardWalk& walk) {
+    k_ring_.wait_full();
+    v_ring_.wait_full();
+    int owed_tile = kNoTile;
+    for (; !walk.done(); walk.advance()) {
+      q_ring_.wait_full();
+      if (q_tiles_.visible.contains(walk.q_tile())) {
+        step(walk, owed_tile);
+      } else {
+        skip_step(walk, owed_tile);
+      }
+      q_ring_.release();
+      owed_tile = walk.q_tile();
+    }
+    Dq dq;
+    start_dq(dq);
+    out_ring_.wait_empty();
+    finish_mmas<0>(dq);
+    k_ring_.release();
+    hand_over(dq, owed_tile);
+  }
+
   // `owed_tile` is the query tile of the step before, whose dQ is computed now.
   FAE_DEVICE void step(BackwardWalk const& walk, int owed_tile) {
-    q_ring_.wait_full();
-    Factors factors = differentiate_softmax(walk);
+    Factors factors;
+    factors.start(params_, shared_, {k_ring_.stage(), q_ring_.stage()}, group_, lane_,
+                  [&](auto& softmax) {
+                    bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
+                    items_.current().place(softmax, params_, walk, first_key(), cut);
+                  });
+    v_ring_.release_if(walk.steps_left() == 1);
     if (owed_tile == kNoTile) {
+      factors.finish();
       start_key_sums(factors);
       write_dscores(factors.dscores);
       publish_dscores();
@@ -67,6 +81,7 @@ class BackwardMath {
     } else {
       Dq dq;
       start_dq(dq);
+      factors.finish();
       write_dscores(factors.dscores);
       start_key_sums(factors);
       out_ring_.wait_empty();
@@ -75,43 +90,23 @@ class BackwardMath {
       hand_over(dq, owed_tile);
       finish_mmas<0>(dk_, dv_);
     }
-    q_ring_.release();
   }
 
-  FAE_DEVICE void compute_last_dq(int q_tile) {
-    Dq dq;
-    start_dq(dq);
-    out_ring_.wait_empty();
-    finish_mmas<0>(dq);
-    k_ring_.release();
-    hand_over(dq, q_tile);
-  }
-
-  FAE_DEVICE Factors differentiate_softmax(BackwardWalk const& walk) {
-    auto const& stats = shared_.stats[q_ring_.stage()];
-    constexpr bool kRoomForLse =
-        Row::kTileQ <= 64;  // in the registers, while the mask is worked out
-    PerQuery<Row::kTileQ> lse;
-    if constexpr (kRoomForLse) lse = stats.template lse_of<Row::kTileQ>(0, lane_);
-    typename Block::Item::Softmax softmax(params_, stats.has_large_lse);
-    Scores scores, dprobs;
-    start_key_by_query(scores, shared_.k[k_ring_.stage()], q_tile());  // S' = K Q'
-    start_key_by_query(dprobs, shared_.v, dout_tile());                // dP' = V dO'
-    items_.current().place(softmax, params_, walk, first_key(), !uncut_.contains(walk.q_tile()));
-    if constexpr (!kRoomForLse) lse = stats.template lse_of<Row::kTileQ>(0, lane_);
-    finish_mmas<1>(scores);
-    PackedScores const probs = softmax.probabilities(scores, lse);
-    auto const delta = stats.template delta_of<Row::kTileQ>(0, lane_);
-    finish_mmas<0>(dprobs);
-    return {probs, softmax.score_gradient(scores, dprobs, delta)};
-  }
-
-  template <class KeyTile, class QueryTile>
-  FAE_DEVICE void start_key_by_query(Scores& result, KeyTile const& keys,
-                                     QueryTile const& queries) {
-    start_mmas<kDType>(Into::fresh, result,
-                       keys.template operand<Sum::over_cols, kGroupRows>(group_ * kGroupRows),
-                       queries.template operand<Sum::over_cols, Row::kTileQ>());
+  // For queries that see none of the group's keys.
+  FAE_DEVICE void skip_step(BackwardWalk const& walk, int owed_tile) {
+    v_ring_.release_if(walk.steps_left() == 1);
+    if (owed_tile == kNoTile) {
+      write_dscores({});
+      publish_dscores();
+    } else {
+      Dq dq;
+      start_dq(dq);
+      write_dscores({});
+      finish_mmas<0>(dq);
+      publish_dscores();
+      out_ring_.wait_empty();
+      hand_over(dq, owed_tile);
+    }
   }
 
   // dV += P' dO and dK += dS' Q
@@ -163,30 +158,27 @@ class BackwardMath {
         for (int i = 0; i < Dq::kSize; ++i) dq[i] += others[i];
         __syncwarp();
       }
-      slab.finished.write(scaled(dq, params_.score.scale), 0, 0);
+      slab.finished.write(scaled(dq, params_.score.scale), 0, 0, lane_);
     }
     out_ring_.publish();
   }
 
-  // A warp's rows of V were read only by its own MMAs.
-  FAE_DEVICE void store_dv() {
-    if (params_.schedule.splits > 1) {
-      items_.current().store_part(dv_, params_.dv_acc, first_key());
-    } else {
-      shared_.v.write(scaled(dv_, params_.dropout.keep_scale), first_key(), 0);
-    }
-    v_ring_.release();
-  }
-
-  FAE_DEVICE void store_dk() {
+  FAE_DEVICE void store_key_sums() {
     if (params_.schedule.splits > 1) {
       items_.current().store_part(dk_, params_.dk_acc, first_key());
+      items_.current().store_part(dv_, params_.dv_acc, first_key());
     } else {
-      auto const packed = scaled(dk_, params_.score.scale);
-      auto& tile = shared_.outbox[out_ring_.wait_empty()][group_].dk;
-      tile.write(packed, first_key() % kGroupRows, 0);
-      out_ring_.publish();
+      hand_over_key_sum(0, scaled(dk_, params_.score.scale));
+      hand_over_key_sum(1, scaled(dv_, params_.dropout.keep_scale));
     }
+  }
+
+  FAE_DEVICE void hand_over_key_sum(int nth, PackedFragment<Row::kHeadDim> const& sum) {
+    int const slot = nth % Block::kKeySumsPerOutbox;
+    if (slot == 0) out_ring_.wait_empty();
+    auto& tile = shared_.outbox[out_ring_.stage()][group_].key_sums[slot];
+    tile.write(sum, first_key() % kGroupRows, 0, lane_);
+    if (slot + 1 == Block::kKeySumsPerOutbox) out_ring_.publish();
   }
 
   template <int kCols>
@@ -208,8 +200,8 @@ class BackwardMath {
   Cursor<1> v_ring_;
   Cursor<Row::kQStages> q_ring_;
   Cursor<Row::kOutStages> out_ring_;
-  Cursor<1> sum_ring_;
-  Range uncut_;
+  Cursor<Row::kOutStages> sum_ring_;
+  TileRanges q_tiles_;
   DqEnds dq_ends_;
   int published_stage_ = 0;
 

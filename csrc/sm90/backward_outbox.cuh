@@ -1,4 +1,4 @@
-// The warp of the backward kernel that takes one math group's dQ and dK to global memory.
+// The warp of the backward kernel that takes one math group's dQ, dK and dV to global memory.
 #pragma once
 
 #include "sm90/backward_block.cuh"
@@ -6,31 +6,28 @@
 namespace fae::sm90 {
 
 template <class Row>
-struct BackwardOutbox {
+class BackwardOutbox {
   using Block = BackwardBlock<Row>;
   using Item = typename Block::Item;
-  using OutRing = Cursor<Row::kOutStages>;
 
-  BackwardParams const& params;
-  typename Block::Maps const& maps;
-  typename Block::Shared& shared;
-  int group;
+ public:
+  FAE_DEVICE BackwardOutbox(BackwardParams const& params, typename Block::Maps const& maps,
+                            typename Block::Shared& shared, int group)
+      : params_(params),
+        maps_(maps),
+        shared_(shared),
+        group_(group),
+        out_ring_(shared.out_ring[group]),
+        sum_ring_(shared.sum_ring[group]),
+        added_ring_(shared.added_ring) {}
 
-  FAE_DEVICE void run() const {
-    OutRing ring(shared.out_ring[group]);
-    Cursor added(shared.added_ring);
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+  FAE_DEVICE void run() {
+    for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
       Item const item = items.current();  // in registers: this warp has no time to spare
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
-        deliver_dq(item, walk, ring, added);
+        item.dq_ends.finishes(walk.q_tile()) ? finish_dq(item, walk) : add_dq(item, walk);
       }
-      if (params.schedule.splits > 1) continue;
-      TileRows const rows = item.keys(group * kGroupRows);
-      int const stage = ring.wait_full();
-      fence_async_proxy();
-      maps.dk.store(shared.outbox[stage][group].dk, rows);
-      wait_bulk_reads();
-      ring.release();
+      if (params_.schedule.splits == 1) store_key_sums(item.keys(group_ * kGroupRows));
     }
     wait_bulk_writes();
   }
@@ -42,8 +39,8 @@ struct BackwardOutbox {
     int rows;  // slabs past the sequence's end belong to the next one
 
     template <class Visit>
-    FAE_DEVICE void for_each_slab(Visit visit) const {
-      if (is_elected_lane()) {
+    FAE_DEVICE void for_each_slab(bool takes_part, Visit visit) const {
+      if (takes_part) {
 #pragma unroll
         for (int nth = 0; nth < kGroupWarps; ++nth) {
           int const row = nth * Accumulator::kSlabRows;
@@ -54,67 +51,107 @@ struct BackwardOutbox {
     }
   };
 
-  FAE_DEVICE void deliver_dq(Item const& item, BackwardWalk const& walk, OutRing& ring,
-                             Cursor<Block::kAddedStages>& added) const {
-    Corner const corner = Block::dq_corner(group);
-    int const q_tile = walk.q_tile();
-    int const slab = item.first_slab(params, q_tile);
-    Sums const sums = {params.dq_acc.slab(walk.head(), slab) + corner.row * Row::kHeadDim +
-                           corner.col * Accumulator::kSlabRows,
-                       item.work.sequence.q.len - q_tile * Row::kTileQ - corner.row};
-    bool const stores = item.dq_ends.stores(q_tile);
-    if (int const before = item.turns_before(params, q_tile); before > 0) {
-      wait_for_turn(params.turns_of(walk.head(), slab), before);
+  FAE_DEVICE Sums sums_of(Item const& item, BackwardWalk const& step) const {
+    Corner const corner = Block::dq_corner(group_);
+    return {params_.dq_acc.slab(step.head(), item.first_slab(params_, step.q_tile())) +
+                corner.row * Row::kHeadDim + corner.col * Accumulator::kSlabRows,
+            item.work.sequence.q.len - step.q_tile() * Row::kTileQ - corner.row};
+  }
+
+  FAE_DEVICE void await_turn(Item const& item, BackwardWalk const& step) const {
+    if (int const before = item.turns_before(params_, step.q_tile()); before > 0) {
+      wait_for_turn(params_.turns_of(step.head(), item.first_slab(params_, step.q_tile())), before);
       fence_bulk_copies();
     }
-    if (item.dq_ends.finishes(q_tile)) {
-      if (!stores) fetch_sums(sums, ring.stage());
-      store_finished(item.queries(walk, corner.row), ring);
-      return;
-    }
-    add_to_sums(sums, stores, ring);
-    if (item.dq_ends.is_awaited(params, q_tile)) {
-      added.wait_empty();
+  }
+
+  FAE_DEVICE void add_dq(Item const& item, BackwardWalk const& step) {
+    Sums const sums = sums_of(item, step);
+    await_turn(item, step);
+    auto const& slabs = take_outbox().dq;
+    auto const write = [&](BulkWrite how) {
+      sums.for_each_slab(is_elected_lane(), [&](int nth, float* sum) {
+        start_bulk_write(how, sum, slabs[nth].sum, Block::kSlabFloats);
+      });
+    };
+    item.dq_ends.stores(step.q_tile()) ? write(BulkWrite::store) : write(BulkWrite::add);
+    commit_bulk_copies();
+    return_outbox();
+    if (item.dq_ends.is_awaited(params_, step.q_tile())) {
+      added_ring_.wait_empty();
       wait_bulk_writes();
       fence_bulk_copies();
-      added.publish();
+      added_ring_.publish();
     }
     __syncwarp();
   }
 
-  FAE_DEVICE void add_to_sums(Sums const& sums, bool stores, OutRing& ring) const {
-    auto const& slabs = shared.outbox[ring.wait_full()][group].dq;
-    fence_async_proxy();
-    auto const write = [&](BulkWrite how) {
-      sums.for_each_slab([&](int nth, float* sum) {
-        start_bulk_write(how, sum, slabs[nth].sum, Block::kSlabFloats);
-      });
-    };
-    stores ? write(BulkWrite::store) : write(BulkWrite::add);
-    commit_bulk_copies();
-    wait_bulk_reads();
-    ring.release();
-  }
+  // The last turn has the math group add the other key tiles' sum to its own term. An item's last
+  // two dQ come close together, so the next step's sum is fetched early if there is room.
+  FAE_DEVICE void finish_dq(Item const& item, BackwardWalk const& step) {
+    if (!is_fetched_) fetch_sums(item, step, out_ring_.stage());
+    BackwardWalk next = step;
+    next.advance();
+    is_fetched_ = Row::kOutStages > 1 && !next.done() && item.dq_ends.finishes(next.q_tile());
+    if (is_fetched_) fetch_sums(item, next, (out_ring_.stage() + 1) % Row::kOutStages);
 
-  FAE_DEVICE void fetch_sums(Sums const& sums, int stage) const {
-    Barrier& fetched = shared.sum_ring[group].full[0];
-    sums.for_each_slab([&](int nth, float const* sum) {
-      start_bulk_read(shared.outbox[stage][group].dq[nth].sum, sum, Block::kSlabFloats, fetched);
-    });
-    arrive_as_warp(fetched);
-  }
-
-  FAE_DEVICE void store_finished(TileRows rows, OutRing& ring) const {
-    auto const& slabs = shared.outbox[ring.wait_full()][group].dq;
-    fence_async_proxy();
+    Corner const corner = Block::dq_corner(group_);
+    TileRows rows = item.queries(step, corner.row);
+    auto const& slabs = take_outbox().dq;
 #pragma unroll 1
     for (int nth = 0; nth < kGroupWarps; ++nth) {
-      maps.dq.store(slabs[nth].finished, rows, Block::dq_corner(group).col);
+      maps_.dq.store(slabs[nth].finished, rows, corner.col);
       rows.first_row += Accumulator::kSlabRows;
     }
-    wait_bulk_reads();
-    ring.release();
+    if (!item.dq_ends.stores(step.q_tile())) discard(sums_of(item, step));
+    return_outbox();
   }
+
+  FAE_DEVICE void fetch_sums(Item const& item, BackwardWalk const& step, int stage) {
+    if (item.dq_ends.stores(step.q_tile())) return;
+    await_turn(item, step);
+    auto& slabs = shared_.outbox[stage][group_].dq;
+    sums_of(item, step).for_each_slab(is_elected_lane(), [&](int nth, float const* sum) {
+      start_bulk_read(slabs[nth].sum, sum, Block::kSlabFloats, sum_ring_.full());
+    });
+    sum_ring_.publish();
+  }
+
+  // L2 need not write them back, which gains 1% (H200).
+  static FAE_DEVICE void discard(Sums const& sums) {
+    sums.for_each_slab(true, [](int, float* sum) { discard_lines<Block::kSlabFloats>(sum); });
+  }
+
+  FAE_DEVICE void store_key_sums(TileRows rows) {
+#pragma unroll
+    for (int nth = 0; nth < 2; ++nth) {
+      int const slot = nth % Block::kKeySumsPerOutbox;
+      if (slot == 0) take_outbox();
+      auto const& tile = shared_.outbox[out_ring_.stage()][group_].key_sums[slot];
+      (nth == 0 ? maps_.dk : maps_.dv).store(tile, rows);
+      if (slot + 1 == Block::kKeySumsPerOutbox) return_outbox();
+    }
+  }
+
+  FAE_DEVICE typename Block::Outbox const& take_outbox() const {
+    int const stage = out_ring_.wait_full();
+    fence_async_proxy();
+    return shared_.outbox[stage][group_];
+  }
+
+  FAE_DEVICE void return_outbox() {
+    wait_bulk_reads();
+    out_ring_.release();
+  }
+
+  BackwardParams const& params_;
+  typename Block::Maps const& maps_;
+  typename Block::Shared& shared_;
+  int const group_;
+  Cursor<Row::kOutStages> out_ring_;
+  Cursor<Row::kOutStages> sum_ring_;
+  Cursor<Block::kAddedStages> added_ring_;
+  bool is_fetched_ = false;
 };
 
 }  // namespace fae::sm90

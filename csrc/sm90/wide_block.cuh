@@ -13,7 +13,7 @@ template <class Row>
 struct WideBlock {
   using Item = BackwardItem<Row>;
   static_assert(Row::kTileQ == kGroupRows && Row::kKStages == 1);
-  static constexpr int kPerItem = kKeyHalves;
+  static constexpr int kPerItem = kKeyHalves;  // blocks
   static constexpr int kMathWarps = 2 * kGroupWarps;
   static constexpr int kThreads = 3 * kGroupThreads;
   static constexpr int kDqCols = Row::kHeadDim / kKeyHalves;

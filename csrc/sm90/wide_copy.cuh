@@ -72,8 +72,9 @@ struct WideCopy {
   // of a step.
   FAE_DEVICE void await_turns() const {
     Cursor ring(shared.turn_ring);
-    for_each_step([&](Item const& item, int q_tile, int* turns) {
-      if (int const before = item.turns_before(params, q_tile)) wait_for_turn(turns, before);
+    for_each_step(params, shared.feed, [&](Item const& item, int q_tile, int* turns) {
+      if (int const before = item.turns_before(params, q_tile))
+        wait_for_turn(turns + Block::half(), before);
       ring.wait_empty();
       ring.publish();
     });
@@ -82,25 +83,13 @@ struct WideCopy {
   FAE_DEVICE void end_turns() const {
     Cursor ring(shared.turn_ring);
     Cursor added(shared.added_ring);
-    for_each_step([&](Item const& item, int q_tile, int* turns) {
+    for_each_step(params, shared.feed, [&](Item const& item, int q_tile, int* turns) {
       bool const is_awaited = item.dq_ends.is_awaited(params, q_tile);
       added.wait_full();
       added.advance();
-      if (is_awaited && is_elected_lane()) end_turn(turns);
+      if (is_awaited && is_elected_lane()) end_turn(turns + Block::half());
       ring.release();
     });
-  }
-
- private:
-  template <class Visit>
-  FAE_DEVICE void for_each_step(Visit visit) const {
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      Item const& item = items.current();
-      for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
-        int const slab = item.first_slab(params, walk.q_tile());
-        visit(item, walk.q_tile(), params.turns_of(walk.head(), slab) + Block::half());
-      }
-    }
   }
 };
 

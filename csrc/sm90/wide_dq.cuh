@@ -65,6 +65,7 @@ class WideDq {
     if (has_rows()) {
       if (ends_.finishes(q_tile_)) {
         store_finished(terms, sequence, lane);
+        if (!ends_.stores(q_tile_)) discard_lines<Accumulator::kSlabRows * kCols>(sums());
       } else if (ends_.stores(q_tile_)) {
         store_blocks(terms, sums(), lane);
       } else {

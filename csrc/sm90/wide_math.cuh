@@ -95,7 +95,7 @@ class WideValueMath : WideGroup<Row, Row::kHeadDimV, Dq> {
     for (; items_.next(); items_.release_current()) {
       sum_.clear();
       BackwardWalk walk = items_.current().walk;
-      Range const uncut = items_.current().uncut[Block::half()];
+      Range const uncut = items_.current().q_tiles[Block::half()].uncut;
       dq_.begin_item(items_.current());
       if (!walk.done()) k_ring_.wait_full();
       for (; !walk.done(); walk.advance()) step(walk, !uncut.contains(walk.q_tile()));

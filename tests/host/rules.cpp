@@ -112,10 +112,11 @@ void backward_steps_come_once_and_in_turn() {
   params.last_turn_finishes = draw(0, 1);
   std::map<std::pair<int, int>, int> turns;
   for (int j = 0; j < c.kv_tiles; ++j) {
+    bool const rises = draw(0, 1);
     int steps = 0;
     for (int split = 0; split < splits; ++split) {
       Work const work = {c.sequence, 2, j, split};
-      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2);
+      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, rises);
       DqEnds const ends(params, work, c.tile_q, c.tile_kv);
       for (; !walk.done(); walk.advance(), ++steps) {
         CHECK(walk.head() / group == work.head);
@@ -176,6 +177,23 @@ void schedules_hold_each_item_once() {
     }
   }
   for (int item = 0; item < items; ++item) CHECK(dealt.count(item) == 1);
+}
+
+void rounds_count_from_the_start_of_a_set() {
+  Geometry const geometry = {draw(1, 5), 1, {1, 1}, {draw(1, 40), draw(1, 9)}};
+  Schedule const schedule = {.over_keys = true,
+                             .tile_rows = draw(1, 9),
+                             .splits = 1,
+                             .heads_together = draw(1, 12),
+                             .merged_items = draw(1, 60),
+                             .blocks = draw(1, 7)};
+  int const tiles = schedule.tiles(geometry.sequence(0));
+  int in_set = 0, last_tile = 0;
+  for (int item = 0; tiles > 1 && item < geometry.batch * geometry.k.heads * tiles; ++item) {
+    Work const work = schedule.work(geometry, item);
+    if (work.tile < std::exchange(last_tile, work.tile)) in_set = 0;
+    CHECK(schedule.round_of(geometry, work) == in_set++ / schedule.blocks);
+  }
 }
 
 void pairs_read_the_same_keys() {
@@ -320,6 +338,7 @@ int main(int argc, char** argv) {
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_in_turn),
       PROPERTY(schedules_hold_each_item_once),
+      PROPERTY(rounds_count_from_the_start_of_a_set),
       PROPERTY(pairs_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),

@@ -120,6 +120,18 @@ Action prefetch(Statement& s) {
   return [](Warp&) {};
 }
 
+// The line may then hold anything, so it gets NaN.
+Action discard(Statement& s) {
+  constexpr int kLineBytes = 128;
+  Address const address(s[0], s.take_space());
+  s.take("L2");
+  return [=](Warp& warp) {
+    for (int const lane : LanesOf{warp.active}) {
+      std::memset(address.pointer(warp, lane, kLineBytes, Access::write), 0xFF, kLineBytes);
+    }
+  };
+}
+
 Action create_cache_policy(Statement& s) {
   s.take("fractional");
   s.take_type();
@@ -147,6 +159,7 @@ Decoders const decoders = {
     {"isspacep", is_in_space},
     {"mapa", map_to_block},
     {"prefetch", prefetch},
+    {"discard", discard},
     {"createpolicy", create_cache_policy},
     {"fence", fence},
     {"membar", fence},

@@ -1,0 +1,97 @@
+// The lse and delta of a step's queries, in a form that lets the tensor cores subtract them.
+//
+// Each lane would otherwise load both for all its queries, and those loads queue behind the MMAs.
+// So S' and dP' get one more MMA each, of a matrix of ones and a tile that holds the negated
+// statistics. The pass is 4% faster for it at head size 128 (H200).
+#pragma once
+
+#include "common/softmax_gradient.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace fae::sm90 {
+
+enum class Stat { lse, delta };
+
+template <int kRows>
+class alignas(16) StatsTile {
+  using Plain = RowStats<kRows, 4>;
+
+ public:
+  // By one whole warp.
+  FAE_DEVICE void store(typename Plain::Fetched const& fetched, float unit) {
+    // The division and the sum together err by four times as much as an FMA.
+    bool const is_large = fetched.has_lse_over(Plain::kLargeLse / 4);
+#pragma unroll
+    for (int i = 0; i < Plain::kPerLane; ++i) {
+      float const lse = fetched.lse[i];
+      bool const keyless = lse == -kInfinity;
+      rows_[32 * i + lane_index()] = {
+          is_large ? as_bytes(keyless ? kInfinity : lse) : as_terms(keyless ? -1e38f : -lse / unit),
+          as_terms(keyless ? 0.f : -fetched.delta[i])};
+    }
+    if (lane_index() == 0) has_large_lse_ = is_large;
+    fence_async_proxy();
+  }
+
+  // Starts `products -= lse / unit` or `products -= delta`, as one group of MMAs. It comes last, so
+  // that the products are summed as in the forward pass. A large lse is not subtracted.
+  FAE_DEVICE void start_subtracting(Stat stat, Fragment<kRows>& products, int lane) const {
+    uint32_t const ones = lane % 4 / 2 == int(stat) ? 0x3f803f80 : 0;
+    PackedFragment<16> picker = {{ones, ones, 0, 0}};
+    start_mmas<DType::bf16>(Into::sum, products, picker,
+                            Operand{cute::cast_smem_ptr_to_uint(rows_)});
+  }
+
+  FAE_DEVICE bool has_large_lse() const { return has_large_lse_; }
+
+  // If so, that of value i of a Fragment.
+  FAE_DEVICE float large_lse(int i, int lane) const {
+    uint2 const bytes = rows_[2 * (lane % 4) + col_of(i)].lse;
+    return __uint_as_float(__byte_perm(bytes.x, bytes.y, 0x6420));
+  }
+
+ private:
+  // Four bf16 each. The other's zeros multiply them too, so a NaN in one reaches both.
+  struct alignas(16) Terms {
+    uint2 lse;
+    uint2 delta;
+  };
+
+  // The rows, unswizzled, for both halves of an MMA's 16 terms.
+  struct Operand {
+    static constexpr gmma::Major kMajor = gmma::Major::K;
+    static constexpr int kDepth = 16;
+
+    uint32_t address;
+
+    FAE_DEVICE uint64_t descriptor(int) const {
+      cute::GmmaDescriptor rows;
+      rows.bitfield.start_address_ = address / 16;
+      rows.bitfield.stride_byte_offset_ = 8 * sizeof(Terms) / 16;
+      return rows.desc_;
+    }
+  };
+
+  // Three terms hold all 24 bits.
+  static FAE_DEVICE uint2 as_terms(float value) {
+    auto const take = [&] {
+      uint32_t const high = __float_as_uint(value) & 0xffff0000;
+      value -= __uint_as_float(high);
+      return high;
+    };
+    uint32_t const first = take(), second = take();
+    return {first | second >> 16, take()};
+  }
+
+  // A byte in each term, which makes it too small to change a sum.
+  static FAE_DEVICE uint2 as_bytes(float value) {
+    uint32_t const bits = __float_as_uint(value);
+    return {__byte_perm(bits, 0, 0x4140), __byte_perm(bits, 0, 0x4342)};
+  }
+
+  static_assert(kRows % 32 == 0);
+  Terms rows_[kRows];
+  int has_large_lse_;
+};
+
+}  // namespace fae::sm90
