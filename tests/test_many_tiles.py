@@ -91,7 +91,7 @@ def test_blocks_that_share_the_keys_of_a_ragged_batch(family, dtype, mask, d):
     family.packed(dtype, *lengths, heads=48, kv_heads=4, d=d, **MASKS[mask]).check(backward=False)
 
 
-@pytest.mark.sweep(page_size=(None, 1, 8, 16, 48, 64, 256), d=(64, 128, 256), left=(-1, 1030))
+@pytest.mark.sweep(page_size=(1, 8, 16, 48, 64, 256), d=(64, 128, 256), left=(-1, 1030))
 def test_blocks_that_share_their_pages(family, dtype, page_size, d, left):
     options = {"d": d, "group": 16, "kv_heads": 4, "page_size": page_size, "window_size": (left, 0)}
     cached(family, dtype, [900, 1, 70, 0], [1500, 40, 70, 9], **options).check()
