@@ -43,8 +43,9 @@ void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel
   if (!by_heads && !by_tiles) return;
   if (is_masked || schedule.ragged) {
     // The two keep in step, and of two tiles one waits while the other has the diagonal. At head
-    // size 128 that breaks even at 2048 tokens, and gains 4% at 4096 (H200).
-    int const least_keys = by_heads ? 1024 : kernel.head_dim >= 128 ? 2048 : 8192;
+    // size 128 that breaks even at 2048 tokens, and at 96 and 128 it gains 4% at 4096 (H200).
+    int const least_for_tiles = kernel.head_dim > 96 ? 2048 : kernel.head_dim > 64 ? 4096 : 8192;
+    int const least_keys = by_heads ? 1024 : least_for_tiles;
     bool const walks_are_long = reach(p, usual.k.len) + 1 >= least_keys;
     bool const walks_are_many =
         rounds(g, usual.q.len, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
