@@ -37,7 +37,7 @@ void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel
   Geometry const& g = p.geometry;
   bool const is_masked = p.window.hides_keys();
   bool const is_dense = kernel.pass != Pass::prefill && !p.is_cache && !schedule.ragged;
-  if (device.sm_count % 2 != 0 || (kernel.pass == Pass::fp8 && (is_masked || !is_dense))) return;
+  if (device.sm_count % 2 != 0 || (kernel.pass == Pass::fp8 && !is_dense)) return;
   bool const by_heads = (g.group >> schedule.abreast_log2) % 2 == 0;
   bool const by_tiles = is_dense && div_up(g.q.rows, schedule.tile_rows) % 2 == 0;
   if (!by_heads && !by_tiles) return;
@@ -45,11 +45,13 @@ void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel
     // The two keep in step, and of two tiles one waits while the other has the diagonal. At head
     // size 128 that breaks even at 2048 tokens, and at 96 and 128 it gains 4% at 4096 (H200).
     int const least_for_tiles = kernel.head_dim > 96 ? 2048 : kernel.head_dim > 64 ? 4096 : 8192;
-    int const least_keys = by_heads ? 1024 : least_for_tiles;
+    bool const has_two_groups = kernel.tile_q <= 2 * kGroupRows;
+    int const least_keys = by_heads ? 1024 : has_two_groups ? least_for_tiles : 8192;
     bool const walks_are_long = reach(p, usual.k.len) + 1 >= least_keys;
     bool const walks_are_many =
         rounds(g, usual.q.len, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
-    if (!walks_are_long || !walks_are_many || kernel.tile_q > 2 * kGroupRows) return;
+    bool const kernel_gains = has_two_groups || kernel.pass == Pass::fp8;
+    if (!walks_are_long || !walks_are_many || !kernel_gains) return;
   }
   schedule.paired = true;
   schedule.pairs_heads = by_heads;

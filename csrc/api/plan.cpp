@@ -7,6 +7,7 @@
 #include "api/decode_plan.h"
 #include "api/failure.h"
 #include "api/forward_items.h"
+#include "api/value_slots_plan.h"
 #include "api/workspace.h"
 #include "common/backward_walk.h"
 
@@ -89,11 +90,15 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   bool const is_uneven = is_hopper_forward
                              ? queue_pays(p, *plan.kernel, device)
                              : plan.kernel->arch != Arch::sm80 && p.window.hides_keys();
-  plan.uses_queue = problem.ragged || in_order || (is_uneven && !is_small);
   schedule.merged_items = (is_small ? kFewRounds : 2) * device.sm_count;
   if (schedule.paired) schedule.merged_items = p.window.hides_keys() ? device.sm_count : 0;
   schedule.max_items = items;
   schedule.blocks = std::min(items, device.sm_count);
+  if constexpr (!kOverKeys) {
+    p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
+    in_order |= p.value_slots.are_used();
+  }
+  plan.uses_queue = problem.ragged || in_order || (is_uneven && !is_small);
   if (plan.uses_queue) {
     schedule.queue =
         reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));
@@ -196,8 +201,8 @@ Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspa
   // A smaller call may have smaller tiles, and so the items that call for a queue; or may decode.
   Carver bound(nullptr);
   bound.take<char>(queue_bytes(problem.ragged ? p.geometry.batch : 0));
-  plan.workspace_bound =
-      bound.bytes() + (may_decode(problem) ? most_decode_bytes(device, problem.head_dim_v) : 0);
+  plan.workspace_bound = bound.bytes() + most_value_slot_bytes(p) +
+                         (may_decode(problem) ? most_decode_bytes(device, problem.head_dim_v) : 0);
   return plan;
 }
 

@@ -6,6 +6,7 @@
 #include "common/cache.h"
 #include "common/decode_line.h"
 #include "common/params.h"
+#include "common/value_slots.h"
 
 namespace fae {
 
@@ -58,6 +59,7 @@ struct InferenceParams : ForwardParams {
   DecodeLine line;
   PieceSlots slots;
   HeadStart head_start;
+  ValueSlots value_slots;
 
   FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
 };

@@ -30,38 +30,60 @@ struct Fp8Block {
   using RawTile = Tile<Row::kTileKv, Row::kHeadDimV / 2>;
   using VTile = Tile<Row::kHeadDimV, Row::kTileKv / 2>;
 
+  // With slots, V is transposed in strips of channels. That leaves room for strips of the output.
+  static constexpr int kStrips = Row::kHeadDimV / Row::kStripCols;
+  using OutStrip = Tile<kGroupRows, Row::kStripCols>;
+  using RawStrip = Tile<Row::kTileKv, Row::kStripCols / 2>;
+  using VStrip = Tile<Row::kStripCols, Row::kTileKv / 2>;
+
   struct Maps {
     TileMap<QTile> q;
     TileMap<KTile> k;
     TileMap<RawTile> v;
     int box_rows;  // of k and v
+    // Only with slots.
+    TileMap<RawStrip> v_strips;
+    TileMap<VStrip> slot_strips;
+    TileMap<VTile> slot_tiles;
+    TileMap<OutStrip> out;
 
     FAE_DEVICE bool go_by_rows() const { return box_rows == 0; }
   };
 
-  using Item = ForwardItem<Row>;
+  using Item = ForwardItem<Row, /*kLanes=*/4>;
 
   struct Shared {
     QTile q[kMathGroups][Row::kQStages];
     KTile k[Row::kKStages];
-    RawTile raw[Row::kRawStages];
+    union {
+      RawTile raw[Row::kRawStages];
+      struct {
+        RawStrip raw;
+        VStrip transposed;
+        OutStrip out[kStrips];
+      } strips;  // with slots
+    };
     VTile v[Row::kVStages];
     TileDescales descales[Row::kKStages][kMathGroups];
     Ring<Row::kQStages> q_ring[kMathGroups];
     Ring<Row::kKStages> k_ring;
     Ring<Row::kRawStages> raw_ring;
     Ring<Row::kVStages> v_ring;
-    Barrier peer_has_room[greater(Row::kKStages, Row::kRawStages)];  // see Pairing
+    Ring<kStrips> out_ring[kMathGroups];
+    Barrier peer_has_room[greater(Row::kKStages, greater(Row::kRawStages, Row::kVStages))];
+    PairedDraws draws;
     ItemFeed<Item> feed;
 
-    FAE_DEVICE void init(bool is_cache) {
+    FAE_DEVICE void init(bool is_cache, bool uses_slots) {
       int const copies = is_cache ? 32 : 1;  // see cache_stream.cuh
       for (auto& ring : q_ring) ring.init(1, kGroupWarps);
+      for (auto& ring : out_ring) ring.init(kGroupWarps, 1);
       k_ring.init(copies + 1, kMathWarps);  // and the descales
       raw_ring.init(copies, kTransposingWarps);
-      v_ring.init(kTransposingWarps, kMathWarps);
+      v_ring.init(uses_slots ? 1 : kTransposingWarps, kMathWarps);
       for (Barrier& barrier : peer_has_room) barrier.init(1);
-      feed.init(kMathWarps + kTransposingWarps + 1);  // and V's warp
+      draws.init();
+      feed.init(kMathWarps + (uses_slots ? 2 : 3));  // and the copying warps that follow it
     }
   };
 };

@@ -1,4 +1,4 @@
-// The e4m3 kernel's copying warps: one for K, one for V and Q, and two that transpose V.
+// The e4m3 kernel's copying warps, except those that deal with slots. fp8.cuh says who does what.
 #pragma once
 
 #include "sm90/forward_copy.cuh"
@@ -17,10 +17,16 @@ struct Fp8Copy {
   typename Block::Shared& shared;
 
   FAE_DEVICE void load_keys() const {
+    // With slots, V's warp waits too long between items to load Q in time.
+    bool const has_queries = params.value_slots.are_used();
+    maps.q.prefetch_descriptor();
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     Cursor ring(shared.k_ring);
-    for (ItemLeader items(shared.feed); items.next(params);) {
+    uint32_t draws = 0;
+    auto const draw = [&](int count) { return draw_items(count, draws++ % 2); };
+    for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
+      if (has_queries) prefetch_queries(item);
       int const lane = lane_index();
       float const of_q = q_descale(item, lane);
       TileDescales of_kv;
@@ -33,32 +39,53 @@ struct Fp8Copy {
         if (lane < Block::kMathGroups) shared.descales[ring.stage()][lane] = descales;
         ring.publish();
         holder = (holder + 1) % 32;
+        if (has_queries && tile == item.kv_tiles.end - 1)
+          load_queries(item, items.before_current());
       }
     }
     finish_cache_streams();
   }
 
   FAE_DEVICE void load_values_and_queries() const {
-    maps.q.prefetch_descriptor();
     if (!maps.go_by_rows()) maps.v.prefetch_descriptor();
     Cursor ring(shared.raw_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       Item const& item = items.current();
-      int const last_tile = item.kv_tiles.end - 1;
-      for (int tile = last_tile; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
+      prefetch_queries(item);
+      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
         load(maps.v, params.v, params.v_pages, item, tile, shared.raw, ring, 1);
         // Q may have to wait for the item before. One tile of V is transposed meanwhile.
-        if (tile == last_tile) load_queries(item, items.before_current());
+        if (tile == item.kv_tiles.end - 1) load_queries(item, items.before_current());
       }
     }
     finish_cache_streams();
   }
 
+  FAE_DEVICE void store_outputs() const {
+    maps.out.prefetch_descriptor();
+    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+#pragma unroll 1
+      for (int group = 0; group < Block::kMathGroups; ++group) {
+        Cursor own(shared.out_ring[group], items.before_current() % 2);
+        Cursor next(shared.out_ring[(group + 1) % Block::kMathGroups]);
+#pragma unroll 1
+        for (int strip = 0; strip < Block::kStrips; ++strip, own.advance()) {
+          own.wait_full();
+          fence_async_proxy();
+          maps.out.store(shared.strips.out[strip], items.current().queries(group),
+                         strip * Row::kStripCols);
+          wait_bulk_reads();
+          next.release();
+        }
+      }
+    }
+    wait_bulk_writes();
+  }
+
   // `warp` counts the transposing warps, which divide each tile's keys.
   FAE_DEVICE void transpose_values(int warp) const {
     constexpr int kKeys = Row::kTileKv / Block::kTransposingWarps;
-    Transposer<typename Block::RawTile, typename Block::VTile, kKeys> const transposer(warp *
-                                                                                       kKeys);
+    Transposer<typename Block::RawTile, typename Block::VTile, kKeys> const transposer(warp);
     Cursor raw_ring(shared.raw_ring);
     Cursor v_ring(shared.v_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
@@ -73,6 +100,12 @@ struct Fp8Copy {
   }
 
  private:
+  // The blocks of a pair take turns at the longer of their two tiles, which gains 1% (H200).
+  FAE_DEVICE int draw_items(int count, uint32_t lap) const {
+    if (!params.schedule.paired) return draw_from(params.schedule, count);
+    return shared.draws.draw(params.schedule, count, lap) ^ lap;
+  }
+
   // Leaves the cursor at the stage that is being filled.
   template <class Tile, int kStages>
   FAE_DEVICE void load(TileMap<Tile> const& map, Rows const& tensor, PageTable const& table,
@@ -86,11 +119,16 @@ struct Fp8Copy {
     }
   }
 
-  FAE_DEVICE void load_queries(Item const& item, uint32_t nth_item) const {
+  // Single buffers come free less than a step before they are needed.
+  FAE_DEVICE void prefetch_queries(Item const& item) const {
     if constexpr (Row::kQStages == 1) {
-      // The buffers come free less than a step before they are needed.
+#pragma unroll 1
       for (int group = 0; group < Block::kMathGroups; ++group) maps.q.prefetch(item.queries(group));
     }
+  }
+
+  FAE_DEVICE void load_queries(Item const& item, uint32_t nth_item) const {
+#pragma unroll 1
     for (int group = 0; group < Block::kMathGroups; ++group) {
       Cursor const ring = nth_use(shared.q_ring[group], nth_item);
       maps.q.load(shared.q[group][ring.wait_empty()], ring.full(), item.queries(group),

@@ -14,6 +14,7 @@ class Fp8Math {
   using Block = Fp8Block<Row>;
   using Scores = Fragment<Row::kTileKv>;
   using Probs = PackedFragment<Row::kTileKv / 2>;
+  using Out = Fragment<Row::kHeadDimV>;
   using Softmax = TileSoftmax<Row::kHeadDimV>;
 
  public:
@@ -40,7 +41,10 @@ class Fp8Math {
   }
 
  private:
-  // An inner tile needs no mask and no fence, and is not the group's last.
+  // A single buffer must come free with the item's last QK.
+  static constexpr bool kFreesQEarly = Row::kQStages == 1;
+
+  // An inner tile needs no mask and no fence, and does not free Q.
   enum class Tiles { inner, any };
 
   // The item's tiles, those that this group sees, and the inner ones among them.
@@ -50,13 +54,10 @@ class Fp8Math {
 
   FAE_DEVICE Walk plan_walk() const {
     auto const& item = items_.current();
-    TileRows const rows = item.queries(group_);
-    Mask const mask(params_.window, item.work.sequence);
-    TileRanges const own = mask.key_tiles(rows.first_row, kGroupRows, Row::kTileKv);
-    Range const seen =
-        rows.first_row < rows.span.len ? own.visible.clamped(item.kv_tiles) : Range{};
-    Range const inner = {greater(own.uncut.begin, seen.begin + 1),
-                         maps_.go_by_rows() ? 0 : lesser(own.uncut.end, seen.end)};
+    Range const keys = item.keys_of_any[group_];
+    Range const seen = {div_down(keys.begin, Row::kTileKv), div_up(keys.end, Row::kTileKv)};
+    Range inner = maps_.go_by_rows() ? Range{} : item.uncut[group_];
+    if constexpr (kFreesQEarly) inner.begin = greater(inner.begin, seen.begin + 1);
     auto const in_all_lanes = [](Range r) { return Range{uniform(r.begin), uniform(r.end)}; };
     return {in_all_lanes(item.kv_tiles), in_all_lanes(seen), in_all_lanes(inner)};
   }
@@ -64,21 +65,22 @@ class Fp8Math {
   FAE_DEVICE void walk_keys(Softmax& softmax) {
     auto const [all, seen, inner] = plan_walk();
     q_ring().wait_full();
-    if (seen.empty()) q_ring().release();
     for (int tile = all.end - 1; tile >= all.begin; --tile, ++steps_) {
       if (inner.contains(tile)) {
         for (; tile >= inner.begin; --tile, ++steps_) step<Tiles::inner>(softmax, tile, false);
+        if (tile < all.begin) break;
       }
       if (seen.contains(tile)) {
-        step<Tiles::any>(softmax, tile, tile == seen.begin);
+        step<Tiles::any>(softmax, tile, kFreesQEarly && tile == seen.begin);
       } else {
         skip_step();
       }
     }
+    if (!kFreesQEarly || seen.empty()) q_ring().release();
   }
 
   template <Tiles kTiles>
-  FAE_DEVICE void step(Softmax& softmax, int tile, bool is_last) {
+  FAE_DEVICE void step(Softmax& softmax, int tile, bool frees_q) {
     TileDescales const descales = shared_.descales[k_ring().wait_full()][group_];
     // cp.async is an ordinary write.
     if (kTiles == Tiles::any && maps_.go_by_rows()) fence_async_proxy();
@@ -89,13 +91,14 @@ class Fp8Math {
     ScoreEdits<Row> const edits(params_, item, int(warp_), tile, cut);
     finish_mmas<0>(scores);
     k_ring().release();
-    if (is_last) q_ring().release();
+    if (frees_q) q_ring().release();
 
     wait_turn();
     float const c = edit<kTiles>(scores, edits, descales.scores);
     TileScale const scale = softmax.admit(scores, c, descales.values);
     RowPair const weights = softmax.exponentiate(scores, scale);
     Probs probs = pack_in_key_order(scores);
+    if constexpr (kTiles == Tiles::any) softmax.sum_now();
     add_pv(softmax, probs, weights);
   }
 
@@ -162,14 +165,33 @@ class Fp8Math {
 
   FAE_DEVICE void store(Softmax const& softmax) {
     Work const& work = items_.current().work;
-    int const row = work.tile * Row::kTileQ + 16 * warp_;
-    RowPair const factor = softmax.finish(params_.sinks ? params_.sinks(work.head) : -kInfinity);
+    RowPair const factor = softmax.finish(params_.sinks, work);
+    if (params_.value_slots.are_used()) {
+      hand_over(softmax.out(), factor);
+    } else {
+      store_directly(softmax.out(), factor, work);
+    }
+  }
+
+  FAE_DEVICE void hand_over(Out const& out, RowPair factor) {
+    // Only the first group finds the strips free in the first lap.
+    Cursor ring(shared_.out_ring[group_], (items_.before_current() + (group_ > 0)) % 2);
+#pragma unroll
+    for (int strip = 0; strip < Block::kStrips; ++strip) {
+      write_in_channel_order<Row::kDType>(out, strip * Row::kStripCols, factor,
+                                          shared_.strips.out[ring.wait_empty()],
+                                          warp_ % kGroupWarps * 16);
+      ring.publish();
+    }
+  }
+
+  FAE_DEVICE void store_directly(Out const& out, RowPair factor, Work const& work) {
     Span const queries = work.sequence.q;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const query = Corner{row, 0}.lane_row(half);
+      int const query = Corner{int(work.tile * Row::kTileQ + 16 * warp_), 0}.lane_row(half);
       store_in_channel_order<Row::kDType>(
-          softmax.out(), half, factor[half],
+          out, half, factor[half],
           params_.out.at(work.sequence.batch, queries.start + query, work.head),
           query < queries.len ? params_.out.cols : 0);
     }

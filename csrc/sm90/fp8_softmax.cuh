@@ -10,6 +10,7 @@
 
 #include "common/softmax.cuh"
 #include "sm90/fp8_maximum.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace fae::sm90 {
 
@@ -62,6 +63,9 @@ class TileSoftmax {
     return weights;
   }
 
+  // Or ptxas may put off the row sums until PV runs, and spill P for them.
+  FAE_DEVICE void sum_now() const { compute_now(__float_as_uint(sum_[0] + sum_[1])); }
+
   template <int kWidth>
   FAE_DEVICE void add(Fragment<kWidth> const& pv, RowPair weights, int first_col) {
 #pragma unroll
@@ -72,14 +76,18 @@ class TileSoftmax {
   }
 
   // The factors that turn `out` into the output. The lse is too coarse to store; see plan.cpp.
-  FAE_DEVICE RowPair finish(float sink) const {
+  FAE_DEVICE RowPair finish(Strided<float const> const& sinks, Work const& work) const {
+    RowPair const sums = {quad_sum(sum_[0]), quad_sum(sum_[1])};
     RowPair factor;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Weight const weight = {reference_[half], quad_sum(sum_[half])};
-      float lse = weight.lse(kLn2);
-      factor[half] = weight.sum == 0.f ? 0.f : 1.f / weight.sum / gain_[half];
-      add_sink(sink, lse, factor[half]);
+      factor[half] = sums[half] == 0.f ? 0.f : 1.f / sums[half] / gain_[half];
+    }
+    if (__builtin_expect(!sinks, true)) return factor;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float lse = Weight{reference_[half], sums[half]}.lse(kLn2);
+      add_sink(sinks(work.head), lse, factor[half]);
     }
     return factor;
   }

@@ -14,6 +14,13 @@
 
 namespace fae::sm90 {
 
+// A swizzled address, some multiple of 8 rows further, and at a column with these bits set too.
+template <class Tile>
+FAE_DEVICE uint32_t moved(uint32_t address, int rows, int cols) {
+  int const within_panel = cols % Tile::kPanelCols;
+  return (address ^ 2 * within_panel) + 2 * Tile::offset(rows, cols - within_panel);
+}
+
 // P as the A operand of an MMA with a transposed V.
 template <int kKeys>
 FAE_DEVICE PackedFragment<kKeys / 2> pack_in_key_order(Fragment<kKeys> const& probs) {
@@ -26,23 +33,45 @@ FAE_DEVICE PackedFragment<kKeys / 2> pack_in_key_order(Fragment<kKeys> const& pr
   return packed;
 }
 
-// One of a lane's two rows of a product with a transposed V, up to column `cols`.
+// Of a product with a transposed V: the lane's four neighbours among the 16 columns from `col` on,
+// in one of its two rows.
+template <DType kDType, int kCols>
+FAE_DEVICE uint2 run_of(Fragment<kCols> const& out, int half, int col, float factor) {
+  auto const pair = [&](int i) { return pack_pair<kDType>(out[i] * factor, out[i + 1] * factor); };
+  int const i = col / 2 + 2 * half;
+  return {pair(i), pair(i + 4)};
+}
+
+// One of those rows, up to column `cols`.
 template <DType kDType, int kCols>
 FAE_DEVICE void store_in_channel_order(Fragment<kCols> const& out, int half, float factor,
                                        uint16_t* row, int cols) {
   uint16_t* const first = row + lane_index() % 4 * 4;
 #pragma unroll
   for (int col = 0; col < kCols; col += 16) {
-    auto const pair = [&](int i) {
-      return pack_pair<kDType>(out[i] * factor, out[i + 1] * factor);
-    };
-    int const i = col / 2 + 2 * half;
-    uint2 const run = {pair(i), pair(i + 4)};
+    uint2 const run = run_of<kDType>(out, half, col, factor);
     if (col < cols - lane_index() % 4 * 4) *reinterpret_cast<uint2*>(first + col) = run;
   }
 }
 
-// One warp moves kKeys keys, in patches of 32 keys by 16 channels.
+// A warp's 16 rows of it, into a tile from `first_row` on.
+template <DType kDType, int kCols, class To>
+FAE_DEVICE void write_in_channel_order(Fragment<kCols> const& out, int first_col, RowPair factor,
+                                       To& to, int first_row) {
+  int const lane = lane_index();
+  int const lane_bytes =
+      typename To::ByteSwizzle{}(2 * To::offset(first_row + lane / 4, lane % 4 * 4));
+#pragma unroll
+  for (int col = 0; col < To::kCols; col += 16) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      char* const place = reinterpret_cast<char*>(&to) + moved<To>(lane_bytes, 8 * half, col);
+      *reinterpret_cast<uint2*>(place) = run_of<kDType>(out, half, first_col + col, factor[half]);
+    }
+  }
+}
+
+// One warp moves a part of kKeys keys, in patches of 32 keys by 16 channels.
 //
 // ldmatrix transposes 16-bit words, so lane t of quad g gets channels 2g and 2g + 1 of two keys.
 // From two such registers it picks four keys of one channel, which stmatrix puts in their row.
@@ -54,7 +83,8 @@ class Transposer {
   static constexpr int kAhead = To::kRows > 128 ? 5 : 3;
 
  public:
-  FAE_DEVICE explicit Transposer(int first_key) {
+  FAE_DEVICE explicit Transposer(int part) {
+    int const first_key = part * kKeys;
     int const lane = lane_index();
     from_bytes_ = typename From::ByteSwizzle{}(2 * From::offset(first_key + lane, 0));
     // Rows 8 apart share banks, so the odd quads store their odd channel first.
@@ -88,13 +118,6 @@ class Transposer {
     constexpr int kPanels = From::kCols / From::kPanelCols;
     int const nth = patch / kKeyPatches;
     return nth % kPanels * 2 * From::kPanelCols + nth / kPanels * 16;
-  }
-
-  // A swizzled address, some multiple of 8 rows further, and at a column with these bits set too.
-  template <class Tile>
-  static FAE_DEVICE uint32_t moved(uint32_t address, int rows, int cols) {
-    int const within_panel = cols % Tile::kPanelCols;
-    return (address ^ 2 * within_panel) + 2 * Tile::offset(rows, cols - within_panel);
   }
 
   static FAE_DEVICE uint4 load(uint32_t address) {
