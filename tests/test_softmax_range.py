@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support.accuracy import assert_equal, assert_rounds_to
+from support.accuracy import assert_equal, assert_identical, assert_rounds_to
 from support.calls import LAYOUTS
 
 
@@ -127,3 +127,17 @@ def test_scale_so_small_that_the_lse_over_it_is_huge(family, scale):
     call = family.single("dense", torch.bfloat16, 100, 256, softmax_scale=scale)
     call.dout.fill_(1)
     assert_rounds_to(call.run()["dv"], 100 / 256, "dv")
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("d", [64, 128])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_leaves_dv_alone(family, d, bad):
+    """dv = P' dout does not involve v. But delta does, and so dq and dk."""
+    call = family.single("dense", torch.bfloat16, 70, 90, d=d, deterministic=True)
+    dv = call.run()["dv"]
+    call.v[:, 33, :, 5] = bad
+    results = call.run()
+    assert_identical({"dv": results["dv"]}, {"dv": dv})
+    assert not results["dq"].isfinite().any()
+    assert not results["dk"].isfinite().any()

@@ -233,13 +233,17 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   p.dq_order = choose_dq_order(problem, kernel, splits);
   bool const takes_turns = p.dq_order != DqOrder::any;
   p.first_turn_stores = is_hopper && takes_turns;
-  bool const may_alternate = p.first_turn_stores && load.walks_shorten() && !problem.ragged;
+  bool const may_alternate =
+      p.first_turn_stores && load.walks_shorten() && !problem.ragged && splits == 1;
   p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean, may_alternate);
 
   Carver carver(workspace);
   plan_schedule(problem, workers, splits, takes_turns || in_pairs, plan, carver);
-  if (takes_turns) p.schedule.heads_together = load.heads_between_turns(gap_steps(p, load));
-  if (may_alternate && !p.last_turn_finishes) alternate_walks(p);
+  if (may_alternate && !p.last_turn_finishes) {
+    alternate_walks(p);
+  } else if (takes_turns) {
+    p.schedule.heads_together = load.heads_between_turns(gap_steps(p, load));
+  }
   p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
              {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());

@@ -38,6 +38,7 @@ class BackwardOutbox {
     float* first;
     int rows;  // slabs past the sequence's end belong to the next one
 
+    // The whole warp calls this, and the lanes that take part visit.
     template <class Visit>
     FAE_DEVICE void for_each_slab(bool takes_part, Visit visit) const {
       if (takes_part) {
@@ -89,11 +90,11 @@ class BackwardOutbox {
   // The last turn has the math group add the other key tiles' sum to its own term. An item's last
   // two dQ come close together, so the next step's sum is fetched early if there is room.
   FAE_DEVICE void finish_dq(Item const& item, BackwardWalk const& step) {
-    if (!is_fetched_) fetch_sums(item, step, out_ring_.stage());
+    if (!has_looked_ahead_) fetch_sums(item, step, out_ring_.stage());
     BackwardWalk next = step;
     next.advance();
-    is_fetched_ = Row::kOutStages > 1 && !next.done() && item.dq_ends.finishes(next.q_tile());
-    if (is_fetched_) fetch_sums(item, next, (out_ring_.stage() + 1) % Row::kOutStages);
+    has_looked_ahead_ = Row::kOutStages > 1 && !next.done() && item.dq_ends.finishes(next.q_tile());
+    if (has_looked_ahead_) fetch_sums(item, next, (out_ring_.stage() + 1) % Row::kOutStages);
 
     Corner const corner = Block::dq_corner(group_);
     TileRows rows = item.queries(step, corner.row);
@@ -151,7 +152,7 @@ class BackwardOutbox {
   Cursor<Row::kOutStages> out_ring_;
   Cursor<Row::kOutStages> sum_ring_;
   Cursor<Block::kAddedStages> added_ring_;
-  bool is_fetched_ = false;
+  bool has_looked_ahead_ = false;
 };
 
 }  // namespace fae::sm90

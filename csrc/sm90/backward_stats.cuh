@@ -26,8 +26,8 @@ class alignas(16) StatsTile {
       float const lse = fetched.lse[i];
       bool const keyless = lse == -kInfinity;
       rows_[32 * i + lane_index()] = {
-          is_large ? as_bytes(keyless ? kInfinity : lse) : as_terms(keyless ? -1e38f : -lse / unit),
-          as_terms(keyless ? 0.f : -fetched.delta[i])};
+          is_large ? as_bytes(keyless ? kInfinity : lse) : as_terms(keyless ? kFar : -lse / unit),
+          as_finite_terms(keyless ? 0.f : -fetched.delta[i])};
     }
     if (lane_index() == 0) has_large_lse_ = is_large;
     fence_async_proxy();
@@ -36,7 +36,7 @@ class alignas(16) StatsTile {
   // Starts `products -= lse / unit` or `products -= delta`, as one group of MMAs. It comes last, so
   // that the products are summed as in the forward pass. A large lse is not subtracted.
   FAE_DEVICE void start_subtracting(Stat stat, Fragment<kRows>& products, int lane) const {
-    uint32_t const ones = lane % 4 / 2 == int(stat) ? 0x3f803f80 : 0;
+    uint32_t const ones = lane % 4 / 2 == int(stat) ? kPairOfOnes : 0;
     PackedFragment<16> picker = {{ones, ones, 0, 0}};
     start_mmas<DType::bf16>(Into::sum, products, picker,
                             Operand{cute::cast_smem_ptr_to_uint(rows_)});
@@ -51,7 +51,11 @@ class alignas(16) StatsTile {
   }
 
  private:
-  // Four bf16 each. The other's zeros multiply them too, so a NaN in one reaches both.
+  static constexpr uint32_t kPairOfOnes = 0x3f803f80;
+  static constexpr uint32_t kPairOfLargest = 0x7f7f7f7f;
+  static constexpr float kFar = -1e38f;  // makes P zero
+
+  // Four bf16 each. The other's zeros multiply them too, so they are finite unless P is NaN anyway.
   struct alignas(16) Terms {
     uint2 lse;
     uint2 delta;
@@ -81,6 +85,11 @@ class alignas(16) StatsTile {
     };
     uint32_t const first = take(), second = take();
     return {first | second >> 16, take()};
+  }
+
+  // For NaN and infinity, terms whose sum overflows.
+  static FAE_DEVICE uint2 as_finite_terms(float value) {
+    return fabsf(value) < kInfinity ? as_terms(value) : uint2{kPairOfLargest, kPairOfLargest};
   }
 
   // A byte in each term, which makes it too small to change a sum.
