@@ -1,0 +1,94 @@
+// What the plans of both passes share: the family, and the order of the items.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "api/failure.h"
+#include "api/forward_items.h"
+#include "api/plan.h"
+#include "api/value_slots_plan.h"
+#include "api/workspace.h"
+
+namespace fae {
+
+inline int checked_count(double count, char const* what) {
+  if (count <= kMaxRows) return int(count);
+  fail(FAE_UNSUPPORTED, "This call has %.0f %s, more than the limit of %d. Split the batch.", count,
+       what, kMaxRows);
+}
+
+// The problem's sizes as far as the host knows them.
+struct Sizes {
+  Geometry const& g;
+  bool packed;
+
+  int mean_rows(Side const& side) const {
+    return packed ? side.rows / std::max(g.batch, 1) : side.rows;
+  }
+  size_t all_rows(Side const& side) const { return size_t(packed ? 1 : g.batch) * side.rows; }
+
+  // For one head. Every packed sequence may end in a part tile.
+  double most_tiles(Side const& side, int tile_rows) const {
+    if (!packed) return double(g.batch) * div_up(side.rows, tile_rows);
+    return std::min<double>(side.rows, double(side.rows / tile_rows) + g.batch);
+  }
+};
+
+template <class Params>
+Plan start_plan(Problem<Params>& problem, Device const& device) {
+  fae_kernels const family = choose_family(device, problem.kernels);
+  problem.params.overlap_launches = family == FAE_KERNELS_SM90;
+  problem.params.schedule.ragged = problem.ragged;
+  return {.family = family, .splits = 1};
+}
+
+inline size_t queue_bytes(int sequences) {
+  return sizeof(WorkQueue) + sizeof(QueuedSequence) * size_t(sequences);
+}
+
+// `in_order` asks that items start in the order of their indices.
+template <class Params>
+void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool in_order,
+                   Plan& plan, Carver& carver) {
+  Params& p = problem.params;
+  Geometry const& g = p.geometry;
+  Sizes const sizes = {g, problem.packed};
+  constexpr bool kOverKeys = std::is_same_v<Params, BackwardParams>;
+  Schedule& schedule = p.schedule;
+  schedule = {.over_keys = kOverKeys,
+              .ragged = problem.ragged,
+              .tile_rows = kOverKeys ? plan.kernel->tile_kv : plan.kernel->tile_q,
+              .splits = splits,
+              .heads_together = 1};
+  if constexpr (!kOverKeys) {
+    int const keys = p.is_cache ? g.k.rows : sizes.mean_rows(g.k);
+    shape_forward_items(p, {0, {0, sizes.mean_rows(g.q)}, {0, keys}}, *plan.kernel, device);
+  }
+  Side const& side = kOverKeys ? g.k : g.q;
+  double const tiles = sizes.most_tiles(side, schedule.tile_rows);
+  int const items = checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
+
+  // The sm80 kernels leave the dealing to the hardware.
+  bool const is_small = items <= kFewRounds * device.sm_count;
+  bool const is_hopper_forward =
+      plan.kernel->arch == Arch::sm90 && plan.kernel->pass == Pass::forward;
+  bool const is_uneven = is_hopper_forward
+                             ? queue_pays(p, *plan.kernel, device)
+                             : plan.kernel->arch != Arch::sm80 && p.window.hides_keys();
+  schedule.merged_items = (is_small ? kFewRounds : 2) * device.sm_count;
+  if (schedule.paired) schedule.merged_items = p.window.hides_keys() ? device.sm_count : 0;
+  schedule.max_items = items;
+  schedule.blocks = std::min(items, device.sm_count);
+  if constexpr (!kOverKeys) {
+    p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
+    in_order |= p.value_slots.are_used();
+  }
+  plan.uses_queue = problem.ragged || in_order || (is_uneven && !is_small);
+  if (plan.uses_queue) {
+    schedule.queue =
+        reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));
+  }
+}
+
+}  // namespace fae
