@@ -138,6 +138,7 @@ def test_dq_sums_too_large_to_zero(family, dtype, mask, d, nk):
     family.dense(dtype, 530, nk, batch=6, heads=22, d=d, **MASKS[mask]).check()
 
 
+@pytest.mark.big
 @pytest.mark.sweep(d=(64, 128, 256), group=(1, 3))
 def test_long_causal_walks_go_both_ways(family, dtype, d, group):
     options = {"batch": 1, "heads": 33 * group, "kv_heads": 33, "causal": True}
