@@ -74,12 +74,7 @@ struct BackwardBlock {
   static constexpr int kAddedStages = 4;
 
   struct Shared {
-    KTile k[Row::kKStages];
-    VTile v;
-    QTile q[Row::kQStages];
-    DoutTile dout[Row::kQStages];
-    ScoreTile dscores[2];  // of this step and of the one before
-    Outbox outbox[Row::kOutStages][kMathGroups];
+    // First, because memcheck takes an MMA to read twice the size of a StatsTile.
     Stats stats[Row::kQStages];
     Ring<Row::kKStages> k_ring;
     Ring<1> v_ring;
@@ -89,6 +84,12 @@ struct BackwardBlock {
     Ring<Row::kOutStages> sum_ring[kMathGroups];
     Ring<kAddedStages> added_ring;
     ItemFeed<Item> feed;
+    KTile k[Row::kKStages];
+    VTile v;
+    QTile q[Row::kQStages];
+    DoutTile dout[Row::kQStages];
+    ScoreTile dscores[2];  // of this step and of the one before
+    Outbox outbox[Row::kOutStages][kMathGroups];
 
     FAE_DEVICE void init() {
       k_ring.init(1, kMathWarps);
