@@ -32,6 +32,8 @@ FAULTS = {
     "endless_loop": "too many instructions",
     "unknown_instruction": "unknown instruction.*pmevent",
     "no_grid_wait": "before griddepcontrol.wait",
+    "no_grid_wait_at_the_end": "no warp does griddepcontrol.wait",
+    "early_read": "a result of the earlier launch is read before griddepcontrol.wait",
     "too_much_shared_memory": "233472 bytes of dynamic shared memory",
     "peer_has_exited": "block 1, which has exited",
 }

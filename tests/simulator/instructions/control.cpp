@@ -107,7 +107,10 @@ Action sleep(Statement& s) {
 Action depend_on_grid(Statement& s) {
   if (s.take("launch_dependents")) return [](Warp&) {};
   s.take("wait");
-  return [](Warp& warp) { warp.block.earlier_kernel_may_run = false; };
+  return [](Warp& warp) {
+    warp.sees = Sees::everything;
+    overlap().note_wait();
+  };
 }
 
 // A warp that wants more registers waits until others have given them back.

@@ -142,7 +142,7 @@ Action fence(Statement& s) {
   bool const is_proxy = s.take("proxy") && s.take("async");
   Space const space = s.take_space();
   if (s.take("gl")) {  // see see_inputs in sync.cuh
-    return [](Warp& warp) { warp.block.earlier_kernel_may_run = false; };
+    return [](Warp& warp) { warp.sees = std::max(warp.sees, Sees::inputs); };
   }
   s.take_one_of({"sc", "mbarrier_init", "alias"});
   if (!is_proxy || space == Space::global) return [](Warp&) {};

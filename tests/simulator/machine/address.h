@@ -32,8 +32,10 @@ enum class Access { read, write };
 inline u8* global_pointer(Warp const& warp, u64 address, size_t bytes, Access access) {
   if (global_memory().range_of(address, bytes).is_constant) {
     if (access == Access::write) SIM_FAIL("a write to a parameter or a constant");
-  } else if (warp.block.earlier_kernel_may_run) {
-    SIM_FAIL("global memory is touched before griddepcontrol.wait, in a launch that overlaps");
+  } else if (access == Access::write) {
+    overlap().write(warp.sees, address, bytes);
+  } else {
+    overlap().read(warp.sees, address, bytes);
   }
   return reinterpret_cast<u8*>(address);
 }

@@ -10,8 +10,7 @@ Block::Block(Grid& grid, Cluster& cluster, Dim3 position, u32 rank, int sm)
       sm(sm),
       shared(grid.program, grid.shape.dynamic_shared_bytes
                                ? grid.program.dynamic_shared_start + grid.shape.dynamic_shared_bytes
-                               : kFirstSharedByte + grid.program.static_shared_bytes),
-      earlier_kernel_may_run(grid.shape.overlaps_earlier_kernel) {
+                               : kFirstSharedByte + grid.program.static_shared_bytes) {
   barrier_of_warp.fill(-1);
   while (u64(live_warps) * kLanes < grid.shape.threads.volume()) {
     warps.emplace_back(*this, live_warps++);

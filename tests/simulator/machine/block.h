@@ -37,7 +37,6 @@ class Block {
   SharedMemory shared;
   std::deque<Warp> warps;
   int live_warps = 0;
-  bool earlier_kernel_may_run;
   int spare_registers = 0;  // what setmaxnreg has given back, per lane
 
   // The top byte of a shared address is the rank of the block that it lies in.

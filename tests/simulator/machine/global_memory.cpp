@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "machine/fault.h"
+#include "machine/overlap.h"
 
 namespace sim {
 
@@ -27,6 +28,7 @@ void GlobalMemory::lend(u64 begin, size_t bytes) { lent_.push_back({begin, begin
 
 void GlobalMemory::end_loans() {
   lent_.clear();
+  overlap() = {};  // other tensors may take these addresses
   latest_ = {};
 }
 

@@ -49,6 +49,7 @@ void Grid::later(Warp& warp, std::function<void()> event) {
 }
 
 void Grid::run() {
+  overlap().start_launch(shape.overlaps_earlier_kernel);
   for (start_clusters(); !warps_.empty(); ++round_) {
     for (size_t i = 0; i < warps_.size(); ++i) {
       std::swap(warps_[i], warps_[i + random(warps_.size() - i)]);
@@ -68,6 +69,7 @@ void Grid::run() {
       fail_as_stuck("too many instructions: an endless loop, or too large a call");
     }
   }
+  overlap().end_launch();
 }
 
 void Grid::start_clusters() {

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "machine/fault.h"
+#include "machine/overlap.h"
 #include "ptx/program.h"
 
 namespace sim {
@@ -96,6 +97,7 @@ class Warp {
   u64 wake_round = 0;
   int register_count;
   bool is_at_barrier = false;
+  Sees sees = Sees::nothing;
   std::optional<u64> cluster_generation;  // that it has arrived in, and not yet waited for
   std::array<Groups<SharedSpan>, kLanes> async_copies;
   std::array<Groups<std::vector<SharedSpan>>, kLanes> bulk_reads;

@@ -218,6 +218,28 @@ SPECIMEN_OF_SHAPE(no_grid_wait, .blocks = 1, .threads = kCount, .overlap = true)
   out[i] = in[i];
 }
 
+SPECIMEN_OF_SHAPE(no_grid_wait_at_the_end, .blocks = 1, .threads = kCount, .overlap = true) {
+  __threadfence();
+  out[i] = in[i];
+  if (!is_faulty) PTX("griddepcontrol.wait;" ::);
+}
+
+// The first launch leaves `in` reversed in `out`, and the second turns it back.
+__global__ void early_read_kernel(int const* in, int* out, bool is_second, bool is_faulty) {
+  __threadfence();
+  if (!is_faulty) PTX("griddepcontrol.wait;" ::);
+  int const value = (is_second ? out : in)[threadIdx.x];
+  PTX("griddepcontrol.wait;" ::);
+  __syncthreads();
+  out[kCount - 1 - threadIdx.x] = value;
+}
+
+extern "C" int early_read(int const* in, int* out, int is_faulty) {
+  fae::LaunchShape const shape = {.blocks = 1, .threads = kCount, .overlap = true};
+  fae::launch<early_read_kernel>(shape, nullptr, in, out, false, false);
+  return fae::launch<early_read_kernel>(shape, nullptr, in, out, true, is_faulty != 0);
+}
+
 SPECIMEN_OF_SHAPE(too_much_shared_memory, 1, kCount, (is_faulty ? 228 : 200) * 1024) {
   out[i] = in[i];
 }
