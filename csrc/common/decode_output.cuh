@@ -19,33 +19,55 @@ struct Quad {
   }
 };
 
-FAE_DEVICE void save_partial(InferenceParams const& params, int slot, Quad quad,
-                             Partial const& partial) {
-  int const row = slot * params.slots.rows + quad.row;
-  if (quad.col == 0) params.slots.weights[row] = partial.weight;
-  *reinterpret_cast<float4*>(params.slots.means + row * params.out.cols + quad.col) = partial.mean;
-}
+// A Quad's place in a slot.
+class SlotQuad {
+ public:
+  FAE_DEVICE SlotQuad(InferenceParams const& params, int slot, Quad quad) : quad_(quad) {
+    unsigned const row = slot * params.slots.rows + quad.row;
+    weight_ = params.slots.weights + row;
+    mean_ = reinterpret_cast<float4*>(params.slots.means + (row * params.out.cols + quad.col));
+  }
 
-FAE_DEVICE Partial load_partial(InferenceParams const& params, int slot, Quad quad) {
-  int const row = slot * params.slots.rows + quad.row;
-  return {params.slots.weights[row],
-          *reinterpret_cast<float4 const*>(params.slots.means + row * params.out.cols + quad.col)};
-}
+  FAE_DEVICE Partial load() const { return {*weight_, *mean_}; }
 
-// `total` is over all the row's keys.
-template <DType kDType>
-FAE_DEVICE void store_result(InferenceParams const& params, PackedRows const& item, Quad quad,
-                             Partial const& total) {
-  auto const [token, head] = item.query(quad.row, params.line.group);
-  int const batch = item.sequence.batch;
-  int const row = item.sequence.q.start + token;
-  float lse = total.weight.lse(params.score.unit);
-  float factor = 1.f;
-  if (params.sinks) add_sink(params.sinks(head), lse, factor);
-  *reinterpret_cast<uint2*>(params.out.at(batch, row, head) + quad.col) = {
-      pack_pair<kDType>(total.mean.x * factor, total.mean.y * factor),
-      pack_pair<kDType>(total.mean.z * factor, total.mean.w * factor)};
-  if (params.lse && quad.col == 0) params.lse(batch, head, row) = lse;
-}
+  FAE_DEVICE void store(Partial const& partial) const {
+    if (quad_.col == 0) *weight_ = partial.weight;
+    *mean_ = partial.mean;
+  }
+
+ private:
+  Quad quad_;
+  Weight* weight_;
+  float4* mean_;
+};
+
+// A Quad's place in out and lse. The join kernel finds it before its sums are ready.
+class ResultQuad {
+ public:
+  FAE_DEVICE ResultQuad(InferenceParams const& params, PackedRows const& item, Quad quad) {
+    auto const [token, head] = item.query(quad.row, params.line.group);
+    int const batch = item.sequence.batch;
+    int const row = item.sequence.q.start + token;
+    out_ = reinterpret_cast<uint2*>(params.out.at(batch, row, head) + quad.col);
+    lse_ = params.lse && quad.col == 0 ? &params.lse(batch, head, row) : nullptr;
+    sink_ = params.sinks ? params.sinks(head) : -kInfinity;
+  }
+
+  // `total` is over all the row's keys.
+  template <DType kDType>
+  FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {
+    float lse = total.weight.lse(score.unit);
+    float factor = 1.f;
+    add_sink(sink_, lse, factor);
+    *out_ = {pack_pair<kDType>(total.mean.x * factor, total.mean.y * factor),
+             pack_pair<kDType>(total.mean.z * factor, total.mean.w * factor)};
+    if (lse_) *lse_ = lse;
+  }
+
+ private:
+  uint2* out_;
+  float* lse_;
+  float sink_;
+};
 
 }  // namespace fae

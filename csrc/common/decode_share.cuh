@@ -17,11 +17,20 @@ FAE_DEVICE Stretch stretch_of(InferenceParams const& params, DecodeLine const& l
   return line.stretch(params.geometry, params.window, params.cache_geometry().sequence(batch));
 }
 
-// Returns the line's length, which is 0 if cu_seqlens_q is unusable. Each thread takes a run of
-// sequences.
+// These two return the line's length, which is 0 if cu_seqlens_q is unusable.
+
+// One sequence needs no sum over the block, which saves 0.5 us (H200).
+FAE_DEVICE int measure_alone(InferenceParams const& params, DecodeLine const& line,
+                             LineStart& start) {
+  start = {stretch_of(params, line, 0), 0};
+  return params.geometry.q.room_is_valid(0) ? start.stretch.length() : 0;
+}
+
+// Each thread takes a run of sequences.
 template <int kThreads>
-FAE_DEVICE int measure_line(InferenceParams const& params, DecodeLine const& line,
-                            LineStart& start) {
+FAE_DEVICE int measure_together(InferenceParams const& params, DecodeLine const& line,
+                                LineStart& start) {
+  __shared__ LineStart found;
   Geometry const& geometry = params.geometry;
   int const run = div_up(geometry.batch, kThreads);
   Range const mine = Range{0, run}.shifted(threadIdx.x * run).clamped({0, geometry.batch});
@@ -44,19 +53,22 @@ FAE_DEVICE int measure_line(InferenceParams const& params, DecodeLine const& lin
       stretch = stretch_of(params, line, stretch.sequence.batch - 1);
       offset -= stretch.length();
     }
-    start = {stretch, int(offset)};
+    found = {stretch, int(offset)};
   }
-  return __syncthreads_and(rooms_valid) ? total : 0;
+  rooms_valid = __syncthreads_and(rooms_valid);
+  start = found;
+  return rooms_valid ? total : 0;
 }
 
 // By the whole block. `visit` gets each piece and the EvenShares.
 template <int kThreads, class Visit>
 FAE_DEVICE void for_each_own_piece(InferenceParams const& params, DecodeLine const& line,
                                    Visit visit) {
-  __shared__ LineStart start;
+  LineStart start;
+  int const length = params.geometry.batch == 1 ? measure_alone(params, line, start)
+                                                : measure_together<kThreads>(params, line, start);
   // The reduction proves to ptxas that a warp stays together.
-  int const length = __reduce_max_sync(kWholeWarp, measure_line<kThreads>(params, line, start));
-  EvenShares const shares = {line.shares, length};
+  EvenShares const shares = {line.shares, __reduce_max_sync(kWholeWarp, length)};
   Range const mine = shares[line.share_of(blockIdx.x)];
   if (mine.empty()) return;
 

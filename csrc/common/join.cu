@@ -30,20 +30,25 @@ FAE_DEVICE Partial joined_across_lanes(Partial const& mine, int low_bits, float 
   };
   float const reference =
       reduce(mine.weight.reference, [](float a, float b) { return fmaxf(a, b); });
-  Weight const whole = {reference, sum(mine.sum_at(reference, c))};
-  float4 const added = mine.part_of(whole, c);
-  return {whole, {sum(added.x), sum(added.y), sum(added.z), sum(added.w)}};
+  float const own_sum = mine.sum_at(reference, c);
+  Partial added = {{reference, sum(own_sum)}};
+  mine.add_to(added, own_sum);
+  auto const [x, y, z, w] = added.mean;
+  return {added.weight, {sum(x), sum(y), sum(z), sum(w)}};
 }
 
-// Of the pieces in every `step`-th of the item's shares, from `share` on.
+// Of the pieces in every `step`-th of the item's shares, from `share` on. A load too many repeats
+// the last piece without its sum, which is quicker than a branch.
 FAE_DEVICE Partial gather_some(InferenceParams const& params, Range shares, Quad quad, int share,
                                int step) {
   DecodeLine const& line = params.line;
   Partial parts[kLoadsAtOnce];
 #pragma unroll
   for (int i = 0; i < kLoadsAtOnce; ++i, share += step) {
-    int const slot = line.slot_of(share, line.member_of(blockIdx.x), share == shares.begin);
-    if (share < shares.end) parts[i] = load_partial(params, slot, quad);
+    int const slot = line.slot_of(lesser(share, shares.end - 1), line.member_of(blockIdx.x),
+                                  i == 0 && share == shares.begin);
+    parts[i] = SlotQuad(params, slot, quad).load();
+    if (share >= shares.end) parts[i].weight.sum = 0.f;
   }
   return joined(parts, params.score.unit_log2);
 }
@@ -75,12 +80,13 @@ FAE_DEVICE void join_pieces(InferenceParams const& params, PackedRows const& ite
 #pragma unroll 1
   for (int first = warp << team_bits; first < quads;
        first += kSlotThreads / 32 * pieces << team_bits) {
-    Quad const quad = Quad::at(first + team, quad_bits);
+    Quad quad = Quad::at(first + team, quad_bits);
     bool const exists = first + team < quads && quad.col < params.out.cols;
-    int const share = exists ? shares.begin + member : shares.end;
-    Partial total = gather(params, shares, quad, share, 32 >> team_bits);
+    if (!exists) quad = {};
+    ResultQuad const result(params, item, quad);
+    Partial total = gather(params, shares, quad, shares.begin + member, 32 >> team_bits);
     if (team_bits < 5) total = joined_across_lanes(total, team_bits, params.score.unit_log2);
-    if (member == 0 && exists) store_result<kDType>(params, item, quad, total);
+    if (member == 0 && exists) result.store<kDType>(total, params.score);
   }
 }
 

@@ -35,12 +35,17 @@ struct Partial {
     return weight.sum * exp2f((weight.reference - reference) * c);
   }
 
-  // What this part adds to the mean of a whole that has this weight.
-  FAE_DEVICE float4 part_of(Weight whole, float c) const {
-    if (weight.sum == 0.f) return {};
-    float const sum = sum_at(whole.reference, c);
-    float const share = sum == whole.sum ? 1.f : sum / whole.sum;  // the division is not exact
-    return {mean.x * share, mean.y * share, mean.z * share, mean.w * share};
+  // Adds this part to the mean of a whole. `sum` is its own at the whole's reference.
+  FAE_DEVICE void add_to(Partial& whole, float sum) const {
+    float const quotient = sum * (1.f / whole.weight.sum);
+    float const share = sum == whole.weight.sum ? 1.f : quotient;  // the division is not exact
+    auto const add = [&](float& total, float own) {
+      total = weight.sum == 0.f ? total : fmaf(own, share, total);
+    };
+    add(whole.mean.x, mean.x);
+    add(whole.mean.y, mean.y);
+    add(whole.mean.z, mean.z);
+    add(whole.mean.w, mean.w);
   }
 };
 
@@ -52,14 +57,14 @@ FAE_DEVICE Partial joined(Partial const (&parts)[kParts], float c) {
   for (int i = 0; i < kParts; ++i) {
     total.weight.reference = fmaxf(total.weight.reference, parts[i].weight.reference);
   }
-#pragma unroll
-  for (int i = 0; i < kParts; ++i) total.weight.sum += parts[i].sum_at(total.weight.reference, c);
+  float sums[kParts];
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    float4 const added = parts[i].part_of(total.weight, c);
-    total.mean = {total.mean.x + added.x, total.mean.y + added.y, total.mean.z + added.z,
-                  total.mean.w + added.w};
+    sums[i] = parts[i].sum_at(total.weight.reference, c);
+    total.weight.sum += sums[i];
   }
+#pragma unroll
+  for (int i = 0; i < kParts; ++i) parts[i].add_to(total, sums[i]);
   return total;
 }
 

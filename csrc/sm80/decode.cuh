@@ -10,8 +10,8 @@
 // its own softmax, and they meet only at the piece's end. A block's loads pause between pieces.
 // Where two blocks share an SM, as on Hopper, the other keeps the memory busy.
 //
-// A warp takes about 2 ns for each instruction here, and nothing hides that before the first load
-// and after the last (H200). So the start and the end are written for few instructions.
+// A warp takes about 2 ns for each instruction here (H200). Only a large call's prefetch hides that
+// before the first load, and nothing after the last. So both ends are written for few instructions.
 #pragma once
 
 #include <bit>
@@ -127,12 +127,11 @@ class DecodePiece {
       }
       Partial const total = joined(parts, params_.score.unit_log2);
       if (piece_.is_whole) {
-        store_result<Row::kDType>(params_, piece_.item, quad, total);
+        ResultQuad(params_, piece_.item, quad).store<Row::kDType>(total, params_.score);
       } else {
-        save_partial(
-            params_,
-            line.slot_of(line.share_of(blockIdx.x), line.member_of(blockIdx.x), piece_.opens_item),
-            quad, total);
+        int const slot =
+            line.slot_of(line.share_of(blockIdx.x), line.member_of(blockIdx.x), piece_.opens_item);
+        SlotQuad(params_, slot, quad).store(total);
       }
     }
   }
