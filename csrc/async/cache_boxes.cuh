@@ -33,44 +33,6 @@ FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
   fence_async_proxy();
 }
 
-// Where a box lies, as tensor_map.h wants it.
-struct Box {
-  static constexpr int kBadPage = -1;  // as `missing`
-
-  int missing;  // rows at its end, which are zeros
-  int low, high;
-
-  static FAE_DEVICE Box of(CacheRows::Run run, int box_rows, int64_t row_stride) {
-    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
-    int const missing = box_rows - run.rows;
-    int64_t const chunks = (run.offset - missing * row_stride) >> 3;
-    return {run.is_nan ? kBadPage : missing, int(chunks) & kMask,
-            int(chunks >> kOffsetAxisBits) & kMask};
-  }
-
-  FAE_DEVICE Box in_lane(int lane) const {
-    return {__shfl_sync(kWholeWarp, missing, lane), __shfl_sync(kWholeWarp, low, lane),
-            __shfl_sync(kWholeWarp, high, lane)};
-  }
-
-  // By one lane.
-  template <bool kForPair, class Tile>
-  FAE_DEVICE void load(TileMap<Tile> const& map, Tile& tile, int row, Barrier& full) const {
-    constexpr auto kReuse = uint64_t(Reuse::EVICT_NORMAL);
-    auto* const barrier = reinterpret_cast<uint64_t*>(&full);
-#pragma unroll
-    for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-      uint16_t* const to = tile.values + Tile::offset(row, col);
-      if constexpr (kForPair) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map.map, barrier, 0b11, kReuse, to, col, missing,
-                                               low, high);
-      } else {
-        cute::SM90_TMA_LOAD_4D::copy(&map.map, barrier, kReuse, to, col, missing, low, high);
-      }
-    }
-  }
-};
-
 // Each lane looks up one box, so that the warp has those of several tiles at a time.
 template <class Tile>
 class BoxWalk {
@@ -90,31 +52,42 @@ class BoxWalk {
     holder_ = (holder_ + tile_boxes()) % 32u;
     if (holder_ != 0) return;
     int const end = (tile + 1) * Tile::kRows;
-    mine_ = Box::of(rows_.locate(keys_below(end), page_), box_rows_, map_.rows.row_stride);
+    mine_ = box_of(rows_.locate(keys_below(end), page_));
     page_ = rows_.page_of(keys_below(end - 32 * box_rows_));
-    all_exist_ = __all_sync(kWholeWarp, mine_.missing != Box::kBadPage);
+    all_exist_ = __all_sync(kWholeWarp, mine_.missing != kBadPage);
   }
 
   FAE_DEVICE void fill_bad_pages(Tile& tile) const {
     if (__builtin_expect(all_exist_, true)) return;
-    if (is_in_tile() && mine_.missing == Box::kBadPage)
-      fill_with_nan(tile, {row(), row() + box_rows_});
+    if (is_in_tile() && mine_.missing == kBadPage) fill_with_nan(tile, {row(), row() + box_rows_});
     __syncwarp();
   }
 
-  // Brings `full` all of the tile's bytes, in both blocks if kForPair. Those of bad pages count
-  // too, or the other block could run laps ahead of this one.
-  template <bool kForPair>
-  FAE_DEVICE void load(Tile& tile, Barrier& full) const {
-    if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos<kForPair>(tile, full);
+  // Brings `full` all of the tile's bytes. Those of bad pages count too, or the other block of a
+  // pair could run laps ahead of this one.
+  FAE_DEVICE void load(Tile& tile, Barrier& full, Receivers receivers) const {
+    if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos(tile, full, receivers);
     if (!is_in_tile()) return;
-    if (mine_.missing != Box::kBadPage) return mine_.load<kForPair>(map_, tile, row(), full);
+    if (mine_.missing != kBadPage) return map_.load_box(tile, row(), full, mine_, receivers);
     int const bytes = box_rows_ * (Tile::kBytes / Tile::kRows);
     full.complete_transaction(bytes);
-    if (kForPair) full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
+    if (receivers == Receivers::pair)
+      full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
   }
 
  private:
+  static constexpr int kBadPage = -1;  // as Box::missing
+
+  FAE_DEVICE Box box_of(CacheRows::Run run) const {
+    int const missing = box_rows_ - run.rows;
+    return Box::at(run.offset - missing * map_.rows.row_stride, run.is_nan ? kBadPage : missing);
+  }
+
+  FAE_DEVICE Box box_in(int lane) const {
+    auto const fetch = [&](int word) { return __shfl_sync(kWholeWarp, word, lane); };
+    return {fetch(mine_.missing), fetch(mine_.low), fetch(mine_.high)};
+  }
+
   FAE_DEVICE int tile_boxes() const { return Tile::kRows >> (31 - __clz(box_rows_)); }
 
   FAE_DEVICE Range keys_below(int end) const {
@@ -128,14 +101,13 @@ class BoxWalk {
 
   // A tile waits for this chain of copies. With pages of 16, prefill takes 5% more clocks if each
   // lane starts its own box, and 15% more if one lane fetches them singly (H200).
-  template <bool kForPair>
-  FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full) const {
+  FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full, Receivers receivers) const {
 #pragma unroll 1
     for (int end = Tile::kRows, lane = holder_; end > 0; end -= 2 * box_rows_, lane += 2) {
-      Box const later = mine_.in_lane(lane), earlier = mine_.in_lane(lane + 1);
+      Box const later = box_in(lane), earlier = box_in(lane + 1);
       if (is_elected_lane()) {
-        later.load<kForPair>(map_, tile, end - box_rows_, full);
-        earlier.load<kForPair>(map_, tile, end - 2 * box_rows_, full);
+        map_.load_box(tile, end - box_rows_, full, later, receivers);
+        map_.load_box(tile, end - 2 * box_rows_, full, earlier, receivers);
       }
     }
   }

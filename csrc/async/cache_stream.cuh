@@ -1,11 +1,14 @@
-// One warp fills a ring with tiles from a KV cache, from the last of `tiles` to the first. The ring
-// has 32 writers. Where pages allow it, TMA moves a tile as boxes. Other caches go row by row.
+// One warp fills a ring with tiles from a KV cache, from the last of `tiles` to the first. Where
+// pages allow it, TMA moves a tile as boxes. Other caches go row by row.
 #pragma once
 
 #include "async/cache_boxes.cuh"
 #include "async/pairing.cuh"
 
 namespace fae {
+
+// Of such a ring: each lane's cp.async arrives for itself.
+inline constexpr int kCacheWriters = 32;
 
 // One lane arrives for all 32, which takes two operations on the barrier in place of 32.
 FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
@@ -27,23 +30,15 @@ FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& m
     Tile& to = stages[ring.wait_empty()];
     boxes.fill_bad_pages(to);
     expect_bytes(ring.full(), Tile::kBytes);
-    if (!pair.is_paired()) {
-      boxes.template load<false>(to, ring.full());
-    } else if (pair.loads()) {
-      pair.wait_for_room(ring);
-      boxes.template load<true>(to, ring.full());
-    } else {
-      pair.offer_room(ring);
-    }
-    __syncwarp();
+    pair.fill(ring, [&](Receivers receivers) { boxes.load(to, ring.full(), receivers); });
     after_tile(tile);
   }
 }
 
 // By cp.async, so a reader needs fence_async_proxy() before the tensor cores may read a stage.
 template <class Tile, int kStages, class AfterTile>
-FAE_DEVICE void stream_cache_tiles(CacheRows const& rows, Range tiles, Tile* stages,
-                                   Cursor<kStages>& ring, AfterTile after_tile) {
+FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stages,
+                                  Cursor<kStages>& ring, AfterTile after_tile) {
   // The pages of each run of rows are looked up while the run before it is copied.
   constexpr int kRunRows = Tile::kRows % 32 == 0 ? 32 : 16;
   int key = tiles.end * Tile::kRows - kRunRows + lane_index() % kRunRows;
@@ -74,7 +69,7 @@ FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, in
                              Range tiles, Tile* stages, Cursor<kStages>& ring, Pairing pair = {},
                              AfterTile after_tile = {}) {
   if (box_rows == 0) {
-    stream_cache_tiles(rows, tiles, stages, ring, after_tile);
+    stream_cache_rows(rows, tiles, stages, ring, after_tile);
   } else {
     stream_cache_boxes(rows, map, box_rows, tiles, stages, ring, pair, after_tile);
   }

@@ -51,11 +51,15 @@ class ItemReader {
   uint32_t taken_ = 0;
 };
 
-// By a whole warp. Returns the index of the first item.
-FAE_DEVICE int draw_from(Schedule const& schedule, int count) {
+// By a whole warp. Returns the first of `count` numbers that no other block gets.
+FAE_DEVICE int draw_from(int* counter, int count) {
   int first = 0;
-  if (lane_index() == 0) first = atomicAdd(&schedule.queue->next_item, count);
+  if (lane_index() == 0) first = atomicAdd(counter, count);
   return uniform(first);
+}
+
+FAE_DEVICE int draw_from(Schedule const& schedule, int count) {
+  return draw_from(&schedule.queue->next_item, count);
 }
 
 // Two paired blocks draw together: block 0 does it for both, once block 1 has asked.

@@ -27,6 +27,22 @@ struct TileRows {
   int first_row;
 };
 
+// Where a box of rows lies, as tensor_map.h wants it.
+struct Box {
+  int missing;  // rows at its end, which lie outside
+  int low, high;
+
+  // `offset` is that of the row which lies `missing` rows before the box.
+  static FAE_DEVICE Box at(int64_t offset, int missing) {
+    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
+    int64_t const chunks = offset >> 3;
+    return {missing, int(chunks) & kMask, int(chunks >> kOffsetAxisBits) & kMask};
+  }
+};
+
+// A load may fill the same place in both blocks of a pair.
+enum class Receivers { block, pair };
+
 // Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
 // as zeros, and is not stored.
 template <class Tile>
@@ -43,71 +59,61 @@ struct TileMap {
 
   FAE_DEVICE void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map); }
 
+  FAE_DEVICE Box locate(TileRows from) const {
+    int const missing = clamp(from.first_row + Tile::kRows - from.span.len, 0, Tile::kRows);
+    int const row = from.span.start + from.first_row - missing;
+    return Box::at(rows.offset(from.batch, row, from.head), missing);
+  }
+
   // By a whole warp. Counts as one of the barrier's writers.
   FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from, Reuse reuse = Reuse::EVICT_NORMAL,
                        int first_col = 0) const {
-    Coordinates const at = locate(from);
+    Box const box = locate(from);
     if (is_elected_lane()) {
       full.arrive_and_expect_tx(Tile::kBytes);
-#pragma unroll
-      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), uint64_t(reuse),
-                                     tile.values + Tile::offset(0, col), first_col + col, at.row,
-                                     at.low, at.high);
-      }
+      load_box(tile, 0, full, box, Receivers::block, reuse, first_col);
     }
   }
 
-  // The same into both blocks of a pair. The other block must have room, and expect the bytes too.
-  FAE_DEVICE void load_for_pair(Tile& tile, Barrier& full, TileRows from) const {
-    Coordinates const at = locate(from);
-    if (is_elected_lane()) {
-      full.arrive_and_expect_tx(Tile::kBytes);
+  // By one lane, into the tile from `row` on. The receivers' barriers must expect the bytes.
+  FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, Receivers receivers,
+                           Reuse reuse = Reuse::EVICT_NORMAL, int first_col = 0) const {
+    auto* const barrier = reinterpret_cast<uint64_t*>(&full);
 #pragma unroll
-      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(
-            &map, reinterpret_cast<uint64_t*>(&full), 0b11, uint64_t(Reuse::EVICT_NORMAL),
-            tile.values + Tile::offset(0, col), col, at.row, at.low, at.high);
+    for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+      uint16_t* const to = tile.values + Tile::offset(row, col);
+      if (receivers == Receivers::pair) {
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(reuse), to,
+                                               first_col + col, box.missing, box.low, box.high);
+      } else {
+        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(reuse), to, first_col + col,
+                                     box.missing, box.low, box.high);
       }
     }
   }
 
   // By a whole warp: into L2, for a tile whose buffer is still in use.
   FAE_DEVICE void prefetch(TileRows from) const {
-    Coordinates const at = locate(from);
+    Box const box = locate(from);
     if (is_elected_lane()) {
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, at.row, at.low, at.high);
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, box.missing, box.low, box.high);
       }
     }
   }
 
   // By a whole warp, in the background: see wait_bulk_reads.
   FAE_DEVICE void store(Tile const& tile, TileRows to, int first_col = 0) const {
-    Coordinates const at = locate(to);
+    Box const box = locate(to);
     if (is_elected_lane()) {
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
         cute::SM90_TMA_STORE_4D::copy(&map, tile.values + Tile::offset(0, col), first_col + col,
-                                      at.row, at.low, at.high);
+                                      box.missing, box.low, box.high);
       }
     }
     commit_bulk_copies();
-  }
-
- private:
-  struct Coordinates {
-    int row, low, high;
-  };
-
-  // See tensor_map.h.
-  FAE_DEVICE Coordinates locate(TileRows from) const {
-    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
-    int const missing = clamp(from.first_row + Tile::kRows - from.span.len, 0, Tile::kRows);
-    int64_t const chunks =
-        rows.offset(from.batch, from.span.start + from.first_row - missing, from.head) >> 3;
-    return {missing, int(chunks) & kMask, int(chunks >> kOffsetAxisBits) & kMask};
   }
 };
 

@@ -45,11 +45,12 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
     ForwardCopy<Row> const copy = {params, maps, shared};
     if (warp == 0) copy.load_keys();
     if (warp == 1) copy.load_values();
-    if (warp == 2) copy.load_queries();
+    if (warp == 2) copy.claim_items();
     if (warp == 3) copy.store_outputs();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
-    ForwardMath<Row>(params, shared, warp - kGroupWarps, maps.go_by_rows()).run();
+    bool const keys_need_fence = Block::kReadsCache && maps.go_by_rows();
+    ForwardMath<Row>(params, shared, warp - kGroupWarps, keys_need_fence).run();
   }
 }
 
@@ -57,14 +58,10 @@ template <class Row>
 cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
   using Block = ForwardBlock<Row>;
   typename Block::Maps maps = {};
-  if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
   if constexpr (Block::kReadsCache) {
-    maps.box_rows = cache_box_rows(params.k, params.k_pages, Row::kTileKv);
-    if (cudaError_t const error = init_for_boxes(maps.k, params.k, maps.box_rows)) return error;
-    if (cudaError_t const error = init_for_boxes(maps.v, params.v, maps.box_rows)) return error;
+    if (cudaError_t const error = maps.init_for_cache(params)) return error;
   } else {
-    if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
-    if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
+    if (cudaError_t const error = maps.init(params)) return error;
   }
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
   return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),

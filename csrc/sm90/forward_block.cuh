@@ -2,7 +2,7 @@
 #pragma once
 
 #include "async/item_feed.cuh"
-#include "common/inference_params.h"
+#include "sm90/forward_inputs.cuh"
 #include "sm90/forward_item.cuh"
 
 namespace fae::sm90 {
@@ -19,17 +19,10 @@ struct ForwardBlock {
   using QTile = Tile<kGroupRows, Row::kHeadDim>;
   using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
   using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
-
   using OutTile = Tile<kGroupRows, Row::kHeadDimV>;
 
-  struct Maps {
-    TileMap<QTile> q;
-    TileMap<KTile> k;
-    TileMap<VTile> v;
+  struct Maps : InputMaps<QTile, KTile, VTile> {
     TileMap<OutTile> out;
-    int box_rows;  // of a cache's maps
-
-    FAE_PORTABLE bool go_by_rows() const { return kReadsCache && box_rows == 0; }
   };
 
   struct Item : ForwardItem<Row, /*kLanes=*/4> {
@@ -45,7 +38,7 @@ struct ForwardBlock {
   static constexpr int kOutTiles = kSpareBytes > kMathGroups* OutTile::kBytes ? kMathGroups : 1;
 
   struct Shared {
-    QTile q[Row::kQStages][kMathGroups];
+    QTile q[kMathGroups][Row::kQStages];
     KTile k[Row::kKStages];
     VTile v[Row::kVStages];
     OutTile out[kOutTiles];
@@ -53,8 +46,7 @@ struct ForwardBlock {
     Ring<Row::kKStages> k_ring;
     Ring<Row::kVStages> v_ring;
     Ring<1> out_ring[kMathGroups];
-    // See Pairing. Each block sends only one of K and V, so these serve both rings.
-    Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];
+    Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];  // see Pairing
     PairedDraws draws;
     Barrier item_nearly_loaded;  // from K's warp to the one that claims: a phase for each item
     ItemFeed<Item> feed;
@@ -64,8 +56,8 @@ struct ForwardBlock {
         q_ring[group].init(1, kGroupWarps);
         out_ring[group].init(kGroupWarps, 1);
       }
-      k_ring.init(kReadsCache ? 32 : 1, kMathWarps);  // each lane's cp.async arrives for itself
-      v_ring.init(kReadsCache ? 32 : 1, kMathWarps);
+      k_ring.init(kReadsCache ? kCacheWriters : 1, kMathWarps);
+      v_ring.init(kReadsCache ? kCacheWriters : 1, kMathWarps);
       for (Barrier& barrier : peer_has_room) barrier.init(1);
       draws.init();
       item_nearly_loaded.init(1);

@@ -2,8 +2,9 @@
 // take 64 rows each: one after the other, or the same of several heads (Schedule::abreast_log2).
 #pragma once
 
-#include "async/tma.cuh"
+#include "async/pairing.cuh"
 #include "common/cache_rows.cuh"
+#include "common/inference_params.h"
 #include "common/score.cuh"
 #include "sm90/tile.cuh"
 
@@ -75,9 +76,10 @@ struct ForwardItem {
     return {work.sequence.batch, work.sequence.k, kv_head, tile * Row::kTileKv};
   }
 
-  // In place of `keys`, for k or v in a cache.
-  FAE_DEVICE CacheRows cached(ForwardParams const& params, Rows const& tensor,
-                              PageTable const& table) const {
+  // In place of `keys`, for a cache.
+  FAE_DEVICE CacheRows cached(InferenceParams const& params, Kv which) const {
+    Rows const& tensor = which == Kv::keys ? params.k : params.v;
+    PageTable const& table = which == Kv::keys ? params.k_pages : params.v_pages;
     Sequence const sequence = work.sequence;
     Range const seen =
         Mask(params.window, sequence).keys_of_any(first_rows[0], params.schedule.tile_rows);

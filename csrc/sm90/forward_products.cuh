@@ -76,7 +76,7 @@ class ForwardProducts {
   FAE_DEVICE void take_queries(int first_row) {
     int const stage = q_ring_.wait_full();
     if constexpr (Row::kQInRegisters) {
-      q_ = shared_.q[stage][group_].read(first_row);
+      q_ = shared_.q[group_][stage].read(first_row);
       q_ring_.release();
     }
   }
@@ -164,7 +164,7 @@ class ForwardProducts {
     if constexpr (Row::kQInRegisters) {
       start_mmas<Row::kDType>(Into::fresh, scores, q_, k);
     } else {
-      auto q = shared_.q[q_ring_.stage()][group_].template operand<Sum::over_cols, kGroupRows>();
+      auto q = shared_.q[group_][q_ring_.stage()].template operand<Sum::over_cols, kGroupRows>();
       asm volatile("" : "+r"(q.first.reg32_[0]));  // or all its descriptors are kept, and spill
       start_mmas<Row::kDType>(Into::fresh, scores, q, k);
     }

@@ -70,16 +70,8 @@ template <class Row>
 cudaError_t launch_fp8(InferenceParams const& params, cudaStream_t stream) {
   using Block = Fp8Block<Row>;
   typename Block::Maps maps = {};
-  if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
-  if (params.is_cache) {
-    maps.box_rows = cache_box_rows(params.k, params.k_pages, Row::kTileKv);
-    if (cudaError_t const error = init_for_boxes(maps.k, params.k, maps.box_rows)) return error;
-    if (cudaError_t const error = init_for_boxes(maps.v, params.v, maps.box_rows)) return error;
-  } else {
-    maps.box_rows = Row::kTileKv;
-    if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
-    if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
-  }
+  if (cudaError_t const error = params.is_cache ? maps.init_for_cache(params) : maps.init(params))
+    return error;
   if (params.value_slots.are_used()) {
     if (cudaError_t const error = prepare_slots<Row>(params, maps, stream)) return error;
   }

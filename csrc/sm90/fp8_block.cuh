@@ -2,7 +2,7 @@
 #pragma once
 
 #include "async/item_feed.cuh"
-#include "common/inference_params.h"
+#include "sm90/forward_inputs.cuh"
 #include "sm90/forward_item.cuh"
 
 namespace fae::sm90 {
@@ -36,18 +36,12 @@ struct Fp8Block {
   using RawStrip = Tile<Row::kTileKv, Row::kStripCols / 2>;
   using VStrip = Tile<Row::kStripCols, Row::kTileKv / 2>;
 
-  struct Maps {
-    TileMap<QTile> q;
-    TileMap<KTile> k;
-    TileMap<RawTile> v;
-    int box_rows;  // of k and v
+  struct Maps : InputMaps<QTile, KTile, RawTile> {
     // Only with slots.
     TileMap<RawStrip> v_strips;
     TileMap<VStrip> slot_strips;
     TileMap<VTile> slot_tiles;
     TileMap<OutStrip> out;
-
-    FAE_DEVICE bool go_by_rows() const { return box_rows == 0; }
   };
 
   using Item = ForwardItem<Row, /*kLanes=*/4>;
@@ -75,7 +69,7 @@ struct Fp8Block {
     ItemFeed<Item> feed;
 
     FAE_DEVICE void init(bool is_cache, bool uses_slots) {
-      int const copies = is_cache ? 32 : 1;  // see cache_stream.cuh
+      int const copies = is_cache ? kCacheWriters : 1;
       for (auto& ring : q_ring) ring.init(1, kGroupWarps);
       for (auto& ring : out_ring) ring.init(kGroupWarps, 1);
       k_ring.init(copies + 1, kMathWarps);  // and the descales

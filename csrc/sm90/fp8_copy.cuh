@@ -1,7 +1,6 @@
 // The e4m3 kernel's copying warps, except those that deal with slots. fp8.cuh says who does what.
 #pragma once
 
-#include "sm90/forward_copy.cuh"
 #include "sm90/fp8_block.cuh"
 #include "sm90/fp8_transpose.cuh"
 
@@ -11,6 +10,7 @@ template <class Row>
 struct Fp8Copy {
   using Block = Fp8Block<Row>;
   using Item = typename Block::Item;
+  static constexpr bool kPrefetchesQueries = Row::kQStages == 1;
 
   InferenceParams const& params;
   typename Block::Maps const& maps;
@@ -26,21 +26,20 @@ struct Fp8Copy {
     auto const draw = [&](int count) { return draw_items(count, draws++ % 2); };
     for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
-      if (has_queries) prefetch_queries(item);
+      if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);
       int const lane = lane_index();
       float const of_q = q_descale(item, lane);
       TileDescales of_kv;
       int holder = 0;  // each lane looks up those of one of the next 32 tiles
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
         if (holder == 0) of_kv = kv_descales(item, tile - lane);
-        load(maps.k, params.k, params.k_pages, item, tile, shared.k, ring, 0);
+        load(Kv::keys, maps.k, item, tile, shared.k, ring);
         TileDescales const descales = {of_q * __shfl_sync(kWholeWarp, of_kv.scores, holder),
                                        __shfl_sync(kWholeWarp, of_kv.values, holder)};
         if (lane < Block::kMathGroups) shared.descales[ring.stage()][lane] = descales;
         ring.publish();
         holder = (holder + 1) % 32;
-        if (has_queries && tile == item.kv_tiles.end - 1)
-          load_queries(item, items.before_current());
+        if (has_queries && tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
       }
     }
     finish_cache_streams();
@@ -51,11 +50,11 @@ struct Fp8Copy {
     Cursor ring(shared.raw_ring);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       Item const& item = items.current();
-      prefetch_queries(item);
+      if (kPrefetchesQueries) prefetch_queries(maps.q, item);
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
-        load(maps.v, params.v, params.v_pages, item, tile, shared.raw, ring, 1);
+        load(Kv::values, maps.v, item, tile, shared.raw, ring);
         // Q may have to wait for the item before. One tile of V is transposed meanwhile.
-        if (tile == item.kv_tiles.end - 1) load_queries(item, items.before_current());
+        if (tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
       }
     }
     finish_cache_streams();
@@ -108,31 +107,13 @@ struct Fp8Copy {
 
   // Leaves the cursor at the stage that is being filled.
   template <class Tile, int kStages>
-  FAE_DEVICE void load(TileMap<Tile> const& map, Rows const& tensor, PageTable const& table,
-                       Item const& item, int tile, Tile* stages, Cursor<kStages> ring,
-                       unsigned sender) const {
+  FAE_DEVICE void load(Kv which, TileMap<Tile> const& map, Item const& item, int tile, Tile* stages,
+                       Cursor<kStages> ring) const {
     if (params.is_cache) {
-      stream_cache(item.cached(params, tensor, table), map, maps.box_rows, {tile, tile + 1}, stages,
-                   ring);
+      stream_cache(item.cached(params, which), map, maps.box_rows, {tile, tile + 1}, stages, ring);
     } else {
-      fill_stage(map, item, tile, stages, ring, {params.schedule, shared.peer_has_room, sender});
-    }
-  }
-
-  // Single buffers come free less than a step before they are needed.
-  FAE_DEVICE void prefetch_queries(Item const& item) const {
-    if constexpr (Row::kQStages == 1) {
-#pragma unroll 1
-      for (int group = 0; group < Block::kMathGroups; ++group) maps.q.prefetch(item.queries(group));
-    }
-  }
-
-  FAE_DEVICE void load_queries(Item const& item, uint32_t nth_item) const {
-#pragma unroll 1
-    for (int group = 0; group < Block::kMathGroups; ++group) {
-      Cursor const ring = nth_use(shared.q_ring[group], nth_item);
-      maps.q.load(shared.q[group][ring.wait_empty()], ring.full(), item.queries(group),
-                  Reuse::EVICT_FIRST);
+      fill_stage(map, item.keys(tile), stages, ring,
+                 {params.schedule, shared.peer_has_room, which});
     }
   }
 

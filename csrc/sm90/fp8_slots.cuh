@@ -12,7 +12,6 @@
 #pragma once
 
 #include "common/launch.cuh"
-#include "sm90/forward_copy.cuh"
 #include "sm90/fp8_block.cuh"
 #include "sm90/fp8_transpose.cuh"
 
@@ -31,7 +30,7 @@ struct Fp8Slots {
     ValueSlots const& slots = params.value_slots;
     Side const& keys = params.geometry.k;
     for (uint32_t lap = 0;; lap ^= 1) {
-      int const claimed = claim_strip();
+      int const claimed = draw_from(slots.next_strip, 1);
       int const nth_head = div_down(claimed, slots.tiles_each * kStrips);
       int const batch = div_down(nth_head, keys.heads);
       if (batch >= params.geometry.batch) return;
@@ -47,6 +46,7 @@ struct Fp8Slots {
     ValueSlots const& slots = params.value_slots;
     maps.slot_tiles.prefetch_descriptor();
     Cursor ring(shared.v_ring);
+    Pairing const pair(params.schedule, shared.peer_has_room, Kv::values);
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       auto const& item = items.current();
       Slot const slot = slot_of(item.work.sequence.batch * params.geometry.k.heads + item.kv_head);
@@ -54,8 +54,7 @@ struct Fp8Slots {
       wait_for_turn(&progress.strips_written, (slot.lap + 1) * slots.tiles_each * kStrips);
       fence_bulk_copies();
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
-        fill_stage(maps.slot_tiles, slot, tile, shared.v, ring,
-                   {params.schedule, shared.peer_has_room, 1});
+        fill_stage(maps.slot_tiles, slot.rows(tile), shared.v, ring, pair);
       }
       wait_for_loads(ring);
       count(progress.items_done);
@@ -63,25 +62,19 @@ struct Fp8Slots {
   }
 
  private:
-  // `fill_stage` takes it for an item.
   struct Slot {
     int index;
     int lap;
 
-    FAE_DEVICE TileRows keys(int tile) const {
-      return {0, {tile * Row::kHeadDimV, Row::kHeadDimV}, index, 0};
+    // A row is a channel of one tile.
+    FAE_DEVICE TileRows rows(int tile, int first_channel = 0) const {
+      return {0, {tile * Row::kHeadDimV, Row::kHeadDimV}, index, first_channel};
     }
   };
 
   FAE_DEVICE Slot slot_of(int nth_head) const {
     int const lap = div_down(nth_head, params.value_slots.count);
     return {nth_head - lap * params.value_slots.count, lap};
-  }
-
-  FAE_DEVICE int claim_strip() const {
-    int strip = 0;
-    if (lane_index() == 0) strip = atomicAdd(params.value_slots.next_strip, 1);
-    return uniform(strip);
   }
 
   FAE_DEVICE void transpose(TileRows rows, int channel, uint32_t lap) const {
@@ -101,9 +94,7 @@ struct Fp8Slots {
     ValueSlots::Progress& progress = params.value_slots.progress[slot.index];
     wait_for_turn(&progress.items_done, slot.lap * params.value_slots.items_each);
     fence_bulk_copies();
-    TileRows rows = slot.keys(tile);
-    rows.first_row = channel;
-    maps.slot_strips.store(shared.strips.transposed, rows);
+    maps.slot_strips.store(shared.strips.transposed, slot.rows(tile, channel));
     wait_bulk_writes();
     count(progress.strips_written);
   }
