@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kGroupRows = 64;  // of a math group
 
+bool has_two_groups(Kernel const& kernel) { return kernel.tile_q == 2 * kGroupRows; }
+
 // How many items a block takes.
 double rounds(Geometry const& g, int rows, int tile_q, int abreast_log2, Device const& device) {
   double const items =
@@ -23,10 +25,27 @@ int abreast_log2(Geometry const& g, int rows, int tile_q, Device const& device) 
   return std::countr_zero(unsigned(g.group | tile_q / kGroupRows));
 }
 
-// The most keys that a query sees before its own.
-int reach(ForwardParams const& p, int keys) {
-  int const chunk = p.window.chunk > 0 ? p.window.chunk : kMaxRows;
-  return std::min({keys - 1, p.window.left, chunk - 1});
+// The most keys that a query sees, up to its own.
+int longest_walk(Window window, int keys) {
+  return std::min({keys, window.left + 1, window.chunk > 0 ? window.chunk : keys});
+}
+
+// The two blocks of a pair keep in step, and of two tiles one waits while the other has the
+// diagonal. At head size 128 that breaks even at 2048 tokens, and at 96 and 128 it gains 4% at 4096
+// (H200). Two heads have the same diagonal.
+int least_keys_for_pairs(Kernel const& kernel, bool by_heads) {
+  if (by_heads) return 1024;
+  if (!has_two_groups(kernel) || kernel.head_dim <= 64) return 8192;
+  return kernel.head_dim <= 96 ? 4096 : 2048;
+}
+
+// For a masked or ragged call, whose walks must be long and many.
+bool uneven_pairs_pay(InferenceParams const& p, Sequence const& usual, Kernel const& kernel,
+                      Device const& device, bool by_heads) {
+  if (!has_two_groups(kernel) && kernel.pass != Pass::fp8) return false;
+  return longest_walk(p.window, usual.k.len) >= least_keys_for_pairs(kernel, by_heads) &&
+         rounds(p.geometry, usual.q.len, kernel.tile_q, p.schedule.abreast_log2, device) >
+             kFewRounds;
 }
 
 // The GPU runs at its power limit, so what counts is energy. Two blocks that share each load of K
@@ -35,24 +54,13 @@ void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel
                  Device const& device) {
   Schedule& schedule = p.schedule;
   Geometry const& g = p.geometry;
-  bool const is_masked = p.window.hides_keys();
   bool const is_dense = kernel.pass != Pass::prefill && !p.is_cache && !schedule.ragged;
   if (device.sm_count % 2 != 0 || (kernel.pass == Pass::fp8 && !is_dense)) return;
   bool const by_heads = (g.group >> schedule.abreast_log2) % 2 == 0;
   bool const by_tiles = is_dense && div_up(g.q.rows, schedule.tile_rows) % 2 == 0;
   if (!by_heads && !by_tiles) return;
-  if (is_masked || schedule.ragged) {
-    // The two keep in step, and of two tiles one waits while the other has the diagonal. At head
-    // size 128 that breaks even at 2048 tokens, and at 96 and 128 it gains 4% at 4096 (H200).
-    int const least_for_tiles = kernel.head_dim > 96 ? 2048 : kernel.head_dim > 64 ? 4096 : 8192;
-    bool const has_two_groups = kernel.tile_q <= 2 * kGroupRows;
-    int const least_keys = by_heads ? 1024 : has_two_groups ? least_for_tiles : 8192;
-    bool const walks_are_long = reach(p, usual.k.len) + 1 >= least_keys;
-    bool const walks_are_many =
-        rounds(g, usual.q.len, kernel.tile_q, schedule.abreast_log2, device) > kFewRounds;
-    bool const kernel_gains = has_two_groups || kernel.pass == Pass::fp8;
-    if (!walks_are_long || !walks_are_many || !kernel_gains) return;
-  }
+  bool const is_uneven = p.window.hides_keys() || schedule.ragged;
+  if (is_uneven && !uneven_pairs_pay(p, usual, kernel, device, by_heads)) return;
   schedule.paired = true;
   schedule.pairs_heads = by_heads;
   schedule.pairs_tiles = !by_heads;
@@ -78,9 +86,8 @@ void shape_forward_items(InferenceParams& p, Sequence const& usual, Kernel const
   pair_blocks(p, usual, kernel, device);
 }
 
-bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& device) {
+bool dealing_balances(ForwardParams const& p, Kernel const& kernel, Device const& device) {
   Geometry const& g = p.geometry;
-  if (!p.window.hides_keys()) return false;
   // Under a causal mask each tile is longer than the last by the same, so two rounds in opposite
   // directions cancel if they hold whole heads. With few tiles that beats the queue by 3 to 5%, but
   // at head size 256 it loses 4% (H200).
@@ -88,7 +95,7 @@ bool queue_pays(ForwardParams const& p, Kernel const& kernel, Device const& devi
       p.window.left == Window::kUnbounded && p.window.chunk == 0 && g.k.rows >= g.q.rows;
   int const tiles = std::max(div_up(g.q.rows, p.schedule.tile_rows), 1);
   bool const cancels = grows_evenly && !p.schedule.paired && 2 * device.sm_count % tiles == 0;
-  return !(cancels && tiles <= 4 && kernel.head_dim <= 128);
+  return cancels && tiles <= 4 && kernel.head_dim <= 128;
 }
 
 }  // namespace fae

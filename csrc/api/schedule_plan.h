@@ -47,6 +47,24 @@ inline size_t queue_bytes(int sequences) {
   return sizeof(WorkQueue) + sizeof(QueuedSequence) * size_t(sequences);
 }
 
+inline bool has_few_rounds(Schedule const& schedule, Device const& device) {
+  return schedule.max_items <= kFewRounds * device.sm_count;
+}
+
+inline int items_to_merge(ForwardParams const& p, Device const& device) {
+  if (p.schedule.paired) return p.window.hides_keys() ? device.sm_count : 0;
+  return (has_few_rounds(p.schedule, device) ? kFewRounds : 2) * device.sm_count;
+}
+
+// Whether a dense call's items differ so much that blocks should claim them as they go.
+inline bool balance_needs_queue(ForwardParams const& p, Kernel const& kernel,
+                                Device const& device) {
+  if (kernel.arch == Arch::sm80) return false;  // the hardware deals out its blocks
+  if (!p.window.hides_keys() || has_few_rounds(p.schedule, device)) return false;
+  bool const is_hopper_forward = kernel.arch == Arch::sm90 && kernel.pass == Pass::forward;
+  return !(is_hopper_forward && dealing_balances(p, kernel, device));
+}
+
 // `in_order` asks that items start in the order of their indices.
 template <class Params>
 void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool in_order,
@@ -67,24 +85,15 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   }
   Side const& side = kOverKeys ? g.k : g.q;
   double const tiles = sizes.most_tiles(side, schedule.tile_rows);
-  int const items = checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
-
-  // The sm80 kernels leave the dealing to the hardware.
-  bool const is_small = items <= kFewRounds * device.sm_count;
-  bool const is_hopper_forward =
-      plan.kernel->arch == Arch::sm90 && plan.kernel->pass == Pass::forward;
-  bool const is_uneven = is_hopper_forward
-                             ? queue_pays(p, *plan.kernel, device)
-                             : plan.kernel->arch != Arch::sm80 && p.window.hides_keys();
-  schedule.merged_items = (is_small ? kFewRounds : 2) * device.sm_count;
-  if (schedule.paired) schedule.merged_items = p.window.hides_keys() ? device.sm_count : 0;
-  schedule.max_items = items;
-  schedule.blocks = std::min(items, device.sm_count);
+  schedule.max_items =
+      checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
+  schedule.blocks = std::min(schedule.max_items, device.sm_count);
+  schedule.merged_items = items_to_merge(p, device);
   if constexpr (!kOverKeys) {
     p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
     in_order |= p.value_slots.are_used();
   }
-  plan.uses_queue = problem.ragged || in_order || (is_uneven && !is_small);
+  plan.uses_queue = problem.ragged || in_order || balance_needs_queue(p, *plan.kernel, device);
   if (plan.uses_queue) {
     schedule.queue =
         reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));

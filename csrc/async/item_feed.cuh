@@ -6,9 +6,9 @@
 
 namespace fae {
 
-// `Item::describe` fills an item from a Work, which it keeps as `work`. Up to `Item::kBatch` are
-// claimed at once if `Item::is_short` says so. If there is an `Item::kLanes`, that many lanes call
-// `describe` together.
+// `Item::describe` fills an item from a Work, which it keeps as `work`. If there is an
+// `Item::kLanes`, that many lanes call it together. Up to `Item::kBatch` are claimed at once; if
+// that is more than one, `Item::is_short` says of which.
 template <class Item>
 struct ItemFeed {
   // The math warps hold two items where they overlap, and the loads may run two more ahead.
@@ -22,8 +22,12 @@ struct ItemFeed {
 
   Item items[kStages];
   Ring<kStages> ring;
+  int items_left;  // in the schedule, at the last claim. The leader has no register for it.
 
-  FAE_DEVICE void init(int following_warps) { ring.init(1, following_warps); }
+  FAE_DEVICE void init(int following_warps) {
+    ring.init(1, following_warps);
+    items_left = 0;
+  }
 };
 
 template <class Item>
@@ -106,16 +110,26 @@ class ItemLeader : public ItemReader<Item> {
   // `draw(count)` stands for `draw_from`.
   template <class Params, class Draw>
   FAE_DEVICE bool next(Params const& params, Draw draw) {
-    // An item is claimed only when the one before is nearly done, since claiming early spoils the
-    // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So while short
-    // items abound, or if all are dealt out in advance, the lanes claim several at once, and early.
-    bool const in_batches = Item::kBatch > 1 && (!params.schedule.queue || short_items_abound_);
+    bool const in_batches = batches_pay(params.schedule);
     if (claimed_ - this->taken_ <= (in_batches ? 1 : 0))
       claim(params, in_batches ? Item::kBatch : 1, draw);
     return this->take();
   }
 
  private:
+  // An item is claimed only when the one before is nearly done, since claiming early spoils the
+  // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So while short
+  // items abound, or if all are dealt out in advance, the lanes claim several at once, and early.
+  FAE_DEVICE bool batches_pay(Schedule const& schedule) const {
+    if constexpr (Item::kBatch > 1) {
+      if (!schedule.queue) return true;
+      // An even bound, so that the two blocks of a pair agree.
+      bool const abound = this->feed_.items_left > 3 * Item::kBatch * schedule.blocks;
+      return uniform(abound && Item::is_short(this->current().work));
+    }
+    return false;
+  }
+
   template <class Params, class Draw>
   FAE_DEVICE void claim(Params const& params, int count, Draw draw) {
     Schedule const& schedule = params.schedule;
@@ -123,15 +137,13 @@ class ItemLeader : public ItemReader<Item> {
     int const nth = div_down(lane_index(), kLanes);
     int const index = schedule.queue ? draw(count) + (nth << schedule.paired)
                                      : schedule.dealt_item(blockIdx.x, claimed_ + nth);
-    int const remaining = schedule.items(params.geometry) - index;
+    int const items_left = schedule.items(params.geometry) - index;
+    if (Item::kBatch > 1 && lane_index() == 0) this->feed_.items_left = items_left;
     for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
-    bool abound = false;
     if (nth < count) {
       Item& slot = this->feed_.items[this->stage_of(claimed_ + nth)];
-      if (remaining > 0) {
-        Work const work = schedule.work(params.geometry, index);
-        slot.describe(params, work);
-        abound = Item::is_short(work) && remaining > 3 * Item::kBatch * schedule.blocks;
+      if (items_left > 0) {
+        slot.describe(params, schedule.work(params.geometry, index));
       } else {
         slot.work.tile = ItemFeed<Item>::kEnd;
       }
@@ -139,12 +151,10 @@ class ItemLeader : public ItemReader<Item> {
     __syncwarp();
     if (lane_index() < count) this->at(claimed_ + lane_index()).full().arrive();
     __syncwarp();
-    short_items_abound_ = __any_sync(kWholeWarp, abound);
     claimed_ += count;
   }
 
   uint32_t claimed_ = 0;
-  bool short_items_abound_ = false;
 };
 
 template <class Item>

@@ -21,8 +21,7 @@ struct Fp8Copy {
     bool const has_queries = params.value_slots.are_used();
     maps.q.prefetch_descriptor();
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
-    Cursor ring(shared.k_ring);
-    uint32_t draws = 0;
+    uint32_t steps = 0, draws = 0;
     auto const draw = [&](int count) { return draw_items(count, draws++ % 2); };
     for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
@@ -32,6 +31,7 @@ struct Fp8Copy {
       TileDescales of_kv;
       int holder = 0;  // each lane looks up those of one of the next 32 tiles
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
+        Cursor ring = nth_use(shared.k_ring, steps++);
         if (holder == 0) of_kv = kv_descales(item, tile - lane);
         load(Kv::keys, maps.k, item, tile, shared.k, ring);
         TileDescales const descales = {of_q * __shfl_sync(kWholeWarp, of_kv.scores, holder),

@@ -27,18 +27,12 @@ struct Fp8Slots {
   typename Block::Shared& shared;
 
   FAE_DEVICE void write_strips() const {
-    ValueSlots const& slots = params.value_slots;
-    Side const& keys = params.geometry.k;
     for (uint32_t lap = 0;; lap ^= 1) {
-      int const claimed = draw_from(slots.next_strip, 1);
-      int const nth_head = div_down(claimed, slots.tiles_each * kStrips);
-      int const batch = div_down(nth_head, keys.heads);
-      if (batch >= params.geometry.batch) return;
-      int const tile = div_down(claimed, kStrips) - nth_head * slots.tiles_each;
-      int const channel = unsigned(claimed) % kStrips * Row::kStripCols;
-      int const head = nth_head - batch * keys.heads;
-      transpose({batch, {0, keys.rows}, head, tile * Row::kTileKv}, channel, lap);
-      write(slot_of(nth_head), tile, channel);
+      int const index = draw_from(params.value_slots.next_strip, 1);
+      if (!start_load(strip_at(index))) return;
+      Cursor(shared.raw_ring, lap).wait_full();
+      transpose();
+      write(strip_at(uniform(index)));
     }
   }
 
@@ -62,6 +56,12 @@ struct Fp8Slots {
   }
 
  private:
+  struct Strip {
+    int nth_head;  // of the whole batch
+    int tile;
+    int channel;
+  };
+
   struct Slot {
     int index;
     int lap;
@@ -77,10 +77,27 @@ struct Fp8Slots {
     return {nth_head - lap * params.value_slots.count, lap};
   }
 
-  FAE_DEVICE void transpose(TileRows rows, int channel, uint32_t lap) const {
-    Cursor const ring(shared.raw_ring, lap);
-    maps.v_strips.load(shared.strips.raw, ring.full(), rows, Reuse::EVICT_FIRST, channel / 2);
-    ring.wait_full();
+  FAE_DEVICE Strip strip_at(int index) const {
+    int const tiles_each = params.value_slots.tiles_each;
+    int const nth_tile = div_down(index, kStrips);
+    int const nth_head = div_down(nth_tile, tiles_each);
+    return {nth_head, nth_tile - nth_head * tiles_each,
+            (index - nth_tile * kStrips) * Row::kStripCols};
+  }
+
+  // False for a strip past the last.
+  FAE_DEVICE bool start_load(Strip strip) const {
+    Side const& keys = params.geometry.k;
+    int const batch = div_down(strip.nth_head, keys.heads);
+    if (batch >= params.geometry.batch) return false;
+    int const head = strip.nth_head - batch * keys.heads;
+    maps.v_strips.load(shared.strips.raw, Cursor(shared.raw_ring).full(),
+                       {batch, {0, keys.rows}, head, strip.tile * Row::kTileKv}, Reuse::EVICT_FIRST,
+                       strip.channel / 2);
+    return true;
+  }
+
+  FAE_DEVICE void transpose() const {
     using Half = Transposer<typename Block::RawStrip, typename Block::VStrip, Row::kTileKv / 2>;
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
@@ -90,11 +107,12 @@ struct Fp8Slots {
     __syncwarp();
   }
 
-  FAE_DEVICE void write(Slot slot, int tile, int channel) const {
+  FAE_DEVICE void write(Strip strip) const {
+    Slot const slot = slot_of(strip.nth_head);
     ValueSlots::Progress& progress = params.value_slots.progress[slot.index];
     wait_for_turn(&progress.items_done, slot.lap * params.value_slots.items_each);
     fence_bulk_copies();
-    maps.slot_strips.store(shared.strips.transposed, slot.rows(tile, channel));
+    maps.slot_strips.store(shared.strips.transposed, slot.rows(strip.tile, strip.channel));
     wait_bulk_writes();
     count(progress.strips_written);
   }
