@@ -23,7 +23,6 @@
 // The prefill kernel is the same, with K and V from a cache (cache_stream.cuh).
 #pragma once
 
-#include "common/launch.cuh"
 #include "sm90/forward_copy.cuh"
 #include "sm90/forward_math.cuh"
 
@@ -64,12 +63,7 @@ cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
     if (cudaError_t const error = maps.init(params)) return error;
   }
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
-  return launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
-                               .threads = Block::kThreads,
-                               .smem_bytes = sizeof(typename Block::Shared),
-                               .cluster_blocks = params.schedule.paired ? 2 : 1,
-                               .overlap = params.overlap_launches},
-                              stream, params, maps);
+  return launch<forward<Row>>(launch_shape_of<Block>(params), stream, params, maps);
 }
 
 }  // namespace fae::sm90

@@ -8,13 +8,10 @@
 namespace fae::sm90 {
 
 template <class Row>
-struct ForwardBlock {
-  static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
-  static constexpr int kMathWarps = kMathGroups * kGroupWarps;
-  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+struct ForwardBlock : ForwardRoles<Row> {
+  using ForwardRoles<Row>::kMathGroups;
+  using ForwardRoles<Row>::kMathWarps;
   static constexpr bool kReadsCache = Row::kPass == Pass::prefill;
-  static constexpr int kCopyRegisters = kMathGroups == 2 ? 40 : 32;
-  static constexpr int kMathRegisters = kMathGroups == 2 ? 232 : kMathGroups == 3 ? 160 : 112;
 
   using QTile = Tile<kGroupRows, Row::kHeadDim>;
   using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
@@ -25,17 +22,12 @@ struct ForwardBlock {
     TileMap<OutTile> out;
   };
 
-  struct Item : ForwardItem<Row, /*kLanes=*/4> {
-    // With more, a block's batch would find its K and V gone from L2.
-    static FAE_DEVICE bool is_short(Work const& work) {
-      return work.sequence.k.len <= lesser(512, (64 << 10) / Row::kHeadDim);
-    }
-  };
+  using Item = ForwardItem<Row>;
 
   // With wide heads the groups share one tile for their outputs.
   static constexpr int kSpareBytes = kMaxSmemBytes - Row::kQStages * kMathGroups * QTile::kBytes -
                                      Row::kKStages * KTile::kBytes - Row::kVStages * VTile::kBytes;
-  static constexpr int kOutTiles = kSpareBytes > kMathGroups* OutTile::kBytes ? kMathGroups : 1;
+  static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kMathGroups ? kMathGroups : 1;
 
   struct Shared {
     QTile q[kMathGroups][Row::kQStages];

@@ -6,7 +6,7 @@
 #include "common/cache_rows.cuh"
 #include "common/inference_params.h"
 #include "common/score.cuh"
-#include "sm90/tile.cuh"
+#include "sm90/forward_roles.cuh"
 
 namespace fae::sm90 {
 
@@ -17,14 +17,18 @@ struct WarpRows {
   float slope;
 };
 
-// kLanes_ neighbouring lanes describe it together, and divide the groups among them.
-template <class Row, int kLanes_ = 1>
+template <class Row>
 struct ForwardItem {
-  static constexpr int kLanes = kLanes_;
-  static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
+  static constexpr int kMathGroups = ForwardRoles<Row>::kMathGroups;
+  static constexpr int kLanes = 4;  // that describe it together, and divide the groups among them
   static constexpr int kBatch = 4;
-  // No later item of the schedule has more keys.
-  static FAE_DEVICE bool is_short(Work const& work) { return work.sequence.k.len <= 256; }
+
+  // No later item of the schedule has more keys. With more than these, a block's batch would find
+  // its K and V gone from L2.
+  static FAE_DEVICE bool is_short(Work const& work) {
+    constexpr int kKeys = Row::kPass == Pass::fp8 ? 256 : lesser(512, (64 << 10) / Row::kHeadDim);
+    return work.sequence.k.len <= kKeys;
+  }
 
   Work work;
   int kv_head;

@@ -13,8 +13,7 @@ class ScoreEdits {
   static constexpr bool kGeneral = Row::kPath == Path::general;
 
  public:
-  template <int kLanes>
-  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row, kLanes> const& item, int warp,
+  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row> const& item, int warp,
                         int kv_tile, bool cut)
       : ScoreEdits(params, item.rows_of(warp), kv_tile, cut) {}
 

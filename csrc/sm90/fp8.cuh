@@ -32,7 +32,6 @@
 //   out    one math group      the storing warp    the group before has had its strip stored
 #pragma once
 
-#include "common/launch.cuh"
 #include "sm90/fp8_copy.cuh"
 #include "sm90/fp8_math.cuh"
 #include "sm90/fp8_slots.cuh"
@@ -75,12 +74,7 @@ cudaError_t launch_fp8(InferenceParams const& params, cudaStream_t stream) {
   if (params.value_slots.are_used()) {
     if (cudaError_t const error = prepare_slots<Row>(params, maps, stream)) return error;
   }
-  return launch<fp8<Row>>({.blocks = dim3(params.schedule.blocks),
-                           .threads = Block::kThreads,
-                           .smem_bytes = sizeof(typename Block::Shared),
-                           .cluster_blocks = params.schedule.paired ? 2 : 1,
-                           .overlap = params.overlap_launches},
-                          stream, params, maps);
+  return launch<fp8<Row>>(launch_shape_of<Block>(params), stream, params, maps);
 }
 
 }  // namespace fae::sm90

@@ -3,26 +3,17 @@
 
 #include "async/item_feed.cuh"
 #include "sm90/forward_inputs.cuh"
-#include "sm90/forward_item.cuh"
+#include "sm90/fp8_descales.cuh"
 
 namespace fae::sm90 {
 
-// From the stored values to the true ones, for a group's queries and one tile of keys.
-struct alignas(8) TileDescales {
-  float scores;
-  float values;
-};
-
 template <class Row>
-struct Fp8Block {
+struct Fp8Block : ForwardRoles<Row> {
   static_assert(FAE_FP8_BLOCK % kGroupRows == 0 && Row::kTileKv == FAE_FP8_BLOCK);
 
-  static constexpr int kMathGroups = Row::kTileQ / kGroupRows;
-  static constexpr int kMathWarps = kMathGroups * kGroupWarps;
+  using ForwardRoles<Row>::kMathGroups;
+  using ForwardRoles<Row>::kMathWarps;
   static constexpr int kTransposingWarps = 2;
-  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
-  static constexpr int kCopyRegisters = kMathGroups == 2 ? 40 : 32;
-  static constexpr int kMathRegisters = kMathGroups == 2 ? 232 : 160;
 
   // Their columns are 16-bit words.
   using QTile = Tile<kGroupRows, Row::kHeadDim / 2>;
@@ -44,7 +35,7 @@ struct Fp8Block {
     TileMap<OutStrip> out;
   };
 
-  using Item = ForwardItem<Row, /*kLanes=*/4>;
+  using Item = ForwardItem<Row>;
 
   struct Shared {
     QTile q[kMathGroups][Row::kQStages];
@@ -64,7 +55,8 @@ struct Fp8Block {
     Ring<Row::kRawStages> raw_ring;
     Ring<Row::kVStages> v_ring;
     Ring<kStrips> out_ring[kMathGroups];
-    Barrier peer_has_room[greater(Row::kKStages, greater(Row::kRawStages, Row::kVStages))];
+    Barrier peer_has_room[greater(Row::kKStages,
+                                  greater(Row::kRawStages, Row::kVStages))];  // see Pairing
     PairedDraws draws;
     ItemFeed<Item> feed;
 

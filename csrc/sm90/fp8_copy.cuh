@@ -26,19 +26,13 @@ struct Fp8Copy {
     for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
       if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);
-      int const lane = lane_index();
-      float const of_q = q_descale(item, lane);
-      TileDescales of_kv;
-      int holder = 0;  // each lane looks up those of one of the next 32 tiles
+      DescaleWalk descales(params, item);
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
         Cursor ring = nth_use(shared.k_ring, steps++);
-        if (holder == 0) of_kv = kv_descales(item, tile - lane);
+        descales.go_to(tile);
         load(Kv::keys, maps.k, item, tile, shared.k, ring);
-        TileDescales const descales = {of_q * __shfl_sync(kWholeWarp, of_kv.scores, holder),
-                                       __shfl_sync(kWholeWarp, of_kv.values, holder)};
-        if (lane < Block::kMathGroups) shared.descales[ring.stage()][lane] = descales;
+        descales.write(shared.descales[ring.stage()]);
         ring.publish();
-        holder = (holder + 1) % 32;
         if (has_queries && tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
       }
     }
@@ -115,21 +109,6 @@ struct Fp8Copy {
       fill_stage(map, item.keys(tile), stages, ring,
                  {params.schedule, shared.peer_has_room, which});
     }
-  }
-
-  FAE_DEVICE float q_descale(Item const& item, int group) const {
-    if (group >= Block::kMathGroups) return 1.f;
-    TileRows const rows = item.queries(group);
-    if (rows.first_row >= rows.span.len) return 1.f;
-    return params.q_descale.at(rows.batch, rows.head, rows.first_row, params.error_word);
-  }
-
-  FAE_DEVICE TileDescales kv_descales(Item const& item, int tile) const {
-    TileRows const rows = item.keys(tile);
-    // The one tile of an item without keys may have no descales.
-    if (tile < item.kv_tiles.begin || rows.first_row >= rows.span.len) return {1.f, 1.f};
-    return {params.k_descale.at(rows.batch, rows.head, rows.first_row, params.error_word),
-            params.v_descale.at(rows.batch, rows.head, rows.first_row, params.error_word)};
   }
 };
 
