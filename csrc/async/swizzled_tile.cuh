@@ -28,8 +28,9 @@ struct alignas(1024) SwizzledTile {
   }
 };
 
-// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them. It may stand
-// on either side of the barrier between them, and stalls a thread until its own writes have landed.
+// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them, and ordinary
+// reads whose values are not yet used need it before a bulk copy overwrites them. It may stand on
+// either side of the barrier between the two, and stalls a thread until its own writes have landed.
 FAE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace fae
