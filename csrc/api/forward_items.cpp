@@ -31,12 +31,12 @@ int longest_walk(Window window, int keys) {
 }
 
 // The two blocks of a pair keep in step, and of two tiles one waits while the other has the
-// diagonal. At head size 128 that breaks even at 2048 tokens, and at 96 and 128 it gains 4% at 4096
-// (H200). Two heads have the same diagonal.
+// diagonal. At 1024 tokens that gains 1% at head size 128 and 7% with e4m3 at 256, and at 4096 it
+// gains 4% at 96 and 128 (H200). Two heads have the same diagonal.
 int least_keys_for_pairs(Kernel const& kernel, bool by_heads) {
   if (by_heads) return 1024;
   if (!has_two_groups(kernel) || kernel.head_dim <= 64) return 8192;
-  return kernel.head_dim <= 96 ? 4096 : 2048;
+  return kernel.head_dim <= 96 ? 4096 : 1024;
 }
 
 // For a masked or ragged call, whose walks must be long and many.

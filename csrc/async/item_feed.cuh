@@ -96,6 +96,25 @@ struct PairedDraws {
   }
 };
 
+// A forward block's draws, whether it is paired or not.
+class ItemDraws {
+ public:
+  FAE_DEVICE ItemDraws(Schedule const& schedule, PairedDraws& paired)
+      : schedule_(schedule), paired_(paired) {}
+
+  // The blocks of a pair take turns at the longer of their two tiles, which gains up to 1% (H200).
+  FAE_DEVICE int draw(int count) {
+    if (!schedule_.paired) return draw_from(schedule_, count);
+    uint32_t const lap = draws_++ % 2;
+    return paired_.draw(schedule_, count, lap) ^ lap;
+  }
+
+ private:
+  Schedule const& schedule_;
+  PairedDraws& paired_;
+  uint32_t draws_ = 0;
+};
+
 template <class Item>
 class ItemLeader : public ItemReader<Item> {
  public:

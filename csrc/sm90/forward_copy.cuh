@@ -27,22 +27,22 @@ struct ForwardCopy {
     stream(Kv::values, maps.v, shared.v, Cursor(shared.v_ring), [](Range, int) {});
   }
 
-  // And loads their queries.
+  // It also loads their queries.
   FAE_DEVICE void claim_items() const {
     maps.q.prefetch_descriptor();
     ItemLeader items(shared.feed);
-    uint32_t draws = 0;
+    ItemDraws draws(params.schedule, shared.draws);
     auto const draw = [&](int count) {
       // A lone item waits until the one before is nearly loaded, for the sake of the balance.
       uint32_t const lap = items.before_current() % 2;
       if (count == 1) spin_until([&] { return shared.item_nearly_loaded.try_wait(lap); });
-      if (params.schedule.paired) return shared.draws.draw(params.schedule, count, draws++ % 2);
-      return draw_from(params.schedule, count);
+      return draws.draw(count);
     };
     while (items.next(params, draw)) {
       if constexpr (Row::kQStages == 1 && !Row::kQInRegisters)
         prefetch_queries(maps.q, items.current());
       load_queries(maps.q, items, shared);
+      if (items.before_current() == 0) first_queries_started().arrive();
     }
   }
 
@@ -64,6 +64,12 @@ struct ForwardCopy {
   }
 
  private:
+  // V's warp starts after this, or the first Q would queue behind a whole ring of V. That gains 2%
+  // in a call of 20 us (H200). The barriers before it are the math groups' turns.
+  static FAE_DEVICE NamedBarrier first_queries_started() {
+    return {.id = 1 + Block::kMathGroups, .threads = 2 * 32};
+  }
+
   // All of K or V, for every item.
   template <class Tile, int kStages, class AfterTile>
   FAE_DEVICE void stream(Kv which, TileMap<Tile> const& map, Tile* stages, Cursor<kStages> ring,
@@ -73,6 +79,7 @@ struct ForwardCopy {
     for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
       Item const& item = items.current();
       Range const tiles = item.kv_tiles;
+      if (which == Kv::values && items.before_current() == 0) first_queries_started().sync();
       if constexpr (Block::kReadsCache) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, ring, pair,
                      [&](int tile) { after_tile(item.kv_tiles, tile); });

@@ -52,7 +52,8 @@ FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, Share
     Cursor const ring = nth_use(shared.q_ring[group], items.before_current());
     Box const box = map.locate(items.current().queries(group));
     Tile& tile = shared.q[group][ring.wait_empty()];
-    // A warp that takes Q into registers releases it while its ldmatrix may still be queued.
+    // A warp that takes Q into registers releases it while its ldmatrix may still be queued, and a
+    // load can overtake that when K and V are pouring in.
     fence_async_proxy();
     if (is_elected_lane()) {
       ring.full().arrive_and_expect_tx(Tile::kBytes);

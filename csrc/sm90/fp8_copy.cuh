@@ -21,8 +21,9 @@ struct Fp8Copy {
     bool const has_queries = params.value_slots.are_used();
     maps.q.prefetch_descriptor();
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
-    uint32_t steps = 0, draws = 0;
-    auto const draw = [&](int count) { return draw_items(count, draws++ % 2); };
+    uint32_t steps = 0;
+    ItemDraws draws(params.schedule, shared.draws);
+    auto const draw = [&](int count) { return draws.draw(count); };
     for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
       if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);
@@ -93,12 +94,6 @@ struct Fp8Copy {
   }
 
  private:
-  // The blocks of a pair take turns at the longer of their two tiles, which gains 1% (H200).
-  FAE_DEVICE int draw_items(int count, uint32_t lap) const {
-    if (!params.schedule.paired) return draw_from(params.schedule, count);
-    return shared.draws.draw(params.schedule, count, lap) ^ lap;
-  }
-
   // Leaves the cursor at the stage that is being filled.
   template <class Tile, int kStages>
   FAE_DEVICE void load(Kv which, TileMap<Tile> const& map, Item const& item, int tile, Tile* stages,
