@@ -34,6 +34,13 @@ def test_forward(family, dtype):
     assert_repeats(family, multi_query_call(family, dtype), 50, backward=False)
 
 
+@pytest.mark.gpu_families
+def test_forward_while_the_next_queries_load(family):
+    """A block's second tile of queries is on its way as soon as the first has been read."""
+    call = family.dense(BF16, 1024, batch=1, heads=32, kv_heads=8, d=128, causal=True)
+    assert_repeats(family, call, 20, backward=False)
+
+
 def test_backward(family, dtype):
     assert_repeats(family, multi_query_call(family, dtype, deterministic=True), 50)
 
