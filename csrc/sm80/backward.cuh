@@ -118,7 +118,7 @@ class BackwardBlock {
   }
 
   FAE_DEVICE auto fetch_stats(BackwardWalk const& at) const {
-    return Layout::Stats::fetch(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
+    return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
   }
 
   // Of this warp's share of S'.

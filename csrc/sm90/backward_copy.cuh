@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/backward_block.cuh"
+#include "sm90/backward_queries.cuh"
 
 namespace fae::sm90 {
 
@@ -13,17 +14,10 @@ class BackwardLoader {
  public:
   FAE_DEVICE BackwardLoader(BackwardParams const& params, typename Block::Maps const& maps,
                             typename Block::Shared& shared)
-      : params_(params),
-        maps_(maps),
-        shared_(shared),
-        q_ring_(shared.q_ring),
-        k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring) {}
+      : params_(params), maps_(maps), shared_(shared) {}
 
   // This warp runs furthest ahead, so it claims the items.
   FAE_DEVICE void run() {
-    maps_.q.prefetch_descriptor();
-    maps_.dout.prefetch_descriptor();
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
     for (ItemLeader items(shared_.feed); items.next(params_);) {
@@ -42,21 +36,9 @@ class BackwardLoader {
 
  private:
   FAE_DEVICE void load_queries(Item const& item, BackwardWalk const& step) {
-    TileRows const rows = item.queries(step);
-    if (item.dq_ends.stores(step.q_tile())) {  // no other key tile has brought them into L2
-      maps_.q.prefetch(rows);
-      maps_.dout.prefetch(rows);
-    }
-    auto const stats = Item::Stats::fetch(params_, item.work.sequence, rows.head, rows.first_row);
-    int const stage = q_ring_.wait_empty();
-    maps_.q.load(shared_.q[stage], q_ring_.full(), rows);
-    maps_.dout.load(shared_.dout[stage], q_ring_.full(), rows);
-    if constexpr (Block::kMmasSubtract) {
-      shared_.stats[stage].store(stats, params_.score.unit);
-    } else {
-      shared_.stats[stage].store(stats);
-    }
-    q_ring_.publish();
+    TileRows const rows = queries_.start(item, step);
+    maps_.dout.load(shared_.dout[queries_.ring().stage()], queries_.ring().full(), rows);
+    queries_.finish();
   }
 
   FAE_DEVICE void load_keys(TileRows rows) {
@@ -71,9 +53,9 @@ class BackwardLoader {
   BackwardParams const& params_;
   typename Block::Maps const& maps_;
   typename Block::Shared& shared_;
-  Cursor<Row::kQStages> q_ring_;
-  Cursor<Row::kKStages> k_ring_;
-  Cursor<1> v_ring_;
+  QueryLoader<Row, Block> queries_{params_, maps_, shared_};
+  Cursor<Row::kKStages> k_ring_{shared_.k_ring};
+  Cursor<1> v_ring_{shared_.v_ring};
 };
 
 // Ending a turn takes over half a step: in the outbox warps, that cost a tenth at causal N=4096

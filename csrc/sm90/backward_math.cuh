@@ -8,7 +8,6 @@ namespace fae::sm90 {
 template <class Row>
 class BackwardMath {
   using Block = BackwardBlock<Row>;
-  using Factors = BackwardFactors<Row>;
   using PackedScores = PackedFragment<Row::kTileQ>;
   using Dq = Fragment<Block::kDqCols>;
   static constexpr DType kDType = Row::kDType;
@@ -65,15 +64,13 @@ class BackwardMath {
 
   // `owed_tile` is the query tile of the step before, whose dQ is computed now.
   FAE_DEVICE void step(BackwardWalk const& walk, int owed_tile) {
-    Factors factors;
-    factors.start(params_, shared_, {k_ring_.stage(), q_ring_.stage()}, group_, lane_,
-                  [&](auto& softmax) {
-                    bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
-                    items_.current().place(softmax, params_, walk, first_key(), cut);
-                  });
+    auto factors = compute_factors<Row>(
+        params_, shared_, {k_ring_.stage(), q_ring_.stage()}, group_, lane_, [&](auto& softmax) {
+          bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
+          items_.current().place(softmax, params_, walk, first_key(), cut);
+        });
     v_ring_.release_if(walk.steps_left() == 1);
     if (owed_tile == kNoTile) {
-      factors.finish();
       start_key_sums(factors);
       write_dscores(factors.dscores);
       publish_dscores();
@@ -81,7 +78,6 @@ class BackwardMath {
     } else {
       Dq dq;
       start_dq(dq);
-      factors.finish();
       write_dscores(factors.dscores);
       start_key_sums(factors);
       out_ring_.wait_empty();
@@ -110,11 +106,9 @@ class BackwardMath {
   }
 
   // dV += P' dO and dK += dS' Q
-  FAE_DEVICE void start_key_sums(Factors& factors) {
-    start_mmas<kDType>(Into::sum, dv_, factors.probs,
-                       dout_tile().template operand<Sum::over_rows, Row::kHeadDimV>());
-    start_mmas<kDType>(Into::sum, dk_, factors.dscores,
-                       q_tile().template operand<Sum::over_rows, Row::kHeadDim>());
+  FAE_DEVICE void start_key_sums(Factors<Row::kTileQ>& factors) {
+    start_key_sum<kDType>(dv_, factors.probs, dout_tile());
+    start_key_sum<kDType>(dk_, factors.dscores, q_tile());
   }
 
   // A group publishes a step's dS only after its dQ of the step before. So the same barrier tells
@@ -135,13 +129,10 @@ class BackwardMath {
 
   // dQ = dS K, over the keys of both groups.
   FAE_DEVICE void start_dq(Dq& dq) {
-    Corner const ours = Block::dq_corner(group_);
     auto const& dscores = shared_.dscores[published_stage_];
     auto const& keys = shared_.k[k_ring_.stage()];
     dscores_barrier(group_, published_stage_).sync();
-    start_mmas<kDType>(Into::fresh, dq,
-                       dscores.template operand<Sum::over_rows, kGroupRows>(0, ours.row),
-                       keys.template operand<Sum::over_rows, Block::kDqCols>(0, ours.col));
+    start_dq_terms<kDType>(Into::fresh, dq, dscores, keys, Block::dq_corner(group_));
   }
 
   FAE_DEVICE void hand_over(Dq& dq, int q_tile) {

@@ -21,7 +21,8 @@
 #pragma once
 
 #include "sm90/wide_copy.cuh"
-#include "sm90/wide_math.cuh"
+#include "sm90/wide_key_math.cuh"
+#include "sm90/wide_value_math.cuh"
 
 namespace fae::sm90 {
 

@@ -88,6 +88,18 @@ struct WideBlock {
   // Which half of an item's keys this block has, and which half of the columns of dQ.
   static FAE_DEVICE int half() { return blockIdx.x % kKeyHalves; }
   static FAE_DEVICE int first_key(int warp = 0) { return half() * kGroupRows + 16 * warp; }
+
+  // A warp's rows of dK or dV go to the tensor, or to `parts` if the walk is split.
+  template <int kCols, class Stage>
+  static FAE_DEVICE void store_key_sum(BackwardParams const& params, Item const& item, int warp,
+                                       Fragment<kCols> const& sum, float scale, Stage& stage,
+                                       Rows const& tensor, Accumulator const& parts) {
+    if (params.schedule.splits > 1) return item.store_part(sum, parts, first_key(warp));
+    TileRows const rows = item.keys(first_key(warp));
+    store_rows<Row::kDType>(sum, {scale, scale}, stage, tensor, rows.batch, rows.span, rows.head,
+                            {rows.first_row, 0});
+    __syncwarp();
+  }
 };
 
 }  // namespace fae::sm90

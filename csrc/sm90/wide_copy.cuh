@@ -1,6 +1,7 @@
 // The helping warps of the backward kernel for wide heads.
 #pragma once
 
+#include "sm90/backward_queries.cuh"
 #include "sm90/wide_block.cuh"
 
 namespace fae::sm90 {
@@ -16,27 +17,19 @@ struct WideCopy {
 
   // This warp runs furthest ahead, so it claims the items.
   FAE_DEVICE void load_queries() const {
-    maps.q.prefetch_descriptor();
-    maps.dout.prefetch_descriptor();
+    QueryLoader<Row, Block> queries(params, maps, shared);
     ItemLeader items(shared.feed);
     // The two blocks draw neighbouring numbers, which stand for the same item.
     uint32_t draws = 0;
     auto const draw = [&](int count) {
       return div_down(shared.draws.draw(params.schedule, count, draws++ % 2), kKeyHalves);
     };
-    Cursor q_ring(shared.q_ring);
     Cursor dout_ring(shared.dout_ring);
     while (items.next(params, draw)) {
       Item const& item = items.current();
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
-        TileRows const rows = item.queries(walk);
-        auto const stats =
-            Item::Stats::fetch(params, item.work.sequence, rows.head, rows.first_row);
-        int const stage = q_ring.wait_empty();
-        maps.q.load(shared.q[stage], q_ring.full(), rows);
-        if (Block::kDoutStages == 1 && item.dq_ends.stores(walk.q_tile())) maps.dout.prefetch(rows);
-        shared.stats[stage].store(stats);
-        q_ring.publish();
+        TileRows const rows = queries.start(item, walk);
+        queries.finish();
         dout_ring.wait_empty();
         maps.dout.load(shared.dout[dout_ring.stage()], dout_ring.full(), rows);
         dout_ring.advance();
