@@ -67,6 +67,52 @@ void alternate_walks(BackwardParams& p) {
   schedule.merged_items = schedule.heads_together * tiles;
 }
 
+void shape_accumulators(BackwardParams& p, Sizes const& sizes, Kernel const& kernel) {
+  p.dq_acc = accumulator_for(sizes, p.geometry.q, kernel.head_dim, kernel.arch == Arch::sm90);
+  p.dk_acc = accumulator_for(sizes, p.geometry.k, kernel.head_dim, true);
+  p.dv_acc = accumulator_for(sizes, p.geometry.k, kernel.head_dim_v, true);
+}
+
+// Of one part of dk and one of dv, and of all that a call may have.
+size_t part_bytes(BackwardParams const& p) {
+  return sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
+}
+size_t most_split_bytes(BackwardParams const& p) {
+  return std::min(kMaxSplitBytes, kMaxSplits * part_bytes(p));
+}
+
+// What the first and the last key tile do at dq, and the order of the items that suits it.
+void plan_turns(BackwardParams& p, Kernel const& kernel, Sequence const& mean,
+                BackwardLoad const& load) {
+  p.first_turn_stores = kernel.arch == Arch::sm90;
+  bool const may_alternate =
+      p.first_turn_stores && load.walks_shorten() && !p.schedule.ragged && p.schedule.splits == 1;
+  p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean, may_alternate);
+  if (may_alternate && !p.last_turn_finishes) {
+    alternate_walks(p);
+  } else {
+    p.schedule.heads_together = load.heads_between_turns(gap_steps(p, load));
+  }
+}
+
+void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan, Carver& carver) {
+  Side const& queries = p.geometry.q;
+  p.delta = {carver.take<float>(sizes.all_rows(queries) * queries.heads),
+             {sizes.packed ? 0 : int64_t(queries.heads) * queries.rows, queries.rows, 1}};
+  p.dq_acc.data = carver.take<float>(p.dq_acc.floats());
+  size_t const counters = p.dq_acc.slab_index(queries.heads, 0) * p.kTurnsPerTile;
+  // A smaller call may split more or less, and so need parts, counters and a queue that this lacks.
+  plan.workspace_bound =
+      carver.bytes() + most_split_bytes(p) + sizeof(int) * counters + 3 * Carver::kAlignment;
+  if (p.dq_order != DqOrder::any) p.dq_turns = carver.take<int>(counters);
+  if (plan.splits > 1) {
+    p.dk_acc.parts = p.dv_acc.parts = plan.splits;
+    p.dk_acc.data = carver.take<float>(p.dk_acc.floats());
+    p.dv_acc.data = carver.take<float>(p.dv_acc.floats());
+  }
+  plan.workspace_bytes = carver.bytes();
+}
+
 }  // namespace
 
 Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace) {
@@ -74,53 +120,26 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   BackwardParams& p = problem.params;
   Geometry const& g = p.geometry;
   Sizes const sizes = {g, problem.packed};
-  Kernel const& kernel = choose_kernel(device, plan.family,
-                                       {Pass::backward, p.dtype, problem.path, problem.head_dim,
-                                        problem.head_dim_v, sizes.mean_rows(g.q)});
-  plan.kernel = &kernel;
-  bool const is_hopper = kernel.arch == Arch::sm90;
-
-  p.dq_acc = accumulator_for(sizes, g.q, kernel.head_dim, is_hopper);
-  p.dk_acc = accumulator_for(sizes, g.k, kernel.head_dim, true);
-  p.dv_acc = accumulator_for(sizes, g.k, kernel.head_dim_v, true);
-  size_t const part_bytes = sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
-  size_t const split_bytes = std::min(kMaxSplitBytes, kMaxSplits * part_bytes);
   Sequence const mean = {0, {0, sizes.mean_rows(g.q)}, {0, sizes.mean_rows(g.k)}};
+  Kernel const& kernel = choose_kernel(
+      device, plan.family,
+      {Pass::backward, p.dtype, problem.path, problem.head_dim, problem.head_dim_v, mean.q.len});
+  plan.kernel = &kernel;
+  shape_accumulators(p, sizes, kernel);
+
   // To the schedule a pair of blocks is one, on a GPU of half the size. Pairs claim from the queue.
-  bool const in_pairs = is_hopper && is_wide_head(kernel.head_dim);
+  bool const in_pairs = kernel.arch == Arch::sm90 && is_wide_head(kernel.head_dim);
   Device workers = device;
   if (in_pairs) workers.sm_count = std::max(device.sm_count / 2, 1);
   BackwardLoad const load(g, mean, p.window, kernel, workers.sm_count);
-  int const splits = load.best_splits(split_bytes / std::max<size_t>(part_bytes, 1));
-  plan.splits = splits;
-  p.dq_order = choose_dq_order(problem, kernel, splits);
+  plan.splits = load.best_splits(most_split_bytes(p) / std::max<size_t>(part_bytes(p), 1));
+  p.dq_order = choose_dq_order(problem, kernel, plan.splits);
   bool const takes_turns = p.dq_order != DqOrder::any;
-  p.first_turn_stores = is_hopper && takes_turns;
-  bool const may_alternate =
-      p.first_turn_stores && load.walks_shorten() && !problem.ragged && splits == 1;
-  p.last_turn_finishes = p.first_turn_stores && finishing_pays(p, mean, may_alternate);
 
   Carver carver(workspace);
-  plan_schedule(problem, workers, splits, takes_turns || in_pairs, plan, carver);
-  if (may_alternate && !p.last_turn_finishes) {
-    alternate_walks(p);
-  } else if (takes_turns) {
-    p.schedule.heads_together = load.heads_between_turns(gap_steps(p, load));
-  }
-  p.delta = {carver.take<float>(sizes.all_rows(g.q) * g.q.heads),
-             {problem.packed ? 0 : int64_t(g.q.heads) * g.q.rows, g.q.rows, 1}};
-  p.dq_acc.data = carver.take<float>(p.dq_acc.floats());
-  size_t const counters = p.dq_acc.slab_index(g.q.heads, 0) * p.kTurnsPerTile;
-  // A smaller call may split more or less, and so need parts, counters and a queue that this lacks.
-  plan.workspace_bound =
-      carver.bytes() + split_bytes + sizeof(int) * counters + 3 * Carver::kAlignment;
-  if (takes_turns) p.dq_turns = carver.take<int>(counters);
-  if (splits > 1) {
-    p.dk_acc.parts = p.dv_acc.parts = splits;
-    p.dk_acc.data = carver.take<float>(p.dk_acc.floats());
-    p.dv_acc.data = carver.take<float>(p.dv_acc.floats());
-  }
-  plan.workspace_bytes = carver.bytes();
+  plan_schedule(problem, workers, plan.splits, takes_turns || in_pairs, plan, carver);
+  if (takes_turns) plan_turns(p, kernel, mean, load);
+  lay_out_workspace(p, sizes, plan, carver);
   return plan;
 }
 

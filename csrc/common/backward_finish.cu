@@ -55,51 +55,77 @@ FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int b
   }
 }
 
-// A warp converts one slab of one head, or every fourth run of 32 columns of it.
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
-  Conversion const& job = all.each[blockIdx.y];
-  Accumulator const& from = job.from;
-  int64_t const warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
-  wait_for_earlier_kernels();
-  if (warp >= job.warps() || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
-  // The last sequences go first: they were written last, and may still be in L2.
-  unsigned const index = job.warps() - 1 - warp;
-  int const first_block = index % job.warps_per_slab() * 4 + lane_index() % 4;
-  int const slab = index / job.warps_per_slab() / from.heads;
-  int const head = index / job.warps_per_slab() % from.heads;
+// A lane's rows `row` and `row + 8` of a sequence, and its first block of columns.
+struct Share {
+  Sequence sequence;
+  Span span;
+  int head;
+  int slab;
+  int row;
+  int first_block;
+};
 
-  Side const& side = job.of_keys ? all.geometry.k : all.geometry.q;
+// A warp converts one slab of one head, or every fourth run of 32 columns of it. False if the lane
+// has no row.
+FAE_DEVICE bool find_share(Geometry const& geometry, Conversion const& job, unsigned warp,
+                           Share& share) {
+  Accumulator const& from = job.from;
+  share.first_block = warp % job.warps_per_slab() * 4 + lane_index() % 4;
+  share.slab = warp / job.warps_per_slab() / from.heads;
+  share.head = warp / job.warps_per_slab() % from.heads;
+
+  Side const& side = job.of_keys ? geometry.k : geometry.q;
   auto const first_slab = [&](int b) { return from.first_slab(b, side.room(b).start); };
-  int const batch =
-      side.offsets ? last_at_most(all.geometry.batch, slab, first_slab) : slab / from.slabs_each;
-  if (batch < 0) return;
-  Sequence const sequence = all.geometry.sequence(batch);
-  Span const span = job.of_keys ? sequence.k : sequence.q;
-  int const g = lane_index() / 4;
-  int const row = (slab - first_slab(batch)) * Accumulator::kSlabRows + g;
-  if (row >= span.len) return;
-  // No key tile may have written a query that sees none. Such queries come first in a sequence.
-  Mask const mask(all.window, sequence);
+  int const batch = side.offsets ? last_at_most(geometry.batch, share.slab, first_slab)
+                                 : share.slab / from.slabs_each;
+  if (batch < 0) return false;
+  share.sequence = geometry.sequence(batch);
+  share.span = job.of_keys ? share.sequence.k : share.sequence.q;
+  share.row = (share.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
+  return share.row < share.span.len;
+}
+
+template <DType kDType>
+FAE_DEVICE uint4 pack_row(float const (&row)[8], float scale) {
+  auto const word = [&](int i) {
+    return pack_pair<kDType>(row[2 * i] * scale, row[2 * i + 1] * scale);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+template <DType kDType>
+FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const& share) {
+  auto const& [sequence, span, head, slab, row, first_block] = share;
+  // A query that sees no key is blank: its sum may never have been written. Such queries come first
+  // in a sequence.
+  Mask const mask(window, sequence);
   bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
                            !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
-
   if (job.only_blanks && !is_blank[0]) return;
 
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
-    if (!is_blank[1] && !job.only_blanks) load_row_pair(from, head, slab, block, g, rows);
+    if (!is_blank[1] && !job.only_blanks)
+      load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= span.len || (job.only_blanks && !is_blank[half])) break;
-      auto const word = [&](int i) {
-        return is_blank[half] ? 0
-                              : pack_pair<kDType>(rows[half][2 * i] * job.scale,
-                                                  rows[half][2 * i + 1] * job.scale);
-      };
-      reinterpret_cast<uint4*>(job.to.at(batch, span.start + row + 8 * half, head))[block] = {
-          word(0), word(1), word(2), word(3)};
+      uint16_t* const to = job.to.at(sequence.batch, span.start + row + 8 * half, head);
+      reinterpret_cast<uint4*>(to)[block] =
+          is_blank[half] ? uint4{} : pack_row<kDType>(rows[half], job.scale);
     }
+  }
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
+  Conversion const& job = all.each[blockIdx.y];
+  int64_t const warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
+  wait_for_earlier_kernels();
+  if (warp >= job.warps() || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
+  // The last sequences go first: they were written last, and may still be in L2.
+  if (Share share; find_share(all.geometry, job, job.warps() - 1 - warp, share)) {
+    convert_share<kDType>(all.window, job, share);
   }
 }
 
