@@ -32,41 +32,39 @@ class SoftmaxGradient {
   }
 
   // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
-  // that `score_gradient` needs. `lse.of(i)` is what remains to be subtracted for value i.
-  template <class Lse>
+  // that `score_gradient` needs. `lse.of(i)` is what remains to be subtracted from value i.
+  // Queries from kLate on are left to `finish`.
+  template <int kLate = kCols, class Lse>
   FAE_DEVICE PackedFragment<kCols> probabilities(Fragment<kCols>& scores, Lse const& lse) const {
     PackedFragment<kCols> probs;
     if (kGeneral && params_.score.capped) {
       probs = capped_probabilities(scores, lse);
     } else {
-      if constexpr (kGeneral) change().apply(scores, distance_);
-      if (cut_) visible_.fill_others(scores, -kInfinity);
-      if (has_large_lse_) {
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kSize; ++i)
-          scores[i] = fmaf(scores[i], params_.score.unit_log2, -lse.of(i));
-      }
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) scores[i] = exp2f(scores[i]);
-      probs = pack<kDType>(scores);
+      to_exponents(scores, lse);
+      exponentiate<0, kLate>(scores, probs);
     }
     if (drops()) kept_.zero_others(probs);
     return probs;
   }
 
   // Takes dP = v.dout and returns dS.
-  template <class Delta>
+  template <int kLate = kCols, class Delta>
   FAE_DEVICE PackedFragment<kCols> score_gradient(Fragment<kCols> const& weights,
                                                   Fragment<kCols>& dprobs,
                                                   Delta const& delta) const {
     if (drops()) kept_.fill_others(dprobs, 0.f);
-    float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) dprobs[i] = weights[i] * (dprobs[i] * keep_scale - delta.of(i));
-    return pack<kDType>(dprobs);
+    PackedFragment<kCols> dscores;
+    differentiate<0, kLate>(weights, dprobs, delta, dscores);
+    return dscores;
+  }
+
+  // Completes both results, for a plain kernel that has other work to start first.
+  template <int kLate, class Delta>
+  FAE_DEVICE void finish(Fragment<kCols>& scores, Fragment<kCols> const& dprobs, Delta const& delta,
+                         PackedFragment<kCols>& probs, PackedFragment<kCols>& dscores) const {
+    static_assert(!kGeneral);
+    exponentiate<kLate, kCols>(scores, probs);
+    differentiate<kLate, kCols>(scores, dprobs, delta, dscores);
   }
 
  private:
@@ -75,6 +73,41 @@ class SoftmaxGradient {
 
   FAE_DEVICE ScoreChange change() const { return {params_.score, slope_}; }
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
+
+  // Leaves log2(P).
+  template <class Lse>
+  FAE_DEVICE void to_exponents(Fragment<kCols>& scores, Lse const& lse) const {
+    if constexpr (kGeneral) change().apply(scores, distance_);
+    if (cut_) visible_.fill_others(scores, -kInfinity);
+    if (has_large_lse_) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i)
+        scores[i] = fmaf(scores[i], params_.score.unit_log2, -lse.of(i));
+    }
+  }
+
+  // These two are for the queries from kBegin to kEnd.
+  template <int kBegin, int kEnd>
+  static FAE_DEVICE void exponentiate(Fragment<kCols>& scores, PackedFragment<kCols>& probs) {
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) scores[i] = exp2f(scores[i]);
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; i += 2)
+      probs.v[i / 2] = pack_pair<kDType>(scores[i], scores[i + 1]);
+  }
+
+  template <int kBegin, int kEnd, class Delta>
+  FAE_DEVICE void differentiate(Fragment<kCols> const& weights, Fragment<kCols> const& dprobs,
+                                Delta const& delta, PackedFragment<kCols>& dscores) const {
+    float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
+    auto const of = [&](int i) { return weights[i] * (dprobs[i] * keep_scale - delta.of(i)); };
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; i += 2)
+      dscores.v[i / 2] = pack_pair<kDType>(of(i), of(i + 1));
+  }
 
   FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
     float const unit = is_large ? params_.score.unit : params_.score.unit_log2;

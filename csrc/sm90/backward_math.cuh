@@ -8,6 +8,7 @@ namespace fae::sm90 {
 template <class Row>
 class BackwardMath {
   using Block = BackwardBlock<Row>;
+  using Factors = BackwardFactors<Row>;
   using PackedScores = PackedFragment<Row::kTileQ>;
   using Dq = Fragment<Block::kDqCols>;
   static constexpr DType kDType = Row::kDType;
@@ -64,13 +65,14 @@ class BackwardMath {
 
   // `owed_tile` is the query tile of the step before, whose dQ is computed now.
   FAE_DEVICE void step(BackwardWalk const& walk, int owed_tile) {
-    auto factors = compute_factors<Row>(
-        params_, shared_, {k_ring_.stage(), q_ring_.stage()}, group_, lane_, [&](auto& softmax) {
-          bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
-          items_.current().place(softmax, params_, walk, first_key(), cut);
-        });
+    Factors factors(params_, shared_, {k_ring_.stage(), q_ring_.stage()}, lane_);
+    factors.start(group_ * kGroupRows, [&](auto& softmax) {
+      bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
+      items_.current().place(softmax, params_, walk, first_key(), cut);
+    });
     v_ring_.release_if(walk.steps_left() == 1);
     if (owed_tile == kNoTile) {
+      factors.finish();
       start_key_sums(factors);
       write_dscores(factors.dscores);
       publish_dscores();
@@ -78,6 +80,7 @@ class BackwardMath {
     } else {
       Dq dq;
       start_dq(dq);
+      factors.finish();
       write_dscores(factors.dscores);
       start_key_sums(factors);
       out_ring_.wait_empty();
@@ -106,7 +109,7 @@ class BackwardMath {
   }
 
   // dV += P' dO and dK += dS' Q
-  FAE_DEVICE void start_key_sums(Factors<Row::kTileQ>& factors) {
+  FAE_DEVICE void start_key_sums(Factors& factors) {
     start_key_sum<kDType>(dv_, factors.probs, dout_tile());
     start_key_sum<kDType>(dk_, factors.dscores, q_tile());
   }
