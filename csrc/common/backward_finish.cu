@@ -17,7 +17,6 @@ struct Conversion {
   Rows to;
   float scale;
   bool of_keys;
-  bool only_blanks;  // the main kernel has written the other rows
 
   // Only small calls have parts. More warps there keep enough loads in flight.
   FAE_PORTABLE int warps_per_slab() const { return from.parts > 1 ? 4 : 1; }
@@ -101,15 +100,13 @@ FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const&
   Mask const mask(window, sequence);
   bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
                            !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
-  if (job.only_blanks && !is_blank[0]) return;
 
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
-    if (!is_blank[1] && !job.only_blanks)
-      load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
+    if (!is_blank[1]) load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row + 8 * half >= span.len || (job.only_blanks && !is_blank[half])) break;
+      if (row + 8 * half >= span.len) break;
       uint16_t* const to = job.to.at(sequence.batch, span.start + row + 8 * half, head);
       reinterpret_cast<uint4*>(to)[block] =
           is_blank[half] ? uint4{} : pack_row<kDType>(rows[half], job.scale);
@@ -126,6 +123,23 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   // The last sequences go first: they were written last, and may still be in L2.
   if (Share share; find_share(all.geometry, job, job.warps() - 1 - warp, share)) {
     convert_share<kDType>(all.window, job, share);
+  }
+}
+
+// If the main kernel writes dq, it leaves out the blank queries. The blocks of a column of the grid
+// share those of one sequence, a warp taking one head of one query at a time.
+__global__ void __launch_bounds__(kThreads)
+    zero_blank_dq(__grid_constant__ BackwardParams const p) {
+  wait_for_earlier_kernels();
+  if (p.schedule.ragged && !p.schedule.queue->rooms_are_valid) return;
+  Sequence const sequence = p.geometry.sequence(blockIdx.x);
+  Mask const mask(p.window, sequence);
+  int const heads = p.geometry.q.heads;
+  for (int64_t nth = blockIdx.y * kWarps + threadIdx.x / 32;; nth += gridDim.y * kWarps) {
+    int const row = nth / heads;
+    if (row >= sequence.q.len || !mask.keys_of(row).empty()) return;
+    uint16_t* const to = p.dq.at(sequence.batch, sequence.q.start + row, nth % heads);
+    if (8 * lane_index() < p.dq.cols) reinterpret_cast<uint4*>(to)[lane_index()] = {};
   }
 }
 
@@ -159,15 +173,24 @@ bool may_have_blank_queries(BackwardParams const& p) {
   return p.schedule.ragged || Mask(p.window, dense).keys_of(0).empty();
 }
 
+cudaError_t launch_zero_blank_dq(BackwardParams const& p, cudaStream_t stream) {
+  if (!p.last_turn_finishes || p.dq_acc.floats() == 0 || p.geometry.batch == 0 ||
+      !may_have_blank_queries(p))
+    return cudaSuccess;
+  constexpr int kBlocks = 512;  // enough to keep the memory busy
+  return launch<zero_blank_dq>({.blocks = dim3(p.geometry.batch, div_up(kBlocks, p.geometry.batch)),
+                                .threads = kThreads,
+                                .overlap = p.overlap_launches},
+                               stream, p);
+}
+
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   Conversions all = {p.geometry, p.window, p.schedule.ragged ? p.schedule.queue : nullptr, {}};
   int count = 0;
-  if (!p.last_turn_finishes || may_have_blank_queries(p)) {
-    all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false, p.last_turn_finishes};
-  }
+  if (!p.last_turn_finishes) all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false};
   if (p.schedule.splits > 1) {
-    all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true, false};
-    all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true, false};
+    all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true};
+    all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true};
   }
   int64_t warps = 0;
   for (int i = 0; i < count; ++i) warps = std::max(warps, all.each[i].warps());
@@ -183,6 +206,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
 
 cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
+  if (cudaError_t const error = launch_zero_blank_dq(params, stream)) return error;
   if (!params.dsinks || params.geometry.q.heads == 0) return cudaSuccess;
   return launch<sum_dsinks>({.blocks = dim3(params.geometry.q.heads),
                              .threads = kThreads,
