@@ -63,13 +63,25 @@ struct BackwardBlock {
     DqTile finished;
   };
 
-  // What a math group hands to its outbox warp: dQ at every step, and then dK and dV, together
-  // if they fit.
+  // What a math group hands to its outbox warp: dQ at every step, and dK and dV at an item's end.
   static constexpr int kKeySumsPerOutbox = kGroupWarps * sizeof(Slab) / sizeof(KeySumTile);
   union Outbox {
     Slab dq[kGroupWarps];
     KeySumTile key_sums[kKeySumsPerOutbox];
   };
+
+  // How both sides pass dK and dV: in one stage of the outbox if they fit. `open` returns the next.
+  template <class Open, class PassDk, class PassDv, class Close>
+  static FAE_DEVICE void pass_key_sums(Open open, PassDk pass_dk, PassDv pass_dv, Close close) {
+    auto* outbox = &open();
+    pass_dk(outbox->key_sums[0]);
+    if constexpr (kKeySumsPerOutbox == 1) {
+      close();
+      outbox = &open();
+    }
+    pass_dv(outbox->key_sums[kKeySumsPerOutbox - 1]);
+    close();
+  }
 
   static constexpr int kAddedStages = 4;
 

@@ -17,16 +17,7 @@ class BackwardMath {
  public:
   // `warp` counts the math warps.
   FAE_DEVICE BackwardMath(BackwardParams const& params, typename Block::Shared& shared, int warp)
-      : params_(params),
-        shared_(shared),
-        warp_(warp),
-        group_(div_down(warp, kGroupWarps)),
-        items_(shared.feed),
-        k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring),
-        q_ring_(shared.q_ring),
-        out_ring_(shared.out_ring[group_]),
-        sum_ring_(shared.sum_ring[group_]) {}
+      : params_(params), shared_(shared), warp_(warp), group_(div_down(warp, kGroupWarps)) {}
 
   FAE_DEVICE void run() {
     for (; items_.next(); items_.release_current()) {
@@ -162,17 +153,18 @@ class BackwardMath {
       items_.current().store_part(dk_, params_.dk_acc, first_key());
       items_.current().store_part(dv_, params_.dv_acc, first_key());
     } else {
-      hand_over_key_sum(0, scaled(dk_, params_.score.scale));
-      hand_over_key_sum(1, scaled(dv_, params_.dropout.keep_scale));
+      hand_over_key_sums();
     }
   }
 
-  FAE_DEVICE void hand_over_key_sum(int nth, PackedFragment<Row::kHeadDim> const& sum) {
-    int const slot = nth % Block::kKeySumsPerOutbox;
-    if (slot == 0) out_ring_.wait_empty();
-    auto& tile = shared_.outbox[out_ring_.stage()][group_].key_sums[slot];
-    tile.write(sum, first_key() % kGroupRows, 0, lane_);
-    if (slot + 1 == Block::kKeySumsPerOutbox) out_ring_.publish();
+  FAE_DEVICE void hand_over_key_sums() {
+    auto const write = [&](auto& tile, auto const& sum, float scale) {
+      tile.write(scaled(sum, scale), first_key() % kGroupRows, 0, lane_);
+    };
+    Block::pass_key_sums([&]() -> auto& { return shared_.outbox[out_ring_.wait_empty()][group_]; },
+                         [&](auto& tile) { write(tile, dk_, params_.score.scale); },
+                         [&](auto& tile) { write(tile, dv_, params_.dropout.keep_scale); },
+                         [&] { out_ring_.publish(); });
   }
 
   template <int kCols>
@@ -189,12 +181,12 @@ class BackwardMath {
   unsigned const warp_;
   int const group_;
   int const lane_ = kept_lane_index();
-  ItemFollower<typename Block::Item> items_;
-  Cursor<Row::kKStages> k_ring_;
-  Cursor<1> v_ring_;
-  Cursor<Row::kQStages> q_ring_;
-  Cursor<Row::kOutStages> out_ring_;
-  Cursor<Row::kOutStages> sum_ring_;
+  ItemFollower<typename Block::Item> items_{shared_.feed};
+  Cursor<Row::kKStages> k_ring_{shared_.k_ring};
+  Cursor<1> v_ring_{shared_.v_ring};
+  Cursor<Row::kQStages> q_ring_{shared_.q_ring};
+  Cursor<Row::kOutStages> out_ring_{shared_.out_ring[group_]};
+  Cursor<Row::kOutStages> sum_ring_{shared_.sum_ring[group_]};
   TileRanges q_tiles_;
   DqEnds dq_ends_;
   int published_stage_ = 0;

@@ -13,13 +13,7 @@ class BackwardOutbox {
  public:
   FAE_DEVICE BackwardOutbox(BackwardParams const& params, typename Block::Maps const& maps,
                             typename Block::Shared& shared, int group)
-      : params_(params),
-        maps_(maps),
-        shared_(shared),
-        group_(group),
-        out_ring_(shared.out_ring[group]),
-        sum_ring_(shared.sum_ring[group]),
-        added_ring_(shared.added_ring) {}
+      : params_(params), maps_(maps), shared_(shared), group_(group) {}
 
   FAE_DEVICE void run() {
     for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
@@ -27,7 +21,7 @@ class BackwardOutbox {
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
         item.dq_ends.finishes(walk.q_tile()) ? finish_dq(item, walk) : add_dq(item, walk);
       }
-      if (params_.schedule.splits == 1) store_key_sums(item.keys(group_ * kGroupRows));
+      store_key_sums(item);
     }
     wait_bulk_writes();
   }
@@ -123,15 +117,13 @@ class BackwardOutbox {
     sums.for_each_slab(true, [](int, float* sum) { discard_lines<Block::kSlabFloats>(sum); });
   }
 
-  FAE_DEVICE void store_key_sums(TileRows rows) {
-#pragma unroll
-    for (int nth = 0; nth < 2; ++nth) {
-      int const slot = nth % Block::kKeySumsPerOutbox;
-      if (slot == 0) take_outbox();
-      auto const& tile = shared_.outbox[out_ring_.stage()][group_].key_sums[slot];
-      (nth == 0 ? maps_.dk : maps_.dv).store(tile, rows);
-      if (slot + 1 == Block::kKeySumsPerOutbox) return_outbox();
-    }
+  FAE_DEVICE void store_key_sums(Item const& item) {
+    if (params_.schedule.splits > 1) return;  // the math group stores its parts itself
+    TileRows const rows = item.keys(group_ * kGroupRows);
+    Block::pass_key_sums([&]() -> auto& { return take_outbox(); },
+                         [&](auto const& tile) { maps_.dk.store(tile, rows); },
+                         [&](auto const& tile) { maps_.dv.store(tile, rows); },
+                         [&] { return_outbox(); });
   }
 
   FAE_DEVICE typename Block::Outbox const& take_outbox() const {
@@ -149,9 +141,9 @@ class BackwardOutbox {
   typename Block::Maps const& maps_;
   typename Block::Shared& shared_;
   int const group_;
-  Cursor<Row::kOutStages> out_ring_;
-  Cursor<Row::kOutStages> sum_ring_;
-  Cursor<Block::kAddedStages> added_ring_;
+  Cursor<Row::kOutStages> out_ring_{shared_.out_ring[group_]};
+  Cursor<Row::kOutStages> sum_ring_{shared_.sum_ring[group_]};
+  Cursor<Block::kAddedStages> added_ring_{shared_.added_ring};
   bool has_looked_ahead_ = false;
 };
 
