@@ -12,7 +12,6 @@ class BackwardMath {
   using PackedScores = PackedFragment<Row::kTileQ>;
   using Dq = Fragment<Block::kDqCols>;
   static constexpr DType kDType = Row::kDType;
-  static constexpr int kNoTile = -1;
 
  public:
   // `warp` counts the math warps.
@@ -26,43 +25,44 @@ class BackwardMath {
       BackwardWalk walk = items_.current().walk;
       q_tiles_ = items_.current().q_tiles[group_];
       dq_ends_ = items_.current().dq_ends;
-      if (!walk.done()) walk_queries(walk);
+      bool const is_empty = walk.done();
+      if (!is_empty) walk_queries(walk);
+      if (!Block::kDqCrossesItems || is_empty) settle_dq();
       store_key_sums();
     }
+    if (Block::kDqCrossesItems) settle_dq();
   }
 
  private:
+  // A step's dQ is computed in the next one.
+  struct OwedDq {
+    bool exists = false;
+    bool stores;
+    bool finishes;
+    bool ends_item;
+  };
+
   FAE_DEVICE void walk_queries(BackwardWalk& walk) {
     k_ring_.wait_full();
     v_ring_.wait_full();
-    int owed_tile = kNoTile;
     for (; !walk.done(); walk.advance()) {
+      int const tile = walk.q_tile();
       q_ring_.wait_full();
-      if (q_tiles_.visible.contains(walk.q_tile())) {
-        step(walk, owed_tile);
-      } else {
-        skip_step(walk, owed_tile);
-      }
+      q_tiles_.visible.contains(tile) ? step(walk) : skip_step(walk);
       q_ring_.release();
-      owed_tile = walk.q_tile();
+      owed_ = {true, dq_ends_.stores(tile), dq_ends_.finishes(tile), walk.steps_left() == 1};
     }
-    Dq dq;
-    start_dq(dq);
-    out_ring_.wait_empty();
-    finish_mmas<0>(dq);
-    k_ring_.release();
-    hand_over(dq, owed_tile);
+    k_ring_.advance();
   }
 
-  // `owed_tile` is the query tile of the step before, whose dQ is computed now.
-  FAE_DEVICE void step(BackwardWalk const& walk, int owed_tile) {
+  FAE_DEVICE void step(BackwardWalk const& walk) {
     Factors factors(params_, shared_, {k_ring_.stage(), q_ring_.stage()}, lane_);
     factors.start(group_ * kGroupRows, [&](auto& softmax) {
       bool const cut = !q_tiles_.uncut.contains(walk.q_tile());
       items_.current().place(softmax, params_, walk, first_key(), cut);
     });
     v_ring_.release_if(walk.steps_left() == 1);
-    if (owed_tile == kNoTile) {
+    if (!owed_.exists) {
       factors.finish();
       start_key_sums(factors);
       write_dscores(factors.dscores);
@@ -77,15 +77,16 @@ class BackwardMath {
       out_ring_.wait_empty();
       finish_mmas<2>(dq);
       publish_dscores();
-      hand_over(dq, owed_tile);
+      hand_over(dq);
+      if (Block::kDqCrossesItems) dq_k_ring_.release_if(owed_.ends_item);
       finish_mmas<0>(dk_, dv_);
     }
   }
 
   // For queries that see none of the group's keys.
-  FAE_DEVICE void skip_step(BackwardWalk const& walk, int owed_tile) {
+  FAE_DEVICE void skip_step(BackwardWalk const& walk) {
     v_ring_.release_if(walk.steps_left() == 1);
-    if (owed_tile == kNoTile) {
+    if (!owed_.exists) {
       write_dscores({});
       publish_dscores();
     } else {
@@ -94,9 +95,22 @@ class BackwardMath {
       write_dscores({});
       finish_mmas<0>(dq);
       publish_dscores();
+      if (Block::kDqCrossesItems) dq_k_ring_.release_if(owed_.ends_item);
       out_ring_.wait_empty();
-      hand_over(dq, owed_tile);
+      hand_over(dq);
     }
+  }
+
+  // An item's last dQ, if no step follows.
+  FAE_DEVICE void settle_dq() {
+    if (!owed_.exists) return;
+    Dq dq;
+    start_dq(dq);
+    finish_mmas<0>(dq);
+    dq_k_ring_.release();
+    out_ring_.wait_empty();
+    hand_over(dq);
+    owed_.exists = false;
   }
 
   // dV += P' dO and dK += dS' Q
@@ -124,17 +138,17 @@ class BackwardMath {
   // dQ = dS K, over the keys of both groups.
   FAE_DEVICE void start_dq(Dq& dq) {
     auto const& dscores = shared_.dscores[published_stage_];
-    auto const& keys = shared_.k[k_ring_.stage()];
+    auto const& keys = shared_.k[dq_k_ring_.stage()];
     dscores_barrier(group_, published_stage_).sync();
     start_dq_terms<kDType>(Into::fresh, dq, dscores, keys, Block::dq_corner(group_));
   }
 
-  FAE_DEVICE void hand_over(Dq& dq, int q_tile) {
+  FAE_DEVICE void hand_over(Dq& dq) {
     auto& slab = shared_.outbox[out_ring_.stage()][group_].dq[warp_ % kGroupWarps];
-    if (!dq_ends_.finishes(q_tile)) {
+    if (!owed_.finishes) {
       store_blocks(dq, slab.sum, lane_);
     } else {
-      if (!dq_ends_.stores(q_tile)) {
+      if (!owed_.stores) {
         sum_ring_.wait_full();
         sum_ring_.advance();
         Dq others;
@@ -182,13 +196,15 @@ class BackwardMath {
   int const group_;
   int const lane_ = kept_lane_index();
   ItemFollower<typename Block::Item> items_{shared_.feed};
-  Cursor<Row::kKStages> k_ring_{shared_.k_ring};
+  Cursor<Row::kKStages> k_ring_{shared_.k_ring};     // at the K of this step
+  Cursor<Row::kKStages> dq_k_ring_{shared_.k_ring};  // at that of the owed dQ
   Cursor<1> v_ring_{shared_.v_ring};
   Cursor<Row::kQStages> q_ring_{shared_.q_ring};
   Cursor<Row::kOutStages> out_ring_{shared_.out_ring[group_]};
   Cursor<Row::kOutStages> sum_ring_{shared_.sum_ring[group_]};
   TileRanges q_tiles_;
   DqEnds dq_ends_;
+  OwedDq owed_;
   int published_stage_ = 0;
 
   Fragment<Row::kHeadDim> dk_;

@@ -9,6 +9,8 @@ template <class Row>
 class BackwardOutbox {
   using Block = BackwardBlock<Row>;
   using Item = typename Block::Item;
+  // If an item's last two dQ come close together, each sum is fetched a step early.
+  static constexpr bool kLooksAhead = !Block::kDqCrossesItems && Row::kOutStages > 1;
 
  public:
   FAE_DEVICE BackwardOutbox(BackwardParams const& params, typename Block::Maps const& maps,
@@ -19,9 +21,10 @@ class BackwardOutbox {
     for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
       Item const item = items.current();  // in registers: this warp has no time to spare
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
+        if (Block::kDqCrossesItems && walk.steps_left() == 1) store_key_sums(item);
         item.dq_ends.finishes(walk.q_tile()) ? finish_dq(item, walk) : add_dq(item, walk);
       }
-      store_key_sums(item);
+      if (!Block::kDqCrossesItems || item.walk.done()) store_key_sums(item);
     }
     wait_bulk_writes();
   }
@@ -81,13 +84,12 @@ class BackwardOutbox {
     __syncwarp();
   }
 
-  // The last turn has the math group add the other key tiles' sum to its own term. An item's last
-  // two dQ come close together, so the next step's sum is fetched early if there is room.
+  // The last turn has the math group add the other key tiles' sum to its own term.
   FAE_DEVICE void finish_dq(Item const& item, BackwardWalk const& step) {
     if (!has_looked_ahead_) fetch_sums(item, step, out_ring_.stage());
     BackwardWalk next = step;
     next.advance();
-    has_looked_ahead_ = Row::kOutStages > 1 && !next.done() && item.dq_ends.finishes(next.q_tile());
+    has_looked_ahead_ = kLooksAhead && !next.done() && item.dq_ends.finishes(next.q_tile());
     if (has_looked_ahead_) fetch_sums(item, next, (out_ring_.stage() + 1) % Row::kOutStages);
 
     Corner const corner = Block::dq_corner(group_);
