@@ -3,7 +3,7 @@
 
 #include "api/backward_load.h"
 #include "api/schedule_plan.h"
-#include "common/backward_walk.h"
+#include "common/backward_item.h"
 
 namespace fae {
 namespace {
@@ -102,8 +102,14 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan, Carver
   p.dq_acc.data = carver.take<float>(p.dq_acc.floats());
   size_t const counters = p.dq_acc.slab_index(queries.heads, 0) * p.kTurnsPerTile;
   // A smaller call may split more or less, and so need parts, counters and a queue that this lacks.
-  plan.workspace_bound =
-      carver.bytes() + most_split_bytes(p) + sizeof(int) * counters + 3 * Carver::kAlignment;
+  // A part of a key tile takes over 64 times the room of its item.
+  size_t const most_list_bytes =
+      sizeof(ListedItem) * (p.schedule.max_items / plan.splits + 1) + most_split_bytes(p) / 64;
+  plan.workspace_bound = carver.bytes() + most_split_bytes(p) + most_list_bytes +
+                         sizeof(int) * counters + 4 * Carver::kAlignment;
+  if (plan.kernel->arch == Arch::sm90) {
+    p.items = {carver.take<ListedItem>(p.schedule.max_items + 1), plan.kernel->tile_q};
+  }
   if (p.dq_order != DqOrder::any) p.dq_turns = carver.take<int>(counters);
   if (plan.splits > 1) {
     p.dk_acc.parts = p.dv_acc.parts = plan.splits;

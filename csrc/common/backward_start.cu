@@ -1,6 +1,7 @@
 // The pass before a backward kernel: delta = sum(dout * out) - dlse for every row, and zeros in
 // everything that the kernel adds to. It needs no geometry, as the delta of an unused row is never
 // read.
+#include "common/backward_item.h"
 #include "common/fragment.cuh"
 #include "common/launch.cuh"
 #include "common/passes.h"
@@ -34,13 +35,14 @@ FAE_DEVICE float dot(uint4 a, uint4 b) {
 
 // Each block zeroes its own run of `count` values.
 template <class T>
-FAE_DEVICE void zero_share(T* values, int64_t count, int share) {
-  int64_t const begin = int64_t(blockIdx.x) * share;
+FAE_DEVICE void zero_share(T* values, int64_t count, int block, int share) {
+  int64_t const begin = int64_t(block) * share;
   for (int i = threadIdx.x; i < share && begin + i < count; i += kThreads) values[begin + i] = {};
 }
 
 struct Shares {
-  int row_blocks;  // per batch entry and head
+  int list_blocks;  // these come first
+  int row_blocks;   // per batch entry and head
   int dq_vectors;
   int turns;
 };
@@ -51,12 +53,11 @@ FAE_PORTABLE int64_t turn_count(BackwardParams const& p) {
 
 // For rows of at most kLines cache lines.
 template <DType kDType, int kLines>
-__global__ void __launch_bounds__(kThreads)
-    backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
+FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int block) {
   constexpr int kRows = rows_per_lane(kLines);
   // Heads are innermost, as they usually are in memory.
-  int const head = blockIdx.x % p.geometry.q.heads;
-  int const row_block = blockIdx.x / p.geometry.q.heads;
+  int const head = unsigned(block) % p.geometry.q.heads;
+  int const row_block = unsigned(block) / p.geometry.q.heads;
   int const batch = row_block / shares.row_blocks;
   auto const row_of = [&](int nth) {
     return (row_block % shares.row_blocks * kRows + nth) * kRowsAtOnce +
@@ -76,8 +77,9 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, shares.dq_vectors);
-  zero_share(p.dq_turns, turn_count(p), shares.turns);
+  zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, block,
+             shares.dq_vectors);
+  zero_share(p.dq_turns, turn_count(p), block, shares.turns);
 
 #pragma unroll
   for (int nth = 0; nth < kRows; ++nth) {
@@ -92,19 +94,36 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+FAE_DEVICE void list_items(BackwardParams const& p) {
+  int const index = blockIdx.x * kThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (index <= p.schedule.max_items) p.items.first[index].describe(p, index);
+}
+
+template <DType kDType, int kLines>
+__global__ void __launch_bounds__(kThreads)
+    backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
+  int const block = blockIdx.x - shares.list_blocks;
+  block < 0 ? list_items(p) : start_rows<kDType, kLines>(p, shares, block);
+}
+
 template <int kLines>
 cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
   Side const& queries = params.geometry.q;
   int const row_blocks = div_up(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
   int64_t const blocks =
       int64_t(queries.offsets ? 1 : params.geometry.batch) * row_blocks * queries.heads;
-  if (blocks == 0) return cudaSuccess;
-  auto const share = [&](int64_t count) { return int((count + blocks - 1) / blocks); };
+  int const list_blocks = params.items.first ? div_up(params.schedule.max_items + 1, kThreads) : 0;
+  if (list_blocks + blocks == 0) return cudaSuccess;
+  auto const share = [&](int64_t count) {
+    return blocks > 0 ? int((count + blocks - 1) / blocks) : 0;
+  };
   // Whole cache lines, so that no two blocks write to one.
   int const dq_vectors = params.first_turn_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
-  Shares const shares = {row_blocks, dq_vectors, share(turn_count(params))};
-  LaunchShape const shape = {
-      .blocks = dim3(blocks), .threads = kThreads, .overlap = params.overlap_launches};
+  Shares const shares = {list_blocks, row_blocks, dq_vectors, share(turn_count(params))};
+  LaunchShape const shape = {.blocks = dim3(list_blocks + blocks),
+                             .threads = kThreads,
+                             .overlap = params.overlap_launches};
   return params.dtype == DType::fp16
              ? launch<backward_start<DType::fp16, kLines>>(shape, stream, params, shares)
              : launch<backward_start<DType::bf16, kLines>>(shape, stream, params, shares);

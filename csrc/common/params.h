@@ -54,6 +54,12 @@ struct ForwardParams {
 // In what order the key tiles add to a tile of dq_acc (see dq_turn).
 enum class DqOrder { any, first_leads, fixed };
 
+// For the sm90 backward kernels: schedule.max_items and one more. See backward_item.h.
+struct ItemList {
+  struct ListedItem* first;  // null for other kernels
+  int tile_q;
+};
+
 struct BackwardParams : ForwardParams {
   // Each query tile has this many counters in `dq_turns`, so that its parts can go separately.
   static constexpr int kTurnsPerTile = 2;
@@ -73,6 +79,7 @@ struct BackwardParams : ForwardParams {
   bool last_turn_finishes;
   // The walks of every second round of items rise (see BackwardWalk).
   bool walks_alternate;
+  ItemList items;
 
   // The counters of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* turns_of(int head, int slab) const {

@@ -20,8 +20,8 @@ class BackwardLoader {
   FAE_DEVICE void run() {
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
-    for (ItemLeader items(shared_.feed); items.next(params_);) {
-      Item const& item = items.current();
+    for (ItemClaimer items(shared_.feed); items.next(params_);) {
+      Item const item = items.current();  // in registers: this warp has no time to spare
       BackwardWalk walk = item.walk;
       if (walk.done()) continue;
       // Their buffers come free only just before they are needed, and after that of the first step.

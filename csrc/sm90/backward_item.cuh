@@ -3,44 +3,24 @@
 
 #include "async/item_feed.cuh"
 #include "async/tma.cuh"
-#include "common/backward_walk.h"
+#include "common/backward_item.h"
 #include "common/softmax_gradient.cuh"
 #include "sm90/tile.cuh"
 
 namespace fae::sm90 {
 
-inline constexpr int kKeyHalves = 2;
+inline constexpr int kKeyHalves = ListedItem::kHalves;
 static_assert(kKeyHalves <= BackwardParams::kTurnsPerTile);
 
 template <class Row>
-struct BackwardItem {
+struct BackwardItem : ListedItem {
   static_assert(Row::kTileKv == kKeyHalves * kGroupRows);
   using Stats = RowStats<Row::kTileQ, 4>;
   using Softmax = SoftmaxGradient<Row::kDType, Row::kPath, Row::kTileQ>;
 
   static constexpr int kTileSlabs = Row::kTileQ / Accumulator::kSlabRows;
 
-  static constexpr int kBatch = 1;
-  static FAE_DEVICE bool is_short(Work const&) { return false; }
-
-  Work work;
-  BackwardWalk walk;
-  DqEnds dq_ends;
-  TileRanges q_tiles[kKeyHalves];
-
-  FAE_DEVICE void describe(BackwardParams const& params, Work const& claimed) {
-    work = claimed;
-    Mask const mask(params.window, claimed.sequence);
-    bool const rises =
-        params.walks_alternate && params.schedule.round_of(params.geometry, work) % 2;
-    walk = BackwardWalk(mask, claimed, params.geometry.group, params.schedule.splits, Row::kTileQ,
-                        Row::kTileKv, !mask.slides(), rises);
-    dq_ends = DqEnds(params, claimed, Row::kTileQ, Row::kTileKv);
-#pragma unroll 1
-    for (int half = 0; half < kKeyHalves; ++half) {
-      q_tiles[half] = mask.query_tiles(key(half * kGroupRows), kGroupRows, Row::kTileQ);
-    }
-  }
+  static constexpr int kBatch = 1;  // claimed at once
 
   FAE_DEVICE int key(int in_tile) const { return work.tile * Row::kTileKv + in_tile; }
 
@@ -84,6 +64,36 @@ struct BackwardItem {
                      div_down(key(first_key), Accumulator::kSlabRows);
     if (key(first_key) < sequence.k.len) store_blocks(sum, parts.slab(work.head, slab, work.split));
     __syncwarp();
+  }
+};
+
+// The warp that claims a block's items, and copies each from the list to the feed. It should claim
+// late, since claiming early spoils the balance.
+template <class Item>
+class ItemClaimer : public ItemReader<Item> {
+  static constexpr int kWords = sizeof(Item) / sizeof(int);
+  static_assert(sizeof(Item) == sizeof(ListedItem) && kWords <= 32);
+  static_assert(Item::kEnd == ItemFeed<Item>::kEnd);
+
+ public:
+  FAE_DEVICE explicit ItemClaimer(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
+
+  // False at the end.
+  FAE_DEVICE bool next(BackwardParams const& params) {
+    Schedule const& schedule = params.schedule;
+    return next(params, schedule.queue ? draw_from(schedule, 1)
+                                       : schedule.dealt_item(blockIdx.x, this->taken_));
+  }
+
+  // For an index that the caller has drawn.
+  FAE_DEVICE bool next(BackwardParams const& params, int index) {
+    auto const* listed = params.items.first + lesser(index, params.schedule.max_items);
+    int const nth = lesser(lane_index(), kWords - 1);
+    int const word = reinterpret_cast<int const*>(listed)[nth];
+    auto slot = this->at(this->taken_);
+    reinterpret_cast<int*>(&this->feed_.items[slot.wait_empty()])[nth] = word;
+    slot.publish();
+    return this->take();
   }
 };
 

@@ -18,15 +18,15 @@ struct WideCopy {
   // This warp runs furthest ahead, so it claims the items.
   FAE_DEVICE void load_queries() const {
     QueryLoader<Row, Block> queries(params, maps, shared);
-    ItemLeader items(shared.feed);
+    ItemClaimer items(shared.feed);
     // The two blocks draw neighbouring numbers, which stand for the same item.
     uint32_t draws = 0;
-    auto const draw = [&](int count) {
-      return div_down(shared.draws.draw(params.schedule, count, draws++ % 2), kKeyHalves);
+    auto const draw = [&] {
+      return div_down(shared.draws.draw(params.schedule, 1, draws++ % 2), kKeyHalves);
     };
     Cursor dout_ring(shared.dout_ring);
-    while (items.next(params, draw)) {
-      Item const& item = items.current();
+    while (items.next(params, draw())) {
+      Item const item = items.current();
       for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
         TileRows const rows = queries.start(item, walk);
         queries.finish();
