@@ -109,16 +109,6 @@ FAE_DEVICE void for_each_step(BackwardParams const& params, ItemFeed<Item>& feed
   }
 }
 
-// By a whole warp, for whole cache lines that nothing will read again. They then hold anything.
-template <int kFloats>
-FAE_DEVICE void discard_lines(float* first) {
-  constexpr int kLineFloats = 32;
-  static_assert(kFloats % kLineFloats == 0 && kFloats <= 32 * kLineFloats);
-  if (int const at = kLineFloats * lane_index(); at < kFloats) {
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(first + at) : "memory");
-  }
-}
-
 // The lane's index, in a register of its own. ptxas would rather read it again at each use, and
 // that is as slow as a load from shared memory.
 FAE_DEVICE int kept_lane_index() { return __shfl_sync(kWholeWarp, lane_index(), lane_index()); }

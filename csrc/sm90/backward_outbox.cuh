@@ -1,6 +1,7 @@
 // The warp of the backward kernel that takes one math group's dQ, dK and dV to global memory.
 #pragma once
 
+#include "common/discard.cuh"
 #include "sm90/backward_block.cuh"
 
 namespace fae::sm90 {

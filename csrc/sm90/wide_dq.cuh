@@ -2,6 +2,7 @@
 // outbox, so they go to global memory straight from the registers.
 #pragma once
 
+#include "common/discard.cuh"
 #include "sm90/backward_products.cuh"
 #include "sm90/wide_block.cuh"
 
