@@ -3,7 +3,7 @@
 
 #include "api/backward_load.h"
 #include "api/schedule_plan.h"
-#include "common/backward_item.h"
+#include "common/backward_list.h"
 
 namespace fae {
 namespace {

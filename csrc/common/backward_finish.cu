@@ -1,4 +1,5 @@
-// The passes after a backward kernel: accumulators become 16-bit gradients, and dsinks is summed.
+// The passes after a backward kernel: accumulators become 16-bit gradients, queries that see no key
+// get a dq of zero, and dsinks is summed.
 #include <algorithm>
 
 #include "common/discard.cuh"
@@ -115,7 +116,7 @@ FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const&
   }
 }
 
-// A small call's sums never leave L2 then, which gains 1.5% with split walks (H200).
+// With this, a small call's sums never leave L2, which gains it 1.5% (H200).
 FAE_DEVICE void discard_share(Conversion const& job, Share const& share) {
   int const first = lane_index() / 4 * kLineFloats;
   if (first >= Accumulator::kBlockFloats) return;

@@ -1,7 +1,7 @@
-// The pass before a backward kernel: delta = sum(dout * out) - dlse for every row, and zeros in
-// everything that the kernel adds to. It needs no geometry, as the delta of an unused row is never
-// read.
-#include "common/backward_item.h"
+// The pass before a backward kernel: delta = sum(dout * out) - dlse for every row, zeros in
+// everything that the kernel adds to, and the list of its items. Delta takes no notice of where the
+// sequences lie, as that of an unused row is never read.
+#include "common/backward_list.h"
 #include "common/fragment.cuh"
 #include "common/launch.cuh"
 #include "common/passes.h"

@@ -54,7 +54,7 @@ struct ForwardParams {
 // In what order the key tiles add to a tile of dq_acc (see dq_turn).
 enum class DqOrder { any, first_leads, fixed };
 
-// For the sm90 backward kernels: schedule.max_items and one more. See backward_item.h.
+// For the sm90 backward kernels: schedule.max_items and one more. See backward_list.h.
 struct ItemList {
   struct ListedItem* first;  // null for other kernels
   int tile_q;

@@ -18,7 +18,7 @@ cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 
-// Computes delta, and zeroes dq_turns and, if need be, dq_acc.
+// Computes delta, lists the items for an sm90 kernel, and zeroes dq_turns and, if need be, dq_acc.
 cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
 
 // Turns the accumulators into what gradients the main kernel has not written, and computes dsinks.

@@ -9,10 +9,10 @@
 // dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. Since it
 // comes a step late, they need not meet: they drift apart until one's MMAs fill the other's gaps.
 // A group skips the queries that see none of its keys. The next item's first tiles load during the
-// last steps of this one.
+// last steps of this one, and if K has two stages, its first step takes this one's last dQ.
 //
 //   ring    written by          read by            a stage is free again when
-//   feed    the loading warp    all other warps    dK and dV are stored
+//   feed    the loading warp    all other warps    they are done with the item
 //   q       the loading warp    both math groups   the step is done (also dO and the statistics)
 //   k       the loading warp    both math groups   the item's last dQ is done
 //   v       the loading warp    both math groups   the item's last dP is done

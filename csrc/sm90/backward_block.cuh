@@ -25,7 +25,7 @@ struct BackwardBlock {
   static constexpr int kCopyRegisters = kMathIsTight ? 24 : 40;
 
   // With room for two tiles of K, an item's last dQ waits for the next item's first step, like any
-  // other. The groups then never meet, which gains up to 5% at head size 64 (H200).
+  // other. The groups then never meet, which gains 2 to 4% on short calls at head size 64 (H200).
   static constexpr bool kDqCrossesItems = Row::kKStages > 1;
 
   // The groups divide a step's dQ by rows if it has 128, or else by columns.

@@ -24,7 +24,7 @@ class BackwardLoader {
       Item const item = items.current();  // in registers: this warp has no time to spare
       BackwardWalk walk = item.walk;
       if (walk.done()) continue;
-      // Their buffers come free only just before they are needed, and after that of the first step.
+      // Their buffers come free only just before they are needed, later than the first step's.
       maps_.k.prefetch(item.keys());
       maps_.v.prefetch(item.keys());
       for (bool is_first = true; !walk.done(); walk.advance(), is_first = false) {

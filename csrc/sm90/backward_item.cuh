@@ -1,10 +1,10 @@
 // What both backward kernels know of an item: a tile of 128 keys, in two halves of 64.
 #pragma once
 
-#include "async/item_feed.cuh"
 #include "async/tma.cuh"
-#include "common/backward_item.h"
+#include "common/backward_list.h"
 #include "common/softmax_gradient.cuh"
+#include "sm90/backward_feed.cuh"
 #include "sm90/tile.cuh"
 
 namespace fae::sm90 {
@@ -19,8 +19,7 @@ struct BackwardItem : ListedItem {
   using Softmax = SoftmaxGradient<Row::kDType, Row::kPath, Row::kTileQ>;
 
   static constexpr int kTileSlabs = Row::kTileQ / Accumulator::kSlabRows;
-
-  static constexpr int kBatch = 1;  // claimed at once
+  static constexpr int kBatch = 1;  // for ItemFeed: items are claimed one by one
 
   FAE_DEVICE int key(int in_tile) const { return work.tile * Row::kTileKv + in_tile; }
 
@@ -66,48 +65,6 @@ struct BackwardItem : ListedItem {
     __syncwarp();
   }
 };
-
-// The warp that claims a block's items, and copies each from the list to the feed. It should claim
-// late, since claiming early spoils the balance.
-template <class Item>
-class ItemClaimer : public ItemReader<Item> {
-  static constexpr int kWords = sizeof(Item) / sizeof(int);
-  static_assert(sizeof(Item) == sizeof(ListedItem) && kWords <= 32);
-  static_assert(Item::kEnd == ItemFeed<Item>::kEnd);
-
- public:
-  FAE_DEVICE explicit ItemClaimer(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
-
-  // False at the end.
-  FAE_DEVICE bool next(BackwardParams const& params) {
-    Schedule const& schedule = params.schedule;
-    return next(params, schedule.queue ? draw_from(schedule, 1)
-                                       : schedule.dealt_item(blockIdx.x, this->taken_));
-  }
-
-  // For an index that the caller has drawn.
-  FAE_DEVICE bool next(BackwardParams const& params, int index) {
-    auto const* listed = params.items.first + lesser(index, params.schedule.max_items);
-    int const nth = lesser(lane_index(), kWords - 1);
-    int const word = reinterpret_cast<int const*>(listed)[nth];
-    auto slot = this->at(this->taken_);
-    reinterpret_cast<int*>(&this->feed_.items[slot.wait_empty()])[nth] = word;
-    slot.publish();
-    return this->take();
-  }
-};
-
-// Follows a block's items, and calls `visit(item, q_tile, turns)` with each step's counters.
-template <class Item, class Visit>
-FAE_DEVICE void for_each_step(BackwardParams const& params, ItemFeed<Item>& feed, Visit visit) {
-  for (ItemFollower items(feed); items.next(); items.release_current()) {
-    Item const item = items.current();  // in registers, as shared memory is slow while MMAs run
-    for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
-      int const slab = item.first_slab(params, walk.q_tile());
-      visit(item, walk.q_tile(), params.turns_of(walk.head(), slab));
-    }
-  }
-}
 
 // The lane's index, in a register of its own. ptxas would rather read it again at each use, and
 // that is as slow as a load from shared memory.

@@ -25,9 +25,9 @@ class BackwardMath {
       BackwardWalk walk = items_.current().walk;
       q_tiles_ = items_.current().q_tiles[group_];
       dq_ends_ = items_.current().dq_ends;
-      bool const is_empty = walk.done();
-      if (!is_empty) walk_queries(walk);
-      if (!Block::kDqCrossesItems || is_empty) settle_dq();
+      bool const has_steps = !walk.done();
+      if (has_steps) walk_queries(walk);
+      if (!Block::kDqCrossesItems || !has_steps) settle_dq();
       store_key_sums();
     }
     if (Block::kDqCrossesItems) settle_dq();
@@ -37,9 +37,9 @@ class BackwardMath {
   // A step's dQ is computed in the next one.
   struct OwedDq {
     bool exists = false;
-    bool stores;
+    bool stores;  // these two as in DqEnds
     bool finishes;
-    bool ends_item;
+    bool ends_item;  // and so frees its K
   };
 
   FAE_DEVICE void walk_queries(BackwardWalk& walk) {
