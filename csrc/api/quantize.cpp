@@ -83,10 +83,11 @@ void check_results(Operand const& operand, int batch, Pointers pointers) {
       .is_writable();
 }
 
-int64_t slots_of(Shape const& shape, int batch) {
-  if (shape.heads() == 0) return 0;
-  return shape.ndim == 3 ? first_packed_slot(batch + 1, shape.rows())
-                         : int64_t(batch) * div_up(shape.rows(), FAE_FP8_BLOCK);
+int64_t slots_of(fae_tensor const& tensor, int batch) {
+  if (size_from_end(tensor, 2) == 0) return 0;
+  int const rows = size_from_end(tensor, 3);
+  return tensor.ndim == 3 ? first_packed_slot(batch + 1, rows)
+                          : int64_t(batch) * div_up(rows, FAE_FP8_BLOCK);
 }
 
 fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
