@@ -27,7 +27,7 @@ struct ForwardCopy {
     stream(Kv::values, maps.v, shared.v, Cursor(shared.v_ring), [](Range, int) {});
   }
 
-  // It also loads their queries.
+  // This warp also loads the items' queries.
   FAE_DEVICE void claim_items() const {
     maps.q.prefetch_descriptor();
     ItemLeader items(shared.feed);
@@ -84,8 +84,10 @@ struct ForwardCopy {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, ring, pair,
                      [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {
+        TileRows rows = item.keys(0);  // to read the item for each tile would cost 1% (H200)
         for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
-          fill_stage(map, item.keys(tile), stages, ring, pair);
+          rows.first_row = tile * Tile::kRows;
+          fill_stage(map, rows, stages, ring, pair);
           after_tile(tiles, tile);
         }
       }

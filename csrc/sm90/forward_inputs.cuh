@@ -36,10 +36,11 @@ struct InputMaps {
 template <class Tile, int kStages>
 FAE_DEVICE void fill_stage(TileMap<Tile> const& map, TileRows rows, Tile* stages,
                            Cursor<kStages> const& ring, Pairing pair) {
-  Box const box = map.locate(rows);
   Tile& tile = stages[ring.wait_empty()];
   if (is_elected_lane()) ring.full().arrive_and_expect_tx(Tile::kBytes);
   pair.fill(ring, [&](Receivers receivers) {
+    // Here, so that the other block of a pair is spared it, which gains 1% (H200).
+    Box const box = map.locate(rows);
     if (is_elected_lane()) map.load_box(tile, 0, ring.full(), box, receivers);
   });
 }
