@@ -133,7 +133,7 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   plan.kernel = &kernel;
   shape_accumulators(p, sizes, kernel);
 
-  // To the schedule a pair of blocks is one, on a GPU of half the size. Pairs claim from the queue.
+  // To the schedule a pair of blocks is one, on a GPU of half the size.
   bool const in_pairs = kernel.arch == Arch::sm90 && is_wide_head(kernel.head_dim);
   Device workers = device;
   if (in_pairs) workers.sm_count = std::max(device.sm_count / 2, 1);
@@ -143,7 +143,8 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   bool const takes_turns = p.dq_order != DqOrder::any;
 
   Carver carver(workspace);
-  plan_schedule(problem, workers, plan.splits, takes_turns || in_pairs, plan, carver);
+  plan_schedule(problem, workers, plan.splits, takes_turns || kernel.arch == Arch::sm90, plan,
+                carver);
   if (takes_turns) plan_turns(p, kernel, mean, load);
   lay_out_workspace(p, sizes, plan, carver);
   return plan;

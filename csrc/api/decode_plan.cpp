@@ -108,7 +108,9 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   double const items = double(g.batch) * g.k.heads * div_up(usual_rows, kernel.tile_q);
   int const gang_bits = std::countr_zero(unsigned(g.k.heads) | 1 << kMostGangBits |
                                          std::bit_floor(unsigned(device.sm_count)));
-  int const most_blocks = std::min<double>(blocks_per_sm * device.sm_count, items * longest_item);
+  int const most_blocks = std::min<double>(
+      blocks_per_sm * (device.sm_count - (getenv("T_SPARE") ? atoi(getenv("T_SPARE")) : 0)),
+      items * longest_item);
   int const shares = most_blocks >> gang_bits;
   int const blocks = shares << gang_bits;
   p.line = {.shares = Divisor::of(shares),

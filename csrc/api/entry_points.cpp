@@ -36,7 +36,7 @@ Device read(fae_device const* given) {
 }
 
 void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
-  if (params.schedule.queue)
+  if (kernel && params.schedule.ragged)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
   if (params.schedule.max_items > 0) {
     check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
@@ -60,7 +60,8 @@ void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream
 }
 
 void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
-  if (plan.uses_queue) check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  if (params.schedule.ragged)
+    check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
   check_cuda(launch_backward_start(params, stream), "launch the first backward pass");
   if (params.schedule.max_items > 0) {
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");

@@ -86,16 +86,4 @@ void shape_forward_items(InferenceParams& p, Sequence const& usual, Kernel const
   pair_blocks(p, usual, kernel, device);
 }
 
-bool dealing_balances(ForwardParams const& p, Kernel const& kernel, Device const& device) {
-  Geometry const& g = p.geometry;
-  // Under a causal mask each tile is longer than the last by the same, so two rounds in opposite
-  // directions cancel if they hold whole heads. With few tiles that beats the queue by 3 to 5%, but
-  // at head size 256 it loses 4% (H200).
-  bool const grows_evenly =
-      p.window.left == Window::kUnbounded && p.window.chunk == 0 && g.k.rows >= g.q.rows;
-  int const tiles = std::max(div_up(g.q.rows, p.schedule.tile_rows), 1);
-  bool const cancels = grows_evenly && !p.schedule.paired && 2 * device.sm_count % tiles == 0;
-  return cancels && tiles <= 4 && kernel.head_dim <= 128;
-}
-
 }  // namespace fae

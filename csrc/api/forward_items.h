@@ -14,7 +14,4 @@ bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device c
 void shape_forward_items(InferenceParams& p, Sequence const& usual, Kernel const& kernel,
                          Device const& device);
 
-// Whether a masked dense call's items even out if they are dealt in advance.
-bool dealing_balances(ForwardParams const& p, Kernel const& kernel, Device const& device);
-
 }  // namespace fae

@@ -8,8 +8,7 @@
 
 namespace fae {
 
-// This many rounds of items, all sorted, balance well when dealt out in advance, and that saves the
-// launch which resets the queue.
+// A call with at most this many items per SM depends more on its balance than on L2.
 inline constexpr int kFewRounds = 4;
 
 struct Plan {
@@ -19,7 +18,6 @@ struct Plan {
   Kernel const* lse_kernel;  // null if `kernel` finds the lse itself
   Schedule lse_schedule;
   int splits;
-  bool uses_queue;
   size_t workspace_bytes;
   size_t workspace_bound;  // enough for every smaller call too
 };

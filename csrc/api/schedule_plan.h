@@ -47,28 +47,17 @@ inline size_t queue_bytes(int sequences) {
   return sizeof(WorkQueue) + sizeof(QueuedSequence) * size_t(sequences);
 }
 
-inline bool has_few_rounds(Schedule const& schedule, Device const& device) {
-  return schedule.max_items <= kFewRounds * device.sm_count;
-}
-
 inline int items_to_merge(ForwardParams const& p, Device const& device) {
   if (p.schedule.paired) return p.window.hides_keys() ? device.sm_count : 0;
-  return (has_few_rounds(p.schedule, device) ? kFewRounds : 2) * device.sm_count;
+  bool const has_few_rounds = p.schedule.max_items <= kFewRounds * device.sm_count;
+  return (has_few_rounds ? kFewRounds : 2) * device.sm_count;
 }
 
-// Whether a dense call's items differ so much that blocks should claim them as they go.
-inline bool balance_needs_queue(ForwardParams const& p, Kernel const& kernel,
-                                Device const& device) {
-  if (kernel.arch == Arch::sm80) return false;  // the hardware deals out its blocks
-  if (!p.window.hides_keys() || has_few_rounds(p.schedule, device)) return false;
-  bool const is_hopper_forward = kernel.arch == Arch::sm90 && kernel.pass == Pass::forward;
-  return !(is_hopper_forward && dealing_balances(p, kernel, device));
-}
-
-// `in_order` asks that items start in the order of their indices.
+// `needs_queue` asks for one even if every item has a block of its own, so that items start in the
+// order of their indices.
 template <class Params>
-void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool in_order,
-                   Plan& plan, Carver& carver) {
+void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool needs_queue,
+                   Plan const& plan, Carver& carver) {
   Params& p = problem.params;
   Geometry const& g = p.geometry;
   Sizes const sizes = {g, problem.packed};
@@ -91,10 +80,12 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   schedule.merged_items = items_to_merge(p, device);
   if constexpr (!kOverKeys) {
     p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
-    in_order |= p.value_slots.are_used();
+    needs_queue |= p.value_slots.are_used();
   }
-  plan.uses_queue = problem.ragged || in_order || balance_needs_queue(p, *plan.kernel, device);
-  if (plan.uses_queue) {
+  schedule.early_rounds = getenv("T_EARLY") ? atoi(getenv("T_EARLY")) : 2;
+  bool const is_persistent = plan.kernel->arch != Arch::sm80;
+  needs_queue |= is_persistent && schedule.max_items > schedule.blocks;
+  if (needs_queue || problem.ragged) {
     schedule.queue =
         reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));
   }

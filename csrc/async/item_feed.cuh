@@ -2,6 +2,7 @@
 // The others read that from shared memory, which spares their registers and their time.
 #pragma once
 
+#include "async/item_counter.cuh"
 #include "async/pipeline.cuh"
 
 namespace fae {
@@ -13,7 +14,7 @@ template <class Item>
 struct ItemFeed {
   // The math warps hold two items where they overlap, and the loads may run two more ahead.
   static constexpr int kStages = Item::kBatch > 1 ? 8 : 4;
-  static_assert(Item::kBatch + 3 <= kStages);
+  static_assert(Item::kBatch + 3 <= kStages && Item::kBatch <= ItemCounter::kMostAtOnce);
   static constexpr int kEnd = -1;  // as `work.tile`
   static constexpr int kLanes = [] {
     if constexpr (requires { Item::kLanes; }) return Item::kLanes;
@@ -62,8 +63,10 @@ FAE_DEVICE int draw_from(int* counter, int count) {
   return uniform(first);
 }
 
-FAE_DEVICE int draw_from(Schedule const& schedule, int count) {
-  return draw_from(&schedule.queue->next_item, count);
+FAE_DEVICE int draw_from(ItemCounter const& counter, int count) {
+  int first = 0;
+  if (lane_index() == 0) first = counter.draw(count);
+  return uniform(first);
 }
 
 // Two paired blocks draw together: block 0 does it for both, once block 1 has asked.
@@ -75,11 +78,12 @@ struct PairedDraws {
 
   // As `draw_from`, with every second item for this block. `lap` is the parity of the number of
   // earlier draws.
-  FAE_DEVICE int draw(Schedule const& schedule, int count, uint32_t lap) {
+  template <class Counter>
+  FAE_DEVICE int draw(Counter counter, int count, uint32_t lap) {
     int const rank = cute::block_rank_in_cluster();
     int drawn = 0;
     if (rank == 0) {
-      drawn = draw_from(schedule, 2 * count);
+      drawn = draw_from(counter, 2 * count);
     } else if (is_elected_lane()) {
       heard.arrive_and_expect_tx(sizeof(first));
       heard.arrive(0u);
@@ -104,9 +108,10 @@ class ItemDraws {
 
   // The blocks of a pair take turns at the longer of their two tiles, which gains up to 1% (H200).
   FAE_DEVICE int draw(int count) {
-    if (!schedule_.paired) return draw_from(schedule_, count);
+    ItemCounter const counter(schedule_);
+    if (!schedule_.paired) return draw_from(counter, count);
     uint32_t const lap = draws_++ % 2;
-    return paired_.draw(schedule_, count, lap) ^ lap;
+    return paired_.draw(counter, count, lap) ^ lap;
   }
 
  private:
@@ -123,41 +128,44 @@ class ItemLeader : public ItemReader<Item> {
   // False at the end.
   template <class Params>
   FAE_DEVICE bool next(Params const& params) {
-    return next(params, [&](int count) { return draw_from(params.schedule, count); });
+    return next(params,
+                [&](int count, bool) { return draw_from(ItemCounter(params.schedule), count); });
   }
 
-  // `draw(count)` stands for `draw_from`.
+  // `draw(count, is_early)` stands for `draw_from`.
   template <class Params, class Draw>
   FAE_DEVICE bool next(Params const& params, Draw draw) {
-    bool const in_batches = batches_pay(params.schedule);
-    if (claimed_ - this->taken_ <= (in_batches ? 1 : 0))
-      claim(params, in_batches ? Item::kBatch : 1, draw);
-    return this->take();
+    Schedule const& schedule = params.schedule;
+    int const early = items_to_claim_early(schedule);
+    if (claimed_ - this->taken_ <= (early > 0 ? 1 : 0)) claim(params, early, draw);
+    if (this->take()) return true;
+    if (schedule.queue && lane_index() == 0) ItemCounter(schedule).retire();
+    __syncwarp();
+    return false;
   }
 
  private:
   // An item is claimed only when the one before is nearly done, since claiming early spoils the
-  // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So while short
-  // items abound, or if all are dealt out in advance, the lanes claim several at once, and early.
-  FAE_DEVICE bool batches_pay(Schedule const& schedule) const {
-    if constexpr (Item::kBatch > 1) {
-      if (!schedule.queue) return true;
-      // An even bound, so that the two blocks of a pair agree.
-      bool const abound = this->feed_.items_left > 3 * Item::kBatch * schedule.blocks;
-      return uniform(abound && Item::is_short(this->current().work));
-    }
-    return false;
+  // balance. But that takes 3,000 to 6,000 clocks, longer than a short item runs. So short items
+  // are claimed early and several at once, but fewer as the end nears, as in guided
+  // self-scheduling.
+  FAE_DEVICE int items_to_claim_early(Schedule const& schedule) const {
+    // The two blocks of a pair differ by one item, which an even divisor hides.
+    int const rounds = div_down(greater(this->feed_.items_left - 1, 0), schedule.blocks);
+    bool const pays = rounds >= schedule.early_rounds && Item::is_short(this->current().work);
+    return uniform(pays ? lesser(1 + rounds / 4, Item::kBatch) : 0);
   }
 
   template <class Params, class Draw>
-  FAE_DEVICE void claim(Params const& params, int count, Draw draw) {
+  FAE_DEVICE void claim(Params const& params, int early, Draw draw) {
     Schedule const& schedule = params.schedule;
     constexpr int kLanes = ItemFeed<Item>::kLanes;
+    int const count = greater(early, 1);
     int const nth = div_down(lane_index(), kLanes);
-    int const index = schedule.queue ? draw(count) + (nth << schedule.paired)
-                                     : schedule.dealt_item(blockIdx.x, claimed_ + nth);
+    int const index = schedule.queue ? draw(count, early > 0) + (nth << schedule.paired)
+                                     : blockIdx.x + claimed_ * schedule.blocks;
     int const items_left = schedule.items(params.geometry) - index;
-    if (Item::kBatch > 1 && lane_index() == 0) this->feed_.items_left = items_left;
+    if (lane_index() == 0) this->feed_.items_left = items_left;
     for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
     if (nth < count) {
       Item& slot = this->feed_.items[this->stage_of(claimed_ + nth)];

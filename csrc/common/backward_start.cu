@@ -94,17 +94,19 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
   }
 }
 
-FAE_DEVICE void list_items(BackwardParams const& p) {
+// Only the sm90 kernels have a list.
+FAE_DEVICE void start_queue(BackwardParams const& p) {
   int const index = blockIdx.x * kThreads + threadIdx.x;
   wait_for_earlier_kernels();
-  if (index <= p.schedule.max_items) p.items.first[index].describe(p, index);
+  if (index == 0) p.schedule.queue->next_item = 0;
+  if (p.items.first && index <= p.schedule.max_items) p.items.first[index].describe(p, index);
 }
 
 template <DType kDType, int kLines>
 __global__ void __launch_bounds__(kThreads)
     backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
   int const block = blockIdx.x - shares.list_blocks;
-  block < 0 ? list_items(p) : start_rows<kDType, kLines>(p, shares, block);
+  block < 0 ? start_queue(p) : start_rows<kDType, kLines>(p, shares, block);
 }
 
 template <int kLines>
@@ -113,7 +115,8 @@ cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) 
   int const row_blocks = div_up(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
   int64_t const blocks =
       int64_t(queries.offsets ? 1 : params.geometry.batch) * row_blocks * queries.heads;
-  int const list_blocks = params.items.first ? div_up(params.schedule.max_items + 1, kThreads) : 0;
+  int const listed = params.items.first ? params.schedule.max_items : 0;
+  int const list_blocks = params.schedule.queue ? div_up(listed + 1, kThreads) : 0;
   if (list_blocks + blocks == 0) return cudaSuccess;
   auto const share = [&](int64_t count) {
     return blocks > 0 ? int((count + blocks - 1) / blocks) : 0;

@@ -5,28 +5,40 @@
 
 namespace fae {
 
-// The largest offsets for P in each format. Rounded to e4m3, a row's largest P would lose the
-// offset's error while the row's sum kept it, so that error must be negligible.
-inline constexpr float kMaxOffset = 0x1p20f;
-inline constexpr float kMaxE4m3Offset = 0x1p12f;
+// The rounding error of an offset moves a row's largest P off its power of two. Rounding P to 16 or
+// 8 bits takes that error out of PV but not out of the row's sum. Below this bound it is under a
+// tenth of fp16's last bit.
+inline constexpr float kMaxOffset = 0x1p12f;
 
-// p = exp2((s - shift) * c - offset). The offset alone makes that one FMA, but its rounding error
-// grows with it and would in the end overflow p. Huge references are subtracted first instead.
+// With p = exp2(s * c - offset), a score equal to the reference gets p = 2^lift_log2.
+FAE_DEVICE float offset_of(float reference, float c, int lift_log2) {
+  return lift_log2 == 0 ? __fmul_rn(reference, c) : fmaf(reference, c, -lift_log2);
+}
+
+FAE_DEVICE bool needs_shift(float offset) { return !(fabsf(offset) < kMaxOffset); }
+
+// p = exp2((s - shift) * c - offset). The offset alone makes that one FMA. A reference too large
+// for that is subtracted first instead.
 struct Origin {
   float shift;
   float offset;
 
-  FAE_DEVICE Origin(float reference, float c, float max_offset = kMaxOffset) : shift(0.f) {
-    offset = __fmul_rn(reference, c);  // the host compiler would see it in the initialiser list
-    if (!(fabsf(offset) < max_offset)) {
+  FAE_DEVICE Origin(float reference, float c, int lift_log2)
+      : shift(0.f), offset(offset_of(reference, c, lift_log2)) {
+    if (needs_shift(offset)) {
       shift = reference;
-      offset = 0.f;
+      offset = -lift_log2;
     }
   }
 
-  // What the rounding of the offset adds to every exponent.
-  FAE_DEVICE float error(float reference, float c) const {
-    return shift == 0.f ? fmaf(reference, c, -offset) : 0.f;
+  // log2 of the reference's own p: the lift, and the rounding error of the offset.
+  FAE_DEVICE float exponent_of(float reference, float c) const {
+    return shift == 0.f ? fmaf(reference, c, -offset) : -offset;
+  }
+
+  // The factor that brings sums from an earlier origin to this one.
+  FAE_DEVICE float factor_from(Origin earlier, float c) const {
+    return exp2f((earlier.shift - shift) * c + (earlier.offset - offset));
   }
 };
 

@@ -7,8 +7,8 @@
 
 namespace fae {
 
-// Sets up the WorkQueue. For a ragged batch it also checks the index tensors, sorts the sequences,
-// and fills the rows of the results that belong to no sequence.
+// For a ragged batch: checks the index tensors, sorts the sequences into the WorkQueue, and fills
+// the rows of the results that belong to no sequence.
 cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream);
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
 
@@ -18,7 +18,8 @@ cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 
-// Computes delta, lists the items for an sm90 kernel, and zeroes dq_turns and, if need be, dq_acc.
+// Computes delta, lists the items for an sm90 kernel, and zeroes the counters and, if need be,
+// dq_acc.
 cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
 
 // Turns the accumulators into what gradients the main kernel has not written, and computes dsinks.

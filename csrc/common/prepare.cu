@@ -1,5 +1,5 @@
-// The kernel that runs first when lengths are known only on the device, or items are claimed from a
-// queue. Block 0 writes the WorkQueue. The others fill the rows that no main kernel will write.
+// The kernel that runs first when lengths are known only on the device. Block 0 writes the
+// WorkQueue. The others fill the rows that no main kernel will write.
 #include "common/block_sum.cuh"
 #include "common/gaps.cuh"
 #include "common/launch.cuh"
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
     prepare(__grid_constant__ Preparation<Sequences> const p) {
   wait_for_earlier_kernels();
   auto const report = [&](fae_index_error error) { p.report(error); };
-  bool const rooms_valid = p.schedule.ragged && rooms_are_valid<kThreads>(p.geometry, report);
+  bool const rooms_valid = rooms_are_valid<kThreads>(p.geometry, report);
   if (blockIdx.x > 0) {
     fill_gaps<kThreads>(p.geometry, p.geometry.q, p.of_queries, rooms_valid, 1);
     fill_gaps<kThreads>(p.geometry, p.geometry.k, p.of_keys, rooms_valid, 1);
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Sequences>
 cudaError_t launch_prepare(ForwardParams const& params, Sequences const& g, int rows_each,
                            Results const& of_queries, Results const& of_keys, cudaStream_t stream) {
-  int const fill_blocks = params.schedule.ragged ? blocks_to_fill(g, rows_each) : 0;
+  int const fill_blocks = blocks_to_fill(g, rows_each);
   return launch<prepare<Sequences>>(
       {.blocks = dim3(1 + fill_blocks), .threads = kThreads, .overlap = params.overlap_launches},
       stream, Preparation<Sequences>{g, params.schedule, of_queries, of_keys, params.error_word});

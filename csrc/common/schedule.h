@@ -1,5 +1,6 @@
 // The order of a call's work. An item is one tile of one head: of queries in the forward pass, of
-// keys in the backward pass. Blocks take items by rising index.
+// keys in the backward pass. Blocks take items by rising index, each when it is ready for one. So a
+// block that starts late, because another stream holds its SM, delays no item.
 //
 // Heads go in small sets, so that blocks which run together read the same rows from L2, and each
 // set's longest tiles go first. The last set is larger, so that the call ends on many short items.
@@ -18,12 +19,15 @@ struct Work {
   int split;
 };
 
-// At the start of the workspace. The prepare kernel writes it.
+// At the start of the workspace. For a ragged batch the prepare kernel writes it.
 struct WorkQueue {
-  int next_item;        // for blocks that claim items as they go
-  int tiles;            // ragged only: of all sequences, for one head
-  int rooms_are_valid;  // ragged only: 0 if cu_seqlens is unusable
-  int spared_blocks;    // the last so many leave their SMs to decode (mixed_load.h)
+  static constexpr unsigned long long kZeroCount = 0x6a09e667f3bcc908;
+
+  unsigned long long item_counter = kZeroCount;  // forward only: see item_counter.cuh
+  int next_item;                                 // backward only: backward_start zeroes it
+  int tiles;                                     // ragged only: of all sequences, for one head
+  int rooms_are_valid;                           // ragged only: 0 if cu_seqlens is unusable
+  int spared_blocks;  // ragged only: the last so many leave their SMs to decode (mixed_load.h)
 };
 
 // A ragged batch's sequences follow the WorkQueue, longest first.
@@ -42,9 +46,10 @@ struct Schedule {
   int max_items;     // exact unless ragged
   int blocks;        // of a persistent kernel: at most one per SM
   bool paired;       // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
-  WorkQueue* queue;  // null when the items are dealt out in advance
+  WorkQueue* queue;  // null if every item has a block of its own
   // Forward only. An item has the same rows of 2^abreast_log2 heads, all of one KV head.
   int abreast_log2;
+  int early_rounds;
   // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
   bool pairs_tiles;
   bool pairs_heads;
@@ -64,12 +69,6 @@ struct Schedule {
 
   FAE_PORTABLE int items(Geometry const& g) const {
     return ragged ? queue->tiles * heads(g) * splits << pairs_heads : max_items;
-  }
-
-  // Without a queue, a block's item in each round. Rounds alternate in direction, so that whoever
-  // got a long item gets a short one next.
-  FAE_PORTABLE int dealt_item(int block, int round) const {
-    return round * blocks + (round % 2 == 0 ? block : blocks - 1 - block);
   }
 
   // For 0 <= item < items(g).

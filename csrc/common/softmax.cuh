@@ -1,12 +1,14 @@
 // Online softmax over a warp's 16 query rows.
 //
-// Softmax is exact for any per-row reference r: p = exp(s - r), divided by the sum of p. The usual
-// running maximum only guards the range. So r stays where it is until a score passes it by more
-// than P's format can hold. After a row's first tile that is rare, and O is hardly ever rescaled.
+// A row's reference is not its running maximum, but moves by the rule in rescale_rule.cuh. In flat
+// rows that is rare. So a step may speculate: it skips the search for the maximum, which saves a
+// third of its instructions, and tells from its sums whether it must be redone with the search.
+// Both ways give the same bits.
 #pragma once
 
 #include "common/origin.cuh"
 #include "common/partial.cuh"
+#include "common/rescale_rule.cuh"
 
 namespace fae {
 
@@ -45,52 +47,74 @@ FAE_DEVICE void store_lse(ForwardParams const& params, Work const& work, int fir
 
 template <DType kDType>
 class Softmax {
+  using Rule = RescaleRule<kDType>;
+
  public:
-  // Turns scores into unnormalised probabilities, moving the references that need it. Returns the
-  // factors for what was accumulated so far: exactly 1 where the reference stayed.
+  struct Update {
+    RowPair factor;     // for what was accumulated so far: exactly 1 where the reference stayed
+    bool passed_limit;  // in one of this lane's rows, so that a speculation would have failed
+  };
+
+  // Turns scores into unnormalised probabilities, moving the references that need it. `seen` is
+  // how many of the scores each row sees.
   template <int kCols>
-  FAE_DEVICE RowPair update(Fragment<kCols>& scores, ScoreParams const& params) {
+  FAE_DEVICE Update update(Fragment<kCols>& scores, ScoreParams const& params,
+                           RowPair seen = {kCols, kCols}) {
     RowPair highest, sums;
     find_highest<0, kCols / 2>(scores, highest);
-    Move const move = move_references(scores, highest, params);
+    Move const move = move_references(scores, quad_max(highest), params);
     exponentiate<0, kCols / 2>(scores, params.unit_log2, move.offset, sums);
-    accept(sums, move.factor);
-    return move.factor;
+    bool const passed_limit = !in_range(sums);
+    accept_after_search<kCols>(sums, move.factor, seen);
+    return {move.factor, passed_limit};
   }
+
+  // The parts of `update`, for a caller that overlaps them with its MMAs.
 
   struct Move {
     RowPair factor;  // for what was accumulated so far
     RowPair offset;  // for `exponentiate`
   };
 
-  // The middle of `update`, for a caller that leaves out some columns.
+  // `highest` is each row's maximum in this tile. A row that moves is no longer `in_range`.
   template <int kCols>
-  FAE_DEVICE Move move_references(Fragment<kCols>& scores, RowPair lane_highest,
+  FAE_DEVICE Move move_references(Fragment<kCols>& scores, RowPair highest,
                                   ScoreParams const& params) {
     float const c = params.unit_log2;
-    RowPair const highest = {quad_max(lane_highest[0]), quad_max(lane_highest[1])};
-    RowPair factor, shift, offset;
+    RowPair const earlier = reference_;
+    RowPair const before = frozen_offset(params);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Origin const before(reference_[half], c);
-      bool const moves = (highest[half] - reference_[half]) * c > kHeadroomLog2 + 0.5f;
-      if (moves) reference_[half] = highest[half];
-      Origin const after(reference_[half], c);
-      factor[half] =
-          moves ? exp2f((before.shift - after.shift) * c + (before.offset - after.offset)) : 1.f;
-      shift[half] = after.shift;
-      offset[half] = after.offset;
+      // Its P is computed as `attempt` does, so that no tile which passes there would move here.
+      float const p = exp2f(fmaf(highest[half], c, -before[half]));
+      if ((highest[half] > reference_[half]) & !(p <= limit_[half])) {
+        reference_[half] = highest[half];
+        limit_[half] = kNoLimitYet;
+      }
     }
-    if (__builtin_expect(__any_sync(kWholeWarp, shift[0] != 0.f || shift[1] != 0.f), false)) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
+    RowPair const after = frozen_offset(params);
+    auto const involves_shift = [&](int half) {
+      return needs_shift(after[half]) | (needs_shift(before[half]) & (earlier[half] > -FLT_MAX));
+    };
+    if (__builtin_expect(__any_sync(kWholeWarp, involves_shift(0) | involves_shift(1)), false)) {
+      return move_with_shifts(scores, earlier, params);
     }
-    return {factor, offset};
+    return {{exp2f(before[0] - after[0]), exp2f(before[1] - after[1])}, after};
   }
 
-  // The same without looking for the maximum, which saves a third of the instructions. If
-  // `in_range` holds for the returned sums in every lane, pass them to `accept`; the bits are then
-  // those that `update` gives. If not, the scores are lost: compute them again and call `update`.
+  // A row that is not `in_range` takes a new limit from this tile, whether or not it has moved.
+  template <int kCols>
+  FAE_DEVICE void accept_after_search(RowPair sums, RowPair factor, RowPair seen = {kCols, kCols}) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      sum_[half] = fmaf(sum_[half], factor[half], sums[half]);
+      float const limit = Rule::template limit_from<kCols>(quad_sum(sums[half]), seen[half]);
+      if (quad_any(sums[half] > limit_[half])) limit_[half] = limit;
+    }
+  }
+
+  // Speculation. If `in_range` holds for the returned sums in every lane, pass them to `accept`. If
+  // not, the scores are lost: compute them again and call `update`.
   template <int kCols>
   FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params) const {
     RowPair sums;
@@ -100,23 +124,21 @@ class Softmax {
 
   // What `attempt` gives `exponentiate`.
   FAE_DEVICE RowPair frozen_offset(ScoreParams const& params) const {
-    RowPair offset;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Origin const origin(reference_[half], params.unit_log2);
-      // A row that needs a shift, or has seen no key, overflows on purpose.
-      offset[half] = origin.shift == 0.f ? origin.offset : -kInfinity;
-    }
-    return offset;
+    return {offset_of(reference_[0], params.unit_log2, Rule::kLiftLog2),
+            offset_of(reference_[1], params.unit_log2, Rule::kLiftLog2)};
   }
 
-  static FAE_DEVICE bool in_range(RowPair sums) {
-    constexpr float kLimit = 1 << kHeadroomLog2;
-    return sums[0] <= kLimit && sums[1] <= kLimit;
+  // No P can be over the limit if the lane's sum is not.
+  FAE_DEVICE bool in_range(RowPair sums) const {
+    return (sums[0] <= limit_[0]) & (sums[1] <= limit_[1]);
   }
 
-  FAE_DEVICE void accept(RowPair sums, RowPair factor = {1.f, 1.f}) {
-    sum_ = {fmaf(sum_[0], factor[0], sums[0]), fmaf(sum_[1], factor[1], sums[1])};
+  FAE_DEVICE void accept(RowPair sums) { sum_ = {sum_[0] + sums[0], sum_[1] + sums[1]}; }
+
+  // Whether a limit is so low that the next tile is likely to pass it. So it is after a tile of
+  // which a row saw little, as on the causal diagonal.
+  FAE_DEVICE bool has_low_limit() const {
+    return fminf(limit_[0], limit_[1]) < 2 * Rule::kLeastLimit;
   }
 
   // Stores the rows' LSE, and returns the factors that turn the accumulated O into the output.
@@ -146,26 +168,57 @@ class Softmax {
   // turns the accumulated O of one row into its mean over these keys.
   FAE_DEVICE float hand_over(ScoreParams const& params, int half, Weight& weight) const {
     float const sum = quad_sum(sum_[half]);
-    Origin const origin(reference_[half], params.unit_log2);
-    weight = {reference_[half], sum * exp2f(-origin.error(reference_[half], params.unit_log2))};
+    weight = {reference_[half], sum * exp2f(-exponent_of(reference_[half], params.unit_log2))};
     return sum == 0.f ? 0.f : 1.f / sum;
   }
 
+  // For PromotedRows, which keeps earlier sums at earlier references.
+  FAE_DEVICE RowPair reference() const { return reference_; }
+  FAE_DEVICE RowPair& lane_sums() { return sum_; }
+  FAE_DEVICE RowPair factor_from(RowPair earlier, ScoreParams const& params) const {
+    float const c = params.unit_log2;
+    auto const of = [&](int half) {
+      return origin_of(reference_[half], c).factor_from(origin_of(earlier[half], c), c);
+    };
+    return {of(0), of(1)};
+  }
+
  private:
-  // P may reach 2 to this power. fp16 ends below 2^16; bf16 leaves the rest of fp32's range to V.
-  static constexpr int kHeadroomLog2 = kDType == DType::fp16 ? 15 : 30;
+  // Two limits that no sum is within. Every sum is over the first, and so replaces it. None is over
+  // the second, so a row that needs a shift never speculates, and keeps its running maximum.
+  static constexpr float kNoLimitYet = -1.f;
+  static constexpr float kNeverALimit = __builtin_nanf("");
+
+  // The rare end of `move_references`. Rows without a shift get the same bits from it.
+  template <int kCols>
+  FAE_DEVICE Move move_with_shifts(Fragment<kCols>& scores, RowPair earlier,
+                                   ScoreParams const& params) {
+    Origin const origins[] = {origin_of(reference_[0], params.unit_log2),
+                              origin_of(reference_[1], params.unit_log2)};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] -= origins[half_of(i)].shift;
+    if (origins[0].shift != 0.f) limit_[0] = kNeverALimit;
+    if (origins[1].shift != 0.f) limit_[1] = kNeverALimit;
+    return {factor_from(earlier, params), {origins[0].offset, origins[1].offset}};
+  }
+
+  static FAE_DEVICE Origin origin_of(float reference, float c) {
+    return {reference, c, Rule::kLiftLog2};
+  }
+  static FAE_DEVICE float exponent_of(float reference, float c) {
+    return origin_of(reference, c).exponent_of(reference, c);
+  }
 
   static FAE_DEVICE float lse_of(float reference, float sum, ScoreParams const& params) {
-    float const offset_error =
-        Origin(reference, params.unit_log2).error(reference, params.unit_log2);
+    float const rest = (log2f(sum) - exponent_of(reference, params.unit_log2)) * kLn2;
     // The product is rounded on its own, as the backward pass rounds a large score.
-    float const lse = __fmul_rn(reference, params.unit) + (log2f(sum) - offset_error) * kLn2;
-    return sum == 0.f ? -kInfinity : lse;
+    return sum == 0.f ? -kInfinity : __fmul_rn(reference, params.unit) + rest;
   }
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.
   RowPair reference_ = {-FLT_MAX, -FLT_MAX};
-  RowPair sum_ = {0.f, 0.f};  // this lane's share
+  RowPair limit_ = {kNoLimitYet, kNoLimitYet};  // on P; the same in a quad's four lanes
+  RowPair sum_ = {0.f, 0.f};                    // this lane's share
 };
 
 // Rescales O by the factors of Softmax::update, unless no row of the warp moved.

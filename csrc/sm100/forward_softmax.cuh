@@ -58,6 +58,7 @@ class ForwardSoftmax {
     hw::wait_stores();
     hw::fence_before_sync();
     score_ring_.release();
+    softmax.accept(edits.seen());
   }
 
   FAE_DEVICE void finish(Softmax const& softmax, float unit, Work const& work, int row) {

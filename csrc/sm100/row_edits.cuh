@@ -45,10 +45,13 @@ class RowEdits {
     }
   }
 
+  // How many of the tile's keys the row sees.
+  FAE_DEVICE int seen() const { return visible_.clamped({first_key_, first_key_ + kKeys}).size(); }
+
   // O is summed in units of the v_descale of the latest tile that the row sees, which leaves all of
   // e4m3's range to P. Returns the factor that brings O to the new unit.
   FAE_DEVICE float change_unit() {
-    if (!Block::kIsE4m3 || visible_.clamped({first_key_, first_key_ + kKeys}).empty()) return 1.f;
+    if (!Block::kIsE4m3 || seen() == 0) return 1.f;
     // A descale under 2^-80 of an earlier one is raised to that, so that O cannot overflow.
     least_unit_ = fmaxf(least_unit_, 0x1p-80f * fabsf(v_descale_));
     float const before = unit_;

@@ -74,14 +74,14 @@ class DecodePiece {
     for (int tile = tiles.begin + 1; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
     rows.prepare_queries();
     let_next_kernel_start();
-#pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    auto const step = [&](int tile) {
       rows.start_tile(tile * Row::kTileKv, tile == tiles.begin);
       cute::cp_async_wait<Row::kStages - 2>();
       __syncthreads();
       load(tile + Row::kStages - 1);
       if (first_row() < piece_.item.rows.size()) attend(rows, tile);
-    }
+    };
+    for_each_tile(rows, step);
 
     __syncthreads();
     rows.hand_over(results(), warp_ * kBlock, piece_.item.rows.size() - first_row());
@@ -99,6 +99,22 @@ class DecodePiece {
   }
 
   FAE_DEVICE int first_row() const { return (warp_ & ((1 << row_bits_) - 1)) * kBlock; }
+
+  // In segments (promoted_rows.cuh), which most pieces are too short to need.
+  template <class Step>
+  FAE_DEVICE void for_each_tile(DecodeRows<Row>& rows, Step step) const {
+    constexpr int kSegment = kSegmentTiles<Row::kTileKv>;
+    Range const tiles = piece_.kv_tiles;
+    typename DecodeRows<Row>::Promoted promoted;
+#pragma unroll 1
+    for (int tile = tiles.begin;;) {
+#pragma unroll 1
+      for (int const end = lesser(tile + kSegment, tiles.end); tile < end; ++tile) step(tile);
+      if (__builtin_expect(tile >= tiles.end, true)) break;
+      rows.promote(promoted, tile == tiles.begin + kSegment);
+    }
+    if (__builtin_expect(tiles.size() > kSegment, false)) rows.add_promoted(promoted);
+  }
 
   FAE_DEVICE void attend(DecodeRows<Row>& rows, int tile) const {
     constexpr int kKeys = DecodeRows<Row>::kKeys;

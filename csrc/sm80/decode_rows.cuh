@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/inference_params.h"
+#include "common/promoted_rows.cuh"
 #include "common/score.cuh"
-#include "common/softmax.cuh"
 #include "sm80/e4m3_operand.cuh"
 
 namespace fae::sm80 {
@@ -26,6 +26,8 @@ class DecodeRows {
  public:
   // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
   static constexpr int kKeys = greater(Row::kTileKv / (Row::kTileQ / kBlock), kBlock);
+
+  using Promoted = PromotedRows<kDType, Row::kHeadDimV>;
 
   // Starts to load Q. Rows past the item's end repeat its last, and are not used.
   FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
@@ -89,10 +91,22 @@ class DecodeRows {
         if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
       }
     }
-    Fragment<kKeys> probs = weigh(scores);
+    Fragment<kKeys> probs = weigh(scores, first_key);
     if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
+  }
+
+  // At the end of a segment of keys.
+  FAE_DEVICE void promote(Promoted& promoted, bool is_first) {
+    promoted.take(softmax_, out_[0], params_.score, is_first, unit());
+    out_[0].clear();
+  }
+
+  // After the last segment, if there have been others.
+  FAE_DEVICE void add_promoted(Promoted& promoted) {
+    promoted.return_sums(softmax_, params_.score, unit());
+    out_[0] = promoted.plus(out_[0]);
   }
 
   // Into `results` from `first_row` on. Only the first `rows` are wanted.
@@ -103,8 +117,7 @@ class DecodeRows {
       if (8 * half >= rows) break;
       int const row = Corner{first_row, 0}.lane_row(half);
       Weight weight;
-      float const factor =
-          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
+      float const factor = softmax_.hand_over(params_.score, half, weight) * unit()[half];
       if (quad_lane == 0) results.weights[row] = weight;
 #pragma unroll
       for (int col = 0; col < Row::kHeadDimV; col += kBlock) {
@@ -122,7 +135,9 @@ class DecodeRows {
   }
 
  private:
-  FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores) {
+  FAE_DEVICE RowPair unit() const { return kE4m3 ? unit_.value() : RowPair{1.f, 1.f}; }
+
+  FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores, int first_key) {
     if (has_reference_) {
       Fragment<kKeys> probs = scores;
       RowPair const sums = softmax_.attempt(probs, params_.score);
@@ -131,7 +146,10 @@ class DecodeRows {
         return probs;
       }
     }
-    RowPair const factor = softmax_.update(scores, params_.score);
+    auto const seen = [&](int half) {
+      return float(keys_[half].clamped({first_key, first_key + kKeys}).size());
+    };
+    RowPair const factor = softmax_.update(scores, params_.score, {seen(0), seen(1)}).factor;
     if (has_reference_) rescale(out_[0], factor);
     has_reference_ = true;
     return scores;

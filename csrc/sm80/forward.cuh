@@ -54,8 +54,7 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
     rows.move_q_to_registers();
   }
 
-#pragma unroll 1
-  for (int kv_tile = kv_tiles.end - 1; kv_tile >= kv_tiles.begin; --kv_tile) {
+  auto const step = [&](int kv_tile) {
     typename QueryRows<Row>::Probabilities probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
@@ -64,7 +63,23 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
     finish_loads();
     if (kv_tile > kv_tiles.begin) k.load(kv_tile - 1, k_tile);
     if (rows.sees(kv_tile) && !lse_only) rows.add_values(probs, v_tile);
+  };
+
+  // Segments end at fixed keys (promoted_rows.cuh).
+  constexpr unsigned kSegment = kSegmentTiles<Row::kTileKv>;
+  typename QueryRows<Row>::Promoted promoted;
+  bool has_promoted = false;
+#pragma unroll 1
+  for (int kv_tile = kv_tiles.end; kv_tile > kv_tiles.begin;) {
+#pragma unroll 1
+    do {
+      step(--kv_tile);
+    } while (kv_tile > kv_tiles.begin && kv_tile % kSegment != 0);
+    if (kv_tile == kv_tiles.begin) break;
+    rows.promote(promoted, !has_promoted);
+    has_promoted = true;
   }
+  if (has_promoted) rows.add_promoted(promoted);
 
   if constexpr (Row::kQInRegisters) __syncthreads();  // V is still being read in the output's room
   rows.finish(out_tile);

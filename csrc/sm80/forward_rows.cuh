@@ -3,8 +3,9 @@
 
 #include "common/dropout.cuh"
 #include "common/inference_params.h"
+#include "common/promoted_rows.cuh"
 #include "common/score.cuh"
-#include "common/softmax.cuh"
+#include "common/speculation.h"
 #include "sm80/cache_tiles.cuh"
 #include "sm80/mma.cuh"
 
@@ -42,6 +43,7 @@ class QueryRows {
 
  public:
   using Probabilities = PackedSlabs<kSlabs, Row::kTileKv>;
+  using Promoted = PromotedRows<Row::kDType, Row::kHeadDimV>[kSlabs];
 
   FAE_DEVICE QueryRows(ParamsOf<Row> const& params, Work const& work, Mask const& mask,
                        typename Layout::QTile q_tile)
@@ -77,14 +79,33 @@ class QueryRows {
   // Finds P against one tile of keys.
   FAE_DEVICE void weigh(int kv_tile, typename Layout::KTile keys, Probabilities& probs) {
     bool const cut = !kv_tiles_.uncut.contains(kv_tile);
-    bool const first = kv_tile == kv_tiles_.visible.end - 1;
-    if (kGeneral || cut || first || !weigh_without_maximum(keys, probs)) {
-      weigh_with_maximum(kv_tile, cut, keys, probs);
-    }
+    bool const is_steady = !kGeneral && !cut && kv_tile != kv_tiles_.visible.end - 1;
+    if (is_steady && !speculation_.searches(kv_tile) && weigh_without_maximum(keys, probs)) return;
+    bool const passed_limit = weigh_with_maximum(kv_tile, cut, keys, probs);
+    if (is_steady && __any_sync(kWholeWarp, passed_limit)) speculation_.note_excess(kv_tile);
+    if (!kGeneral && __any_sync(kWholeWarp, has_low_limit())) speculation_.search_after(kv_tile);
   }
 
   FAE_DEVICE void add_values(Probabilities const& probs, typename Layout::VTile values) {
     out_.template add<Row::kTileKv>(probs, cols_as<Operand::b>(values));
+  }
+
+  // At the end of a segment of keys.
+  FAE_DEVICE void promote(Promoted& promoted, bool is_first) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      promoted[slab].take(softmax_[slab], out_[slab], params_.score, is_first, unit(slab));
+      out_[slab].clear();
+    }
+  }
+
+  // After the last segment, if there have been others.
+  FAE_DEVICE void add_promoted(Promoted& promoted) {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      promoted[slab].return_sums(softmax_[slab], params_.score, unit(slab));
+      out_[slab] = promoted[slab].plus(out_[slab]);
+    }
   }
 
   // Leaves the output in shared memory, and stores the LSE.
@@ -98,6 +119,17 @@ class QueryRows {
   }
 
  private:
+  FAE_DEVICE RowPair unit(int slab) const {
+    return kE4m3 ? units_[slab].value() : RowPair{1.f, 1.f};
+  }
+
+  FAE_DEVICE bool has_low_limit() const {
+    bool found = false;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) found |= softmax_[slab].has_low_limit();
+    return found;
+  }
+
   FAE_DEVICE Scores multiply_by(typename Layout::KTile keys) const {
     Scores scores;
     if constexpr (Row::kQInRegisters) {
@@ -109,8 +141,8 @@ class QueryRows {
     return scores;
   }
 
-  // The usual step, which makes the kernel 14 to 20% faster on an H200. If a score has outgrown its
-  // reference, this leaves the softmax as it was and returns false.
+  // The usual step, which makes the kernel 14 to 20% faster on an H200. If a row may have passed
+  // its limit, this leaves the softmax as it was and returns false.
   FAE_DEVICE bool weigh_without_maximum(typename Layout::KTile keys, Probabilities& probs) {
     Scores scores = multiply_by(keys);
     RowPair sums[kSlabs];
@@ -127,10 +159,12 @@ class QueryRows {
     return true;
   }
 
-  FAE_DEVICE void weigh_with_maximum(int kv_tile, bool cut, typename Layout::KTile keys,
+  // Returns whether one of the lane's rows has passed its limit.
+  FAE_DEVICE bool weigh_with_maximum(int kv_tile, bool cut, typename Layout::KTile keys,
                                      Probabilities& probs) {
     constexpr int kKeys = Row::kTileKv;
     Scores scores = multiply_by(keys);
+    bool passed_limit = false;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
@@ -139,14 +173,18 @@ class QueryRows {
         scores[slab].scale_rows({descale, descale});
       }
       if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
+      RowPair seen = {kKeys, kKeys};
       if (cut) {
+        seen = count_visible_keys<kKeys>(mask_, corner);
         visible_scores<kKeys, RowsAre::queries>(mask_, corner)
             .fill_others(scores[slab], -kInfinity);
       }
-      rescale(out_[slab], softmax_[slab].update(scores[slab], params_.score));
+      auto const update = softmax_[slab].update(scores[slab], params_.score, seen);
+      rescale(out_[slab], update.factor);
+      passed_limit |= update.passed_limit;
       if constexpr (kE4m3) {
-        Range const seen[] = {mask_.keys_of(corner.lane_row(0)), mask_.keys_of(corner.lane_row(1))};
-        units_[slab].admit(descale_of(params_.v_descale, kv_tile), corner.col, seen, scores[slab],
+        Range const keys[] = {mask_.keys_of(corner.lane_row(0)), mask_.keys_of(corner.lane_row(1))};
+        units_[slab].admit(descale_of(params_.v_descale, kv_tile), corner.col, keys, scores[slab],
                            out_[slab]);
       }
       probs.slabs[slab] = pack<Row::kDType>(scores[slab]);
@@ -154,6 +192,7 @@ class QueryRows {
         dropout_.kept<kKeys, RowsAre::queries>(corner).zero_others(probs.slabs[slab]);
       }
     }
+    return passed_limit;
   }
 
   FAE_DEVICE float descale_of(Descale const& descale, int kv_tile) const {
@@ -172,6 +211,7 @@ class QueryRows {
   TileRanges kv_tiles_;
   PackedSlabs<kSlabs, Row::kHeadDim> q_;  // only if Row::kQInRegisters
   Softmax<Row::kDType> softmax_[kSlabs];
+  Speculation speculation_;
   Product<Row::kDType, kSlabs, Row::kHeadDimV> out_;
 
   // Only for e4m3.

@@ -19,9 +19,7 @@ class ItemClaimer : public ItemReader<Item> {
 
   // False at the end.
   FAE_DEVICE bool next(BackwardParams const& params) {
-    Schedule const& schedule = params.schedule;
-    return next(params, schedule.queue ? draw_from(schedule, 1)
-                                       : schedule.dealt_item(blockIdx.x, this->taken_));
+    return next(params, draw_from(&params.schedule.queue->next_item, 1));
   }
 
   // For an index that the caller has drawn.

@@ -36,7 +36,10 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
   auto& shared = start_block<typename Block::Shared>(params.schedule);
   if constexpr (Block::kReadsCache) {
     bool const is_mixed = params.line.blocks() > 0;
-    if (is_mixed && blockIdx.x + params.schedule.queue->spared_blocks >= gridDim.x) return;
+    if (is_mixed && blockIdx.x + params.schedule.queue->spared_blocks >= gridDim.x) {
+      if (threadIdx.x == 0) ItemCounter(params.schedule).retire();
+      return;
+    }
   }
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
@@ -49,7 +52,8 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
     bool const keys_need_fence = Block::kReadsCache && maps.go_by_rows();
-    ForwardMath<Row>(params, shared, warp - kGroupWarps, keys_need_fence).run();
+    typename ForwardMath<Row>::Promoted promoted;
+    ForwardMath<Row>(params, shared, warp - kGroupWarps, keys_need_fence, promoted).run();
   }
 }
 

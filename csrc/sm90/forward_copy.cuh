@@ -32,10 +32,10 @@ struct ForwardCopy {
     maps.q.prefetch_descriptor();
     ItemLeader items(shared.feed);
     ItemDraws draws(params.schedule, shared.draws);
-    auto const draw = [&](int count) {
-      // A lone item waits until the one before is nearly loaded, for the sake of the balance.
+    auto const draw = [&](int count, bool is_early) {
+      // For the sake of the balance, an item waits until the one before is nearly loaded.
       uint32_t const lap = items.before_current() % 2;
-      if (count == 1) spin_until([&] { return shared.item_nearly_loaded.try_wait(lap); });
+      if (!is_early) spin_until([&] { return shared.item_nearly_loaded.try_wait(lap); });
       return draws.draw(count);
     };
     while (items.next(params, draw)) {

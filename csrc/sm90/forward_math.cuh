@@ -5,6 +5,8 @@
 // step, the warps waited for it a fifth of the time (H200). So the steps have few bodies.
 #pragma once
 
+#include "common/promoted_rows.cuh"
+#include "common/speculation.h"
 #include "sm90/forward_weights.cuh"
 
 namespace fae::sm90 {
@@ -16,13 +18,17 @@ class ForwardMath {
   using Scores = Fragment<Row::kTileKv>;
   using Weights = ForwardWeights<Row>;
   static constexpr int kKeys = Row::kTileKv;
+  static constexpr unsigned kSegment = kSegmentTiles<kKeys>;
 
  public:
+  using Promoted = PromotedRows<Row::kDType, Row::kHeadDimV>;
+
   // `warp` counts the math warps.
   FAE_DEVICE ForwardMath(ForwardParams const& params, typename Block::Shared& shared, int warp,
-                         bool keys_need_fence)
+                         bool keys_need_fence, Promoted& promoted)
       : params_(params),
         shared_(shared),
+        promoted_(promoted),
         warp_(warp),
         group_(div_down(warp, kGroupWarps)),
         items_(shared.feed),
@@ -40,8 +46,13 @@ class ForwardMath {
       } else {
         steady_steps</*kOnlyCap=*/false>();
       }
-      bool const opens_item = kv_tile_-- == first_kv_tile_;
-      if (opens_item && !start_item()) break;
+      bool const opens_item = kv_tile_ == first_kv_tile_;
+      if (__builtin_expect(has_promoted_ | ends_segment(), false)) sum_long_rows(opens_item);
+      if (!opens_item) {
+        --kv_tile_;
+      } else if (!start_item()) {
+        break;
+      }
       bool const is_wide = seen_.end > kv_tile_ * kKeys + Weights::kFirstKeys;
       RowPair const out_factor =
           sees_tile() ? careful_step(opens_item, is_wide) : idle_step(opens_item);
@@ -65,7 +76,8 @@ class ForwardMath {
     finish_mmas<0>(scores);
     release_keys();
     edits.apply(scores);
-    weights().weigh_alone(scores);
+    weights().weigh_alone(scores, edits.seen());
+    plan_next_search();
     edits.drop(products_.probs);
     // As after an idle step, or NaN in V would reach other rows in a block's first item.
     products_.has_probs = sees_tile();
@@ -94,6 +106,7 @@ class ForwardMath {
     release_keys();
     RowPair const factor = weights().weigh_carefully(scores, edits, uncut_keys, is_wide);
     if (!opens_item) rescale(products_.out, factor);
+    plan_next_search();
     edits.drop(products_.probs);
     products_.has_probs = true;
     return out_factor;
@@ -102,30 +115,33 @@ class ForwardMath {
   // The warps of a group may leave the inner loop at different tiles, but take the same steps.
   template <bool kOnlyCap>
   FAE_DEVICE void steady_steps() {
-    while (steady_.contains(kv_tile_ - 1)) {
+    Range const tiles = {uniform(greater(steady_.begin, kv_tile_ / kSegment * kSegment)),
+                         steady_.end};
+    while (tiles.contains(kv_tile_ - 1)) {
       Scores scores;
-      RowPair const offset = weights().steady_offset();
+      auto run = weights().start_run();
       bool in_range;
       do {
         --kv_tile_;
-        in_range = steady_step<kOnlyCap>(scores, offset);
-      } while (in_range & (kv_tile_ > steady_.begin));
-      if (__builtin_expect(in_range, true)) return;
-      ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
-      rescale(products_.out, weights().weigh_alone(scores));
-      edits.drop(products_.probs);
+        in_range = steady_step<kOnlyCap>(scores, run);
+      } while (in_range & (kv_tile_ > tiles.begin));
+      if (in_range) return;
+      bool const has_searched = speculation_.searches(kv_tile_);
+      rescale(products_.out, weights().end_run(scores, run, has_searched));
+      if (!has_searched) prepare_edits(/*cut=*/false).drop(products_.probs);
+      speculation_.note_excess(kv_tile_);
     }
   }
 
-  // No mask, no maximum and no rescaling. False if that will not do for this warp.
+  // No mask and no rescaling. False if a row of this warp has passed its limit.
   template <bool kOnlyCap>
-  FAE_DEVICE bool steady_step(Scores& scores, RowPair offset) {
+  FAE_DEVICE bool steady_step(Scores& scores, typename Weights::Run& run) {
     products_.template take_turn<Probs::some>(scores);
     ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
     products_.template finish_qk<Probs::some>(scores);
     release_keys();
     kOnlyCap ? edits.apply_cap(scores) : edits.apply(scores);
-    bool const in_range = weights().try_to_weigh(scores, offset);
+    bool const in_range = weights().try_to_weigh(scores, run, speculation_.searches(kv_tile_));
     edits.drop(products_.probs);
     return in_range;
   }
@@ -146,16 +162,35 @@ class ForwardMath {
 
   FAE_DEVICE void release_keys() { products_.release_keys(kv_tile_ == first_kv_tile_); }
 
+  FAE_DEVICE void plan_next_search() {
+    if (__any_sync(kWholeWarp, softmax_.has_low_limit())) speculation_.search_after(kv_tile_);
+  }
+
+  FAE_DEVICE bool ends_segment() const { return (kv_tile_ % kSegment == 0) & (kv_tile_ > 0); }
+
+  // Between two steps. The latest tile's P is still to be multiplied, so it joins the next segment.
+  // O is only read: ptxas serialises all MMAs if it is written here.
+  FAE_DEVICE void sum_long_rows(bool ends_item) {
+    if (ends_segment()) {
+      promoted_.take(softmax_, products_.out_or_zero(), params_.score, !has_promoted_);
+      products_.forget_out();
+      has_promoted_ = true;
+    }
+    if (ends_item) promoted_.return_sums(softmax_, params_.score);
+  }
+
   // An item's beginning and end.
 
   FAE_DEVICE bool start_item() {
     if (!items_.next()) return false;
     auto const& item = items_.current();
+    int const last_tile = kv_tile_;
     first_kv_tile_ = uniform(item.kv_tiles.begin);
     kv_tile_ = uniform(item.kv_tiles.end) - 1;
+    speculation_.jump(last_tile, kv_tile_);
     seen_ = {uniform(item.keys_of_any[group_].begin), uniform(item.keys_of_any[group_].end)};
     steady_ = {uniform(item.steady[group_].begin), uniform(item.steady[group_].end)};
-    products_.take_queries(row_in_group());
+    products_.take_queries(row_in_group(), fresh_lane_index());
     return true;
   }
 
@@ -168,9 +203,17 @@ class ForwardMath {
   }
 
   FAE_DEVICE void store_previous_item(RowPair factor) {
+    auto const write = [&](auto const& out) {
+      shared_.out[group_ % Block::kOutTiles].write(pack<Row::kDType>(out, factor), row_in_group(),
+                                                   0, fresh_lane_index());
+    };
     out_ring_.wait_empty();
-    shared_.out[group_ % Block::kOutTiles].write(pack<Row::kDType>(products_.out, factor),
-                                                 row_in_group(), 0);
+    if (__builtin_expect(has_promoted_, false)) {
+      write(promoted_.plus(products_.out_or_zero()));
+      has_promoted_ = false;
+    } else {
+      write(products_.out);
+    }
     out_ring_.publish();
     items_.release_previous();
     products_.forget_out();
@@ -178,16 +221,26 @@ class ForwardMath {
 
   FAE_DEVICE int row_in_group() const { return warp_ % kGroupWarps * 16; }
 
+  // Or the addresses made from the lane's index would stay in registers between items, and spill.
+  static FAE_DEVICE int fresh_lane_index() {
+    int lane = lane_index();
+    asm volatile("" : "+r"(lane));
+    return lane;
+  }
+
   ForwardParams const& params_;
   typename Block::Shared& shared_;
+  Promoted& promoted_;
   unsigned const warp_;
   int const group_;
   ItemFollower<typename Block::Item> items_;
   Cursor<1> out_ring_;
   ForwardProducts<Row> products_;
   Softmax<Row::kDType> softmax_;
+  Speculation speculation_;
+  int has_promoted_ = false;  // in this item
 
-  int kv_tile_;
+  int kv_tile_ = 0;
   int first_kv_tile_;
   Range seen_;    // keys
   Range steady_;  // tiles

@@ -58,7 +58,7 @@ class ForwardProducts {
 
   PackedFragment<Row::kTileKv> probs;
   Fragment<Row::kHeadDimV> out;
-  bool has_probs = true;  // false after a step without keys
+  int has_probs = true;  // false after a step without keys; a bool would not be a uniform register
 
   FAE_DEVICE ForwardProducts(typename Block::Shared& shared, int group, bool keys_need_fence)
       : shared_(shared),
@@ -73,10 +73,10 @@ class ForwardProducts {
   }
 
   // `first_row` is the warp's, counted from the group's.
-  FAE_DEVICE void take_queries(int first_row) {
+  FAE_DEVICE void take_queries(int first_row, int lane) {
     int const stage = q_ring_.wait_full();
     if constexpr (Row::kQInRegisters) {
-      q_ = shared_.q[group_][stage].read(first_row);
+      q_ = shared_.q[group_][stage].read(first_row, lane);
       q_ring_.release();
     }
   }
@@ -133,6 +133,15 @@ class ForwardProducts {
 
   // The next PV overwrites `out`.
   FAE_DEVICE void forget_out() { next_pv_ = Into::fresh; }
+
+  // The sum since then, for a caller that does not know whether there has been a PV.
+  struct OutOrZero {
+    Fragment<Row::kHeadDimV> const& out;
+    bool is_zero;
+
+    FAE_DEVICE float operator[](int i) const { return is_zero ? 0.f : out[i]; }
+  };
+  FAE_DEVICE OutOrZero out_or_zero() const { return {out, next_pv_ == Into::fresh}; }
 
  private:
   static FAE_DEVICE constexpr bool is_split(Probs probs) {

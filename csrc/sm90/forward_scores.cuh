@@ -30,7 +30,7 @@ class ScoreEdits {
       kept_ = Dropout(params.dropout, work.sequence.batch, work.head)
                   .kept<kKeys, RowsAre::queries>(corner);
     }
-    if (cut) visible_ = visible_in(params.window, work.sequence, corner);
+    if (cut) find_visible(params.window, work.sequence, corner);
   }
 
   FAE_DEVICE void apply(Fragment<kKeys>& scores) const { apply(scores, params_.score); }
@@ -61,23 +61,28 @@ class ScoreEdits {
     ScoreChange(params_.score, 0.f).cap(scores);
   }
 
+  // How many of the tile's keys each row sees.
+  FAE_DEVICE RowPair seen() const { return seen_; }
+
   FAE_DEVICE void drop(PackedFragment<kKeys>& probs) const {
     if (drops()) kept_.zero_others(probs);
   }
 
  private:
   // Most masks only end a row's keys. Saying so spares half of the work, and all branches.
-  static FAE_DEVICE FragmentFlags<kKeys> visible_in(Window window, Sequence const& sequence,
-                                                    Corner corner) {
+  FAE_DEVICE void find_visible(Window window, Sequence const& sequence, Corner corner) {
     if (__builtin_expect(window.left != Window::kUnbounded || window.chunk != 0, false)) {
-      return visible_scores<kKeys, RowsAre::queries>(Mask(window, sequence), corner);
+      visible_ = visible_scores<kKeys, RowsAre::queries>(Mask(window, sequence), corner);
+      seen_ = count_visible_keys<kKeys>(Mask(window, sequence), corner);
+      return;
     }
     Mask const mask({Window::kUnbounded, window.right, 0}, sequence);
-    auto const row = [&](int half) {
-      return FragmentFlags<kKeys>::before(mask.keys_of(corner.lane_row(half)).end -
-                                          corner.lane_col());
-    };
-    return {{row(0), row(1)}};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const end = mask.keys_of(corner.lane_row(half)).end;
+      visible_.rows[half] = FragmentFlags<kKeys>::before(end - corner.lane_col());
+      seen_[half] = lesser(end - corner.col, kKeys);
+    }
   }
 
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
@@ -87,6 +92,7 @@ class ScoreEdits {
   float slope_ = 0.f;
   float distance_ = 0.f;
   FragmentFlags<kKeys> visible_ = {};
+  RowPair seen_ = {kKeys, kKeys};
   FragmentFlags<kKeys> kept_ = {};
 };
 

@@ -4,6 +4,7 @@
 #include "common/softmax.cuh"
 #include "sm90/forward_products.cuh"
 #include "sm90/forward_scores.cuh"
+#include "sm90/row_maximum.cuh"
 
 namespace fae::sm90 {
 
@@ -23,8 +24,8 @@ class ForwardWeights {
       : params_(params), products_(products), softmax_(softmax) {}
 
   // For edited scores, with no PV running. Returns the factors for the output so far.
-  FAE_DEVICE RowPair weigh_alone(Scores& scores) {
-    RowPair const factor = softmax_.update(scores, params_.score);
+  FAE_DEVICE RowPair weigh_alone(Scores& scores, RowPair seen = {kKeys, kKeys}) {
+    RowPair const factor = softmax_.update(scores, params_.score, seen).factor;
     products_.probs = pack<Row::kDType>(scores);
     return factor;
   }
@@ -36,7 +37,7 @@ class ForwardWeights {
     RowPair highest;
     search<0, kFirstKeys>(scores, edits, uncut_keys, highest);
     if (is_wide) search<kFirstKeys, kKeys>(scores, edits, uncut_keys, highest);
-    auto const move = softmax_.move_references(scores, highest, params_.score);
+    auto const move = softmax_.move_references(scores, quad_max(highest), params_.score);
     products_.finish_pv();
 
     RowPair sums;
@@ -46,25 +47,43 @@ class ForwardWeights {
     } else {
       clear_later_probs();
     }
-    softmax_.accept(sums, move.factor);
+    softmax_.template accept_after_search<kKeys>(sums, move.factor, edits.seen());
     return move.factor;
   }
 
-  // For `try_to_weigh`, until the next maximum is found.
-  FAE_DEVICE RowPair steady_offset() const {
-    RowPair offset = softmax_.frozen_offset(params_.score);
-    asm volatile("" : "+f"(offset[0]), "+f"(offset[1]));  // or each step works it out again
-    return offset;
+  // What a run of unmasked steps carries from one to the next, and past its end.
+  struct Run {
+    RowPair offset;
+    RowPair factor;  // of the latest search
+    RowPair sums;    // of the latest step
+  };
+
+  FAE_DEVICE Run start_run() const {
+    Run run = {softmax_.frozen_offset(params_.score), {1.f, 1.f}};
+    asm volatile("" : "+f"(run.offset[0]), "+f"(run.offset[1]));  // or each step works it out again
+    return run;
   }
 
-  // No mask and no maximum. If a P of this warp is out of range, this fails, and `weigh_alone` must
-  // follow. The scores are kept for that, so the warp need not ask the others to repeat QK with it.
-  // Without that barrier in each step, head size 128 gains 2% and 64 gains 4% (H200).
-  FAE_DEVICE bool try_to_weigh(Scores const& scores, RowPair offset) {
-    RowPair const sums = make_probs_beside_pv(scores, offset);
-    bool const in_range = __all_sync(kWholeWarp, RowSoftmax::in_range(sums));
-    softmax_.accept({in_range ? sums[0] : 0.f, in_range ? sums[1] : 0.f});
+  // A step of a run. False if a row of this warp has passed its limit; `end_run` must then follow.
+  // The scores are kept for that, so the warp need not ask the others to repeat QK with it. Without
+  // that barrier in each step, head size 128 gains 2% and 64 gains 4% (H200).
+  FAE_DEVICE bool try_to_weigh(Scores& scores, Run& run, bool searches) {
+    if (__builtin_expect(searches, false)) {
+      auto const move = softmax_.move_references(scores, row_maximum(scores), params_.score);
+      run.offset = move.offset;
+      run.factor = move.factor;
+    }
+    run.sums = make_probs_beside_pv(scores, run.offset);
+    bool const in_range = __all_sync(kWholeWarp, softmax_.in_range(run.sums));
+    if (in_range) softmax_.accept(run.sums);
     return in_range;
+  }
+
+  // Returns the factors for the output so far.
+  FAE_DEVICE RowPair end_run(Scores& scores, Run const& run, bool has_searched) {
+    if (!has_searched) return weigh_alone(scores);
+    softmax_.template accept_after_search<kKeys>(run.sums, run.factor);
+    return run.factor;
   }
 
  private:

@@ -23,7 +23,7 @@ struct Fp8Copy {
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     uint32_t steps = 0;
     ItemDraws draws(params.schedule, shared.draws);
-    auto const draw = [&](int count) { return draws.draw(count); };
+    auto const draw = [&](int count, bool) { return draws.draw(count); };
     for (ItemLeader items(shared.feed); items.next(params, draw);) {
       Item const& item = items.current();
       if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);

@@ -133,14 +133,11 @@ struct Fp8Slots {
   }
 };
 
-// It follows the prepare kernel, which has waited for the workspace's earlier users.
 template <class Row>
 __global__ void clear_counters(ValueSlots const slots) {
-  see_inputs();
-  let_next_kernel_start();
+  wait_for_earlier_kernels();
   if (threadIdx.x == 0) *slots.next_strip = 0;
   for (int slot = threadIdx.x; slot < slots.count; slot += blockDim.x) slots.progress[slot] = {};
-  wait_for_previous_kernel();
 }
 
 template <class Row>

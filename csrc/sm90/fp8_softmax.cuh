@@ -9,10 +9,20 @@
 #pragma once
 
 #include "common/softmax.cuh"
-#include "sm90/fp8_maximum.cuh"
+#include "sm90/row_maximum.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace fae::sm90 {
+
+// A factor `c` that is not positive would upset the maximum, so it moves into the scores. Returns
+// whether it did. No score may be masked yet.
+template <int kKeys>
+FAE_DEVICE bool make_positive(float& c, Fragment<kKeys>& scores) {
+  if (__builtin_expect(__all_sync(kWholeWarp, c > 0.f), true)) return false;
+  scores.scale_rows({c, c});
+  c = 1.f;
+  return true;
+}
 
 // How a tile's scores become P = exp2(score * c - offset), and how that joins the row's sums.
 struct TileScale {
@@ -126,7 +136,7 @@ class TileSoftmax {
     // As unsigned integers, negative floats and NaN lie above all others.
     auto const bits = [](float x) { return __float_as_uint(x); };
     float const worst = __uint_as_float(max(bits(highest[0]), bits(highest[1])));
-    return (scale.c > 0.f) & (bits(worst * scale.c) < bits(kMaxE4m3Offset)) & !moves_any(scale);
+    return (scale.c > 0.f) & (bits(worst * scale.c) < bits(kMaxOffset)) & !moves_any(scale);
   }
 
   FAE_DEVICE void make_room(RowPair level, RowPair descale) {
@@ -155,7 +165,7 @@ class TileSoftmax {
   template <int kKeys>
   static FAE_DEVICE void subtract_if_huge(Fragment<kKeys>& scores, RowPair highest,
                                           RowPair& offset) {
-    auto const is_huge = [&](int half) { return !(fabsf(offset[half]) < kMaxE4m3Offset); };
+    auto const is_huge = [&](int half) { return !(fabsf(offset[half]) < kMaxOffset); };
     if (!__any_sync(kWholeWarp, is_huge(0) || is_huge(1))) return;
     RowPair shift;
 #pragma unroll

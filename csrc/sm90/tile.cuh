@@ -58,12 +58,13 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   }
 
   // A warp's 16 rows from `row` on, as the A operand of an MMA that sums over columns.
-  FAE_DEVICE PackedFragment<kCols> read(int row) {
+  FAE_DEVICE PackedFragment<kCols> read(int row, unsigned lane = lane_index()) {
     PackedFragment<kCols> packed;
 #pragma unroll
     for (int k = 0; k < kCols / 16; ++k) {
       uint32_t* words = packed.v + 4 * k;
-      cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, 0, k), words[0], words[1], words[2], words[3]);
+      cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, 0, k, lane), words[0], words[1], words[2],
+                                    words[3]);
     }
     return packed;
   }
@@ -83,7 +84,7 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
  private:
   // The 8 values that this lane addresses in an ldmatrix or stmatrix of the k-th 16 columns. Only
   // the last XOR depends on both the lane and k, so a loop over k needs few registers.
-  FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane = lane_index()) {
+  FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane) {
     int const lane_bytes = ByteSwizzle{}(2 * offset(lane % 16, lane / 16 * 8));
     int const within_panel = 16 * k % kPanelCols;
     char* corner =

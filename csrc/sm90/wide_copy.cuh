@@ -22,7 +22,8 @@ struct WideCopy {
     // The two blocks draw neighbouring numbers, which stand for the same item.
     uint32_t draws = 0;
     auto const draw = [&] {
-      return div_down(shared.draws.draw(params.schedule, 1, draws++ % 2), kKeyHalves);
+      return div_down(shared.draws.draw(&params.schedule.queue->next_item, 1, draws++ % 2),
+                      kKeyHalves);
     };
     Cursor dout_ring(shared.dout_ring);
     while (items.next(params, draw())) {

@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <map>
 #include <random>
-#include <set>
 #include <string>
 #include <tuple>
 #include <utility>
@@ -168,15 +167,6 @@ void schedules_hold_each_item_once() {
     int& rank = ranks[{work.sequence.batch, work.head}];
     CHECK(rank++ == nth * schedule.splits + work.split);
   }
-
-  schedule.blocks = draw(1, 7);
-  std::multiset<int> dealt;
-  for (int block = 0; block < schedule.blocks; ++block) {
-    for (int round = 0; schedule.dealt_item(block, round) < items; ++round) {
-      dealt.insert(schedule.dealt_item(block, round));
-    }
-  }
-  for (int item = 0; item < items; ++item) CHECK(dealt.count(item) == 1);
 }
 
 void rounds_count_from_the_start_of_a_set() {

@@ -40,14 +40,11 @@ FAE_DEVICE void correct_negative_rows(Fragment<kKeys> const& scores, RowPair& hi
   }
 }
 
-// A factor `c` that is not positive would upset the maximum, so it moves into the scores. Returns
-// whether it did. No score may be masked yet.
 template <int kKeys>
-FAE_DEVICE bool make_positive(float& c, Fragment<kKeys>& scores) {
-  if (__builtin_expect(__all_sync(kWholeWarp, c > 0.f), true)) return false;
-  scores.scale_rows({c, c});
-  c = 1.f;
-  return true;
+FAE_DEVICE RowPair row_maximum(Fragment<kKeys> const& scores) {
+  RowPair highest = max_unless_negative(scores);
+  correct_negative_rows(scores, highest);
+  return highest;
 }
 
 }  // namespace fae::sm90
