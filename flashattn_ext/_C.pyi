@@ -33,6 +33,7 @@ def append(
     rotary_sin: Tensor | None,
     rotary_interleaved: bool,
     q_advances: bool,
+    counts: Tensor | None,
     q_rotated: Tensor | None,
     seqused_k: Tensor,
     error_word: int,

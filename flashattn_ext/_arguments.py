@@ -14,6 +14,7 @@ from ._problem import (
     E4M3,
     OPTIONAL_TENSORS,
     UNBOUNDED,
+    UNUSED_ROW,
     Inputs,
     Problem,
     accumulator_dtype,
@@ -199,7 +200,8 @@ def _cached_lengths(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None) -> Te
             f"cu_seqlens_k is a {cu_seqlens_k.dtype} tensor of shape {tuple(cu_seqlens_k.shape)}. "
             "Pass int32 offsets of shape (batch + 1,), or the lengths in seqused_k."
         )
-    return cu_seqlens_k.diff()
+    # Offsets that fall by one are as bad as any that fall, and must not pass for an unused row.
+    return torch.threshold_(cu_seqlens_k.diff(), UNUSED_ROW, UNUSED_ROW - 1)
 
 
 def _used_descales(tensors: Inputs, descales: Descales) -> Descales:

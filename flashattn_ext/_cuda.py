@@ -122,8 +122,10 @@ def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Probl
     q_rotated = None if new.rotary_cos is None else allocate(q.shape, q.dtype, device)
     ends = allocate((problem.batch,), torch.int32, device)
     torch.autograd.graph.increment_version((problem.k, problem.v))
-    run = _extension.load().append
-    _launch(run, device, problem, family, out, *new, problem.is_masked, q_rotated, ends)
+    _launch(
+        _extension.load().append, device, problem, family,
+        out, *new, problem.is_masked, new.counts(problem), q_rotated, ends,
+    )  # fmt: skip
     return problem._replace(q=q if q_rotated is None else q_rotated, seqused_k=ends)
 
 

@@ -9,7 +9,7 @@ from . import _options
 from ._arguments import autocast, describe
 from ._attend import append_and_attend, attend
 from ._options import WindowSize
-from ._problem import Append, Problem
+from ._problem import UNUSED_ROW, Append, Problem
 from ._tensor_checks import check_not_expanded, check_tensor
 
 CacheSeqlens = int | Tensor | None
@@ -60,14 +60,16 @@ def flash_attn_with_kvcache(
             float8_e4m3fn.
         v_cache: As k_cache, with head size dv.
         k: New keys, (B, Nnew, Hk, d), which take the slots from `cache_seqlens` on. For an e4m3
-            cache they are divided by `k_descale`, and saturate.
+            cache they are divided by `k_descale`, and saturate. If Nnew is Nq, only the first
+            `seqused_q` of a sequence are appended.
         v: Their values, (B, Nnew, Hk, dv).
         rotary_cos: (positions, r / 2), float32 or k's dtype, with r a multiple of 16. Turns the
             first r channels of k and q, from position `cache_seqlens` on. Without a mask, every
             query takes that first position. Needs k and v.
         rotary_sin: As rotary_cos.
         cache_seqlens: An int, or int32 (B,): the slot where each sequence ends before this call.
-            None means that the cache is full. It is not changed.
+            None means that the cache is full. -1 marks an unused row, which gets out 0 and writes
+            nothing. It is not changed.
         cache_batch_idx: int32 (B,), unpaged only: each sequence's row. By default row b.
         cache_leftpad: int32 (B,), unpaged only: each sequence's first slot.
         block_table: int32 (B, max_pages): each sequence's pages, in order.
@@ -125,7 +127,8 @@ def cache_ends(
     if isinstance(cache_seqlens, Tensor):
         check_tensor("cache_seqlens", cache_seqlens, q.device)
         return cache_seqlens
-    end = _options.integer("cache_seqlens", cache_seqlens, 0, "a length, or an int32 tensor")
+    expected = "a length, -1 for unused rows, or an int32 tensor of those"
+    end = _options.integer("cache_seqlens", cache_seqlens, UNUSED_ROW, expected)
     batch = q.shape[:1] if cu_seqlens_q is None else cu_seqlens_q[1:].shape
     return torch.full(batch, end, dtype=torch.int32, device=q.device)
 

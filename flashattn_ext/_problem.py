@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and has no keys
 
 E4M3 = torch.float8_e4m3fn
 FP8_BLOCK = 128  # tokens that share a per-block descale
@@ -127,6 +128,15 @@ class Append(NamedTuple):
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_interleaved: bool
+
+    def counts(self, problem: Problem) -> Tensor | None:
+        """How many of each sequence's new tokens are appended, or None for all of them.
+
+        As many new keys as queries are those queries' own keys, and so have the same padding.
+        """
+        if problem.seqused_q is None or self.k.shape[1:2] != problem.q.shape[1:2]:
+            return None
+        return problem.seqused_q
 
 
 class Rotation(NamedTuple):

@@ -58,7 +58,8 @@ def flash_attn_varlen_func(
             call, an int of 32 or less spares the launch of the kernel for prefill.
         max_seqlen_k: The same for the keys.
         block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
-            only. Slots outside a sequence, and entries that no query sees, may hold anything.
+            only. Slots outside a sequence, and entries that no query sees, may hold anything. A
+            `seqused_k` of -1 then marks an unused row, which gets out 0.
 
     Returns:
         out, of shape (Tq, H, dv). Where asked for, also lse, of shape (H, Tq), and probs, of shape

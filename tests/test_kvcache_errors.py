@@ -44,7 +44,7 @@ BAD_ARGUMENTS = {
         "^cache_seqlens .*meta",
     ),
     "lengths in a list": (given(cache_seqlens=[1, 2, 3]), r"^cache_seqlens is \[1"),
-    "a negative length": (given(cache_seqlens=-1), "^cache_seqlens is -1"),
+    "a negative length": (given(cache_seqlens=-2), "^cache_seqlens is -2"),
     "no lengths": (given(cache_seqlens=None), "^cache_seqlens is None"),
     "lengths twice": (copy_of_lengths("seqused_k", lambda x: x), "^cache_seqlens and seqused_k"),
     "int64 table": (changed("block_table", torch.Tensor.long), r"^block_table .*int64"),
@@ -89,7 +89,7 @@ PAGED = {"page_size": 16}
 
 # What is wrong with sequence 1 -> the layout, the tensor, and the value of its entry or row.
 BAD_VALUES = {
-    "a negative length": (PAGED, "cache_seqlens", -1),
+    "a negative length": (PAGED, "cache_seqlens", -2),
     "a length past the table": (PAGED, "cache_seqlens", 81),
     "a huge length": (UNPAGED, "cache_seqlens", INT32_MAX),
     "pages of -1": (PAGED, "block_table", -1),

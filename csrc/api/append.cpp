@@ -70,10 +70,22 @@ void check_rotary(fae_append_args const& args, Pointers pointers) {
       .is_writable();
 }
 
+void check_counts(fae_append_args const& args, Pointers pointers) {
+  Argument("seqused_q", args.seqused_q, pointers)
+      .is(FAE_INT32, {args.k.sizes[0]}, "one per sequence");
+  if (given(args.seqused_q) && given(args.q) && args.q.sizes[1] != args.k.sizes[1]) {
+    fail(kInvalid,
+         "seqused_q counts the tokens of both q and k, but q has %" PRId64 " and k has %" PRId64
+         ". Give them as many, or leave seqused_q absent.",
+         args.q.sizes[1], args.k.sizes[1]);
+  }
+}
+
 fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   auto const args = read_struct<fae_append_args>(given_args, FAE_APPEND_ARGS_INIT, "args");
   check_new_tokens(args, pointers);
   check_rotary(args, pointers);
+  check_counts(args, pointers);
   int64_t const batch = args.k.sizes[0];
   CacheArguments(args, args.k_cache, args.v_cache).check(batch, pointers);
   Argument("cache_seqlens", args.cache_seqlens, pointers)
@@ -131,6 +143,7 @@ AppendParams describe(fae_append_args const& args, fae_kernels family) {
           .k_descale = DescaleArgument{"", args.k_descale, args.k_cache}.describe(),
           .v_descale = DescaleArgument{"", args.v_descale, args.v_cache}.describe(),
           .lengths = strided<int const>(args.cache_seqlens),
+          .counts = strided<int const>(args.seqused_q),
           .first_slot = strided<int const>(args.cache_leftpad),
           .new_lengths = strided<int>(args.seqused_k),
           .rotary = rotary_of(args),

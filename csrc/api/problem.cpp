@@ -22,7 +22,11 @@ Geometry geometry_of(fae_forward_args const& args) {
   Side k = side_of(args.k, args.cu_seqlens_k, args.seqused_k);
   k.rows = CacheArguments(args, args.k, args.v).slots();
   int const batch = given(args.cu_seqlens_q) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
-  return {.batch = batch, .group = k.heads > 0 ? q.heads / k.heads : 0, .q = q, .k = k};
+  return {.batch = batch,
+          .group = k.heads > 0 ? q.heads / k.heads : 0,
+          .q = q,
+          .k = k,
+          .unused_length = is_cache(args) ? kUnusedRow : 0};
 }
 
 Window window_of(fae_forward_args const& args) {

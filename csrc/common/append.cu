@@ -25,13 +25,23 @@ FAE_DEVICE int first_slot(AppendParams const& p, int batch) {
   return p.first_slot ? p.first_slot(batch) : 0;
 }
 
+// How many of a sequence's tokens in `tensor` are not padding.
+FAE_DEVICE int used_tokens(AppendParams const& p, Transfer const& tensor, int batch) {
+  if (p.lengths(batch) == kUnusedRow) return 0;
+  return p.counts ? p.counts(batch) : tensor.tokens;
+}
+
 // What stops a whole sequence.
 FAE_DEVICE fae_index_error fault(AppendParams const& p, int batch) {
   int const length = p.lengths(batch);
-  if (length < 0 || length > p.slots) return FAE_BAD_SEQUSED_K;
-  if (length + p.k.tokens > p.slots) return FAE_CACHE_IS_FULL;
-  if (first_slot(p, batch) < 0 || first_slot(p, batch) > length) return FAE_BAD_CACHE_LEFTPAD;
-  int const turned = greater(p.k.tokens, p.q_advances ? p.q.tokens : lesser(p.q.tokens, 1));
+  int const keys = used_tokens(p, p.k, batch);
+  int const queries = used_tokens(p, p.q, batch);
+  if (length == kUnusedRow) return FAE_INDEX_OK;
+  if (!fits(length, p.slots)) return FAE_BAD_SEQUSED_K;
+  if (!fits(keys, p.k.tokens)) return FAE_BAD_SEQUSED_Q;
+  if (length + keys > p.slots) return FAE_CACHE_IS_FULL;
+  if (!fits(first_slot(p, batch), length)) return FAE_BAD_CACHE_LEFTPAD;
+  int const turned = greater(keys, p.q_advances ? queries : lesser(queries, 1));
   bool const passes_table =
       p.rotary.channels > 0 && turned > 0 && length + turned > p.rotary.positions;
   return passes_table ? FAE_ROTARY_IS_SHORT : FAE_INDEX_OK;
@@ -41,7 +51,8 @@ FAE_DEVICE void write_lengths(AppendParams const& p) {
   for (int b = blockIdx.x * kThreads + threadIdx.x; b < p.batch; b += gridDim.x * kThreads) {
     fae_index_error const error = fault(p, b);
     if (error != FAE_INDEX_OK) report(p, error);
-    if (p.new_lengths) p.new_lengths(b) = error ? kFailedAppend : p.lengths(b) + p.k.tokens;
+    if (!p.new_lengths) continue;
+    p.new_lengths(b) = error ? kFailedAppend : p.lengths(b) + used_tokens(p, p.k, b);
   }
 }
 
@@ -64,7 +75,7 @@ FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, int
 
 template <DType kDType>
 FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int token) {
-  if (fault(p, batch)) return;
+  if (fault(p, batch) || token >= used_tokens(p, p.k, batch)) return;
   int const slot = p.lengths(batch) + token;
   Place const place = p.k_pages.place_of(slot);
   int const k_page = p.k_pages.pages_of(batch).page_at(place);
@@ -89,11 +100,13 @@ FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int 
   for_each_head<kDType>(p, tensor, batch, token, is_key ? slot : Turn<kDType>::kNoPosition, write);
 }
 
-// The queries of a failed sequence stay as they are, since they may be the caller's only copy.
+// The queries of a failed sequence stay as they are, since they may be the caller's only copy. So
+// does padding, which has no position.
 template <DType kDType>
 FAE_DEVICE void turn_query(AppendParams const& p, int batch, int token) {
+  bool const stays = fault(p, batch) || token >= used_tokens(p, p.q, batch);
   int const position =
-      fault(p, batch) ? Turn<kDType>::kNoPosition : p.lengths(batch) + (p.q_advances ? token : 0);
+      stays ? Turn<kDType>::kNoPosition : p.lengths(batch) + (p.q_advances ? token : 0);
   for_each_head<kDType>(
       p, p.q, batch, token, position, [&](int head, int col, Channels const& channels) {
         *reinterpret_cast<uint4*>(p.q.to.at(batch, token, head) + col) = channels.packed<kDType>();

@@ -29,6 +29,7 @@ struct AppendParams {
   PageTable k_pages, v_pages;
   Descale k_descale, v_descale;
   Strided<int const> lengths;  // cache_seqlens
+  Strided<int const> counts;   // seqused_q
   Strided<int const> first_slot;
   Strided<int> new_lengths;
   Rotary rotary;

@@ -45,6 +45,10 @@ struct PageTable {
   FAE_PORTABLE bool has(int page) const { return unsigned(page) < unsigned(pages); }
 };
 
+// As cache_seqlens or seqused_k, for a row that only pads the batch. It has no keys, nothing is
+// appended to it, and its pages, cache_batch_idx and cache_leftpad may hold anything.
+inline constexpr int kUnusedRow = -1;
+
 // As seqused_k, for a sequence that could not be appended to. The error word already says why.
 inline constexpr int kFailedAppend = INT_MIN;
 
@@ -73,8 +77,10 @@ struct CacheGeometry : Geometry {
     Span const queries = q.span(b);
     Span const keys = k.span(b);
     int const padding = first_slot ? first_slot(b) : 0;
-    return {{b, queries, {keys.start + padding, keys.len - padding}},
-            bool(Geometry::is_valid(b) & fits(padding, keys.len))};
+    bool const is_unused = keys.len == unused_length;
+    bool const keys_fit = k.used_is_valid(b) & fits(padding, keys.len);
+    return {{b, queries, {keys.start + padding, is_unused ? 0 : keys.len - padding}},
+            bool(q.used_is_valid(b) & (is_unused | keys_fit))};
   }
 };
 

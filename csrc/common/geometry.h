@@ -84,6 +84,7 @@ struct Geometry {
   int group;  // query heads per KV head
   Side q;
   Side k;
+  int unused_length;  // the seqused_k of an unused row: kUnusedRow in a KV cache, and otherwise 0
 
   // A sequence with a bad seqused counts as empty; the prepare kernel fills its rows with NaN.
   FAE_PORTABLE bool is_valid(int b) const { return q.used_is_valid(b) & k.used_is_valid(b); }

@@ -121,7 +121,8 @@ typedef struct fae_forward_args {
   /* Non-zero, or implied by one of the next four: k and v are a KV cache, and fae_backward refuses
    * the call. They are then (rows or pages, slots, Hk, d) for dense and packed q alike, and
    * cu_seqlens_k is absent. Sequence b's keys lie in its slots from cache_leftpad[b] up to
-   * seqused_k[b]. No other slot or table entry affects the result. */
+   * seqused_k[b]. No other slot or table entry affects the result. A seqused_k of -1 marks an
+   * unused row, which has no keys. */
   int32_t kv_cache;
   int32_t batch_invariant;    /* non-zero: a row's bits depend only on its query and its keys */
   fae_tensor block_table;     /* optional, int32 (B, max_pages): each sequence's pages, in order */
@@ -151,15 +152,15 @@ typedef struct fae_backward_args {
 
 /* Writes new keys and values into a KV cache, and applies rotary embeddings. A sequence that has no
  * room, or whose positions pass the rotary tables, writes nothing; nor does a token with a bad
- * page. */
+ * page. A cache_seqlens of -1 marks an unused row, which writes nothing and is no error. */
 typedef struct fae_append_args {
   size_t struct_size;
   fae_tensor k, v;             /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
   fae_tensor k_cache, v_cache; /* their dtype, or e4m3: divided by the descale, and saturated */
   fae_tensor cache_seqlens;    /* int32 (B): the slot that each sequence's first new token takes */
   /* Optional, int32 (B), overwritten; not the memory of cache_seqlens. Where each cache now ends,
-   * for fae_forward. A sequence that wrote nothing gets a negative value, and so NaN from that
-   * call. */
+   * for fae_forward. An unused row keeps its -1. A sequence that failed gets another negative
+   * value, and so NaN from that call. */
   fae_tensor seqused_k;
   fae_tensor block_table, block_table_v, cache_batch_idx,
       cache_leftpad;               /* as in fae_forward_args */
@@ -171,6 +172,9 @@ typedef struct fae_append_args {
   int32_t rotary_interleaved; /* non-zero: pairs channels (2m, 2m + 1); 0: (m, m + r / 2) */
   int32_t q_advances;  /* non-zero: query i is at cache_seqlens + i; 0: all are at the first */
   int32_t* error_word; /* as in fae_forward_args */
+  /* Optional, int32 (B): only the first n new tokens of a sequence are appended and turned. If q is
+   * given, Nq is then Nnew. */
+  fae_tensor seqused_q;
 } fae_append_args;
 
 /* Joins the results of attention over disjoint sets of keys. */
@@ -242,7 +246,7 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   1, 1, NULL}
+   1, 1, NULL, FAE_TENSOR_INIT}
 #define FAE_MERGE_ARGS_INIT                                                              \
   {sizeof(fae_merge_args), 0, NULL, NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_QUANTIZE_ARGS_INIT                                                           \

@@ -63,8 +63,8 @@ void forward(py::tuple const& problem, int32_t kernels, py::handle out, py::hand
 // Writes k and v to the cache of `problem`, whose attention will follow and go to `out`.
 void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handle k, py::handle v,
             py::handle rotary_cos, py::handle rotary_sin, bool rotary_interleaved, bool q_advances,
-            py::handle q_rotated, py::handle seqused_k, uintptr_t error_word, py::handle allocate,
-            uintptr_t stream) {
+            py::handle counts, py::handle q_rotated, py::handle seqused_k, uintptr_t error_word,
+            py::handle allocate, uintptr_t stream) {
   fae_forward_args attention = to_forward_args(problem, kernels, Pass::forward);
   attention.out = to_tensor(out, "out");
   plan_of(attention, fae_forward_plan);  // a call that will be refused must not write first
@@ -76,6 +76,7 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
   args.v_cache = attention.v;
   args.cache_seqlens = attention.seqused_k;
   args.seqused_k = to_tensor(seqused_k, "seqused_k");
+  args.seqused_q = to_tensor(counts, "seqused_q");
   args.block_table = attention.block_table;
   args.cache_batch_idx = attention.cache_batch_idx;
   args.cache_leftpad = attention.cache_leftpad;

@@ -6,6 +6,7 @@ from support import reference
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = 128
+UNUSED = -1  # the length of a row that only pads the batch
 
 # The options that say where tokens lie and how they are stored, which attention itself never sees.
 OPTIONS = (
@@ -32,7 +33,8 @@ def sequences(q, k, v, options):
         if is_cache:
             slots = k.shape[1] * (get("block_table").shape[1] if "block_table" in options else 1)
             end = _entry(get("cache_seqlens", get("seqused_k")), b, default=slots)
-            keys = places(k, options, b, _entry(get("cache_leftpad"), b, default=0), end)
+            begin = _entry(get("cache_leftpad"), b, default=0)
+            keys = (0, slice(0)) if end == UNUSED else places(k, options, b, begin, end)
         else:
             keys = _index(k, key_spans[b])
         yield (
@@ -48,22 +50,27 @@ def append(q, k_cache, v_cache, /, k, v, rotary_cos=None, rotary_sin=None, **opt
     interleaved = options.pop("rotary_interleaved", True)
     window = options.get("window_size", (-1, -1))
     advances = options.get("causal") or options.get("attention_chunk") or max(window) >= 0
-    q, count = q.clone(), k.shape[1]
+    counts = options.get("seqused_q") if k.shape[1] == q.shape[1] else None
+    q, ends = q.clone(), torch.full((len(q),), UNUSED, dtype=torch.int32)
     for b in range(len(q)):
-        end = _entry(options["cache_seqlens"], b)
-        tokens = {"k": k[b].float(), "v": v[b].float()}
+        end, count = _entry(options["cache_seqlens"], b), _entry(counts, b, default=k.shape[1])
+        if end == UNUSED:
+            continue
+        ends[b] = end + count
+        tokens = {"k": k[b, :count].float(), "v": v[b, :count].float()}
         if rotary_cos is not None:
+            queries = q[b, : _entry(counts, b)]
             at_k = end + torch.arange(count)
-            at_q = end + torch.arange(q.shape[1]) * bool(advances)
+            at_q = end + torch.arange(len(queries)) * bool(advances)
             tokens["k"] = rotate(tokens["k"], rotary_cos[at_k], rotary_sin[at_k], interleaved)
-            q[b] = rotate(q[b].float(), rotary_cos[at_q], rotary_sin[at_q], interleaved)
+            queries[:] = rotate(queries.float(), rotary_cos[at_q], rotary_sin[at_q], interleaved)
         length = end - _entry(options.get("cache_leftpad"), b, default=0)
         for (name, x), cache in zip(tokens.items(), (k_cache, v_cache), strict=True):
             if cache.dtype == E4M3:
                 x = x / _descales(cache, options.get(f"{name}_descale"), b, length, length + count)
                 x = x.clamp(-448, 448)
             _bits(cache)[places(cache, options, b, end, end + count)] = _bits(x.to(cache.dtype))
-    return q, options | {"cache_seqlens": options["cache_seqlens"] + count}
+    return q, options | {"cache_seqlens": ends}
 
 
 def rotate(x, cos, sin, interleaved):
