@@ -1,6 +1,7 @@
 // Launching a kernel.
 #pragma once
 
+#include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
 #include <atomic>
@@ -16,17 +17,33 @@ struct LaunchShape {
   bool overlap = false;  // only for kernels that call wait_for_earlier_kernels()
 };
 
-// More than 48 KB of shared memory must be asked for, once per kernel and device.
+inline constexpr uint64_t kNoContext = 0;
+
+// A number that only the current context has ever had. A device number would not do, since a device
+// may have several contexts, and nor would a CUcontext, which stays the same over a device reset.
+inline uint64_t current_context() {
+  // The function is looked up at run time, so that the library loads on a machine without a driver.
+  static auto const get_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault, nullptr);
+    return reinterpret_cast<PFN_cuCtxGetId_v12000>(function);
+  }();
+  unsigned long long id;
+  return get_id && get_id(nullptr, &id) == CUDA_SUCCESS ? id + 1 : kNoContext;
+}
+
+// More than 48 KB of shared memory must be asked for, once per kernel and context. Contexts that
+// meet in one entry of the cache only ask again, as does a new thread, which has no context yet.
 template <auto kKernel>
 cudaError_t allow_shared_memory(int bytes) {
-  static std::atomic<uint64_t> allowed_devices = 0;
-  int device;
-  if (cudaError_t const error = cudaGetDevice(&device)) return error;
-  uint64_t const bit = device < 64 ? uint64_t(1) << device : 0;
-  if (allowed_devices & bit) return cudaSuccess;
+  constexpr int kEntries = 32;
+  static std::atomic<uint64_t> allowed_contexts[kEntries] = {};
+  uint64_t const context = current_context();
+  std::atomic<uint64_t>& entry = allowed_contexts[context % kEntries];
+  if (context != kNoContext && entry == context) return cudaSuccess;
   cudaError_t const error =
       cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-  if (error == cudaSuccess) allowed_devices |= bit;
+  if (error == cudaSuccess) entry = context;
   return error;
 }
 

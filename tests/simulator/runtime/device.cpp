@@ -1,7 +1,8 @@
-// The one simulated GPU, and its driver's encoder of tensor maps.
+// The one simulated GPU, and its driver: contexts, and the encoder of tensor maps.
 #include <cuda.h>
 
 #include <cstring>
+#include <map>
 
 #include "machine/tensor_map.h"
 #include "runtime/state.h"
@@ -59,6 +60,40 @@ CUresult encode_tiled(CUtensorMap* result, CUtensorMapDataType type, cuuint32_t 
   return error ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
+// Contexts differ only in their kernels' attributes. A CUcontext holds the id, and all threads
+// share the current one.
+
+CUresult create_context(CUcontext* context, unsigned, CUdevice) {
+  state().context = ++state().contexts_made;
+  *context = reinterpret_cast<CUcontext>(state().context);
+  return CUDA_SUCCESS;
+}
+
+CUresult get_context(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(state().context);
+  return CUDA_SUCCESS;
+}
+
+CUresult set_context(CUcontext context) {
+  state().context = u64(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult get_context_id(CUcontext context, unsigned long long* id) {
+  *id = context ? u64(context) : state().context;
+  return CUDA_SUCCESS;
+}
+
+void* driver_function(std::string_view name) {
+  static std::map<std::string_view, void*> const functions = {
+      {"cuCtxCreate", reinterpret_cast<void*>(create_context)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(get_context)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(set_context)},
+      {"cuCtxGetId", reinterpret_cast<void*>(get_context_id)},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_tiled)}};
+  return functions.contains(name) ? functions.at(name) : nullptr;
+}
+
 int value_of(cudaDeviceAttr attribute) {
   switch (attribute) {
     case cudaDevAttrComputeCapabilityMajor:
@@ -95,6 +130,11 @@ cudaError_t cudaSetDevice(int device) {
   return device == 0 ? cudaSuccess : note_error(cudaErrorInvalidDevice);
 }
 
+cudaError_t cudaDeviceReset() {
+  state().context = ++state().contexts_made;
+  return cudaSuccess;
+}
+
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   return guarded(cudaErrorInvalidValue, [&] { *value = value_of(attribute); });
 }
@@ -112,9 +152,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 cudaError_t cudaGetDriverEntryPointByVersion(char const* symbol, void** function, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* status) {
-  bool const is_known = std::string_view(symbol) == "cuTensorMapEncodeTiled";
-  *function = is_known ? reinterpret_cast<void*>(encode_tiled) : nullptr;
-  if (status) *status = is_known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  *function = driver_function(symbol);
+  if (status)
+    *status = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
 

@@ -14,7 +14,7 @@ struct Kernel {
   Module* module;
   char const* symbol;
   std::unique_ptr<Program> parsed;
-  std::optional<u32> allowed_shared_bytes;
+  std::map<u64, u32> allowed_shared_bytes;  // by context
 
   std::string name() const {
     char* const demangled = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
@@ -66,8 +66,10 @@ void check_shape(Kernel& kernel, Shape const& shape) {
       SIM_FAIL("clusters of %lu blocks do not fit the grid", shape.cluster.volume());
     }
   }
-  u32 const allowed =
-      kernel.allowed_shared_bytes.value_or(kDefaultSharedBytes - program.static_shared_bytes);
+  auto const asked = kernel.allowed_shared_bytes.find(state().context);
+  u32 const allowed = asked != kernel.allowed_shared_bytes.end()
+                          ? asked->second
+                          : kDefaultSharedBytes - program.static_shared_bytes;
   if (shape.dynamic_shared_bytes > allowed) {
     SIM_FAIL("a launch with %u bytes of dynamic shared memory, where %u are allowed",
              shape.dynamic_shared_bytes, allowed);
@@ -143,7 +145,7 @@ cudaError_t cudaFuncSetAttribute(void const* function, cudaFuncAttribute attribu
       if (u64(value) + kernel.program().static_shared_bytes > kMaxSharedBytesPerBlock) {
         SIM_FAIL("%d bytes of dynamic shared memory are more than a block can have", value);
       }
-      kernel.allowed_shared_bytes = value;
+      kernel.allowed_shared_bytes[state().context] = value;
     });
   });
 }

@@ -23,6 +23,8 @@ struct State {
   std::recursive_mutex mutex;
   Settings settings;
   CUstream_st default_stream;
+  u64 context = 1;  // the id of the current one
+  u64 contexts_made = 1;
   cudaError_t last_error = cudaSuccess;
   std::string fault;  // the first that has not been taken
   bool prints_faults = true;
