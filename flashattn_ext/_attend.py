@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _backends, _ops, _tiled
+from . import _backends, _ops, _overlap, _tiled
 from ._autograd import Attention, check_differentiable, check_no_tangents, check_slopes_are_constant
 from ._dropout import draw_rng_state
 from ._problem import Append, Inputs, Problem
-from ._tensor_checks import check_destination
+from ._tensor_checks import check_like
 from ._validate import validate
 
 
@@ -39,6 +39,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
     if out is not None:
         _check_out(out, problem, differentiate=False)
     if _ops.is_traced(problem.q):
+        _overlap.check_forward(problem, out, new)
         result, lse = _ops.append_and_forward(*new, *problem)
         out = result if out is None else out.copy_(result)
     else:
@@ -62,6 +63,7 @@ def run_forward(
     if out is not None:
         _check_out(out, problem, differentiate)
     if _ops.is_traced(q):
+        _overlap.check_forward(problem, out, None)
         result, lse = _ops.forward(*_ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
     if differentiate:
@@ -78,7 +80,7 @@ def _needs_gradient(problem: Problem) -> bool:
 
 def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:
     try:
-        check_destination("out", out, problem.out_shape, problem.out_dtype, problem.q.device)
+        check_like("out", out, problem.out_shape, problem.out_dtype, problem.q.device)
     except (ValueError, IndexError):
         validate(problem)  # if the inputs are at fault, name them rather than out
         raise

@@ -1,10 +1,11 @@
 """Runs a Problem on real tensors: the CUDA kernels or the tiled path. No autograd, no tracing."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from torch import Tensor
 
-from . import _cuda, _tiled
+from . import _cuda, _overlap, _tiled
 from ._families import Family, family_for
 from ._first_use import automatic_family
 from ._problem import Append, Inputs, Problem, Quantized, Rotation, unpack
@@ -24,6 +25,7 @@ def forward(
     if family is not Family.TILED:
         return _cuda.forward(problem, family, out, with_lse, new)
     validate(problem)
+    _overlap.check_forward(problem, out, new)
     if new is not None:
         validate_append(problem, new)
         problem = _tiled.append(problem, new)
@@ -49,17 +51,20 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
-    buffers: Sequence[Tensor | None] = (None, None, None),
+    buffers: Sequence[Tensor | None] = (),
 ) -> list[Tensor]:
     """The gradient of each of `inputs`, in `buffers` where given; then that of any sinks."""
     family = family_for(problem.q)
     grads = [
         _cuda.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
-        for tensor, buffer in zip(inputs, buffers, strict=False)
+        for tensor, buffer in zip_longest(inputs, buffers)
     ]
     if family is Family.TILED:
         validate(problem)
+        _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
         dsinks = _tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
     else:
+        if buffers:
+            _cuda.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
         dsinks = _cuda.backward(problem, family, out, lse, dout, dlse, unpack(grads))
     return grads if dsinks is None else [*grads, dsinks]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _error_word, _extension
+from . import _error_word, _extension, _overlap
 from ._families import Family
 from ._problem import E4M3, Append, Problem, Quantized, Rotation
 from ._validate import validate, validate_append
@@ -29,6 +29,8 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     extension = _extension.load()
     _error_word.raise_if_set()
+    if out is not None or new is not None:
+        _check_written(problem, out, new)
     device = problem.q.device
     if problem.fp8:
         validate(problem)
@@ -80,6 +82,18 @@ def backward(
     return dsinks
 
 
+def check_gradient_buffers(
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    buffers: Sequence[Tensor | None],
+) -> None:
+    if _extension.load().overlaps(tuple(buffers), (*problem, out, lse, dout, dlse)):
+        _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
+
+
 def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
     """For a problem that is valid."""
     _error_word.raise_if_set()
@@ -96,6 +110,17 @@ def is_deterministic(problem: Problem) -> bool:
 def padded_head_dim(tensor: Tensor) -> int:
     head_dim = tensor.shape[-1]
     return head_dim + -head_dim % _vector_elems(tensor)
+
+
+def _check_written(problem: Problem, out: Tensor | None, new: Append | None) -> None:
+    """The C library's own check would miss what is copied, and see out only after the append."""
+    overlaps = _extension.load().overlaps
+    if new is None:
+        found = overlaps((out,), problem)
+    else:
+        found = overlaps((out, problem.k, problem.v), (problem.q, *problem[3:], *new))
+    if found:
+        _overlap.check_forward(problem, out, new)
 
 
 def _quantize_padded(problem: Problem, family: Family, rotation: Rotation) -> Quantized:

@@ -64,7 +64,8 @@ def flash_attn_func(
             dropout; otherwise it is the (B, H, Nq, Nk) weights, with the sign bit set on dropped
             ones. That takes quadratic memory, and may synchronise.
         return_lse: Return (out, lse).
-        out: Write the result here and return it. Not under autograd.
+        out: Write the result here and return it. It may be q itself, but must not otherwise overlap
+            an input. Not under autograd.
         sinks: (H,), float32 or q's dtype. Adds exp(sink) to each row's softmax denominator.
         seqused_q: int32 (B,). Only the first n queries of each sequence count, and n is its Nq.
         seqused_k: The same for the keys.

@@ -10,7 +10,7 @@ from ._arguments import autocast, describe
 from ._attend import append_and_attend, attend
 from ._options import WindowSize
 from ._problem import UNUSED_ROW, Append, Problem
-from ._tensor_checks import check_not_expanded, check_tensor
+from ._tensor_checks import check_tensor
 
 CacheSeqlens = int | Tensor | None
 
@@ -157,8 +157,6 @@ def _describe_append(
     if cos is not None or sin is not None:
         check_tensor("rotary_cos", cos, device)
         check_tensor("rotary_sin", sin, device)
-    check_not_expanded("k_cache", problem.k)
-    check_not_expanded("v_cache", problem.v)
     if torch._C._is_any_autocast_enabled():
         k, v = autocast((k, v))
     if type(interleaved) is not bool:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._overlap import Arguments, check_overlap
 from ._problem import accumulator_dtype
-from ._tensor_checks import check_destination, check_like, check_tensor
+from ._tensor_checks import check_like, check_tensor
 from ._validate import FLOAT_DTYPES
 
 
@@ -22,12 +23,15 @@ def merge_attention(
     Args:
         outs: One result per part, each (B, Nq, H, dv) or each (Tq, H, dv), of one float dtype.
         lses: Their lse, each (B, H, Nq) or each (H, Tq), in float32 (float64 for float64 outs).
-        out: Write the result here; it may be one of `outs`. Not under autograd.
+        out: Write the result here; it may be one of `outs`, but must not otherwise overlap them.
+            Not under autograd.
 
     Returns:
         (out, lse), shaped and typed as one part.
     """
-    _check_parts(outs, lses, out)
+    _check_parts(outs, lses)
+    if out is not None:
+        _check_out(out, outs, lses)
     stacked = torch.stack(list(lses))
     largest = stacked.detach().amax(0)
     keyless = largest == -math.inf
@@ -48,7 +52,7 @@ def _per_row(like_lse: Tensor) -> Tensor:
     return like_lse.transpose(-1, -2).unsqueeze(-1)
 
 
-def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None) -> None:
+def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise ValueError(f"{name} is of type {type(parts).__name__}. Pass a list of tensors.")
@@ -69,10 +73,15 @@ def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | N
     for index, (part, lse) in enumerate(zip(outs, lses, strict=True)):
         check_like(f"outs[{index}]", part, first.shape, first.dtype, first.device)
         check_like(f"lses[{index}]", lse, lse_shape, lse_dtype, first.device)
-    if out is not None:
-        check_destination("out", out, first.shape, first.dtype, first.device)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in (out, *outs, *lses)):
-            raise ValueError(
-                "out is given, but a tensor of this call requires grad. "
-                "Leave out as None, or call under torch.no_grad()."
-            )
+
+
+def _check_out(out: Tensor, outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    check_like("out", out, outs[0].shape, outs[0].dtype, outs[0].device)
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (out, *outs, *lses)):
+        raise ValueError(
+            "out is given, but a tensor of this call requires grad. "
+            "Leave out as None, or call under torch.no_grad()."
+        )
+    named_outs: Arguments = {f"outs[{index}]": part for index, part in enumerate(outs)}
+    named_lses: Arguments = {f"lses[{index}]": lse for index, lse in enumerate(lses)}
+    check_overlap({"out": out}, named_outs | named_lses, replaceable=list(named_outs))

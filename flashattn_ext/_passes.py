@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from . import _backends, _ops
+from . import _backends, _ops, _overlap
 from ._arguments import describe
 from ._attend import run_forward, with_rng_state
 from ._autograd import check_differentiable
 from ._options import MaxSeqlen, WindowSize
 from ._problem import Inputs, Problem, accumulator_dtype
-from ._tensor_checks import check_destination, check_like
+from ._tensor_checks import check_like
 from ._validate import validate
 
 
@@ -124,7 +124,8 @@ def attention_backward(
         out: The forward result, in q's dtype.
         lse: Its lse.
         dlse: The gradient of `lse`, if the loss depends on it.
-        dq: Overwrite this with q's gradient, rather than a new tensor.
+        dq: Overwrite this with q's gradient, rather than a new tensor. It must not overlap
+            another argument.
         dk: The same for k.
         dv: The same for v.
         rng_state: What `attention_forward` returned. Required with dropout.
@@ -172,6 +173,7 @@ def _run_backward(
     if not _ops.is_traced(problem.q):
         torch.autograd.graph.increment_version([x for x in buffers if x is not None])
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
+    _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
     grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
     return [
         grad if buffer is None else buffer.copy_(grad)
@@ -195,10 +197,9 @@ def _check_backward(
     check_like("lse", lse, problem.lse_shape, accumulator_dtype(dtype), device)
     if dlse is not None:
         check_like("dlse", dlse, problem.lse_shape, lse.dtype, device)
-    tensors = (problem.q, problem.k, problem.v)
-    for name, buffer, tensor in zip(("dq", "dk", "dv"), buffers, tensors, strict=True):
+    for name, buffer, tensor in zip(("dq", "dk", "dv"), buffers, problem[:3], strict=True):
         if buffer is not None:
-            check_destination(name, buffer, tensor.shape, dtype, device)
+            check_like(name, buffer, tensor.shape, dtype, device)
     if problem.dropout_p > 0 and problem.rng_state is None:
         raise ValueError(
             f"rng_state is None, but dropout_p is {problem.dropout_p}. "

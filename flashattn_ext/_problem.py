@@ -82,6 +82,29 @@ class Problem(NamedTuple):
         return "k", "v", "seqused_k"
 
     @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        """All of them, under the names that the caller knows."""
+        k, v, seqused_k = self.kv_names
+        return {
+            "q": self.q,
+            k: self.k,
+            v: self.v,
+            "sinks": self.sinks,
+            "alibi_slopes": self.alibi_slopes,
+            "cu_seqlens_q": self.cu_seqlens_q,
+            "cu_seqlens_k": self.cu_seqlens_k,
+            "seqused_q": self.seqused_q,
+            seqused_k: self.seqused_k,
+            "rng_state": self.rng_state,
+            "block_table": self.block_table,
+            "cache_batch_idx": self.cache_batch_idx,
+            "cache_leftpad": self.cache_leftpad,
+            "q_descale": self.q_descale,
+            "k_descale": self.k_descale,
+            "v_descale": self.v_descale,
+        }
+
+    @property
     def out_dtype(self) -> torch.dtype:
         return result_dtype(self.q.dtype)
 
@@ -128,6 +151,15 @@ class Append(NamedTuple):
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_interleaved: bool
+
+    @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {
+            "k": self.k,
+            "v": self.v,
+            "rotary_cos": self.rotary_cos,
+            "rotary_sin": self.rotary_sin,
+        }
 
     def counts(self, problem: Problem) -> Tensor | None:
         """How many of each sequence's new tokens are appended, or None for all of them.

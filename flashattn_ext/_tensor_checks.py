@@ -1,4 +1,4 @@
-"""Checks of one tensor argument: its type, device, shape and whether it can be written."""
+"""Checks of one tensor argument: its type, device, shape and dtype."""
 
 from typing import Any
 
@@ -24,22 +24,4 @@ def check_like(
         raise ValueError(
             f"{name} has shape {tuple(value.shape)} and dtype {value.dtype}. "
             f"This call needs shape {tuple(shape)} and dtype {dtype}."
-        )
-
-
-def check_destination(
-    name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> None:
-    check_like(name, value, shape, dtype, device)
-    check_not_expanded(name, value)
-
-
-def check_not_expanded(name: str, value: Tensor) -> None:
-    strides = value.stride()
-    if 0 not in strides or value.numel() == 0:
-        return
-    if any(stride == 0 and size > 1 for stride, size in zip(strides, value.shape, strict=True)):
-        raise ValueError(
-            f"{name} has strides {strides}, so several of its elements share one address. "
-            "Pass a tensor that is not expanded."
         )

@@ -8,6 +8,7 @@ import torch
 from support import accuracy, reference
 from support.build import needs_build, skip_unless_built_for
 from support.c_library import (
+    CACHE_KERNELS,
     CTensor,
     compile_c,
     library_for,
@@ -18,7 +19,9 @@ from support.c_library import (
 
 pytestmark = needs_build
 
-TRAINING, SERVING = (Path(__file__).parent / "host" / f"c_api{end}.c" for end in ("", "_serving"))
+TRAINING, SERVING, OVERLAP = (
+    Path(__file__).parent / "host" / f"c_api{end}.c" for end in ("", "_serving", "_overlap")
+)
 
 
 def load(source, library, folder):
@@ -57,6 +60,15 @@ def test_from_c(callers, case):
 def test_bad_serving_arguments(callers, call):
     case = getattr(callers[SERVING], f"bad_{call}_arguments_get_a_status_and_a_message")
     assert_passed(SERVING, case())
+
+
+@pytest.mark.simulated
+@pytest.mark.families("sm80-99k")
+@pytest.mark.parametrize("call", ["forward", "backward", "append", "merge", "quantize"])
+def test_a_result_must_not_overlap_another_argument(family, tmp_path, call):
+    library = library_for(family, f"{CACHE_KERNELS}|sm90_backward_d64v64.*bf16_plain$")
+    case = getattr(load(OVERLAP, library, tmp_path), f"{call}_is_refused")
+    assert_passed(OVERLAP, run_on(family, case, []))
 
 
 @pytest.mark.simulated

@@ -2,6 +2,7 @@
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/dispatch.h"
+#include "api/overlap.h"
 #include "api/views.h"
 #include "common/passes.h"
 
@@ -81,6 +82,37 @@ void check_counts(fae_append_args const& args, Pointers pointers) {
   }
 }
 
+// K and V may lie in one pool if each has pages of its own, or if both would write the same values.
+bool caches_may_overlap(fae_append_args const& args) {
+  if (given(args.block_table_v)) return true;
+  bool const copies = !given(args.rotary_cos) && args.k_cache.dtype == args.k.dtype;
+  return copies && is_same_view(args.k_cache, args.v_cache) && is_same_view(args.k, args.v);
+}
+
+void check_memory(fae_append_args const& args) {
+  Buffer const k_cache = {"k_cache", args.k_cache}, v_cache = {"v_cache", args.v_cache};
+  if (!caches_may_overlap(args)) check_overlap({k_cache}, {v_cache});
+  for (Buffer const& cache : {k_cache, v_cache}) {
+    check_overlap({cache,
+                   {"seqused_k", args.seqused_k},
+                   {"q_rotated", args.q_rotated, {&args.q, 1}},
+                   {"error_word", as_bytes(args.error_word, sizeof(int32_t))}},
+                  {{"k", args.k},
+                   {"v", args.v},
+                   {"q", args.q},
+                   {"cache_seqlens", args.cache_seqlens},
+                   {"seqused_q", args.seqused_q},
+                   {"block_table", args.block_table},
+                   {"block_table_v", args.block_table_v},
+                   {"cache_batch_idx", args.cache_batch_idx},
+                   {"cache_leftpad", args.cache_leftpad},
+                   {"rotary_cos", args.rotary_cos},
+                   {"rotary_sin", args.rotary_sin},
+                   DescaleArgument{"k_descale", args.k_descale, args.k_cache}.buffer(),
+                   DescaleArgument{"v_descale", args.v_descale, args.v_cache}.buffer()});
+  }
+}
+
 fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   auto const args = read_struct<fae_append_args>(given_args, FAE_APPEND_ARGS_INIT, "args");
   check_new_tokens(args, pointers);
@@ -94,16 +126,12 @@ fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   Argument("seqused_k", args.seqused_k, pointers)
       .is(FAE_INT32, {batch}, "one per sequence")
       .is_writable();
-  if (pointers == Pointers::check && batch > 0 && given(args.seqused_k) &&
-      args.seqused_k.data == args.cache_seqlens.data) {
-    fail(kInvalid, "seqused_k is at %p, as cache_seqlens is. Give it memory of its own.",
-         args.seqused_k.data);
-  }
   using Blocks = DescaleArgument::Blocks;
   Blocks const blocks = given(args.block_table) ? Blocks::none : Blocks::as_needed;
   int64_t const heads = Shape(args.k).heads();
   DescaleArgument{"k_descale", args.k_descale, args.k_cache}.check(batch, heads, blocks, pointers);
   DescaleArgument{"v_descale", args.v_descale, args.v_cache}.check(batch, heads, blocks, pointers);
+  if (pointers == Pointers::check) check_memory(args);
   return args;
 }
 

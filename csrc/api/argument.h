@@ -59,6 +59,10 @@ inline char const* dtype_name(int dtype) {
 
 inline bool is_16_bit(int dtype) { return dtype == FAE_FLOAT16 || dtype == FAE_BFLOAT16; }
 
+inline int element_bytes(int dtype) {
+  return dtype == FAE_INT64 ? 8 : dtype == FAE_FLOAT8_E4M3 ? 1 : is_16_bit(dtype) ? 2 : 4;
+}
+
 // Of q, k, v or a result, in the 16 bytes that the kernels move at a time.
 inline int vector_elements(int dtype) {
   return dtype == FAE_FLOAT8_E4M3 ? 16 : dtype == FAE_FLOAT32 ? 4 : 8;
@@ -89,10 +93,7 @@ class Argument {
       fail(kInvalid, "%s has shape %s, but its data is NULL. Point it at device memory.", name_,
            shape.text().c_str());
     }
-    return aligned_to(dtype == FAE_INT64         ? 8
-                      : dtype == FAE_FLOAT8_E4M3 ? 1
-                      : is_16_bit(dtype)         ? 2
-                                                 : 4);
+    return aligned_to(element_bytes(dtype));
   }
 
   // Kernels move these tensors in 16-byte pieces.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "api/argument.h"
+#include "api/overlap.h"
 #include "common/inference_params.h"
 
 namespace fae {
@@ -58,6 +59,12 @@ struct DescaleArgument {
 
   void check(int64_t batch, int64_t kv_heads, Blocks blocks, Pointers pointers) const;
   Descale describe() const;
+
+  // Absent if it is ignored, as it then has not been checked.
+  Buffer buffer() const {
+    static constexpr fae_tensor kAbsent = FAE_TENSOR_INIT;
+    return {name, tensor.dtype == FAE_FLOAT8_E4M3 ? descale : kAbsent};
+  }
 };
 
 }  // namespace fae

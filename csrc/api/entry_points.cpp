@@ -74,6 +74,7 @@ fae_status run(Args const* args, void* workspace, size_t bytes, cudaStream_t str
     auto problem = read(args, Pointers::check);
     Plan const chosen = plan(problem, current_device(), workspace);
     check_workspace(workspace, bytes, chosen.workspace_bytes);
+    check_memory(args, workspace, chosen.workspace_bytes);
     launch(problem.params, chosen, stream);
   });
 }

@@ -1,9 +1,10 @@
 // fae_merge and its workspace query.
 #include "common/merge.h"
 
-#include <cstdio>
+#include <string>
 
 #include "api/call.h"
+#include "api/overlap.h"
 #include "api/views.h"
 
 namespace fae {
@@ -25,17 +26,27 @@ void check_model(char const* name, fae_tensor const& tensor, Pointers pointers) 
   check_layout(name, tensor, tensor.ndim == 3 ? Layout::packed : Layout::dense);
 }
 
+std::string part_name(char const* list, int index) {
+  return std::string(list) + "[" + std::to_string(index) + "]";
+}
+
 void check_part(fae_merge_args const& args, int index, Pointers pointers) {
-  char name[32];
-  std::snprintf(name, sizeof(name), "outs[%d]", index);
-  Argument(name, args.outs[index], pointers)
+  Argument(part_name("outs", index).c_str(), args.outs[index], pointers)
       .required()
       .is(args.outs[0].dtype, args.out, "that of out")
       .has_aligned_rows();
-  std::snprintf(name, sizeof(name), "lses[%d]", index);
-  Argument(name, args.lses[index], pointers)
+  Argument(part_name("lses", index).c_str(), args.lses[index], pointers)
       .required()
       .is(FAE_FLOAT32, lse_shape(args.out), "one value per head and query");
+}
+
+void check_memory(fae_merge_args const& args) {
+  for (int index = 0; index < int(args.count); ++index) {
+    check_overlap(
+        {{"out", args.out, {args.outs, args.count}}, {"lse", args.lse, {args.lses, args.count}}},
+        {{part_name("outs", index).c_str(), args.outs[index]},
+         {part_name("lses", index).c_str(), args.lses[index]}});
+  }
 }
 
 fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
@@ -55,12 +66,14 @@ fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
   Argument("lse", args.lse, pointers)
       .is(FAE_FLOAT32, lse_shape(args.out), "one value per head and query")
       .is_writable();
+  if (pointers == Pointers::check) check_memory(args);
   return args;
 }
 
 Result result_of(fae_tensor const& out, fae_tensor const& lse) {
-  int const element_bytes = out.dtype == FAE_FLOAT32 ? 4 : 2;
-  auto const stride_bytes = [&](int nth) { return stride_from_end(out, nth) * element_bytes; };
+  auto const stride_bytes = [&](int nth) {
+    return stride_from_end(out, nth) * element_bytes(out.dtype);
+  };
   return {
       .out = {static_cast<char*>(out.data), {stride_bytes(4), stride_bytes(3), stride_bytes(2)}},
       .lse = strided<float>(lse, 3)};

@@ -8,6 +8,7 @@
 
 #include "api/call.h"
 #include "api/dispatch.h"
+#include "api/overlap.h"
 #include "api/validate.h"
 #include "api/views.h"
 #include "api/workspace.h"
@@ -69,10 +70,6 @@ void check_results(Operand const& operand, int batch, Pointers pointers) {
           "that of its input, with the head size rounded up to a multiple of 16")
       .has_aligned_rows()
       .is_writable();
-  if (pointers == Pointers::check && !shape.empty() && operand.to.data == operand.from.data) {
-    fail(kInvalid, "%s is at %p, as its input is. Give it memory of its own.", operand.out_name,
-         operand.to.data);
-  }
   int64_t const blocks = shape.ndim == 3
                              ? std::clamp<int64_t>(operand.descale.sizes[2], 0, kMaxRows)
                              : div_up(shape.rows(), FAE_FP8_BLOCK);
@@ -81,6 +78,24 @@ void check_results(Operand const& operand, int batch, Pointers pointers) {
       .is(FAE_FLOAT32, {batch, shape.heads(), blocks},
           "one per sequence, head and block of 128 tokens")
       .is_writable();
+}
+
+void check_memory(fae_quantize_args const& args, void* workspace, size_t bytes) {
+  check_overlap({{"q_out", args.q_out},
+                 {"k_out", args.k_out},
+                 {"v_out", args.v_out},
+                 {"q_descale", args.q_descale},
+                 {"k_descale", args.k_descale},
+                 {"v_descale", args.v_descale},
+                 {"workspace", as_bytes(workspace, bytes)},
+                 {"error_word", as_bytes(args.error_word, sizeof(int32_t))}},
+                {{"q", args.q},
+                 {"k", args.k},
+                 {"v", args.v},
+                 {"cu_seqlens_q", args.cu_seqlens_q},
+                 {"cu_seqlens_k", args.cu_seqlens_k},
+                 {"seqused_q", args.seqused_q},
+                 {"seqused_k", args.seqused_k}});
 }
 
 int64_t slots_of(fae_tensor const& tensor, int batch) {
@@ -194,6 +209,7 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
     Carver carver(workspace);
     QuantizeParams const params = describe(checked, family, carver);
     check_workspace(workspace, bytes, carver.bytes());
+    check_memory(checked, workspace, carver.bytes());
     check_cuda(launch_quantize(params, stream), "launch the quantise kernel");
   });
 }

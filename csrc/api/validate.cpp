@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "api/cache_arguments.h"
+#include "api/call.h"
+#include "api/overlap.h"
 
 namespace fae {
 namespace {
@@ -142,6 +144,26 @@ void check_inputs(fae_forward_args const& args, Pointers pointers) {
   rng_state.is(FAE_INT64, {2}, "128 random bits");
 }
 
+void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_args const& args) {
+  check_overlap(results, {{"q", args.q},
+                          {"k", args.k},
+                          {"v", args.v},
+                          {"cu_seqlens_q", args.cu_seqlens_q},
+                          {"cu_seqlens_k", args.cu_seqlens_k},
+                          {"seqused_q", args.seqused_q},
+                          {"seqused_k", args.seqused_k},
+                          {"alibi_slopes", args.alibi_slopes},
+                          {"sinks", args.sinks},
+                          {"rng_state", args.rng_state},
+                          {"block_table", args.block_table},
+                          {"block_table_v", args.block_table_v},
+                          {"cache_batch_idx", args.cache_batch_idx},
+                          {"cache_leftpad", args.cache_leftpad},
+                          DescaleArgument{"q_descale", args.q_descale, args.q}.buffer(),
+                          DescaleArgument{"k_descale", args.k_descale, args.k}.buffer(),
+                          DescaleArgument{"v_descale", args.v_descale, args.v}.buffer()});
+}
+
 }  // namespace
 
 void validate(fae_forward_args const& args, Pointers pointers) {
@@ -176,6 +198,32 @@ void validate(fae_forward_args const& forward, fae_backward_args const& args, Po
       .is(FAE_FLOAT32, forward.sinks, "that of sinks")
       .is_writable();
   if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
+}
+
+// out may replace q, because every kernel is done with a row of q before that row of out is
+// written.
+void check_memory(fae_forward_args const* given, void* workspace, size_t bytes) {
+  auto const args = read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args");
+  check_apart_from_inputs({{"out", args.out, {&args.q, 1}},
+                           {"lse", args.lse},
+                           {"workspace", as_bytes(workspace, bytes)},
+                           {"error_word", as_bytes(args.error_word, sizeof(int32_t))}},
+                          args);
+}
+
+void check_memory(fae_backward_args const* given, void* workspace, size_t bytes) {
+  auto const args = read_struct<fae_backward_args>(given, FAE_BACKWARD_ARGS_INIT, "args");
+  auto const forward =
+      read_struct<fae_forward_args>(args.forward, FAE_FORWARD_ARGS_INIT, "args->forward");
+  fae_tensor const scratch = as_bytes(workspace, bytes);
+  fae_tensor const error_word = as_bytes(forward.error_word, sizeof(int32_t));
+  std::initializer_list<Buffer> const results = {
+      {"dq", args.dq},         {"dk", args.dk},        {"dv", args.dv},
+      {"dsinks", args.dsinks}, {"workspace", scratch}, {"error_word", error_word}};
+  check_apart_from_inputs(results, forward);
+  check_overlap(
+      results,
+      {{"out", forward.out}, {"lse", forward.lse}, {"dout", args.dout}, {"dlse", args.dlse}});
 }
 
 }  // namespace fae

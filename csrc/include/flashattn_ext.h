@@ -4,6 +4,9 @@
  * current device. The caller owns the workspace and need not clear it; calls with separate
  * workspaces may run at once.
  *
+ * What a call writes, its workspace included, must share no byte with its other arguments, except
+ * where a field says so. Such a call gets FAE_INVALID_ARGUMENT. Interleaved views do not overlap.
+ *
  * Structs that start with `struct_size` only ever grow at their end, and fields beyond a caller's
  * `struct_size` take their defaults. Start from the FAE_*_INIT macros.
  */
@@ -103,7 +106,7 @@ typedef struct fae_forward_args {
   int32_t window_right; /* keeps keys j <= p + window_right; -1: unbounded */
   int32_t causal;       /* non-zero: window_right is 0 */
   fae_tensor q, k, v;
-  fae_tensor out;
+  fae_tensor out;                        /* in fae_forward, may be the very same view as q */
   fae_tensor lse;                        /* float32; optional in fae_forward */
   fae_tensor cu_seqlens_q, cu_seqlens_k; /* optional, int32 (B + 1): offsets of packed sequences */
   fae_tensor seqused_q, seqused_k;       /* optional, int32 (B): only the first n tokens count */
@@ -155,10 +158,12 @@ typedef struct fae_backward_args {
  * page. A cache_seqlens of -1 marks an unused row, which writes nothing and is no error. */
 typedef struct fae_append_args {
   size_t struct_size;
-  fae_tensor k, v;             /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
-  fae_tensor k_cache, v_cache; /* their dtype, or e4m3: divided by the descale, and saturated */
-  fae_tensor cache_seqlens;    /* int32 (B): the slot that each sequence's first new token takes */
-  /* Optional, int32 (B), overwritten; not the memory of cache_seqlens. Where each cache now ends,
+  fae_tensor k, v; /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
+  /* Their dtype, or e4m3: divided by the descale, and saturated. The two may be one pool if
+   * block_table_v is given, or if k and v are one tensor that is stored unchanged. */
+  fae_tensor k_cache, v_cache;
+  fae_tensor cache_seqlens; /* int32 (B): the slot that each sequence's first new token takes */
+  /* Optional, int32 (B), overwritten. Where each cache now ends,
    * for fae_forward. An unused row keeps its -1. A sequence that failed gets another negative
    * value, and so NaN from that call. */
   fae_tensor seqused_k;
@@ -168,7 +173,7 @@ typedef struct fae_append_args {
   /* Optional, float32 or k's dtype, (positions, r / 2) with r a multiple of 16. They turn the first
    * r channels of k, and of q. A token's position is its slot. */
   fae_tensor rotary_cos, rotary_sin;
-  fae_tensor q, q_rotated;    /* optional, k's dtype, (B, Nq, H, d); they may be the same memory */
+  fae_tensor q, q_rotated;    /* optional, k's dtype, (B, Nq, H, d); they may be the same view */
   int32_t rotary_interleaved; /* non-zero: pairs channels (2m, 2m + 1); 0: (m, m + r / 2) */
   int32_t q_advances;  /* non-zero: query i is at cache_seqlens + i; 0: all are at the first */
   int32_t* error_word; /* as in fae_forward_args */
@@ -199,7 +204,7 @@ typedef struct fae_merge_args {
 typedef struct fae_quantize_args {
   size_t struct_size;
   fae_tensor q, k, v; /* 16-bit, dense or packed, as in fae_forward_args */
-  /* e4m3, overwritten, apart from the inputs. They have those shapes, with each head size rounded
+  /* e4m3, overwritten. They have those shapes, with each head size rounded
    * up to a multiple of 16; the added channels are 0. */
   fae_tensor q_out, k_out, v_out;
   /* float32 (B, the tensor's heads, blocks), overwritten. Dense, blocks is ceil(N / FAE_FP8_BLOCK).

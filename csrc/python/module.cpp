@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "flashattn_ext.h"
+#include "overlap.h"
 #include "problem.h"
 #include "tensors.h"
 
@@ -198,6 +199,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("append", append);
   module.def("backward", backward);
   module.def("quantize", quantize);
+  module.def("overlaps", overlaps);
   module.def("plan_forward", plan_forward);
   module.def("plan_backward", plan_backward);
   module.def("kernel_names", kernel_names);

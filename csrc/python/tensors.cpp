@@ -12,6 +12,7 @@ namespace fae::python {
 namespace {
 
 DLPackDLTensorFromPyObjectNoSync describe_tensor = nullptr;
+PyTypeObject* tensor_type = nullptr;
 
 DLTensor describe(py::handle tensor) {
   if (describe_tensor == nullptr) throw std::logic_error("Call use_tensor_type first.");
@@ -43,6 +44,7 @@ fae_dtype to_dtype(DLDataType type) {
 }  // namespace
 
 void use_tensor_type(py::handle type) {
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
   py::object const capsule = type.attr("__dlpack_c_exchange_api__");
   auto const* header = static_cast<DLPackExchangeAPIHeader const*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -86,6 +88,14 @@ fae_tensor to_tensor(py::handle tensor, char const* name) {
 
 void* data_of(py::handle tensor) {
   return tensor.is_none() ? nullptr : first_element(describe(tensor));
+}
+
+std::optional<Footprint> footprint_of(py::handle value) {
+  if (!PyObject_TypeCheck(value.ptr(), tensor_type)) return std::nullopt;
+  DLTensor const tensor = describe(value);
+  size_t const ndim = tensor.ndim;
+  return Footprint::of(first_element(tensor), tensor.dtype.bits / 8, {tensor.shape, ndim},
+                       tensor.strides);
 }
 
 }  // namespace fae::python

@@ -4,6 +4,9 @@
 
 #include <pybind11/pybind11.h>
 
+#include <optional>
+
+#include "api/footprint.h"
 #include "flashattn_ext.h"
 
 namespace fae::python {
@@ -16,5 +19,9 @@ fae_tensor to_tensor(pybind11::handle tensor, char const* name);
 
 // The address of a tensor of any dtype. None gives nullptr.
 void* data_of(pybind11::handle tensor);
+
+// Nothing unless `value` is a tensor with elements. Nor if it has more dimensions than any argument
+// may have, which `to_tensor` refuses.
+std::optional<Footprint> footprint_of(pybind11::handle value);
 
 }  // namespace fae::python

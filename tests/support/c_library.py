@@ -60,8 +60,8 @@ def compile_c(output, *arguments):
     return output
 
 
-def library_for(family):
-    return simulator.Build().library(CACHE_KERNELS) if family.simulator else shared_library()
+def library_for(family, kernels=CACHE_KERNELS):
+    return simulator.Build().library(kernels) if family.simulator else shared_library()
 
 
 def run_on(family, function, tensors):

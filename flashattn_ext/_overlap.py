@@ -1,0 +1,115 @@
+"""Refuses a call that would write to memory which it also reads, or writes twice.
+
+The test is exact: views whose elements are interleaved, such as the q, k and v of a packed qkv, do
+not overlap. csrc/api/overlap.h is the same rule for callers of the C library.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._footprint import Footprint, Storage, storages_of
+from ._problem import E4M3, Append, Problem
+
+Arguments = dict[str, Tensor | None]
+
+
+def check_overlap(results: Arguments, inputs: Arguments, replaceable: Sequence[str] = ()) -> None:
+    """Each of `results` must be apart from itself, from the other results, and from `inputs`.
+
+    A result may take the place of an argument in `replaceable`, if it is the very same view.
+    """
+    if torch.compiler.is_compiling():
+        lists = [*results], [*results.values()], [*inputs], [*inputs.values()]
+        torch.ops.flashattn_ext.check_overlap(*lists, replaceable)
+    else:
+        _check(results, inputs, replaceable)
+
+
+def check_forward(problem: Problem, out: Tensor | None, new: Append | None) -> None:
+    """out may replace q, since every kernel is done with a row of q before that row is written."""
+    if out is not None:
+        inputs = problem.tensors if new is None else problem.tensors | new.tensors
+        check_overlap({"out": out}, inputs, replaceable=("q",))
+    if new is not None:
+        _check_caches(problem, new)
+
+
+def check_backward(
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    buffers: Sequence[Tensor | None],
+) -> None:
+    if any(buffer is not None for buffer in buffers):
+        results = dict(zip(("dq", "dk", "dv"), buffers, strict=True))
+        others = {"out": out, "lse": lse, "dout": dout, "dlse": dlse}
+        check_overlap(results, problem.tensors | others)
+
+
+def _check_caches(problem: Problem, new: Append) -> None:
+    """One tensor may be both caches only if the keys and the values would write the same to it."""
+    inputs = problem.tensors | new.tensors
+    caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache")}
+    are_same = new.k is new.v and new.rotary_cos is None and problem.k.dtype is not E4M3
+    check_overlap(caches, inputs, replaceable=("v_cache",) if are_same else ())
+
+
+def _check(results: Arguments, inputs: Arguments, replaceable: Sequence[str]) -> None:
+    written = storages_of(results)
+    others = written + storages_of(inputs)
+    for index, result in enumerate(written):
+        name, tensor, begin, end = result
+        if not (type(tensor) is Tensor and tensor.is_contiguous()):
+            _check_strides(result)
+        for other in others[index + 1 :]:
+            other_name, _, other_begin, other_end = other
+            if begin < other_end and other_begin < end and other_name != name:
+                _check_apart(result, other, may_replace=other_name in replaceable)
+
+
+def _check_strides(result: Storage) -> None:
+    footprint = Footprint.of(result)
+    if footprint and footprint.overlaps_itself():
+        raise ValueError(
+            f"{result[0]} has strides {footprint.strides} for its shape {footprint.shape}, so "
+            "several of its elements share one address. Pass a tensor that is not expanded, such "
+            "as one from torch.empty."
+        )
+
+
+def _check_apart(result: Storage, other: Storage, may_replace: bool) -> None:
+    written, read = Footprint.of(result), Footprint.of(other)
+    if not (written and read and written.overlaps(read)):
+        return
+    if not (may_replace and written.is_same_view(read)):
+        name, other_name = result[0], other[0]
+        raise ValueError(
+            f"{name} overlaps {other_name}, and this call writes to {name}. Give each its own "
+            f"memory, or pass {other_name}.clone(). {name} has {written}, and {other_name} has "
+            f"{read}."
+        )
+
+
+def _check_lists(
+    result_names: list[str],
+    results: list[Tensor | None],
+    input_names: list[str],
+    inputs: list[Tensor | None],
+    replaceable: list[str],
+) -> None:
+    named = dict(zip(result_names, results, strict=True))
+    _check(named, dict(zip(input_names, inputs, strict=True)), replaceable)
+
+
+# torch.compile cannot trace a look at a storage, but it runs an op on its fake tensors, which share
+# storages as the real ones do. A composite op that calls no other then leaves nothing in the graph.
+torch.library.define(
+    "flashattn_ext::check_overlap",
+    "(str[] result_names, Tensor?[] results, str[] input_names, Tensor?[] inputs, "
+    "str[] replaceable) -> ()",
+)
+torch.library.impl("flashattn_ext::check_overlap", "CompositeImplicitAutograd", _check_lists)
