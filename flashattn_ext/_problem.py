@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 UNBOUNDED = -1
+UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and has no keys
 
 E4M3 = torch.float8_e4m3fn
 FP8_BLOCK = 128  # tokens that share a per-block descale
@@ -81,6 +82,29 @@ class Problem(NamedTuple):
         return "k", "v", "seqused_k"
 
     @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        """All of them, under the names that the caller knows."""
+        k, v, seqused_k = self.kv_names
+        return {
+            "q": self.q,
+            k: self.k,
+            v: self.v,
+            "sinks": self.sinks,
+            "alibi_slopes": self.alibi_slopes,
+            "cu_seqlens_q": self.cu_seqlens_q,
+            "cu_seqlens_k": self.cu_seqlens_k,
+            "seqused_q": self.seqused_q,
+            seqused_k: self.seqused_k,
+            "rng_state": self.rng_state,
+            "block_table": self.block_table,
+            "cache_batch_idx": self.cache_batch_idx,
+            "cache_leftpad": self.cache_leftpad,
+            "q_descale": self.q_descale,
+            "k_descale": self.k_descale,
+            "v_descale": self.v_descale,
+        }
+
+    @property
     def out_dtype(self) -> torch.dtype:
         return result_dtype(self.q.dtype)
 
@@ -127,6 +151,24 @@ class Append(NamedTuple):
     rotary_cos: Tensor | None
     rotary_sin: Tensor | None
     rotary_interleaved: bool
+
+    @property
+    def tensors(self) -> dict[str, Tensor | None]:
+        return {
+            "k": self.k,
+            "v": self.v,
+            "rotary_cos": self.rotary_cos,
+            "rotary_sin": self.rotary_sin,
+        }
+
+    def counts(self, problem: Problem) -> Tensor | None:
+        """How many of each sequence's new tokens are appended, or None for all of them.
+
+        As many new keys as queries are those queries' own keys, and so have the same padding.
+        """
+        if problem.seqused_q is None or self.k.shape[1:2] != problem.q.shape[1:2]:
+            return None
+        return problem.seqused_q
 
 
 class Rotation(NamedTuple):

@@ -2,6 +2,7 @@
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/dispatch.h"
+#include "api/overlap.h"
 #include "api/views.h"
 #include "common/passes.h"
 
@@ -70,10 +71,53 @@ void check_rotary(fae_append_args const& args, Pointers pointers) {
       .is_writable();
 }
 
+void check_counts(fae_append_args const& args, Pointers pointers) {
+  Argument("seqused_q", args.seqused_q, pointers)
+      .is(FAE_INT32, {args.k.sizes[0]}, "one per sequence");
+  if (given(args.seqused_q) && given(args.q) && args.q.sizes[1] != args.k.sizes[1]) {
+    fail(kInvalid,
+         "seqused_q counts the tokens of both q and k, but q has %" PRId64 " and k has %" PRId64
+         ". Give them as many, or leave seqused_q absent.",
+         args.q.sizes[1], args.k.sizes[1]);
+  }
+}
+
+// K and V may lie in one pool if each has pages of its own, or if both would write the same values.
+bool caches_may_overlap(fae_append_args const& args) {
+  if (given(args.block_table_v)) return true;
+  bool const copies = !given(args.rotary_cos) && args.k_cache.dtype == args.k.dtype;
+  return copies && is_same_view(args.k_cache, args.v_cache) && is_same_view(args.k, args.v);
+}
+
+void check_memory(fae_append_args const& args) {
+  Buffer const k_cache = {"k_cache", args.k_cache}, v_cache = {"v_cache", args.v_cache};
+  if (!caches_may_overlap(args)) check_overlap({k_cache}, {v_cache});
+  for (Buffer const& cache : {k_cache, v_cache}) {
+    check_overlap({cache,
+                   {"seqused_k", args.seqused_k},
+                   {"q_rotated", args.q_rotated, {&args.q, 1}},
+                   {"error_word", as_bytes(args.error_word, sizeof(int32_t))}},
+                  {{"k", args.k},
+                   {"v", args.v},
+                   {"q", args.q},
+                   {"cache_seqlens", args.cache_seqlens},
+                   {"seqused_q", args.seqused_q},
+                   {"block_table", args.block_table},
+                   {"block_table_v", args.block_table_v},
+                   {"cache_batch_idx", args.cache_batch_idx},
+                   {"cache_leftpad", args.cache_leftpad},
+                   {"rotary_cos", args.rotary_cos},
+                   {"rotary_sin", args.rotary_sin},
+                   DescaleArgument{"k_descale", args.k_descale, args.k_cache}.buffer(),
+                   DescaleArgument{"v_descale", args.v_descale, args.v_cache}.buffer()});
+  }
+}
+
 fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   auto const args = read_struct<fae_append_args>(given_args, FAE_APPEND_ARGS_INIT, "args");
   check_new_tokens(args, pointers);
   check_rotary(args, pointers);
+  check_counts(args, pointers);
   int64_t const batch = args.k.sizes[0];
   CacheArguments(args, args.k_cache, args.v_cache).check(batch, pointers);
   Argument("cache_seqlens", args.cache_seqlens, pointers)
@@ -82,16 +126,12 @@ fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   Argument("seqused_k", args.seqused_k, pointers)
       .is(FAE_INT32, {batch}, "one per sequence")
       .is_writable();
-  if (pointers == Pointers::check && batch > 0 && given(args.seqused_k) &&
-      args.seqused_k.data == args.cache_seqlens.data) {
-    fail(kInvalid, "seqused_k is at %p, as cache_seqlens is. Give it memory of its own.",
-         args.seqused_k.data);
-  }
   using Blocks = DescaleArgument::Blocks;
   Blocks const blocks = given(args.block_table) ? Blocks::none : Blocks::as_needed;
   int64_t const heads = Shape(args.k).heads();
   DescaleArgument{"k_descale", args.k_descale, args.k_cache}.check(batch, heads, blocks, pointers);
   DescaleArgument{"v_descale", args.v_descale, args.v_cache}.check(batch, heads, blocks, pointers);
+  if (pointers == Pointers::check) check_memory(args);
   return args;
 }
 
@@ -131,6 +171,7 @@ AppendParams describe(fae_append_args const& args, fae_kernels family) {
           .k_descale = DescaleArgument{"", args.k_descale, args.k_cache}.describe(),
           .v_descale = DescaleArgument{"", args.v_descale, args.v_cache}.describe(),
           .lengths = strided<int const>(args.cache_seqlens),
+          .counts = strided<int const>(args.seqused_q),
           .first_slot = strided<int const>(args.cache_leftpad),
           .new_lengths = strided<int>(args.seqused_k),
           .rotary = rotary_of(args),
