@@ -5,8 +5,9 @@
   python -m benchmarks plot FILE [--out PNG]       draw a results file
 
 Suites:  forward, train, models, models-train, deterministic, fp8, decode; "board" is all seven.
-         Beside the board: quantize, off-board.
-Reports: scaling, features, cliffs, cpu, serving, invariance, fp8-gain; "reports" is all seven.
+         Beside the board: quantize, off-board, uneven.
+Reports: scaling, features, cliffs, cpu, shared-gpu, serving, invariance, fp8-gain;
+         "reports" is all eight.
 The exit status is 1 if any call failed or gave a wrong result.
 """
 
@@ -22,7 +23,16 @@ from . import tables
 from .cells import BOARD, PEERS, SUITES
 from .results import Results, load
 
-REPORT_NAMES = ("scaling", "features", "cliffs", "cpu", "serving", "invariance", "fp8-gain")
+REPORT_NAMES = (
+    "scaling",
+    "features",
+    "cliffs",
+    "cpu",
+    "shared-gpu",
+    "serving",
+    "invariance",
+    "fp8-gain",
+)
 GROUPS = {"board": BOARD, "reports": REPORT_NAMES}
 FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 

@@ -1,8 +1,8 @@
 """The cells of the board, with the figures recorded for the peers.
 
 peers.csv was measured in one run on an H200 (700 W; torch 2.11, CUDA 13.0): FlashAttention-2 and
-cuDNN 9.19 as torch's SDPA ships them, FlashAttention-3 (August 2026) and FlashAttention-4
-(4.0.0b36). An empty field means that the peer was not run on that cell.
+cuDNN 9.19 as torch's SDPA ships them, FlashAttention-3 (August 2026), FlashAttention-4
+(4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer was not run on that cell.
 """
 
 import csv
@@ -15,7 +15,7 @@ from .problem import Problem, decode_problem, ragged_lengths
 
 BOARD = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
 # Timed as the board is. quantize sets fp8=True against the peers' 16-bit figures.
-SUITES = (*BOARD, "quantize", "off-board")
+SUITES = (*BOARD, "quantize", "off-board", "uneven")
 PEERS = ("cudnn", "fa2", "fa3", "fa4")
 RECORDED_ON = "H200"
 
@@ -36,6 +36,14 @@ MODELS = {
     "ragged 16..512 32/8 d128": Problem(
         ragged_lengths(16, 512, TOKENS), 32, 8, 128, packed=True, causal=True
     ),
+}
+
+# Scores as trained models have them, and not as standard normal inputs do.
+_LONG_CAUSAL = Problem((4096,) * 8, 16, 16, 128, causal=True)
+UNEVEN = {
+    "8x4096x4096 16/16 d128 causal sink": replace(_LONG_CAUSAL, first_key_lead=7.0),
+    "8x4096x4096 16/16 d128 causal peaked": replace(_LONG_CAUSAL, query_gain=3.0),
+    "8x4096x4096 32/32 d64 peaked": Problem((4096,) * 8, 32, 32, 64, query_gain=3.0),
 }
 
 
@@ -81,7 +89,7 @@ def _problem(suite: str, name: str) -> Problem:
     if suite == "decode":
         return _decode_problem(name)
     return replace(
-        MODELS.get(name) or _grid_problem(name),
+        (MODELS | UNEVEN).get(name) or _grid_problem(name),
         backward=suite in ("train", "models-train", "deterministic"),
         deterministic=suite == "deterministic",
         fp8="inputs" if suite == "fp8" else None,

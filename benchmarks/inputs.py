@@ -9,9 +9,6 @@ from torch import Tensor
 
 from .problem import Cache, Problem
 
-# How far the first key's score lies above the others, in nats: 29 powers of two.
-DOMINANT_SCORE = 20.0
-
 
 @dataclass(frozen=True)
 class StoredCache:
@@ -58,8 +55,9 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         return activations(problem.cross_keys or length, problem.kv_heads)
 
     q, k, v = activations(length, problem.heads), keys_or_values(), keys_or_values()
-    if problem.dominant_first_key:
-        _make_first_key_dominate(q, k)
+    q *= problem.query_gain
+    if problem.first_key_lead:
+        _make_first_key_lead(q, k, problem.first_key_lead)
     if problem.fp8 == "inputs":
         q = q.to(torch.float8_e4m3fn)
     if problem.fp8 in ("inputs", "cache"):
@@ -96,9 +94,8 @@ def _store(cache: Cache, k: Tensor, v: Tensor, generator: torch.Generator) -> St
     return StoredCache(copies, torch.tensor(cache.keys, device=k.device).int(), block_table)
 
 
-def _make_first_key_dominate(q: Tensor, k: Tensor) -> None:
+def _make_first_key_lead(q: Tensor, k: Tensor, lead: float) -> None:
     """Give channel 0 to the first key alone, as trained models do with their first token."""
-    size = math.sqrt(DOMINANT_SCORE * math.sqrt(q.shape[-1]))
-    q[..., 0] = size
+    q[..., 0] = 8 + 0.3 * q[..., 0]
     k[..., 0] = 0
-    k[:, 0, :, 0] = size
+    k[:, 0, :, 0] = lead * math.sqrt(q.shape[-1]) / 8

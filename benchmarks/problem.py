@@ -46,7 +46,8 @@ class Problem:
 
     transposed: bool = False  # stored as (batch, heads, tokens, head_dim)
     amplitude: float = 1.0  # standard deviation of q, k and v
-    dominant_first_key: bool = False
+    query_gain: float = 1.0  # a further factor on q, which makes the rows peaked
+    first_key_lead: float = 0.0  # in nats, over the mean score: an attention sink
 
     @property
     def window_size(self) -> tuple[int, int]:

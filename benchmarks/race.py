@@ -1,7 +1,7 @@
 """Checks and times a group of entries side by side."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .contestants import Call, Contestant
 from .inputs import Inputs, make_inputs
+from .neighbours import Neighbour
 from .problem import Problem
 from .reference import Reference
 from .results import Row
@@ -25,6 +26,7 @@ class Entry:
     contestant: Contestant
     problem: Problem
     dtype: torch.dtype
+    neighbour: Neighbour | None = None  # runs beside the bursts
 
 
 @dataclass
@@ -75,7 +77,8 @@ def race(entries: Iterable[Entry], timer: Timer, method: Method) -> Outcomes:
     for _ in range(method.rounds):
         for entry in order:
             runner, outcome = runners[entry], outcomes[entry]
-            with _recording_failure(outcome, timer.device), entry.contestant.context():
+            beside = entry.neighbour.running() if entry.neighbour else nullcontext()
+            with _recording_failure(outcome, timer.device), entry.contestant.context(), beside:
                 step_ms = burst_ms(timer, runner.replay, method, runner.estimate_ms)
                 outcome.rounds_ms.append(step_ms / entry.problem.calls_per_step)
         order.reverse()  # so that a drift in temperature favours nobody

@@ -1,4 +1,4 @@
-"""Plans the heats of the reports beside the board: scaling, features, cliffs and cpu."""
+"""Plans the heats of the reports beside the board: scaling, features, cliffs, cpu, shared-gpu."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from .board import Lineup
+from .cells import BOARD, load_cells
 from .comparisons import Comparison, comparison_heat
 from .contestants import FA2, NAIVE, SDPA, ours
+from .neighbours import NEIGHBOURS
 from .problem import Problem
 from .race import Entry, Heat, Outcomes
 from .results import Row
@@ -44,7 +46,7 @@ def features(lineup: Lineup) -> Iterator[Heat]:
                 Comparison(f"{mask}: sinks / plain", _vary(plain, sinks=True), [plain]),
                 Comparison(
                     f"{mask}: dominant first key / plain",
-                    _vary(plain, dominant_first_key=True),
+                    _vary(plain, first_key_lead=20.0),
                     [plain],
                 ),
                 Comparison(
@@ -82,8 +84,21 @@ def cpu(lineup: Lineup) -> Iterator[Heat]:
         yield comparison_heat("cpu", mask, [comparison], "cpu")
 
 
+def shared_gpu(lineup: Lineup) -> Iterator[Heat]:
+    """Every cell of the board, beside a kernel on another stream."""
+    for cell in (cell for suite in BOARD for cell in load_cells(suite)):
+        name = f"{cell.suite} {cell.name}"
+        comparisons = [
+            Comparison(f"{name}: beside {what} / alone", replace(alone, neighbour=other), [alone])
+            for alone in lineup.entries(cell.problem)
+            for what, other in NEIGHBOURS.items()
+        ]
+        yield comparison_heat("shared-gpu", name, comparisons)
+
+
 REPORTS: dict[str, Callable[[Lineup], Iterator[Heat]]] = {
-    report.__name__: report for report in (scaling, features, cliffs, cpu)
+    report.__name__.replace("_", "-"): report
+    for report in (scaling, features, cliffs, cpu, shared_gpu)
 } | SERVING_REPORTS
 
 

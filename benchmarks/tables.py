@@ -23,6 +23,10 @@ NOTES = {
         "8 x 4096 tokens, 16 heads, d=128, no mask, unless stated. Ratio is time per useful FLOP, "
         "or peak memory, over the baseline's: above 2 is a cliff."
     ),
+    "shared-gpu": (
+        "Every cell of the board, while a kernel spins on another stream. Ratio is time over that "
+        "on an idle GPU."
+    ),
     "serving": (
         "32 heads on 8 KV heads, d=128. Prefill is causal, 4 x 4096 tokens; pages are shuffled. "
         "Ratio is time per useful FLOP, and so for decode per byte, over the baseline's."
@@ -71,7 +75,7 @@ def describe_run(results: Results) -> str:
         sentences += [
             f"Suites: {_describe_method(results['method'])}.",
             f"Peers timed live: {', '.join(results['live_peers']) or 'none'}.",
-            f"Best is the fastest of FA2, cuDNN, FA3 and FA4 as recorded on an "
+            f"Best is the fastest peer as recorded on an "
             f"{results['recorded_on']}, times the machine factor.",
         ]
     if results["sections"].keys() - set(SUITES):

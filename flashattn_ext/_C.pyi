@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from ._problem import Problem, Quantized
+from ._problem import Problem
 
 # The compute capability (major * 10 + minor) and the multiprocessors; None is the current device.
 _Gpu: TypeAlias = tuple[int, int] | None
@@ -61,7 +61,7 @@ def backward(
 def quantize(
     problem: Problem,
     kernels: int,
-    results: Quantized,
+    results: tuple[Tensor | None, ...],
     hadamard_channels: int,
     seed: int,
     error_word: int,

@@ -31,7 +31,8 @@ def forward(
         problem = _tiled.append(problem, new)
     out_dtype = problem.out_dtype
     if problem.fp8:
-        problem = problem.on_quantized(_tiled.quantize(problem, Rotation()))
+        centred, offsets = _tiled.take_key_mean_off(problem)
+        problem = problem.on_quantized(_tiled.quantize(centred, Rotation()), offsets)
     result, lse = _tiled.forward(problem, out_dtype)
     return result if out is None else out.copy_(result), lse
 

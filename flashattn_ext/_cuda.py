@@ -34,7 +34,9 @@ def forward(
     device = problem.q.device
     if problem.fp8:
         validate(problem)
-        aligned = problem.on_quantized(_quantize_padded(problem, family, Rotation()))
+        offsets = allocate(problem.lse_shape, torch.float32, device)
+        quantized = _quantize_padded(problem, family, Rotation(), offsets)
+        aligned = problem.on_quantized(quantized, offsets)
     else:
         aligned = _with_aligned_inputs(problem)
     if out is None:
@@ -123,7 +125,10 @@ def _check_written(problem: Problem, out: Tensor | None, new: Append | None) -> 
         _overlap.check_forward(problem, out, new)
 
 
-def _quantize_padded(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
+def _quantize_padded(
+    problem: Problem, family: Family, rotation: Rotation, score_offsets: Tensor | None = None
+) -> Quantized:
+    """Takes the keys' mean off if given `score_offsets` to write."""
     run, device = _extension.load().quantize, problem.q.device
     q, k, v = (
         allocate((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % VECTOR_BYTES), E4M3, device)
@@ -134,7 +139,8 @@ def _quantize_padded(problem: Problem, family: Family, rotation: Rotation) -> Qu
     )
     results = q, k, v, q_descale, k_descale, v_descale
     channels = rotation.channels(problem.q.shape[-1])
-    _launch(run, device, _with_aligned_inputs(problem), family, results, channels, rotation.seed)
+    aligned = _with_aligned_inputs(problem)
+    _launch(run, device, aligned, family, (*results, score_offsets), channels, rotation.seed)
     return results
 
 

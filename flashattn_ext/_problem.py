@@ -56,6 +56,9 @@ class Problem(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
     fp8: bool = False  # q, k and v are yet to be quantised, and out has their dtype
+    score_offsets: Tensor | None = (
+        None  # q.mean, shaped as the lse, once fp8 took the keys' mean off
+    )
 
     @property
     def scale(self) -> float:
@@ -134,13 +137,13 @@ class Problem(NamedTuple):
             tokens = torch.sym_min(tokens, bound)
         return self.batch, heads, (tokens + FP8_BLOCK - 1) // FP8_BLOCK
 
-    def on_quantized(self, results: Quantized) -> "Problem":
+    def on_quantized(self, results: Quantized, score_offsets: Tensor) -> "Problem":
         """What is left of an fp8=True call after the quantiser, which may pad the head sizes."""
         names = ("q", "k", "v", "q_descale", "k_descale", "v_descale")
         fields: dict[str, Any] = dict(zip(names, results, strict=True))
         if results[0].shape != self.q.shape:
             fields["softmax_scale"] = self.scale
-        return self._replace(**fields, fp8=False)
+        return self._replace(**fields, fp8=False, score_offsets=score_offsets)
 
 
 class Append(NamedTuple):

@@ -13,10 +13,12 @@ from benchmarks.__main__ import REPORT_NAMES, main
 from benchmarks.board import Lineup, cell_heat
 from benchmarks.cells import BOARD, Cell, load_cells
 from benchmarks.contestants import CUDNN, FA2, NAIVE, SDPA, Call, Contestant, ours
+from benchmarks.neighbours import NEIGHBOURS
 from benchmarks.problem import Problem
 from benchmarks.race import Entry, race
 from benchmarks.results import load
 from benchmarks.serving_reports import SERVING_REPORTS
+from benchmarks.timing import Method
 
 TINY = Problem((130, 130), heads=4, kv_heads=2, head_dim=64, causal=True, backward=True)
 VARIANTS = {
@@ -28,7 +30,8 @@ VARIANTS = {
     "scores": replace(TINY, softcap=2.0, alibi=True, sinks=True),
     "dropout": replace(TINY, dropout=0.1),
     "transposed": replace(TINY, transposed=True, deterministic=True),
-    "dominant": replace(TINY, dominant_first_key=True, backward=False),
+    "dominant": replace(TINY, first_key_lead=20.0, backward=False),
+    "peaked": replace(TINY, query_gain=3.0),
 }
 
 
@@ -143,7 +146,7 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
     lineup = Lineup([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
     heats = [cell_heat(Cell("train", "tiny", TINY, {"best": 1.0}), lineup)]
     assert tuple(reports.REPORTS) == REPORT_NAMES
-    names = [name for name in REPORT_NAMES if name not in SERVING_REPORTS]
+    names = [name for name in REPORT_NAMES if name not in (*SERVING_REPORTS, "shared-gpu")]
     heats += run.plan(names, "", lineup)
     path = tmp_path / "results.json"
     timers = dict.fromkeys(("gpu", "host", "cpu"), ScriptedTimer())
@@ -167,6 +170,18 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
     pytest.importorskip("matplotlib")
     assert main(["plot", str(path)]) == 0
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_a_call_is_timed_beside_each_neighbour():
+    heats = {
+        each.name: each for each in run.plan(["shared-gpu"], "", Lineup([ours()], [], ["bf16"]))
+    }
+    entries = heats["forward d64 n512 full"].entries
+    assert [entry.neighbour for entry in entries] == [None, *NEIGHBOURS.values()]
+    with run.open_timers() as timers:
+        outcomes = race(entries, timers["gpu"], Method(warm_ms=0, timed_ms=1, rounds=1))
+    assert [outcome.error for outcome in outcomes.values()] == [None] * 3
 
 
 def test_a_run_that_is_cut_off_keeps_its_figures(tmp_path):

@@ -62,10 +62,10 @@ def report(module_path):
 
 
 @pytest.fixture(scope="module")
-def stack_bytes(report):
-    """By symbol and capability. A function with none cannot spill, and need not be read."""
+def spill_bytes(report):
+    """By symbol and capability. A function with none need not be read."""
     entries = re.findall(
-        r"entry function '(\w+)' for 'sm_(\d+)[af]?'.*?properties for \1\s+(\d+) bytes stack frame",
+        r"entry function '(\w+)' for 'sm_(\d+)[af]?'.*?properties for \1.*?(\d+) bytes spill stores",
         report,
         re.S,
     )
@@ -108,17 +108,17 @@ def test_kernel_uses_its_architectures_instructions(kernel, capabilities, binary
 
 
 @each([kernel for kernel in KERNELS if kernel.row.arch == "sm100"])
-def test_sm100_kernels_do_not_spill_at_all(kernel, capabilities, binary, stack_bytes):
+def test_sm100_kernels_do_not_spill_at_all(kernel, capabilities, binary, spill_bytes):
     """Their loops over the scores hold no MMA, so `main_loops` would not find them."""
     (symbol,) = binary.symbols(kernel.name, *capabilities)
-    assert stack_bytes[symbol, capabilities[0]] == 0
+    assert spill_bytes[symbol, capabilities[0]] == 0
 
 
 @each([kernel for kernel in KERNELS if kernel.path == "plain" or "_decode_" in kernel.name])
-def test_main_loops_do_not_spill(kernel, capabilities, binary, stack_bytes):
+def test_main_loops_do_not_spill(kernel, capabilities, binary, spill_bytes):
     for capability in sorted(set(capabilities) & set(TUNED_CAPABILITIES)):
         for symbol in binary.symbols(kernel.name, capability):
-            if stack_bytes[symbol, capability]:
+            if spill_bytes[symbol, capability]:
                 spills = spills_in_main_loops(binary.code(symbol, capability))
                 assert not spills, f"sm_{capability} code uses local memory at {spills}"
 

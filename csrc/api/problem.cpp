@@ -108,6 +108,7 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   params.q_descale = DescaleArgument{"", args.q_descale, args.q}.describe();
   params.k_descale = DescaleArgument{"", args.k_descale, args.k}.describe();
   params.v_descale = DescaleArgument{"", args.v_descale, args.v}.describe();
+  params.score_offsets = strided<float const>(args.score_offsets, 3);
   params.k_pages = cache.k_pages(params.geometry.batch);
   params.v_pages = cache.v_pages(params.geometry.batch);
   params.first_slot = strided<int const>(args.cache_leftpad);

@@ -87,6 +87,7 @@ void check_memory(fae_quantize_args const& args, void* workspace, size_t bytes) 
                  {"q_descale", args.q_descale},
                  {"k_descale", args.k_descale},
                  {"v_descale", args.v_descale},
+                 {"score_offsets", args.score_offsets},
                  {"workspace", as_bytes(workspace, bytes)},
                  {"error_word", as_bytes(args.error_word, sizeof(int32_t))}},
                 {{"q", args.q},
@@ -117,6 +118,7 @@ fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
         channels, size_from_end(args.q, 1));
   }
   if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
+  check_score_offsets(args.score_offsets, args.q, pointers).is_writable();
   double thread_blocks = 0;
   for (Operand const& operand : operands_of(args)) {
     check_results(operand, batch_of(args), pointers);
@@ -176,9 +178,16 @@ QuantizeJob job_of(Operand const& operand, int batch) {
           .by_blocks = Divisor::of(std::max(blocks, 1))};
 }
 
-int* take_workspace(fae_quantize_args const& args, Carver& carver) {
+int* take_rooms_valid(fae_quantize_args const& args, Carver& carver) {
   bool const has_many = given(args.cu_seqlens_q) && batch_of(args) > QuantizeParams::kFewSequences;
   return has_many ? carver.take<int>(1) : nullptr;
+}
+
+KeyMeans take_key_means(fae_quantize_args const& args, Carver& carver) {
+  if (!given(args.score_offsets)) return {};
+  size_t const heads = size_t(batch_of(args)) * size_from_end(args.k, 2);
+  int const cols = size_from_end(args.k, 1);
+  return {carver.take<int>(heads), carver.take<uint16_t>(heads * cols), cols};
 }
 
 QuantizeParams describe(fae_quantize_args const& args, fae_kernels family, Carver& carver) {
@@ -186,6 +195,7 @@ QuantizeParams describe(fae_quantize_args const& args, fae_kernels family, Carve
   auto const [q, k, v] = operands_of(args);
   return {.dtype = dtype_of(args.q),
           .geometry = {.batch = batch,
+                       .group = size_from_end(args.q, 2) / std::max(size_from_end(args.k, 2), 1),
                        .q = side_of(args.q, args.cu_seqlens_q, args.seqused_q),
                        .k = side_of(args.k, args.cu_seqlens_k, args.seqused_k)},
           .q = job_of(q, batch),
@@ -194,7 +204,9 @@ QuantizeParams describe(fae_quantize_args const& args, fae_kernels family, Carve
           .hadamard = hadamard_of(args),
           .error_word = args.error_word,
           .overlap_launches = family == FAE_KERNELS_SM90,
-          .rooms_valid = take_workspace(args, carver)};
+          .rooms_valid = take_rooms_valid(args, carver),
+          .score_offsets = strided<float>(args.score_offsets, 3),
+          .key_means = take_key_means(args, carver)};
 }
 
 }  // namespace
@@ -210,6 +222,7 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
     QuantizeParams const params = describe(checked, family, carver);
     check_workspace(workspace, bytes, carver.bytes());
     check_memory(checked, workspace, carver.bytes());
+    if (params.score_offsets) check_cuda(launch_key_mean(params, stream), "launch the mean kernel");
     check_cuda(launch_quantize(params, stream), "launch the quantise kernel");
   });
 }
@@ -218,7 +231,7 @@ fae_status fae_quantize_fp8_workspace(fae_quantize_args const* args, size_t* byt
   using namespace fae;
   return guarded([&] {
     Carver carver(nullptr);
-    take_workspace(read(args, Pointers::ignore), carver);
+    describe(read(args, Pointers::ignore), FAE_KERNELS_AUTO, carver);
     not_null(bytes, "bytes") = carver.bytes();
   });
 }

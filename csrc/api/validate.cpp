@@ -134,6 +134,11 @@ void check_inputs(fae_forward_args const& args, Pointers pointers) {
   check_attention_tensors(args, pointers);
   int64_t const batch = check_index_tensors(args, pointers);
   check_descales(args, batch, pointers);
+  check_score_offsets(args.score_offsets, args.q, pointers);
+  if (given(args.score_offsets) && (args.q.dtype != FAE_FLOAT8_E4M3 || is_cache(args))) {
+    fail(kInvalid, "score_offsets is given with %s. Pass it only with what fae_quantize_fp8 gave.",
+         is_cache(args) ? "a KV cache" : "16-bit q");
+  }
   int64_t const heads = Shape(args.q).heads();
   Argument("alibi_slopes", args.alibi_slopes, pointers)
       .is(FAE_FLOAT32, args.alibi_slopes.ndim == 2 ? Shape{batch, heads} : Shape{heads},
@@ -155,6 +160,7 @@ void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_
                           {"alibi_slopes", args.alibi_slopes},
                           {"sinks", args.sinks},
                           {"rng_state", args.rng_state},
+                          {"score_offsets", args.score_offsets},
                           {"block_table", args.block_table},
                           {"block_table_v", args.block_table_v},
                           {"cache_batch_idx", args.cache_batch_idx},
@@ -165,6 +171,11 @@ void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_
 }
 
 }  // namespace
+
+Argument check_score_offsets(fae_tensor const& offsets, fae_tensor const& q, Pointers pointers) {
+  return Argument("score_offsets", offsets, pointers)
+      .is(FAE_FLOAT32, lse_shape(Shape(q)), "one value per head and query");
+}
 
 void validate(fae_forward_args const& args, Pointers pointers) {
   check_inputs(args, pointers);

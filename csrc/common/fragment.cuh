@@ -65,6 +65,11 @@ struct Fragment {
     for (int i = 0; i < kSize; ++i) v[i] = 0.f;
   }
 
+  FAE_DEVICE void scale_and_add(float factor, RowPair terms) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) v[i] = fmaf(v[i], factor, terms[half_of(i)]);
+  }
+
   FAE_DEVICE void scale_rows(RowPair factor) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) v[i] *= factor[half_of(i)];

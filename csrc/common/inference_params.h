@@ -54,6 +54,7 @@ struct InferenceParams : ForwardParams {
   bool is_cache;
   int e4m3_inputs;  // 0; 2 for k and v; 3 for q too
   Descale q_descale, k_descale, v_descale;
+  Strided<float const> score_offsets;  // only with e4m3 q: (batch, head, row), added to q.k
   PageTable k_pages, v_pages;
   Strided<int const> first_slot;
   DecodeLine line;
@@ -62,6 +63,12 @@ struct InferenceParams : ForwardParams {
   ValueSlots value_slots;
 
   FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
+
+  // `row` counts from the sequence's start, and may lie past its end.
+  FAE_PORTABLE float score_offset(Sequence const& sequence, int head, int row) const {
+    if (!score_offsets || row >= sequence.q.len) return 0.f;
+    return score_offsets(sequence.batch, head, sequence.q.start + row);
+  }
 };
 
 // What a row of the kernel table receives, for kernels that serve both passes.

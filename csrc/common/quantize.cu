@@ -31,6 +31,7 @@ struct TokenBlock {
 
 // What a thread block works on.
 struct Work {
+  enum class Of { q, k, v } tensor;
   QuantizeJob const& job;
   Side const& side;
   bool is_rotated;
@@ -49,7 +50,14 @@ FAE_DEVICE Work find_work(QuantizeParams const& p) {
   int const slot = job.by_sets.quotient(place);
   int const head = (place - slot * job.by_sets.value) * job.heads_together;
   Range const heads = {head, lesser(head + job.heads_together, side.heads)};
-  return {job, side, !is_v && p.hadamard.channels > 0, heads, slot};
+  return {is_q   ? Work::Of::q
+          : is_v ? Work::Of::v
+                 : Work::Of::k,
+          job,
+          side,
+          !is_v && p.hadamard.channels > 0,
+          heads,
+          slot};
 }
 
 FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span room, int length, bool is_valid) {
@@ -108,9 +116,18 @@ FAE_DEVICE float block_max(float x, int head) {
   return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[lane_index() % kWarps]));
 }
 
+// The keys' mean that concerns this head, or null if none is taken off.
+FAE_DEVICE uint16_t const* mean_for(QuantizeParams const& p, Work const& work, TokenBlock block,
+                                    int head) {
+  if (!p.score_offsets || work.tensor == Work::Of::v || block.used <= 0) return nullptr;
+  int const kv_head = work.tensor == Work::Of::q ? div_down(head, p.geometry.group) : head;
+  int const nth_head = block.batch * p.geometry.k.heads + kv_head;
+  return p.key_means.is_used[nth_head] ? p.key_means.of(nth_head) : nullptr;
+}
+
 // A block that is not valid is stored as NaN.
 template <class Row>
-FAE_DEVICE void quantize_heads(Work const& work, TokenBlock block, Hadamard const& hadamard) {
+FAE_DEVICE void quantize_heads(QuantizeParams const& p, Work const& work, TokenBlock block) {
   static_assert(kThreads == kTokens * Row::kLanes);
   extern __shared__ uint4 dynamic_smem[];
   auto& inbox = reinterpret_cast<typename Row::Inbox&>(dynamic_smem);
@@ -123,7 +140,17 @@ FAE_DEVICE void quantize_heads(Work const& work, TokenBlock block, Hadamard cons
   start_load(work.heads.begin);
 #pragma unroll 1
   for (int head = work.heads.begin; head < work.heads.end; ++head) {
-    Row values(inbox, hadamard, work.is_rotated, [&] {
+    typename Row::Mean mean = {mean_for(p, work, block, head), p.key_means.cols};
+    Row::finish_load();
+    if (work.tensor == Work::Of::q && p.score_offsets) {
+      float const offset = mean.values ? Row::dot(inbox, mean) : 0.f;
+      if (token < block.rows && threadIdx.x % Row::kLanes == 0) {
+        p.score_offsets(block.batch, head, row) = offset;
+      }
+    }
+    // Tokens that do not count stay zeros.
+    if (work.tensor != Work::Of::k || token >= block.used) mean.values = nullptr;
+    Row values(inbox, mean, p.hadamard, work.is_rotated, [&] {
       if (head + 1 < work.heads.end) start_load(head + 1);
     });
     float const largest = block_max(values.largest_finite_size(), head);
@@ -172,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
     block.is_valid = false;
     if (threadIdx.x == 0) report(FAE_DESCALE_IS_SHORT);
   }
-  quantize_heads<QuadRow<kDType, kCols>>(work, block, p.hadamard);
+  quantize_heads<QuadRow<kDType, kCols>>(p, work, block);
 }
 
 template <DType kDType, int kCols>

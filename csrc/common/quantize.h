@@ -39,6 +39,17 @@ struct QuantizeJob {
   FAE_PORTABLE int thread_blocks() const { return slots * by_sets.value; }
 };
 
+// In the workspace, by sequence and then KV head. See key_mean.cu.
+struct KeyMeans {
+  static constexpr int kMaxCols = Hadamard::kChunkCols * Hadamard::kMaxChunks;
+
+  int* is_used;
+  uint16_t* values;  // in the keys' dtype
+  int cols;
+
+  FAE_PORTABLE uint16_t* of(int nth_head) const { return values + int64_t(nth_head) * cols; }
+};
+
 struct QuantizeParams {
   // Each thread block checks this many packed sequences' offsets for itself, with one load a
   // thread. For more, a kernel before them does it once, and leaves its answer in `rooms_valid`.
@@ -51,6 +62,9 @@ struct QuantizeParams {
   int* error_word;
   bool overlap_launches;
   int* rooms_valid;
+  // Without these, the keys keep their mean. (batch, head, row), as the lse.
+  Strided<float> score_offsets;
+  KeyMeans key_means;
 };
 
 // In a packed tensor, the first slot of the rows that begin at `row` and belong to sequence
@@ -60,6 +74,7 @@ FAE_PORTABLE int first_packed_slot(int batch, int row) {
   return div_down(row, FAE_FP8_BLOCK) + batch + 1;
 }
 
+cudaError_t launch_key_mean(QuantizeParams const& params, cudaStream_t stream);
 cudaError_t launch_quantize(QuantizeParams const& params, cudaStream_t stream);
 
 }  // namespace fae

@@ -32,19 +32,53 @@ class QuadRow {
     }
   }
 
-  // By the whole warp. `inbox_is_free` runs before the arithmetic.
+  static FAE_DEVICE void finish_load() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+  // One head's, from KeyMeans.
+  struct Mean {
+    uint16_t const* values;
+    int cols;
+
+    FAE_DEVICE uint4 chunk(int c) const {
+      return col(c) < cols ? *reinterpret_cast<uint4 const*>(values + col(c)) : uint4{};
+    }
+  };
+
+  // Of the row that has landed. By the whole warp.
+  static FAE_DEVICE float dot(Inbox const& inbox, Mean mean) {
+    float sum = 0.f;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      Channels const x = Channels::from<kDType>(inbox[c][threadIdx.x]);
+      Channels const y = Channels::from<kDType>(mean.chunk(c));
+#pragma unroll
+      for (int i = 0; i < Channels::kCount; ++i) sum = fmaf(x.v[i], y.v[i], sum);
+    }
+    return quad_sum(sum);
+  }
+
+  // By the whole warp. `inbox_is_free` runs before the arithmetic. The row is less the `mean`,
+  // unless that is null.
   template <class Callback>
-  FAE_DEVICE QuadRow(Inbox const& inbox, Hadamard const& hadamard, bool is_rotated,
+  FAE_DEVICE QuadRow(Inbox const& inbox, Mean mean, Hadamard const& hadamard, bool is_rotated,
                      Callback inbox_is_free) {
-    asm volatile("cp.async.wait_all;" ::: "memory");
     uint4 words[kChunks];
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) words[c] = inbox[c][threadIdx.x];
     inbox_is_free();
+    auto const with_signs = [&](uint4 chunk, int c) {
+      if (is_rotated) negate(chunk, hadamard.signs[col(c) / Channels::kCount]);
+      return Channels::from<kDType>(chunk);
+    };
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      if (is_rotated) negate(words[c], hadamard.signs[col(c) / Channels::kCount]);
-      chunks_[c] = Channels::from<kDType>(words[c]);
+    for (int c = 0; c < kChunks; ++c) chunks_[c] = with_signs(words[c], c);
+    if (mean.values) {
+#pragma unroll
+      for (int c = 0; c < kChunks; ++c) {
+        Channels const part = with_signs(mean.chunk(c), c);
+#pragma unroll
+        for (int i = 0; i < Channels::kCount; ++i) chunks_[c].v[i] -= part.v[i];
+      }
     }
     if (!is_rotated) return;
     if (hadamard.channels == kCols) {

@@ -139,6 +139,9 @@ typedef struct fae_forward_args {
   /* With packed q and a cache: no sequence has more queries; 0: unknown. At 32 or less the kernels
    * for prefill are not launched. A bound that is too low costs time, and nothing else. */
   int32_t max_seqlen_q;
+  /* Optional, float32, shaped as lse, for e4m3 q without a cache: added to each of a row's products
+   * q.k, before the scale. fae_quantize_fp8 gives them. */
+  fae_tensor score_offsets;
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -216,6 +219,9 @@ typedef struct fae_quantize_args {
   int32_t hadamard_channels; /* rotates only the first n, a multiple of 8; 0: none; -1: all */
   int32_t reserved;          /* 0 */
   int32_t* error_word;       /* as in fae_forward_args */
+  /* Optional, float32, shaped as lse, overwritten. If given, k_out is rounded after a large mean is
+   * taken off each sequence's keys, and these are q.mean. Pass them on to fae_forward. */
+  fae_tensor score_offsets;
 } fae_quantize_args;
 
 /* A GPU to plan for, which need not be present. */
@@ -245,7 +251,7 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0.0f, 0.0f, 0, FAE_KERNELS_AUTO, NULL, 0, 0,        \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT}
 #define FAE_APPEND_ARGS_INIT                                                             \
   {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
@@ -258,7 +264,7 @@ typedef struct fae_plan {
   {sizeof(fae_quantize_args), FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,         \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   0, -1, 0, NULL}
+   0, -1, 0, NULL, FAE_TENSOR_INIT}
 #define FAE_BACKWARD_ARGS_INIT                                                           \
   {sizeof(fae_backward_args), NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,   \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}

@@ -154,8 +154,8 @@ py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool determin
   return plan_for(args, fae_backward_plan, gpu);
 }
 
-// `results` are q, k and v, then their descales.
-void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 6> const& results,
+// `results` are q, k and v, then their descales, then the score offsets or None.
+void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 7> const& results,
               int32_t hadamard_channels, uint64_t seed, uintptr_t error_word, py::handle allocate,
               uintptr_t stream) {
   if (quantizes(problem)) plan_forward(problem, kernels, {});  // refuses before any launch
@@ -170,6 +170,7 @@ void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 
   args.q_descale = to_tensor(results[3], "q_descale");
   args.k_descale = to_tensor(results[4], "k_descale");
   args.v_descale = to_tensor(results[5], "v_descale");
+  args.score_offsets = to_tensor(results[6], "score_offsets");
   args.cu_seqlens_q = inputs.cu_seqlens_q;
   args.cu_seqlens_k = inputs.cu_seqlens_k;
   args.seqused_q = inputs.seqused_q;

@@ -108,6 +108,8 @@ fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels, Pass
   args.v_descale = fields.tensor("v_descale");
   args.num_splits = fields.integer();
   args.batch_invariant = fields.flag();
+  fields.next();  // fp8
+  args.score_offsets = fields.tensor("score_offsets");
   return args;
 }
 

@@ -36,6 +36,13 @@ struct FloatRow {
     for (int col = 0; col < kCols; col += 2) set_pair(col, hw::multiply(pair(col), both(factor)));
   }
 
+  FAE_DEVICE void scale_and_add(float factor, float term) {
+#pragma unroll
+    for (int col = 0; col < kCols; col += 2) {
+      set_pair(col, hw::multiply_add(pair(col), both(factor), both(term)));
+    }
+  }
+
   FAE_DEVICE void add(float term) {
 #pragma unroll
     for (int col = 0; col < kCols; col += 2) set_pair(col, hw::add(pair(col), both(term)));

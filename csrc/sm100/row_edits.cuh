@@ -24,7 +24,10 @@ class RowEdits {
       position_ = mask.position(row);
       slope_ = ScoreChange::slope_of(params.score, work.sequence.batch, work.head);
     }
-    if constexpr (Block::kIsE4m3) q_descale_ = descale(params.q_descale, item.queries(row));
+    if constexpr (Block::kIsE4m3) {
+      q_descale_ = descale(params.q_descale, item.queries(row));
+      offset_ = params.score_offset(work.sequence, work.head, row);
+    }
   }
 
   // Call this while QK runs.
@@ -37,7 +40,7 @@ class RowEdits {
   }
 
   FAE_DEVICE void apply(FloatRow<kKeys>& scores) const {
-    if constexpr (Block::kIsE4m3) scores.scale(q_descale_ * k_descale_);
+    if constexpr (Block::kIsE4m3) scores.scale_and_add(q_descale_ * k_descale_, offset_);
     if constexpr (kGeneral) change(scores);
     Range const kept = visible_.shifted(-first_key_);
     if (__any_sync(kWholeWarp, kept.begin > 0 || kept.end < kKeys)) {
@@ -94,6 +97,7 @@ class RowEdits {
   int position_ = 0;
   float slope_ = 0.f;
   float q_descale_ = 1.f, k_descale_ = 1.f, v_descale_ = 1.f;
+  float offset_ = 0.f;
   float unit_ = 1.f;
   float least_unit_ = FLT_MIN;
 };

@@ -123,6 +123,11 @@ class QueryRows {
     return kE4m3 ? units_[slab].value() : RowPair{1.f, 1.f};
   }
 
+  FAE_DEVICE RowPair score_offsets(Corner corner) const {
+    return {params_.score_offset(work_.sequence, work_.head, corner.lane_row(0)),
+            params_.score_offset(work_.sequence, work_.head, corner.lane_row(1))};
+  }
+
   FAE_DEVICE bool has_low_limit() const {
     bool found = false;
 #pragma unroll
@@ -170,7 +175,7 @@ class QueryRows {
       Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
       if constexpr (kE4m3) {
         float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
-        scores[slab].scale_rows({descale, descale});
+        scores[slab].scale_and_add(descale, score_offsets(corner));
       }
       if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
       RowPair seen = {kKeys, kKeys};

@@ -126,6 +126,7 @@ class Fp8Math {
     ScoreParams score = params_.score;
     float c = score.unit_log2;
     if constexpr (Row::kPath == Path::general) {
+      if (score.capped && params_.score_offsets) add_offsets(scores, descale);
       score.prescale *= descale;
     } else {
       c *= descale;
@@ -133,6 +134,31 @@ class Fp8Math {
     }
     edits.apply(scores, score);
     return c;
+  }
+
+  // Only a softcap needs the offsets in the scores. Without one they concern the sink alone.
+  FAE_DEVICE RowPair score_offsets() const {
+    Work const& work = items_.current().work;
+    return {params_.score_offset(work.sequence, work.head, query_of(work, 0)),
+            params_.score_offset(work.sequence, work.head, query_of(work, 1))};
+  }
+
+  FAE_DEVICE void add_offsets(Scores& scores, float& descale) const {
+    RowPair const offsets = score_offsets();
+    if (__all_sync(kWholeWarp, offsets[0] == 0.f && offsets[1] == 0.f)) return;
+    scores.scale_and_add(descale, offsets);
+    descale = 1.f;
+  }
+
+  FAE_DEVICE RowPair sinks() const {
+    float const sink = params_.sinks(items_.current().work.head);
+    RowPair const left_out = params_.score.capped ? RowPair{0.f, 0.f} : score_offsets();
+    return {fmaf(-params_.score.scale, left_out[0], sink),
+            fmaf(-params_.score.scale, left_out[1], sink)};
+  }
+
+  FAE_DEVICE int query_of(Work const& work, int half) const {
+    return Corner{int(work.tile * Row::kTileQ + 16 * warp_), 0}.lane_row(half);
   }
 
   // As many pieces are in flight as fit the registers of the scores.
@@ -165,7 +191,7 @@ class Fp8Math {
 
   FAE_DEVICE void store(Softmax const& softmax) {
     Work const& work = items_.current().work;
-    RowPair const factor = softmax.finish(params_.sinks, work);
+    RowPair const factor = softmax.finish(bool(params_.sinks), [&] { return sinks(); });
     if (params_.value_slots.are_used()) {
       hand_over(softmax.out(), factor);
     } else {
@@ -189,7 +215,7 @@ class Fp8Math {
     Span const queries = work.sequence.q;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const query = Corner{int(work.tile * Row::kTileQ + 16 * warp_), 0}.lane_row(half);
+      int const query = query_of(work, half);
       store_in_channel_order<Row::kDType>(
           out, half, factor[half],
           params_.out.at(work.sequence.batch, queries.start + query, work.head),

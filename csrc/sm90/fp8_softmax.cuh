@@ -86,18 +86,21 @@ class TileSoftmax {
   }
 
   // The factors that turn `out` into the output. The lse is too coarse to store; see plan.cpp.
-  FAE_DEVICE RowPair finish(Strided<float const> const& sinks, Work const& work) const {
+  // `sinks()` gives each row's sink, as seen from the scores that were summed.
+  template <class Sinks>
+  FAE_DEVICE RowPair finish(bool has_sinks, Sinks sinks) const {
     RowPair const sums = {quad_sum(sum_[0]), quad_sum(sum_[1])};
     RowPair factor;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       factor[half] = sums[half] == 0.f ? 0.f : 1.f / sums[half] / gain_[half];
     }
-    if (__builtin_expect(!sinks, true)) return factor;
+    if (__builtin_expect(!has_sinks, true)) return factor;
+    RowPair const sink = sinks();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float lse = Weight{reference_[half], sums[half]}.lse(kLn2);
-      add_sink(sinks(work.head), lse, factor[half]);
+      add_sink(sink[half], lse, factor[half]);
     }
     return factor;
   }

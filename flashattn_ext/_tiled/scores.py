@@ -41,6 +41,8 @@ class Scores:
         self.q = Operand(problem, "q", queries, self.dtype)
         self.k = Operand(problem, "k", keys, self.dtype)
         self.v = Operand(problem, "v", keys, self.dtype)
+        offsets = problem.score_offsets
+        self.offsets = None if offsets is None else queries.view_lse(offsets)
         self._buffer = problem.q.new_empty(0, dtype=self.dtype)
 
     def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
@@ -50,6 +52,8 @@ class Scores:
         """
         problem = self.problem
         scores = self._scaled_products(q, self.k.block(keys))
+        if self.offsets is not None:
+            scores.add_(self.offsets[:, :, rows], alpha=problem.scale)
         cap_slope = None
         if problem.softcap > 0:
             tanh = scores.div_(problem.softcap).tanh_()
