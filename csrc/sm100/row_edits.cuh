@@ -55,8 +55,8 @@ class RowEdits {
   // e4m3's range to P. Returns the factor that brings O to the new unit.
   FAE_DEVICE float change_unit() {
     if (!Block::kIsE4m3 || seen() == 0) return 1.f;
-    // A descale under 2^-80 of an earlier one is raised to that, so that O cannot overflow.
-    least_unit_ = fmaxf(least_unit_, 0x1p-80f * fabsf(v_descale_));
+    // A descale under 2^-64 of an earlier one is raised to that, so that O cannot overflow.
+    least_unit_ = fmaxf(least_unit_, 0x1p-64f * fabsf(v_descale_));
     float const before = unit_;
     unit_ = fabsf(v_descale_) < least_unit_ ? least_unit_ : v_descale_;
     return before == unit_ ? 1.f : before / unit_;

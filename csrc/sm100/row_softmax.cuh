@@ -17,9 +17,12 @@ class RowSoftmax {
   static constexpr Element kElement = ForwardBlock<Row>::kElement;
   using Rule = RescaleRule<Row::kDType>;
 
-  // e4m3 has so little range that it keeps the running maximum, with its P near the top.
+  // e4m3 has so little range that the reference follows every rise, with its P near the top. It
+  // also follows a tile down, or the faint keys behind a sink would all round to 0.
   static constexpr bool kIsE4m3 = kElement == Element::e4m3;
   static constexpr int kLiftLog2 = kIsE4m3 ? 8 : Rule::kLiftLog2;
+  static constexpr float kLeastFallLog2 = 6;  // for which O is rescaled
+  static constexpr float kMostFallLog2 = 24;  // below the row's maximum, so that O cannot overflow
 
  public:
   using Scores = FloatRow<Row::kTileKv>;
@@ -33,8 +36,13 @@ class RowSoftmax {
   // far, which is otherwise exactly 1.
   FAE_DEVICE float admit(Scores& scores) {
     float const c = params_.unit_log2;
-    float const highest = scores.max();
+    float highest = scores.max();
     has_moved_ = (highest - reference_) * c > hw::rescale_threshold(threshold_log2_);
+    if (kIsE4m3 && highest > -kInfinity) {
+      maximum_ = fmaxf(maximum_, highest);
+      highest = fmaxf(highest, maximum_ - kMostFallLog2 / c);
+      has_moved_ |= (reference_ - highest) * c > kLeastFallLog2;
+    }
     Origin const earlier = origin();
     if (has_moved_) reference_ = highest;
     Origin const moved = origin();
@@ -106,6 +114,7 @@ class RowSoftmax {
   ScoreParams const& params_;
   float reference_ = -FLT_MAX;  // finite, so that a masked score minus it is -inf and not NaN
   float threshold_log2_ = 0.f;  // by how much a score must pass the reference to move it
+  float maximum_ = -FLT_MAX;    // only for e4m3
   float sum_ = 0.f;
 
   // Of the latest tile.

@@ -1,0 +1,52 @@
+"""The forward kernels draw their items from a counter in a workspace that nobody has cleared."""
+
+import pytest
+import torch
+from support.accuracy import assert_identical
+
+from flashattn_ext import _cuda
+
+pytestmark = pytest.mark.families("sm90", "sm100")
+
+
+@pytest.fixture
+def workspace(family, monkeypatch):
+    """The one workspace of all calls, which keeps what each leaves in it."""
+    kept, allocate = family.empty((1024,), torch.uint8), _cuda.allocate
+
+    def reuse(shape, dtype, device):
+        return kept if dtype == torch.uint8 else allocate(shape, dtype, device)
+
+    monkeypatch.setattr(_cuda, "allocate", reuse)
+    return kept
+
+
+def calls_of(family):
+    """Paired, causal and ragged, each with more items than SMs."""
+    sms = family.simulator.sm_count if family.simulator else 132
+    options = {"heads": sms + 2, "kv_heads": 1}
+    return [
+        family.dense(torch.bfloat16, 140, 30, batch=2, **options),
+        family.dense(torch.bfloat16, 70, batch=5, causal=True, **options),
+        family.packed(torch.bfloat16, [9, 0, 140], **options),
+    ]
+
+
+@pytest.mark.simulated(sm_count=2)
+def test_a_call_leaves_it_ready_for_any_other(family, workspace):
+    left_behind = []
+    for call in 2 * calls_of(family):
+        call.check(backward=False)
+        left_behind.append(workspace[:8].tolist())
+    assert left_behind == [left_behind[0]] * 6
+    assert left_behind[0] != [family.guards.fill] * 8
+
+
+@pytest.mark.simulated(sm_count=2)
+@pytest.mark.parametrize("overwritten", [slice(8), slice(4), slice(4, 8), slice(1)], ids=str)
+def test_other_data_may_have_overwritten_any_part_of_it(family, workspace, overwritten):
+    call = calls_of(family)[0]
+    expected = call.check(backward=False)
+    for byte in (0, 9):
+        workspace[overwritten] = byte
+        assert_identical(call.run(backward=False), expected)
