@@ -43,7 +43,7 @@ def jump_at_each_position(family, dtype, jump, rows, **options):
 @pytest.mark.parametrize("d", HEAD_SIZES, ids=str)
 def test_jump_in_every_key_tile(family, dtype, jump, d):
     call = jump_at_each_position(family, dtype, jump, slice(None, None, 3), d=d)
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.gpu_families
@@ -52,20 +52,20 @@ def test_jump_in_a_call_large_enough_for_more_math_groups(family, dtype, nq):
     call = with_free_channel(family.dense(dtype, nq, KEYS, batch=len(POSITIONS), heads=8, d=64))
     for b, key in enumerate(POSITIONS):
         lift(call, slice(None, None, 67), key, 100, batch=b)
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.parametrize("jump", JUMPS)
 def test_jump_under_a_window(family, dtype, jump):
     """Some lifted keys are visible to a row, some masked, and some lie in a tile the mask cuts."""
     call = jump_at_each_position(family, dtype, jump, slice(None, None, 3), window_size=(500, 0))
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.parametrize("jump", JUMPS)
 def test_jump_with_score_changes(family, dtype, jump):
     call = jump_at_each_position(family, dtype, jump, slice(None, None, 3), alibi="H", sinks=True)
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.gpu_families
@@ -89,7 +89,7 @@ def test_jump_leaves_the_bits_of_other_rows(family, dtype, jump, d):
 def test_first_key_dominates_every_row(family, dtype, jump):
     call = with_free_channel(family.dense(dtype, KEYS, batch=1, heads=2, d=128, causal=True))
     lift(call, slice(None), 0, jump)
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.parametrize("drop", [60, 140, 1000])
@@ -105,14 +105,14 @@ def test_scores_climb_with_every_tile(family, dtype, step):
     call = with_free_channel(family.dense(dtype, 150, 1280, batch=1, heads=2))
     for tile in range(10):
         lift(call, slice(None), slice(128 * tile, 128 * (tile + 1)), step * tile)
-    call.check(backward=False)
+    call.check()
 
 
 def test_large_values_under_a_moderate_jump(family):
     """Probabilities far above 1 multiply values that are already large."""
     call = jump_at_each_position(family, torch.bfloat16, 25, slice(None), d=128)
     call.v.mul_(2.0**40)
-    call.check(backward=False)
+    call.check()
 
 
 @pytest.mark.gpu_families
@@ -122,4 +122,4 @@ def test_jumps_while_blocks_move_from_tile_to_tile(family, dtype, d):
     call = with_free_channel(family.dense(dtype, 256, 520, batch=13, heads=16, kv_heads=4, d=d))
     for b in range(13):
         lift(call, slice(b, None, 97), 40 * b, (100, 1000, 0)[b % 3], batch=b)
-    call.check(backward=False)
+    call.check()
