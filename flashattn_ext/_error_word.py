@@ -1,51 +1,101 @@
 """How a kernel reports a bad value in an index tensor, without the host waiting for it.
 
 The kernel stores a code in one int32 of pinned host memory, which every GPU can write and the host
-can read at any time. The word is never freed, because captured CUDA graphs hold its address.
+can read at any time. Each thread has a word of its own, so that its faults stay out of the others'
+calls. No word is freed or reused, because a queued kernel or a CUDA graph may hold its address.
 """
 
 import ctypes
 import threading
+import weakref
+from collections.abc import Iterator
+from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from . import _extension
 
 DESCALE_IS_SHORT = 10  # of fae_index_error
 
+_WORDS_PER_BLOCK = 1024
+_WORD_BYTES = 4
 
-class _ErrorWord:
+
+def _pinned_block() -> Tensor:
+    """torch's pinned allocator is safe under graph capture."""
+    return torch.empty(_WORDS_PER_BLOCK, dtype=torch.int32, device="cpu", pin_memory=True)
+
+
+class _Own(threading.local):
+    word: ctypes.c_int32 | None = None
+
+
+class _Words:
+    """The first word serves all CUDA graphs, since any thread may replay one."""
+
     def __init__(self) -> None:
-        # torch's pinned allocator is safe under graph capture. The host clears the word below, so
-        # that creating it queues no work, which a capture would record.
-        self._memory = torch.empty(1, dtype=torch.int32, device="cpu", pin_memory=True)
-        self.address = self._memory.data_ptr()
-        self.cell = ctypes.c_int32.from_address(self.address)
-        self.cell.value = 0
+        self.own = _Own()
         self.devices: set[int] = set()
+        self.lock = threading.Lock()
+        self.blocks: list[Tensor] = []
+        self._count = 0
+        self._owners = weakref.WeakValueDictionary[int, threading.Thread]()
+
+    def claim(self) -> ctypes.c_int32:
+        """A new word for this thread."""
+        with self.lock:
+            if self._count % _WORDS_PER_BLOCK == 0:
+                block = _pinned_block()
+                # The host clears it, as any work that was queued for that a capture would record.
+                ctypes.memset(block.data_ptr(), 0, block.nbytes)
+                self.blocks.append(block)
+            index = max(self._count, 1)
+            self._count = index + 1
+            address = self.blocks[-1].data_ptr() + index % _WORDS_PER_BLOCK * _WORD_BYTES
+            self._owners[address] = threading.current_thread()
+        return ctypes.c_int32.from_address(address)
+
+    def set_and_unowned(self) -> Iterator[ctypes.c_int32]:
+        """The words that hold a code, of graphs and of threads that have ended."""
+        for block in self.blocks:
+            for index in block.numpy().nonzero()[0].tolist():
+                address = block.data_ptr() + index * _WORD_BYTES
+                owner = self._owners.get(address)
+                if owner is None or not owner.is_alive():
+                    yield ctypes.c_int32.from_address(address)
 
 
-_word: _ErrorWord | None = None
-_creating = threading.Lock()
+_words = _Words()
 
 
 def address(device_index: int) -> int:
-    """Where kernels on this device report."""
-    global _word
-    if _word is None:
-        with _creating:
-            _word = _word or _ErrorWord()
-    _word.devices.add(device_index)
-    return _word.address
+    """Where the kernels of a call that is made now report, or 0 for nowhere."""
+    # Autograd runs the backward passes of all threads in one of its own. Its calls have the indices
+    # of earlier forward calls, which have reported to the right thread.
+    if torch._C._current_graph_task_id() != -1:
+        return 0
+    own = _words.own
+    if own.word is None:
+        own.word = _words.claim()
+    _words.devices.add(device_index)
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return _words.blocks[0].data_ptr()
+    return ctypes.addressof(own.word)
 
 
 def raise_if_set() -> None:
-    if _word is not None and (code := _word.cell.value):
-        _word.cell.value = 0
-        message = _extension.load().index_error_message(code)
-        if code == DESCALE_IS_SHORT:
-            message += " With fp8=True or quantize_fp8, raise max_seqlen_q and max_seqlen_k."
-        raise ValueError(f"An earlier attention call on the GPU met a bad index: {message}")
+    word = _words.own.word
+    if word is not None and word.value:
+        _clear_and_raise(word)
+
+
+def _clear_and_raise(word: ctypes.c_int32) -> NoReturn:
+    code, word.value = word.value, 0
+    message = _extension.load().index_error_message(code)
+    if code == DESCALE_IS_SHORT:
+        message += " With fp8=True or quantize_fp8, raise max_seqlen_q and max_seqlen_k."
+    raise ValueError(f"An earlier attention call on the GPU met a bad index: {message}")
 
 
 def check_errors() -> None:
@@ -53,13 +103,18 @@ def check_errors() -> None:
 
     Calls on the GPU never synchronise, so they cannot raise at once for a bad value inside
     offsets, lengths or a cache's tables, or for a cache that is full. They give NaN in the rows
-    concerned, and the error is raised by a later forward call or by this function, whichever finds
-    it first. It is raised once.
+    concerned. The error is raised once, in the thread that made the call: by a later forward call
+    or by this function, whichever finds it first.
+
+    An error in the replay of a CUDA graph, or of a thread that has ended, is raised only by this
+    function, in any thread.
 
     Raises:
         ValueError: naming the argument that held the bad value.
     """
-    if _word is not None:
-        for device_index in tuple(_word.devices):
-            torch.cuda.synchronize(device_index)
-        raise_if_set()
+    for device_index in tuple(_words.devices):
+        torch.cuda.synchronize(device_index)
+    raise_if_set()
+    with _words.lock:
+        for word in _words.set_and_unowned():
+            _clear_and_raise(word)

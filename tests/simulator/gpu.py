@@ -65,7 +65,7 @@ class Gpu:
         self.capability = capability
         self.instruction_limit = instruction_limit  # of one launch, counted per warp
         self.build = build or Build()
-        self._always_lent: list[torch.Tensor] = []
+        self._always_lent: list[list[torch.Tensor]] = []
         self._capturing: Graph | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -136,13 +136,18 @@ class Gpu:
         patch.setattr(torch.cuda.device, "__exit__", lambda *_: False)
         patch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(self))
         patch.setattr(torch.cuda, "graph", self.capture)
+        patch.setattr(
+            torch._C, "_cuda_isCurrentStreamCapturing", lambda: bool(self._capturing), raising=False
+        )
 
-        memory = torch.zeros(1, dtype=torch.int32)
-        with patch.context() as briefly:
-            briefly.setattr(torch, "empty", lambda *_, **__: memory)  # in place of pinned memory
-            word = _error_word._ErrorWord()
-        patch.setattr(_error_word, "_word", word)
-        self._always_lent.append(memory)
+        words = _error_word._Words()
+        patch.setattr(_error_word, "_words", words)
+        patch.setattr(
+            _error_word,
+            "_pinned_block",
+            lambda: torch.empty(_error_word._WORDS_PER_BLOCK, dtype=torch.int32),
+        )
+        self._always_lent.append(words.blocks)
 
 
 class Graph:
