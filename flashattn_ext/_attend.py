@@ -38,7 +38,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
         check_differentiable(problem)
     if out is not None:
         _check_out(out, problem, differentiate=False)
-    if _ops.is_traced(problem.q):
+    if _ops.is_traced(problem, out, *new):
         _overlap.check_forward(problem, out, new)
         result, lse = _ops.append_and_forward(*new, *problem)
         out = result if out is None else out.copy_(result)
@@ -54,7 +54,6 @@ def with_rng_state(problem: Problem) -> Problem:
 def run_forward(
     inputs: Inputs, problem: Problem, out: Tensor | None, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    q = problem.q
     if forward_ad._current_level >= 0:
         check_no_tangents(problem)
     differentiate = torch.is_grad_enabled() and _needs_gradient(problem)
@@ -62,7 +61,7 @@ def run_forward(
         check_differentiable(problem)
     if out is not None:
         _check_out(out, problem, differentiate)
-    if _ops.is_traced(q):
+    if _ops.is_traced(problem, out):
         _overlap.check_forward(problem, out, None)
         result, lse = _ops.forward(*_ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
@@ -95,6 +94,6 @@ def _probs(inputs: Inputs, problem: Problem, lse: Tensor) -> Tensor:
     if problem.dropout_p == 0:
         return problem.q.new_empty(0)
     with torch.no_grad():
-        if _ops.is_traced(problem.q):
+        if _ops.is_traced(problem, lse):
             return _ops.probs(lse, *_ops.arguments(inputs, problem))  # type: ignore[no-any-return]
         return _tiled.probs(problem, lse)

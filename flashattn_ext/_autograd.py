@@ -43,7 +43,7 @@ def _gradients(
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.
-    if torch.is_grad_enabled() or _ops.is_traced(dout):
+    if torch.is_grad_enabled() or _ops.is_traced(problem, out, lse, dout, dlse):
         grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
     else:
         grads = _backends.backward(inputs, problem, out, lse, dout, dlse)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -169,8 +170,9 @@ def _described_gpu(
                 f"sm_count is {sm_count!r}, but compute_capability is None. Pass both or neither."
             )
         return None
-    if isinstance(capability, tuple) and len(capability) == 2:
-        capability = capability[0] * 10 + capability[1]
+    if _options.is_pair(capability):
+        major, minor = cast(tuple[int, int], capability)
+        capability = major * 10 + minor
     sm_count = H100_SM_COUNT if sm_count is None else sm_count
     return (
         _options.integer("compute_capability", capability, 10, "a value such as 90 or (9, 0)"),

@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie, be it plain, fake or a wrapper, and whether two have one in common."""
+"""Where the elements of a plain, fake or wrapper tensor lie, and whether two tensors share one."""
 
 import functools
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-# An argument's name, a tensor that holds its elements, and the addresses where that tensor's storage
-# begins and ends. Every call with out= makes several, and a NamedTuple would double their cost.
+# An argument's name, a tensor that holds its elements, and the addresses where that tensor's
+# storage begins and ends.
 Storage = tuple[str, Tensor, int, int]
 
 _ADDRESS_SPACE = 2**64
@@ -76,7 +76,7 @@ class Footprint(NamedTuple):
 
 
 def _example(size: Any) -> Any:
-    """A symbolic size's value in the call that is being traced. int() would compile for only that."""
+    """A symbolic size's value in the traced call. int() would specialise the graph to it."""
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -93,7 +93,7 @@ def _overlap(distance: int, first: _Layout, second: _Layout) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _overlaps_itself(layout: _Layout) -> bool:
-    """Two indices of one element first differ along some axis. Shift them, so that one is 0 there."""
+    """Two indices of one element first differ along some axis. Shift them to make one 0 there."""
     array = _array(1, *layout)
     while array.ndim > 0 and array.size > 0:
         if np.shares_memory(array[:1], array[1:]):

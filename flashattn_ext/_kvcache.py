@@ -124,7 +124,7 @@ def cache_ends(
         return seqused_k
     if seqused_k is not None:
         raise ValueError("cache_seqlens and seqused_k are both given, but mean the same. Pass one.")
-    if isinstance(cache_seqlens, Tensor):
+    if isinstance(cache_seqlens, Tensor) and cache_seqlens.ndim > 0:
         check_tensor("cache_seqlens", cache_seqlens, q.device)
         return cache_seqlens
     expected = "a length, -1 for unused rows, or an int32 tensor of those"

@@ -4,6 +4,7 @@ Each op ends in q, k and v, or the `inputs` that hold them, and then a Problem's
 _autograd.py gives them their derivatives.
 """
 
+from types import NoneType
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     int: "SymInt",
     bool: "bool",
 }
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, NoneType, bool, int, float))
 
 
 def _schema(record: type[Problem | Append], first: int = 0) -> str:
@@ -38,12 +39,16 @@ _PROBLEM = f"Tensor[] inputs, {_AFTER_QKV}"
 _CACHE_PROBLEM = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_QKV}"
 
 
-def is_traced(q: Tensor) -> bool:
-    """Whether torch must see this call as an op. Otherwise that only costs host time."""
+def is_traced(problem: Problem, *others: object) -> bool:
+    """Whether torch must see this call as an op. Otherwise that only costs host time.
+
+    A tensor subclass among the problem's fields or the `others` may have no memory of its own, or
+    a collective to wait for. Only an op lets it hand over its data.
+    """
     return (
         torch.compiler.is_compiling()
-        or type(q) not in _PLAIN_TYPES
-        or q.is_meta
+        or not _PLAIN_TYPES.issuperset(map(type, problem + others))
+        or problem.q.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )

@@ -4,12 +4,13 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._problem import UNBOUNDED
 
-WindowSize = Sequence[int | None] | None
+WindowSize = Sequence[int | None] | Tensor | None
 MaxSeqlen = int | Tensor | None
 
 INT32_MAX = 2**31 - 1
@@ -17,8 +18,24 @@ INT32_MAX = 2**31 - 1
 MAX_FACTOR = 1e30  # the kernels multiply the scale and the cap further, in float32
 
 
+_ARRAYS = (Tensor, np.ndarray)
+
+
+def number(name: str, value: Any) -> Any:
+    """The Python number in a 0-d tensor or array. Any other value is returned as it is."""
+    if isinstance(value, (int, float)) or not isinstance(value, _ARRAYS) or value.ndim != 0:
+        return value
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} requires grad, but flashattn_ext computes no gradient for it. Pass "
+            f"{name}.detach(). To learn a scale, multiply q by it."
+        )
+    return value.item()
+
+
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
     """`value` as a float in [low, high)."""
+    value = number(name, value)
     if not isinstance(value, (float, numbers.Real)) or not low <= float(value) < high:
         raise ValueError(f"{name} is {value!r}. Pass {expected}.")
     return float(value)
@@ -26,13 +43,15 @@ def real(name: str, value: Any, low: float, high: float, expected: str) -> float
 
 def integer(name: str, value: Any, low: int, expected: str) -> int:
     """`value` as an int from `low` up. Lengths are int32, so larger bounds all mean the same."""
+    value = number(name, value)
     if not isinstance(value, (int, torch.SymInt, numbers.Integral)) or value < low:
         raise ValueError(f"{name} is {value!r}. Pass {expected}.")
     return min(value if isinstance(value, torch.SymInt) else int(value), INT32_MAX)  # type: ignore[return-value]
 
 
 def flag(name: str, value: Any) -> bool:
-    if isinstance(value, Tensor) or value not in (True, False, None):
+    value = number(name, value)
+    if isinstance(value, _ARRAYS) or value not in (True, False, None):
         raise ValueError(f"{name} is {value!r}. Pass True or False.")
     return bool(value)
 
@@ -63,10 +82,16 @@ def dropout_p(value: Any) -> float:
     return real("dropout_p", value, 0.0, 1.0, "a probability that is at least 0 and less than 1")
 
 
+def is_pair(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return len(value) == 2
+    return isinstance(value, _ARRAYS) and value.shape == (2,)
+
+
 def window(value: WindowSize) -> tuple[int, int]:
     if value is None:
         return UNBOUNDED, UNBOUNDED
-    if not isinstance(value, (tuple, list)) or len(value) != 2:
+    if not is_pair(value):
         raise ValueError(f"window_size is {value!r}. Pass a pair (left, right).")
     expected = "a number of keys from 0 up, or -1 or None for no bound"
     left, right = (UNBOUNDED if side is None else side for side in value)
@@ -82,11 +107,10 @@ def max_seqlen(name: str, value: MaxSeqlen, needed: bool) -> int | None:
         return None
     expected = "an int or a 0-d integer tensor that is at least the longest length, or None"
     if isinstance(value, Tensor):
-        if value.ndim != 0 or value.dtype not in (torch.int32, torch.int64):
+        if value.ndim != 0 or value.is_floating_point() or value.is_complex():
             raise ValueError(
                 f"{name} is a {value.dtype} tensor of shape {tuple(value.shape)}. Pass {expected}."
             )
         if not needed:
             return None
-        value = int(value)
     return integer(name, value, 0, expected)

@@ -170,7 +170,7 @@ def _run_backward(
     dlse: Tensor | None,
     buffers: tuple[Tensor | None, ...],
 ) -> list[Tensor]:
-    if not _ops.is_traced(problem.q):
+    if not _ops.is_traced(problem, out, lse, dout, dlse, *buffers):
         torch.autograd.graph.increment_version([x for x in buffers if x is not None])
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
     _overlap.check_backward(problem, out, lse, dout, dlse, buffers)

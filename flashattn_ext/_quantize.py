@@ -48,6 +48,7 @@ def quantize_fp8(
         (q, k, v, q_descale, k_descale, v_descale), all contiguous. The descales are float32, of
         shape (B, the tensor's heads, blocks).
     """
+    seed = _options.number("seed", seed)
     if not isinstance(seed, (int, numbers.Integral)) or not 0 <= seed <= MAX_SEED:
         raise ValueError(f"seed is {seed!r}. Pass an int from 0 to 2**63 - 1.")
     rotation = Rotation(_options.flag("hadamard", hadamard), int(seed))
@@ -78,6 +79,6 @@ def quantize_fp8(
             "q, k or v requires grad, but quantize_fp8 has no gradient. Call it under "
             "torch.no_grad(), or train on 16-bit q, k and v."
         )
-    if _ops.is_traced(problem.q):
+    if _ops.is_traced(problem):
         return _ops.quantize(*rotation, *_ops.arguments(inputs, problem))  # type: ignore[no-any-return]
     return _backends.quantize(problem, rotation)

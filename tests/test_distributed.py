@@ -7,6 +7,7 @@ from support import accuracy
 from support.calls import Family
 from support.guards import Guards
 from support.world import PEER_TIMEOUT, World
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from flashattn_ext.distributed import (
     head_parallel_attention,
@@ -90,6 +91,21 @@ def test_shapes_and_options(world, form, call):
 )
 def test_what_only_head_parallel_takes(world, call):
     world.run(check_accuracy, head_parallel_attention, kv_heads=2, **call)
+
+
+def check_wrappers_and_tensor_options(form):
+    call = dense(causal=True, softmax_scale=0.25)
+    shards = [shard_sequence(x, dim=torch.tensor(1)) for x in call.qkv]
+    q, k, v = (AsyncCollectiveTensor(x).requires_grad_() for x in shards)
+    out = form(q, k, v, causal=torch.tensor(True), softmax_scale=torch.tensor(0.25))
+    out.backward(AsyncCollectiveTensor(shard_sequence(call.dout)))
+    results = {"out": out.detach(), "dq": q.grad, "dk": k.grad, "dv": v.grad}
+    call.assert_accurate({name: unshard_sequence(x) for name, x in results.items()})
+
+
+@each_form
+def test_wrapper_subclasses_and_tensors_as_options(world, form):
+    world.run(check_wrappers_and_tensor_options, form)
 
 
 def check_subgroups(form):

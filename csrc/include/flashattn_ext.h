@@ -163,9 +163,8 @@ typedef struct fae_append_args {
    * block_table_v is given, or if k and v are one tensor that is stored unchanged. */
   fae_tensor k_cache, v_cache;
   fae_tensor cache_seqlens; /* int32 (B): the slot that each sequence's first new token takes */
-  /* Optional, int32 (B), overwritten. Where each cache now ends,
-   * for fae_forward. An unused row keeps its -1. A sequence that failed gets another negative
-   * value, and so NaN from that call. */
+  /* Optional, int32 (B), overwritten. Where each cache now ends, for fae_forward. An unused row
+   * keeps its -1. A sequence that failed gets another negative value, and so NaN from that call. */
   fae_tensor seqused_k;
   fae_tensor block_table, block_table_v, cache_batch_idx,
       cache_leftpad;               /* as in fae_forward_args */

@@ -57,6 +57,7 @@ def ring_attention(
         problem, shared = describe_shards(q, k, v, peers, causal=causal, **options)
         facts |= shared
         _check_ring(q, k, causal, peers)
+    options = {name: getattr(problem, name) for name in options}  # a tensor is read only once
     steps = _steps(peers, q.shape[1], causal)
     return _Ring.apply(problem.q, problem.k, problem.v, peers, steps, options)
 

@@ -1,5 +1,6 @@
 """From a whole sequence to one rank's shard, and back."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from .._arguments import check_tensor
+from .._options import number
 from . import _zigzag
 from ._agreement import agreement, check_served, tensor_facts
 from ._peers import Peers
@@ -71,8 +73,9 @@ def _own_shard(x: Tensor, dim: int, peers: Peers) -> Tensor:
 
 def _token_axis(x: Tensor, dim: int) -> int:
     check_tensor("x", x, None)
-    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+    dim = number("dim", dim)
+    if not isinstance(dim, (int, Integral)) or not -x.ndim <= dim < x.ndim:
         raise ValueError(
             f"dim is {dim!r}, but x has shape {tuple(x.shape)}. Pass the axis of its tokens."
         )
-    return dim % x.ndim
+    return int(dim) % x.ndim
