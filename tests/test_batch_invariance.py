@@ -9,6 +9,7 @@ from support.accuracy import assert_identical
 from support.inference import MASKS, cached
 
 import flashattn_ext as fae
+from flashattn_ext.integrations import sdpa, sglang, vllm
 
 BF16 = torch.bfloat16
 LENGTH = 270
@@ -55,6 +56,55 @@ def test_the_descale_of_a_later_block_changes_no_bit(family):
     whole = call.check()
     step = call.on(q=call.q[:, 8:9]).replace(cache_seqlens=121).run()
     assert_identical(step, {"out": whole["out"][:, 8:9], "lse": whole["lse"][..., 8:9]})
+
+
+def through_varlen_attn(q, k, v, offsets, lengths, table):
+    """The call of the aten op that `varlen_attn(..., num_splits=1)` makes."""
+    options = {"seqused_k": lengths, "block_table": table, "num_splits": 1}
+    return sdpa.flash_forward(q, k, v, offsets, None, len(q), 4096, 0.0, True, False, **options)[0]
+
+
+def through_vllm(q, k, v, offsets, lengths, table):
+    options = {"cu_seqlens_q": offsets, "seqused_k": lengths, "block_table": table}
+    return vllm.flash_attn_varlen_func(q, k, v, causal=True, num_splits=1, **options)
+
+
+def through_sglang_cache(q, k, v, offsets, lengths, table):
+    """A layer's own num_splits takes the place of the engine's 1."""
+    options = {"cu_seqlens_q": offsets, "cache_seqlens": lengths, "page_table": table}
+    return sglang.flash_attn_with_kvcache(q, k, v, causal=True, num_splits=4, **options)
+
+
+def through_sglang_varlen(q, k, v, offsets, lengths, table):
+    options = {"seqused_k": lengths, "page_table": table}
+    return sglang.flash_attn_varlen_func(q, k, v, offsets, None, causal=True, **options)
+
+
+@pytest.mark.families("sm90")
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("attend", "variable"),
+    [
+        (through_varlen_attn, None),
+        (through_vllm, "VLLM_BATCH_INVARIANT"),
+        (through_sglang_cache, "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"),
+        (through_sglang_varlen, "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"),
+    ],
+    ids=["varlen_attn", "vllm", "sglang cache", "sglang varlen"],
+)
+def test_callers_that_promise_it(family, monkeypatch, attend, variable):
+    """The last token of a prefill in a batch, and then that token alone as a decode step."""
+    call = cached(family, BF16, [1, 70], [90, 600], page_size=16, causal=True)
+    offsets, lengths, table = map(call.options.get, ("cu_seqlens_q", "seqused_k", "block_table"))
+    last = call.q[-1:], call.k, call.v, family.offsets([1]), lengths[1:], table[1:]
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    batched = attend(*call.qkv, offsets, lengths, table)
+    call.assert_accurate({"out": batched})
+    assert_identical({"out": attend(*last)}, {"out": batched[-1:]})
+    if variable:
+        monkeypatch.setenv(variable, "0")
+        assert not torch.equal(attend(*last), batched[-1:]), "the decode kernel should have run"
 
 
 @pytest.mark.gpu_families

@@ -1,6 +1,14 @@
 """What the adapters for serving engines share."""
 
+import os
 from typing import Any
+
+_OFF = ("", "0", "false", "no", "n", "off")
+
+
+def is_switched_on(variable: str) -> bool:
+    """An engine hands its modes to its workers in environment variables."""
+    return os.environ.get(variable, "").lower() not in _OFF
 
 
 def refuse(**options: Any) -> None:

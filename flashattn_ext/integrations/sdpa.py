@@ -77,6 +77,7 @@ def flash_forward(
             alibi_slopes=alibi_slopes,
             block_table=block_table,
             num_splits=num_splits or 0,
+            batch_invariant=num_splits == 1,  # which torch's varlen_attn promises
             **_packing(cum_seq_q, cum_seq_k, max_q, max_k),
         )
     if rng_state is None:

@@ -2,7 +2,7 @@
 
 Both functions ignore `ver`, `scheduler_metadata`, `pack_gqa` and `sm_margin`, which tune SGLang's
 own kernels. A keyword that is not listed, such as `qv` for absorbed MLA, raises NotImplementedError
-unless it is None or False. `batch_invariant` is ours: bind it with `functools.partial`.
+unless it is None or False. `batch_invariant` is ours; SGLang's deterministic mode turns it on.
 """
 
 from typing import Any
@@ -13,11 +13,14 @@ from .. import _kvcache, _varlen_functions
 from .._arguments import describe
 from .._attend import attend
 from .._options import MaxSeqlen, WindowSize
-from ._engines import refuse
+from ._engines import is_switched_on, refuse
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 _TUNING = ("ver", "scheduler_metadata", "pack_gqa", "sm_margin")
+# SGLang sets this from --enable-deterministic-inference. The num_splits=1 that it then passes is no
+# sign of that mode, since a layer may set its own num_splits.
+_DETERMINISTIC = "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"
 
 
 def flash_attn_with_kvcache(
@@ -70,7 +73,7 @@ def flash_attn_with_kvcache(
         "softcap": softcap,
         "sinks": sinks,
         "num_splits": num_splits,
-        "batch_invariant": batch_invariant,
+        "batch_invariant": batch_invariant or is_switched_on(_DETERMINISTIC),
     }
     if cu_seqlens_q is None:
         refuse(cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
@@ -153,7 +156,7 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
         num_splits=num_splits,
-        batch_invariant=batch_invariant,
+        batch_invariant=batch_invariant or is_switched_on(_DETERMINISTIC),
     )
 
 

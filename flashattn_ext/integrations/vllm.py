@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .. import _varlen_functions
 from .._options import MaxSeqlen, WindowSize
-from ._engines import refuse
+from ._engines import is_switched_on, refuse
 
 __all__ = ["flash_attn_varlen_func"]
 
@@ -45,15 +45,15 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flashattn_ext.flash_attn_varlen_func` under vLLM's names. `s_aux` is `sinks`.
 
-    `scheduler_metadata` and `fa_version` are ignored. `batch_invariant` is ours: vLLM never passes
-    it, so bind it with `functools.partial`.
+    `scheduler_metadata` and `fa_version` are ignored. `batch_invariant` is ours, and is also on
+    whenever VLLM_BATCH_INVARIANT is.
 
     Raises:
         NotImplementedError: `cp_world_size` is above 1, or a keyword that is not listed, such as
             `q_v` or `mask_mod`, is neither None nor False.
     """
     if unsupported or cp_world_size > 1:
-        refuse(cp_world_size=cp_world_size > 1, **unsupported)
+        refuse(cp_world_size=bool(cp_world_size > 1), **unsupported)
     return _varlen_functions.flash_attn_varlen_func(
         q,
         k,
@@ -78,5 +78,5 @@ def flash_attn_varlen_func(
         k_descale=k_descale,
         v_descale=v_descale,
         num_splits=num_splits,
-        batch_invariant=batch_invariant,
+        batch_invariant=batch_invariant or is_switched_on("VLLM_BATCH_INVARIANT"),
     )
