@@ -70,6 +70,17 @@ class Footprint(NamedTuple):
             for size, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
         )
 
+    def first_channel_in(self, whole: "Footprint") -> int | None:
+        """c, if this is `whole[..., c : c + n]`."""
+        if not (self.strides and self.strides[-1] == 1):
+            return None
+        first = (self.address - whole.address) // self.itemsize
+        part = whole._replace(
+            address=whole.address + first * self.itemsize, shape=(*whole.shape[:-1], self.shape[-1])
+        )
+        is_inside = self.is_same_view(part) and 0 <= first <= whole.shape[-1] - self.shape[-1]
+        return first if is_inside else None
+
     def __str__(self) -> str:
         address = self.address % _ADDRESS_SPACE
         return f"address {address:#x}, shape {self.shape} and strides {self.strides}"

@@ -15,16 +15,23 @@ from ._problem import E4M3, Append, Problem
 Arguments = dict[str, Tensor | None]
 
 
-def check_overlap(results: Arguments, inputs: Arguments, replaceable: Sequence[str] = ()) -> None:
+def check_overlap(
+    results: Arguments,
+    inputs: Arguments,
+    replaceable: Sequence[str] = (),
+    sources: Sequence[str] = (),
+) -> None:
     """Each of `results` must be apart from itself, from the other results, and from `inputs`.
 
     A result may take the place of an argument in `replaceable`, if it is the very same view.
+    `sources` names the two inputs that two results are copies of. The second result may then be
+    some of the first's channels, if its source is the same channels of the other source.
     """
     if torch.compiler.is_compiling():
         lists = [*results], [*results.values()], [*inputs], [*inputs.values()]
-        torch.ops.flashattn_ext.check_overlap(*lists, replaceable)
+        torch.ops.flashattn_ext.check_overlap(*lists, replaceable, sources)
     else:
-        _check(results, inputs, replaceable)
+        _check(results, inputs, replaceable, sources)
 
 
 def check_forward(problem: Problem, out: Tensor | None, new: Append | None) -> None:
@@ -51,24 +58,37 @@ def check_backward(
 
 
 def _check_caches(problem: Problem, new: Append) -> None:
-    """One tensor may be both caches only if the keys and the values would write the same to it."""
+    """The caches may overlap only where the keys and the values would write the same to them."""
     inputs = problem.tensors | new.tensors
     caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache")}
-    are_same = new.k is new.v and new.rotary_cos is None and problem.k.dtype is not E4M3
-    check_overlap(caches, inputs, replaceable=("v_cache",) if are_same else ())
+    are_copies = new.rotary_cos is None and problem.k.dtype is not E4M3
+    check_overlap(caches, inputs, sources=("k", "v") if are_copies else ())
 
 
-def _check(results: Arguments, inputs: Arguments, replaceable: Sequence[str]) -> None:
+def _check(
+    results: Arguments, inputs: Arguments, replaceable: Sequence[str], sources: Sequence[str]
+) -> None:
     written = storages_of(results)
     others = written + storages_of(inputs)
+    agree = bool(sources) and _agree(written, storages_of({name: inputs[name] for name in sources}))
     for index, result in enumerate(written):
         name, tensor, begin, end = result
         if not (type(tensor) is Tensor and tensor.is_contiguous()):
             _check_strides(result)
-        for other in others[index + 1 :]:
+        for other in others[len(written) if agree else index + 1 :]:
             other_name, _, other_begin, other_end = other
             if begin < other_end and other_begin < end and other_name != name:
                 _check_apart(result, other, may_replace=other_name in replaceable)
+
+
+def _agree(copies: list[Storage], sources: list[Storage]) -> bool:
+    first = _first_channel(copies)
+    return first is not None and first == _first_channel(sources)
+
+
+def _first_channel(pair: list[Storage]) -> int | None:
+    whole, part = Footprint.of(pair[0]), Footprint.of(pair[-1])
+    return part.first_channel_in(whole) if whole and part else None
 
 
 def _check_strides(result: Storage) -> None:
@@ -100,9 +120,10 @@ def _check_lists(
     input_names: list[str],
     inputs: list[Tensor | None],
     replaceable: list[str],
+    sources: list[str],
 ) -> None:
     named = dict(zip(result_names, results, strict=True))
-    _check(named, dict(zip(input_names, inputs, strict=True)), replaceable)
+    _check(named, dict(zip(input_names, inputs, strict=True)), replaceable, sources)
 
 
 # torch.compile cannot trace a look at a storage, but it runs an op on its fake tensors, which share
@@ -110,6 +131,6 @@ def _check_lists(
 torch.library.define(
     "flashattn_ext::check_overlap",
     "(str[] result_names, Tensor?[] results, str[] input_names, Tensor?[] inputs, "
-    "str[] replaceable) -> ()",
+    "str[] replaceable, str[] sources) -> ()",
 )
 torch.library.impl("flashattn_ext::check_overlap", "CompositeImplicitAutograd", _check_lists)

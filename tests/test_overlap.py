@@ -132,6 +132,10 @@ class TestRefused:
         ("pattern", "spoil"),
         [
             ("k_cache overlaps v_cache,", lambda call: call.on(v=call.k)),
+            (
+                "k_cache overlaps v_cache, and",
+                lambda call: call.on(v=call.k[..., :32]).replace(v=call.options["k"][..., 32:]),
+            ),
             ("k_cache overlaps k,", lambda call: call.replace(k=call.k[:, 8:10])),
             ("v_cache overlaps q,", lambda call: call.on(q=call.v[:, 9:11])),
             ("out overlaps v_cache,", lambda call: call.replace(out=call.v[:, :2])),
@@ -226,9 +230,10 @@ class TestAllowed:
             k, v = torch.stack([call.k, call.v], dim=axis).unbind(axis)
         call.on(k=k, v=v).check()
 
-    def test_an_append_where_the_keys_are_the_values(self, family):
+    @pytest.mark.parametrize("channels", [slice(64), slice(32), slice(16, 64)], ids=str)
+    def test_an_append_where_the_values_are_channels_of_the_keys(self, family, channels):
         call = cached(family, BF16, 2, [20, 4], new=2)
-        call.on(v=call.k).replace(v=call.options["k"]).check()
+        call.on(v=call.k[..., channels]).replace(v=call.options["k"][..., channels]).check()
 
     @pytest.mark.families("tiled")
     @pytest.mark.parametrize(("mode", "index"), [(mode, i) for mode in MODES for i in (0, 1)])

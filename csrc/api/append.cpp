@@ -1,4 +1,6 @@
 // fae_append_kv: checked, described and launched.
+#include <optional>
+
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/dispatch.h"
@@ -82,11 +84,21 @@ void check_counts(fae_append_args const& args, Pointers pointers) {
   }
 }
 
+// c, if `part` is the channels of `whole` from c on.
+std::optional<int64_t> first_channel(fae_tensor const& part, fae_tensor whole) {
+  int64_t const first = (intptr_t(part.data) - intptr_t(whole.data)) / element_bytes(whole.dtype);
+  if (first < 0 || first + Shape(part).cols() > Shape(whole).cols()) return std::nullopt;
+  whole.data = part.data;
+  whole.sizes[whole.ndim - 1] = Shape(part).cols();
+  return is_same_view(part, whole) ? std::optional(first) : std::nullopt;
+}
+
 // K and V may lie in one pool if each has pages of its own, or if both would write the same values.
 bool caches_may_overlap(fae_append_args const& args) {
   if (given(args.block_table_v)) return true;
   bool const copies = !given(args.rotary_cos) && args.k_cache.dtype == args.k.dtype;
-  return copies && is_same_view(args.k_cache, args.v_cache) && is_same_view(args.k, args.v);
+  auto const first = first_channel(args.v_cache, args.k_cache);
+  return copies && first && first == first_channel(args.v, args.k);
 }
 
 void check_memory(fae_append_args const& args) {

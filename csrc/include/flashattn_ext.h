@@ -160,7 +160,8 @@ typedef struct fae_append_args {
   size_t struct_size;
   fae_tensor k, v; /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
   /* Their dtype, or e4m3: divided by the descale, and saturated. The two may be one pool if
-   * block_table_v is given, or if k and v are one tensor that is stored unchanged. */
+   * block_table_v is given, or if both get the same values: v and v_cache are the same channels
+   * of k and k_cache, without rotary or e4m3. */
   fae_tensor k_cache, v_cache;
   fae_tensor cache_seqlens; /* int32 (B): the slot that each sequence's first new token takes */
   /* Optional, int32 (B), overwritten. Where each cache now ends, for fae_forward. An unused row
