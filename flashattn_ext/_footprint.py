@@ -49,7 +49,8 @@ class Footprint(NamedTuple):
     def of(storage: Storage) -> "Footprint | None":
         """None while tracing, if a size depends on data."""
         _, tensor, begin, _ = storage
-        offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        offset: Any = tensor.storage_offset()
+        shape, strides = tuple(tensor.shape), tensor.stride()
         if type(tensor) is not Tensor:
             (offset,), shape, strides = (
                 tuple(map(_example, x)) for x in ([offset], shape, strides)
