@@ -1,4 +1,4 @@
-"""Where a tensor's elements lie, be it plain, fake or a wrapper, and whether two have one in common."""
+"""Where the elements of a plain, fake or wrapper tensor lie, and whether two tensors share one."""
 
 import functools
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-# An argument's name, a tensor that holds its elements, and the addresses where that tensor's storage
-# begins and ends. Every call with out= makes several, and a NamedTuple would double their cost.
+# An argument's name, a tensor that holds its elements, and the addresses where that tensor's
+# storage begins and ends.
 Storage = tuple[str, Tensor, int, int]
 
 _ADDRESS_SPACE = 2**64
@@ -49,7 +49,8 @@ class Footprint(NamedTuple):
     def of(storage: Storage) -> "Footprint | None":
         """None while tracing, if a size depends on data."""
         _, tensor, begin, _ = storage
-        offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+        offset: Any = tensor.storage_offset()
+        shape, strides = tuple(tensor.shape), tensor.stride()
         if type(tensor) is not Tensor:
             (offset,), shape, strides = (
                 tuple(map(_example, x)) for x in ([offset], shape, strides)
@@ -70,13 +71,24 @@ class Footprint(NamedTuple):
             for size, ours, theirs in zip(self.shape, self.strides, other.strides, strict=True)
         )
 
+    def first_channel_in(self, whole: "Footprint") -> int | None:
+        """c, if this is `whole[..., c : c + n]`."""
+        if not (self.strides and self.strides[-1] == 1):
+            return None
+        first = (self.address - whole.address) // self.itemsize
+        part = whole._replace(
+            address=whole.address + first * self.itemsize, shape=(*whole.shape[:-1], self.shape[-1])
+        )
+        is_inside = self.is_same_view(part) and 0 <= first <= whole.shape[-1] - self.shape[-1]
+        return first if is_inside else None
+
     def __str__(self) -> str:
         address = self.address % _ADDRESS_SPACE
         return f"address {address:#x}, shape {self.shape} and strides {self.strides}"
 
 
 def _example(size: Any) -> Any:
-    """A symbolic size's value in the call that is being traced. int() would compile for only that."""
+    """A symbolic size's value in the traced call. int() would specialise the graph to it."""
     return size if isinstance(size, int) else size.node.hint
 
 
@@ -93,7 +105,7 @@ def _overlap(distance: int, first: _Layout, second: _Layout) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _overlaps_itself(layout: _Layout) -> bool:
-    """Two indices of one element first differ along some axis. Shift them, so that one is 0 there."""
+    """Two indices of one element first differ along some axis. Shift them to make one 0 there."""
     array = _array(1, *layout)
     while array.ndim > 0 and array.size > 0:
         if np.shares_memory(array[:1], array[1:]):
