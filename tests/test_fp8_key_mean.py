@@ -1,4 +1,4 @@
-"""fp8=True takes a large mean off the keys. Softmax ignores it, but lse, sinks and softcap do not."""
+"""fp8=True takes a large mean off the keys. Softmax ignores it; lse, sinks and softcap do not."""
 
 import math
 

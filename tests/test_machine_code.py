@@ -65,7 +65,7 @@ def report(module_path):
 def spill_bytes(report):
     """By symbol and capability. A function with none need not be read."""
     entries = re.findall(
-        r"entry function '(\w+)' for 'sm_(\d+)[af]?'.*?properties for \1.*?(\d+) bytes spill stores",
+        r"entry function '(\w+)' for 'sm_(\d+)[af]?'.*?for \1.*?(\d+) bytes spill stores",
         report,
         re.S,
     )

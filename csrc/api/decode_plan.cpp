@@ -25,6 +25,10 @@ constexpr int kFewRowsPerSm = 128 / 3;
 // Gangs of 8 heads gain 1 to 3% over none (H200), and leave few SMs without a block.
 constexpr int kMostGangBits = 3;
 
+// The blocks' shares are fixed, so one that waits for an SM makes the call 1.3 times as long. Room
+// is left for another stream to hold a few. That costs an idle GPU about 2% (H200).
+constexpr int kSmsPerSpare = 16;
+
 // No row of the table puts more on one SM, in all its blocks.
 constexpr int kMaxBlocksPerSm = 2;
 constexpr int kMaxRowsPerSm = 128;
@@ -106,11 +110,10 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   int const blocks_per_sm = std::min({kMaxBlocksPerSm, kMaxRowsPerSm / kernel.tile_q,
                                       smem_kb(device.capability) / kernel.smem_kb});
   double const items = double(g.batch) * g.k.heads * div_up(usual_rows, kernel.tile_q);
-  int const gang_bits = std::countr_zero(unsigned(g.k.heads) | 1 << kMostGangBits |
-                                         std::bit_floor(unsigned(device.sm_count)));
-  int const most_blocks = std::min<double>(
-      blocks_per_sm * (device.sm_count - (getenv("T_SPARE") ? atoi(getenv("T_SPARE")) : 0)),
-      items * longest_item);
+  int const sms = device.sm_count - device.sm_count / kSmsPerSpare;
+  int const gang_bits =
+      std::countr_zero(unsigned(g.k.heads) | 1 << kMostGangBits | std::bit_floor(unsigned(sms)));
+  int const most_blocks = std::min<double>(blocks_per_sm * sms, items * longest_item);
   int const shares = most_blocks >> gang_bits;
   int const blocks = shares << gang_bits;
   p.line = {.shares = Divisor::of(shares),

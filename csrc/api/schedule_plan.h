@@ -82,7 +82,6 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
     p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
     needs_queue |= p.value_slots.are_used();
   }
-  schedule.early_rounds = getenv("T_EARLY") ? atoi(getenv("T_EARLY")) : 2;
   bool const is_persistent = plan.kernel->arch != Arch::sm80;
   needs_queue |= is_persistent && schedule.max_items > schedule.blocks;
   if (needs_queue || problem.ragged) {

@@ -6,6 +6,7 @@
 // zero.
 #pragma once
 
+#include "common/fragment.cuh"
 #include "common/schedule.h"
 
 namespace fae {
@@ -19,27 +20,39 @@ class ItemCounter {
   FAE_DEVICE explicit ItemCounter(Schedule const& schedule)
       : schedule_(schedule), word_(&schedule.queue->item_counter) {}
 
-  // By one thread. Returns the first of `count` numbers that no other block gets.
+  // These two are for a whole warp.
+
+  // Returns the first of `count` numbers that no other block gets.
   FAE_DEVICE int draw(int count) const {
     Word const step = count * kItem;
-    Word seen = atomicAdd(word_, step);
+    auto const add = [&] { return atomicAdd(word_, step); };
+    Word seen = once(add);
     if (__builtin_expect(!is_count(seen), false)) {
       for (seen += step; !is_count(seen);) {
-        Word const found = atomicCAS(word_, seen, kZero + step);
+        Word const found = once([&] { return atomicCAS(word_, seen, kZero + step); });
         if (found == seen) return 0;
         seen = found;
       }
-      seen = atomicAdd(word_, step);
+      seen = once(add);
     }
     return decode(seen).items;
   }
 
-  // By one thread of every block, after its last draw.
+  // Once for every block, after its last draw.
   FAE_DEVICE void retire() const {
-    if (decode(atomicAdd(word_, kBlock)).blocks + 1 == schedule_.blocks) atomicExch(word_, kZero);
+    Word const seen = once([&] { return atomicAdd(word_, kBlock); });
+    if (decode(seen).blocks + 1 == schedule_.blocks) once([&] { return atomicExch(word_, kZero); });
   }
 
  private:
+  // With only the atomic in a branch, ptxas can tell that the warp stays together.
+  template <class Atomic>
+  static FAE_DEVICE Word once(Atomic atomic) {
+    Word result = 0;
+    if (lane_index() == 0) result = atomic();
+    return __shfl_sync(kWholeWarp, result, 0);
+  }
+
   // word = kZero + items * kItem + blocks * kBlock, modulo 2^64. An odd factor can be undone, and
   // spreads a count over all bytes, so that a word which was partly overwritten is no count either.
   // With 4096 items, foreign bytes pass for one with a chance of 2^-44.

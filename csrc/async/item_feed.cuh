@@ -63,11 +63,7 @@ FAE_DEVICE int draw_from(int* counter, int count) {
   return uniform(first);
 }
 
-FAE_DEVICE int draw_from(ItemCounter const& counter, int count) {
-  int first = 0;
-  if (lane_index() == 0) first = counter.draw(count);
-  return uniform(first);
-}
+FAE_DEVICE int draw_from(ItemCounter const& counter, int count) { return counter.draw(count); }
 
 // Two paired blocks draw together: block 0 does it for both, once block 1 has asked.
 struct PairedDraws {
@@ -139,8 +135,7 @@ class ItemLeader : public ItemReader<Item> {
     int const early = items_to_claim_early(schedule);
     if (claimed_ - this->taken_ <= (early > 0 ? 1 : 0)) claim(params, early, draw);
     if (this->take()) return true;
-    if (schedule.queue && lane_index() == 0) ItemCounter(schedule).retire();
-    __syncwarp();
+    if (schedule.queue) ItemCounter(schedule).retire();
     return false;
   }
 
@@ -150,10 +145,11 @@ class ItemLeader : public ItemReader<Item> {
   // are claimed early and several at once, but fewer as the end nears, as in guided
   // self-scheduling.
   FAE_DEVICE int items_to_claim_early(Schedule const& schedule) const {
+    constexpr int kFewRounds = 4;  // 1 or 2 are no faster (H200)
     // The two blocks of a pair differ by one item, which an even divisor hides.
     int const rounds = div_down(greater(this->feed_.items_left - 1, 0), schedule.blocks);
-    bool const pays = rounds >= schedule.early_rounds && Item::is_short(this->current().work);
-    return uniform(pays ? lesser(1 + rounds / 4, Item::kBatch) : 0);
+    bool const pays = rounds >= kFewRounds && Item::is_short(this->current().work);
+    return uniform(pays ? lesser(1 + rounds / kFewRounds, Item::kBatch) : 0);
   }
 
   template <class Params, class Draw>

@@ -70,6 +70,9 @@ class Cursor {
     }
   }
 
+  // Or the compiler may put off `advance` until the next wait, which the MMAs then follow late.
+  FAE_DEVICE void pin() { asm volatile("" : "+r"(stage_), "+r"(lap_)); }
+
   FAE_DEVICE void publish() {
     arrive_as_warp(ring_.full[stage_]);
     advance();

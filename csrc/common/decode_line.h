@@ -43,6 +43,9 @@ struct Piece {
   bool opens_item;
   bool is_whole;
   Range place;  // of the item in the line
+  // With either of these, `kv_tiles` are one segment of the piece.
+  bool follows_segment;
+  bool precedes_segment;
 };
 
 // One sequence's items, which are all equally long.
@@ -111,25 +114,33 @@ struct DecodeLine {
   }
 
   // Calls `visit` with each piece that `share` has of a stretch which lies at `offset` in the line.
-  template <class Visit>
+  // A piece of more than kSegment tiles is visited once for each segment. As a loop inside `visit`,
+  // that would make the compiler hoist much work ahead of a piece's first load.
+  template <int kSegment = kMaxRows, class Visit>
   FAE_PORTABLE void for_each_piece(Stretch const& stretch, int offset, Range share, int member,
                                    Visit visit) const {
     Sequence const& sequence = stretch.sequence;
     int const length = stretch.item_length();
     int index = share.begin >= offset + length ? div_down(share.begin - offset, length) : 0;
-    for (; index < stretch.items; ++index) {
+    for (int tiles_done = 0; index < stretch.items; index += tiles_done == 0) {
       Range const place = Range{0, length}.shifted(offset + index * length);
       if (place.begin >= share.end) return;
       int gang = index;
       if (__builtin_expect(stretch.row_tiles > 1, false)) gang = div_down(index, stretch.row_tiles);
       int const first_row = (index - gang * stretch.row_tiles) * tile_rows;
       Range const rows = {first_row, lesser(first_row + tile_rows, sequence.q.len * group.value)};
+      Range const tiles = cut(stretch.kv_tiles, share.shifted(-place.begin));
+      bool const goes_on = kSegment < kMaxRows && tiles.size() - tiles_done > kSegment;
+      int const first_tile = tiles.begin + tiles_done;
       visit(Piece{.item = {sequence, (gang << gang_bits) + member, rows},
                   .keys = stretch.keys,
-                  .kv_tiles = cut(stretch.kv_tiles, share.shifted(-place.begin)),
+                  .kv_tiles = {first_tile, goes_on ? first_tile + kSegment : tiles.end},
                   .opens_item = place.begin >= share.begin,
                   .is_whole = place.begin >= share.begin && place.end <= share.end,
-                  .place = place});
+                  .place = place,
+                  .follows_segment = tiles_done > 0,
+                  .precedes_segment = goes_on});
+      tiles_done = goes_on ? tiles_done + kSegment : 0;
     }
   }
 

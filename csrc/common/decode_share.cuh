@@ -61,7 +61,7 @@ FAE_DEVICE int measure_together(InferenceParams const& params, DecodeLine const&
 }
 
 // By the whole block. `visit` gets each piece and the EvenShares.
-template <int kThreads, class Visit>
+template <int kThreads, int kSegment = kMaxRows, class Visit>
 FAE_DEVICE void for_each_own_piece(InferenceParams const& params, DecodeLine const& line,
                                    Visit visit) {
   LineStart start;
@@ -74,8 +74,8 @@ FAE_DEVICE void for_each_own_piece(InferenceParams const& params, DecodeLine con
 
   auto [stretch, offset] = start;
   while (true) {
-    line.for_each_piece(stretch, offset, mine, line.member_of(blockIdx.x),
-                        [&](Piece const& piece) { visit(piece, shares); });
+    line.for_each_piece<kSegment>(stretch, offset, mine, line.member_of(blockIdx.x),
+                                  [&](Piece const& piece) { visit(piece, shares); });
     offset += stretch.length();
     if (offset >= mine.end) return;
     stretch = stretch_of(params, line, stretch.sequence.batch + 1);

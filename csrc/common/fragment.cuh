@@ -171,18 +171,10 @@ FAE_DEVICE FragmentFlags<kCols> visible_scores(Mask const& mask, Corner corner) 
   return flags;
 }
 
-// How many of a fragment's keys each of the lane's queries sees, in all four lanes of its quad.
+// How many of a fragment's keys one of the lane's queries sees, in all four lanes of its quad.
 template <int kCols>
-FAE_DEVICE RowPair count_visible_keys(Mask const& mask, Corner corner) {
-  auto const count = [&](int half) {
-    return float(
-        mask.keys_of(corner.lane_row(half)).clamped({corner.col, corner.col + kCols}).size());
-  };
-  return {count(0), count(1)};
-}
-
-FAE_DEVICE bool quad_any(bool x) {
-  return __ballot_sync(kWholeWarp, x) & 0xf << (lane_index() & ~3);
+FAE_DEVICE int count_visible_keys(Mask const& mask, Corner corner, int half) {
+  return mask.keys_of(corner.lane_row(half)).clamped({corner.col, corner.col + kCols}).size();
 }
 
 FAE_DEVICE float quad_max(float x) {

@@ -5,7 +5,7 @@
 // similar keys the errors average out. The error of a dominant key goes straight into out, and
 // through delta the backward pass turns it into a false dq and dk.
 //
-// So each row has a limit on P, which is the weight of 128 of its usual keys, and the reference
+// So each row has a limit on P, which is the weight of 160 of its usual keys, and the reference
 // moves when one key outweighs that. In a peaked row the limit is hardly above the reference's own
 // P, which gives the usual running maximum. In a flat row the reference stays, and O is not
 // rescaled.
@@ -19,24 +19,30 @@ namespace fae {
 
 template <DType kDType>
 struct RescaleRule {
-  // With 128, out has at most 1.1 times the error of a running maximum for normal scores of any
-  // deviation, and a deviation of 1 passes the limit in under 0.2% of a warp's tiles.
-  static constexpr int kLimitKeys = 128;
+  // With normal scores of any deviation, out then has at most 1.1 times the error of a running
+  // maximum over 2048 keys. With 128, standard normal inputs pass the limit often enough to cost 2%
+  // (H200).
+  static constexpr int kLimitKeys = 160;
 
   // The reference's P is 2 to this power. fp16 needs that for the faint keys behind a sink, which
   // together may weigh much: at 2^0 a key that trails by 17 would round to nothing.
   static constexpr int kLiftLog2 = kDType == DType::fp16 ? 8 : 0;
-  static constexpr float kLeastLimit = 1 << kLiftLog2;
-  static constexpr float kMostLimit = kLimitKeys * kLeastLimit;  // fp16 ends below 2^16
+  static constexpr float kReferenceP = 1 << kLiftLog2;
+  static_assert(kLimitKeys * kReferenceP < 65504, "fp16 must hold every P");
 
-  // The limit from a tile that sums to `sum` over the `seen` of its kKeys that the row sees. Less
-  // than half a tile is too small a sample.
+  // A row's new limit is slope * (a tile's sum of P) + intercept. The tile has kKeys, of which the
+  // row sees `seen`. Less than half is too small a sample, and gives the limit 0: such a row keeps
+  // its running maximum, and takes a limit from its next tile.
   template <int kKeys>
-  static FAE_DEVICE float limit_from(float sum, float seen = kKeys) {
-    float const spread = seen < kKeys / 2 ? 0.f : kLimitKeys / seen;
-    // The reference's own key is no usual one, so it counts once.
-    float const limit = fmaf(sum - kLeastLimit, spread, kLeastLimit);
-    return fminf(fmaxf(limit, kLeastLimit), kMostLimit);
+  static FAE_DEVICE float limit_slope(int seen = kKeys) {
+    static_assert(kKeys <= kLimitKeys);
+    float const slope = kLimitKeys / float(seen);
+    return seen < kKeys / 2 ? 0.f : slope;
+  }
+
+  // For a tile that holds the reference's own key. That is no usual one, so it counts once.
+  static FAE_DEVICE float limit_intercept(float slope) {
+    return (__saturatef(slope) - slope) * kReferenceP;
   }
 };
 

@@ -49,7 +49,6 @@ struct Schedule {
   WorkQueue* queue;  // null if every item has a block of its own
   // Forward only. An item has the same rows of 2^abreast_log2 heads, all of one KV head.
   int abreast_log2;
-  int early_rounds;
   // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
   bool pairs_tiles;
   bool pairs_heads;

@@ -50,71 +50,76 @@ class Softmax {
   using Rule = RescaleRule<kDType>;
 
  public:
-  struct Update {
-    RowPair factor;     // for what was accumulated so far: exactly 1 where the reference stayed
-    bool passed_limit;  // in one of this lane's rows, so that a speculation would have failed
-  };
+  // What `update` needs to know of a tile of kKeys, of which the lane's rows see so many.
+  template <int kKeys>
+  static FAE_DEVICE RowPair limit_slopes(int seen_by_first = kKeys, int seen_by_second = kKeys) {
+    return {Rule::template limit_slope<kKeys>(seen_by_first),
+            Rule::template limit_slope<kKeys>(seen_by_second)};
+  }
 
-  // Turns scores into unnormalised probabilities, moving the references that need it. `seen` is
-  // how many of the scores each row sees.
+  template <int kKeys>
+  static FAE_DEVICE RowPair limit_slopes(Mask const& mask, Corner corner) {
+    return limit_slopes<kKeys>(count_visible_keys<kKeys>(mask, corner, 0),
+                               count_visible_keys<kKeys>(mask, corner, 1));
+  }
+
+  // Turns scores into unnormalised probabilities, moving the references that need it. Returns the
+  // factors for what was accumulated so far: exactly 1 where the reference stayed.
   template <int kCols>
-  FAE_DEVICE Update update(Fragment<kCols>& scores, ScoreParams const& params,
-                           RowPair seen = {kCols, kCols}) {
+  FAE_DEVICE RowPair update(Fragment<kCols>& scores, ScoreParams const& params, RowPair slopes,
+                            bool is_first = false) {
     RowPair highest, sums;
     find_highest<0, kCols / 2>(scores, highest);
-    Move const move = move_references(scores, quad_max(highest), params);
+    Move const move = move_references(scores, quad_max(highest), params, slopes, is_first);
     exponentiate<0, kCols / 2>(scores, params.unit_log2, move.offset, sums);
-    bool const passed_limit = !in_range(sums);
-    accept_after_search<kCols>(sums, move.factor, seen);
-    return {move.factor, passed_limit};
+    accept(sums, move);
+    share_limits();
+    return move.factor;
   }
 
   // The parts of `update`, for a caller that overlaps them with its MMAs.
 
+  // Before the limits are next used. `accept` leaves it out, so that no MMA waits for it.
+  FAE_DEVICE void share_limits() { limit_ = {quad_sum(limit_[0]) / 4, quad_sum(limit_[1]) / 4}; }
+
   struct Move {
     RowPair factor;  // for what was accumulated so far
     RowPair offset;  // for `exponentiate`
+    RowPair slopes;  // 0 for a row that keeps its limit
   };
 
-  // `highest` is each row's maximum in this tile. A row that moves is no longer `in_range`.
+  // `highest` is each row's maximum in this tile. `is_first` only saves instructions.
   template <int kCols>
   FAE_DEVICE Move move_references(Fragment<kCols>& scores, RowPair highest,
-                                  ScoreParams const& params) {
-    float const c = params.unit_log2;
+                                  ScoreParams const& params, RowPair slopes,
+                                  bool is_first = false) {
     RowPair const earlier = reference_;
-    RowPair const before = frozen_offset(params);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // Its P is computed as `attempt` does, so that no tile which passes there would move here.
-      float const p = exp2f(fmaf(highest[half], c, -before[half]));
-      if ((highest[half] > reference_[half]) & !(p <= limit_[half])) {
-        reference_[half] = highest[half];
-        limit_[half] = kNoLimitYet;
-      }
+    Move move = is_first ? set_references(highest, params, slopes)
+                         : raise_references(highest, params, slopes);
+    bool const shifts = needs_shift(move.offset[0]) | needs_shift(move.offset[1]);
+    if (__builtin_expect(__any_sync(kWholeWarp, shifts), false)) {
+      shift(scores, earlier, params, move);
     }
-    RowPair const after = frozen_offset(params);
-    auto const involves_shift = [&](int half) {
-      return needs_shift(after[half]) | (needs_shift(before[half]) & (earlier[half] > -FLT_MAX));
-    };
-    if (__builtin_expect(__any_sync(kWholeWarp, involves_shift(0) | involves_shift(1)), false)) {
-      return move_with_shifts(scores, earlier, params);
-    }
-    return {{exp2f(before[0] - after[0]), exp2f(before[1] - after[1])}, after};
+    return move;
   }
 
-  // A row that is not `in_range` takes a new limit from this tile, whether or not it has moved.
-  template <int kCols>
-  FAE_DEVICE void accept_after_search(RowPair sums, RowPair factor, RowPair seen = {kCols, kCols}) {
+  FAE_DEVICE void accept(RowPair sums, Move const& move) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      sum_[half] = fmaf(sum_[half], factor[half], sums[half]);
-      float const limit = Rule::template limit_from<kCols>(quad_sum(sums[half]), seen[half]);
-      if (quad_any(sums[half] > limit_[half])) limit_[half] = limit;
+      sum_[half] = fmaf(sum_[half], move.factor[half], sums[half]);
+      limit_[half] = fmaf(sums[half], 4 * move.slopes[half], limit_[half]);
     }
   }
 
-  // Speculation. If `in_range` holds for the returned sums in every lane, pass them to `accept`. If
-  // not, the scores are lost: compute them again and call `update`.
+  // Speculation.
+
+  // Without, it is sure to fail. So it is after a tile of which a row saw little.
+  FAE_DEVICE bool has_limits() const {
+    return __all_sync(kWholeWarp, (limit_[0] > 0.f) & (limit_[1] > 0.f));
+  }
+
+  // If `in_range` holds for the returned sums in every lane, pass them to `accept`. If not, the
+  // scores are lost: compute them again and call `update`.
   template <int kCols>
   FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params) const {
     RowPair sums;
@@ -128,18 +133,12 @@ class Softmax {
             offset_of(reference_[1], params.unit_log2, Rule::kLiftLog2)};
   }
 
-  // No P can be over the limit if the lane's sum is not.
+  // No P can reach the limit if the lane's sum does not.
   FAE_DEVICE bool in_range(RowPair sums) const {
-    return (sums[0] <= limit_[0]) & (sums[1] <= limit_[1]);
+    return (sums[0] < limit_[0]) & (sums[1] < limit_[1]);
   }
 
   FAE_DEVICE void accept(RowPair sums) { sum_ = {sum_[0] + sums[0], sum_[1] + sums[1]}; }
-
-  // Whether a limit is so low that the next tile is likely to pass it. So it is after a tile of
-  // which a row saw little, as on the causal diagonal.
-  FAE_DEVICE bool has_low_limit() const {
-    return fminf(limit_[0], limit_[1]) < 2 * Rule::kLeastLimit;
-  }
 
   // Stores the rows' LSE, and returns the factors that turn the accumulated O into the output.
   FAE_DEVICE RowPair finish(ForwardParams const& params, Work const& work, int first_row) const {
@@ -184,22 +183,48 @@ class Softmax {
   }
 
  private:
-  // Two limits that no sum is within. Every sum is over the first, and so replaces it. None is over
-  // the second, so a row that needs a shift never speculates, and keeps its running maximum.
-  static constexpr float kNoLimitYet = -1.f;
-  static constexpr float kNeverALimit = __builtin_nanf("");
+  FAE_DEVICE Move set_references(RowPair highest, ScoreParams const& params, RowPair slopes) {
+    reference_ = {fmaxf(highest[0], -FLT_MAX), fmaxf(highest[1], -FLT_MAX)};
+    limit_ = {Rule::limit_intercept(slopes[0]), Rule::limit_intercept(slopes[1])};
+    return {{0.f, 0.f}, frozen_offset(params), slopes};
+  }
 
-  // The rare end of `move_references`. Rows without a shift get the same bits from it.
-  template <int kCols>
-  FAE_DEVICE Move move_with_shifts(Fragment<kCols>& scores, RowPair earlier,
-                                   ScoreParams const& params) {
-    Origin const origins[] = {origin_of(reference_[0], params.unit_log2),
-                              origin_of(reference_[1], params.unit_log2)};
+  // A row that moves, or has no limit, takes a new limit from this tile.
+  FAE_DEVICE Move raise_references(RowPair highest, ScoreParams const& params, RowPair slopes) {
+    RowPair const before = frozen_offset(params);
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] -= origins[half_of(i)].shift;
-    if (origins[0].shift != 0.f) limit_[0] = kNeverALimit;
-    if (origins[1].shift != 0.f) limit_[1] = kNeverALimit;
-    return {factor_from(earlier, params), {origins[0].offset, origins[1].offset}};
+    for (int half = 0; half < 2; ++half) {
+      // Its P is computed as `attempt` does, so that no tile which passes there would move here.
+      float const p = exp2f(fmaf(highest[half], params.unit_log2, -before[half]));
+      bool const moves = (highest[half] > reference_[half]) & !(p < limit_[half]);
+      float const intercept = Rule::limit_intercept(slopes[half]);
+      slopes[half] = moves | (limit_[half] == 0.f) ? slopes[half] : 0.f;
+      reference_[half] = moves ? highest[half] : reference_[half];
+      limit_[half] = moves ? intercept : limit_[half];
+    }
+    RowPair const after = frozen_offset(params);
+    return {{exp2f(before[0] - after[0]), exp2f(before[1] - after[1])}, after, slopes};
+  }
+
+  // The rare end of `move_references`. A row that needs a shift has no limit, and so never
+  // speculates. Other rows keep their bits.
+  template <int kCols>
+  FAE_DEVICE void shift(Fragment<kCols>& scores, RowPair earlier, ScoreParams const& params,
+                        Move& move) {
+    RowPair const factor = factor_from(earlier, params);
+    RowPair shifts;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Origin const origin = origin_of(reference_[half], params.unit_log2);
+      shifts[half] = origin.shift;
+      if (origin.shift != 0.f) {
+        move.factor[half] = factor[half];
+        move.offset[half] = origin.offset;
+        move.slopes[half] = limit_[half] = 0.f;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) scores[i] -= shifts[half_of(i)];
   }
 
   static FAE_DEVICE Origin origin_of(float reference, float c) {
@@ -217,14 +242,17 @@ class Softmax {
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.
   RowPair reference_ = {-FLT_MAX, -FLT_MAX};
-  RowPair limit_ = {kNoLimitYet, kNoLimitYet};  // on P; the same in a quad's four lanes
-  RowPair sum_ = {0.f, 0.f};                    // this lane's share
+  // On P. A row's limit is the mean of its four lanes', which are equal after `share_limits`.
+  RowPair limit_ = {0.f, 0.f};
+  RowPair sum_ = {0.f, 0.f};  // this lane's share
 };
 
-// Rescales O by the factors of Softmax::update, unless no row of the warp moved.
+// Rescales O by the factors of Softmax::update, if a row of the warp moved, and says so.
 template <int kCols>
-FAE_DEVICE void rescale(Fragment<kCols>& out, RowPair factor) {
-  if (__any_sync(kWholeWarp, factor[0] != 1.f || factor[1] != 1.f)) out.scale_rows(factor);
+FAE_DEVICE bool rescale(Fragment<kCols>& out, RowPair factor) {
+  if (!__any_sync(kWholeWarp, factor[0] != 1.f || factor[1] != 1.f)) return false;
+  out.scale_rows(factor);
+  return true;
 }
 
 }  // namespace fae

@@ -1,7 +1,7 @@
 // Which steps of a warp speculate, and which search for the maximum at once (softmax.cuh).
 //
-// A failed speculation does its softmax twice, which costs as much as dozens of searches. So the
-// warp learns from its failures. The choice changes no bit.
+// A failed speculation does its softmax twice, and holds up the whole block. So a warp that has two
+// in short succession searches for a while. The choice changes no bit.
 #pragma once
 
 #include "common/portable.h"
@@ -13,26 +13,29 @@ class Speculation {
  public:
   FAE_PORTABLE bool searches(int tile) const { return !tiles_.contains(tile); }
 
-  // For a warp that expects the tile after this one to pass a limit.
-  FAE_PORTABLE void search_after(int tile) { tiles_.end = lesser(tiles_.end, tile - 1); }
-
-  // A row has passed its limit in this tile.
+  // A speculation failed in this tile, or a search moved a reference.
   FAE_PORTABLE void note_excess(int tile) {
-    if (tile == 0) {
-      // An attention sink, which says nothing of the other tiles but recurs in every item.
-      if (!searches(tile)) tiles_.begin = 1;
-    } else if (tile != tiles_.end) {  // or `search_after` would always start a whole run
-      tiles_.end = tile - kSearchedTiles;
+    tiles_.end = greater(lesser(tiles_.end - kTilesPerExcess, tile), tile - 2 * kTilesPerExcess);
+  }
+
+  // The same, for a warp that will take more items. An excess in tile 0 is an attention sink, which
+  // says nothing of the other tiles but recurs in every item.
+  FAE_PORTABLE void note_excess_or_sink(int tile) {
+    if (tile > 0) {
+      note_excess(tile);
+    } else if (!searches(tile)) {
+      tiles_.begin = 1;
     }
   }
 
-  // A run of searches goes on into the next item, whose scores are likely to be alike.
+  // The scores of the next item are likely to be alike, so the count of tiles goes on.
   FAE_PORTABLE void jump(int last_tile, int next_tile) {
-    tiles_.end = next_tile + 1 - greater(last_tile - tiles_.end, 0);
+    tiles_.end = next_tile + 1 + lesser(tiles_.end - last_tile, kTilesPerExcess);
   }
 
  private:
-  static constexpr int kSearchedTiles = 32;  // after an excess
+  // Each excess pays for this many searches, but the first is spent on waiting for a second.
+  static constexpr int kTilesPerExcess = 16;
 
   Range tiles_ = {0, kMaxRows};  // that speculate
 };

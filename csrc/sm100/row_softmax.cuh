@@ -75,8 +75,9 @@ class RowSoftmax {
     float const tile_sum = tile_sums_.x + tile_sums_.y;
     sum_ += tile_sum;
     if (!kIsE4m3 && has_moved_) {
-      float const limit = Rule::template limit_from<Row::kTileKv>(tile_sum, seen);
-      threshold_log2_ = fmaxf(log2f(limit) - kLiftLog2, 0.f);
+      float const slope = Rule::template limit_slope<Row::kTileKv>(seen);
+      float const limit = fmaf(slope, tile_sum, Rule::limit_intercept(slope));
+      threshold_log2_ = log2f(fmaxf(limit, Rule::kReferenceP)) - kLiftLog2;
     }
   }
 

@@ -21,6 +21,7 @@
 #include "common/decode_output.cuh"
 #include "common/decode_share.cuh"
 #include "common/launch.cuh"
+#include "common/promotion.cuh"
 #include "common/sync.cuh"
 #include "sm80/decode_loads.cuh"
 #include "sm80/decode_rows.cuh"
@@ -33,6 +34,10 @@ struct DecodeLayout {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kChannelsPerWord = Row::kE4m3Inputs > 0 ? 2 : 1;
 
+  // With these, a block of the join kernel fits beside two of this one. Without that room, a call
+  // over 1024 keys takes a fifth longer (H200). Wider heads would spill.
+  static constexpr int kRegisters = Row::kHeadDim <= 128 ? 224 : 255;
+
   using KTile = SharedTile<Row::kTileKv, Row::kHeadDim / kChannelsPerWord>;
   using VTile = SharedTile<Row::kTileKv, Row::kHeadDimV / kChannelsPerWord>;
 
@@ -40,6 +45,15 @@ struct DecodeLayout {
   static constexpr int kStageBytes = KTile::kBytes + VTile::kBytes;
   static constexpr int kBytes = greater(Row::kStages * kStageBytes, sizeof(WarpResults<Row>));
   static_assert(kBytes < Row::kSmemKb * 1024);
+};
+
+// A thread's results over the earlier segments of a very long piece (promotion.cuh). As a union,
+// it starts without a value.
+template <class Row>
+union PromotedQuads {
+  Partial quads[Row::kTileQ * Row::kHeadDimV / 4 / DecodeLayout<Row>::kThreads];
+
+  FAE_DEVICE PromotedQuads() {}
 };
 
 template <class Row>
@@ -56,7 +70,7 @@ class DecodePiece {
         warp_(warp_index()),
         row_bits_(bits_for(div_up(piece.item.rows.size(), kBlock))) {}
 
-  FAE_DEVICE void run() const {
+  FAE_DEVICE void run(PromotedQuads<Row>& promoted) const {
     Range const tiles = piece_.kv_tiles;
     Loads loads(params_, piece_);
     auto const load = [&](int tile) {
@@ -74,19 +88,19 @@ class DecodePiece {
     for (int tile = tiles.begin + 1; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
     rows.prepare_queries();
     let_next_kernel_start();
-    auto const step = [&](int tile) {
+#pragma unroll 1
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       rows.start_tile(tile * Row::kTileKv, tile == tiles.begin);
       cute::cp_async_wait<Row::kStages - 2>();
       __syncthreads();
       load(tile + Row::kStages - 1);
       if (first_row() < piece_.item.rows.size()) attend(rows, tile);
-    };
-    for_each_tile(rows, step);
+    }
 
     __syncthreads();
     rows.hand_over(results(), warp_ * kBlock, piece_.item.rows.size() - first_row());
     __syncthreads();
-    join_warps();
+    join_warps(promoted);
     __syncthreads();  // before the next piece's loads
   }
 
@@ -100,22 +114,6 @@ class DecodePiece {
 
   FAE_DEVICE int first_row() const { return (warp_ & ((1 << row_bits_) - 1)) * kBlock; }
 
-  // In segments (promoted_rows.cuh), which most pieces are too short to need.
-  template <class Step>
-  FAE_DEVICE void for_each_tile(DecodeRows<Row>& rows, Step step) const {
-    constexpr int kSegment = kSegmentTiles<Row::kTileKv>;
-    Range const tiles = piece_.kv_tiles;
-    typename DecodeRows<Row>::Promoted promoted;
-#pragma unroll 1
-    for (int tile = tiles.begin;;) {
-#pragma unroll 1
-      for (int const end = lesser(tile + kSegment, tiles.end); tile < end; ++tile) step(tile);
-      if (__builtin_expect(tile >= tiles.end, true)) break;
-      rows.promote(promoted, tile == tiles.begin + kSegment);
-    }
-    if (__builtin_expect(tiles.size() > kSegment, false)) rows.add_promoted(promoted);
-  }
-
   FAE_DEVICE void attend(DecodeRows<Row>& rows, int tile) const {
     constexpr int kKeys = DecodeRows<Row>::kKeys;
 #pragma unroll 1
@@ -126,7 +124,7 @@ class DecodePiece {
     }
   }
 
-  FAE_DEVICE void join_warps() const {
+  FAE_DEVICE void join_warps(PromotedQuads<Row>& promoted) const {
     DecodeLine const& line = params_.line;
     constexpr int kQuadBits = std::countr_zero(Row::kHeadDimV / 4u);
 #pragma unroll 1
@@ -141,7 +139,13 @@ class DecodePiece {
         parts[nth] = {results().weights[row],
                       reinterpret_cast<float4&>(results().means[row][quad.col])};
       }
-      Partial const total = joined(parts, params_.score.unit_log2);
+      Partial total = joined(parts, params_.score.unit_log2);
+      if (__builtin_expect(piece_.follows_segment | piece_.precedes_segment, false)) {
+        Partial& so_far = promoted.quads[unsigned(i) / Layout::kThreads];
+        if (piece_.follows_segment) total = joined({so_far, total}, params_.score.unit_log2);
+        so_far = total;
+        if (piece_.precedes_segment) continue;
+      }
       if (piece_.is_whole) {
         ResultQuad(params_, piece_.item, quad).store<Row::kDType>(total, params_.score);
       } else {
@@ -159,7 +163,7 @@ class DecodePiece {
 };
 
 template <class Row>
-__global__ void __launch_bounds__(DecodeLayout<Row>::kThreads)
+__global__ void __maxnreg__(DecodeLayout<Row>::kRegisters)
     decode_kernel(__grid_constant__ InferenceParams const params) {
   // After a prefill kernel, decode takes each SM as that leaves it, and need only end later.
   bool const follows_prefill = params.schedule.max_items > 0;
@@ -170,8 +174,10 @@ __global__ void __launch_bounds__(DecodeLayout<Row>::kThreads)
   DecodeLine line = params.line;
   line.tile_rows = Row::kTileQ;  // as constants, they cost no division
   line.tile_keys = Row::kTileKv;
-  for_each_own_piece<DecodeLayout<Row>::kThreads>(
-      params, line, [&](Piece const& piece, EvenShares) { DecodePiece<Row>(params, piece).run(); });
+  PromotedQuads<Row> promoted;
+  for_each_own_piece<DecodeLayout<Row>::kThreads, kSegmentTiles<Row::kTileKv>>(
+      params, line,
+      [&](Piece const& piece, EvenShares) { DecodePiece<Row>(params, piece).run(promoted); });
   // One block waits for all, and the others make room.
   if (follows_prefill && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/inference_params.h"
-#include "common/promoted_rows.cuh"
 #include "common/score.cuh"
+#include "common/softmax.cuh"
 #include "sm80/e4m3_operand.cuh"
 
 namespace fae::sm80 {
@@ -26,8 +26,6 @@ class DecodeRows {
  public:
   // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
   static constexpr int kKeys = greater(Row::kTileKv / (Row::kTileQ / kBlock), kBlock);
-
-  using Promoted = PromotedRows<kDType, Row::kHeadDimV>;
 
   // Starts to load Q. Rows past the item's end repeat its last, and are not used.
   FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
@@ -97,18 +95,6 @@ class DecodeRows {
                              operand<DepthAlong::rows>(values));
   }
 
-  // At the end of a segment of keys.
-  FAE_DEVICE void promote(Promoted& promoted, bool is_first) {
-    promoted.take(softmax_, out_[0], params_.score, is_first, unit());
-    out_[0].clear();
-  }
-
-  // After the last segment, if there have been others.
-  FAE_DEVICE void add_promoted(Promoted& promoted) {
-    promoted.return_sums(softmax_, params_.score, unit());
-    out_[0] = promoted.plus(out_[0]);
-  }
-
   // Into `results` from `first_row` on. Only the first `rows` are wanted.
   FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row, int rows) const {
     int const quad_lane = lane_index() % 4;
@@ -117,7 +103,8 @@ class DecodeRows {
       if (8 * half >= rows) break;
       int const row = Corner{first_row, 0}.lane_row(half);
       Weight weight;
-      float const factor = softmax_.hand_over(params_.score, half, weight) * unit()[half];
+      float const factor =
+          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
       if (quad_lane == 0) results.weights[row] = weight;
 #pragma unroll
       for (int col = 0; col < Row::kHeadDimV; col += kBlock) {
@@ -135,10 +122,8 @@ class DecodeRows {
   }
 
  private:
-  FAE_DEVICE RowPair unit() const { return kE4m3 ? unit_.value() : RowPair{1.f, 1.f}; }
-
   FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores, int first_key) {
-    if (has_reference_) {
+    if (has_reference_ && softmax_.has_limits()) {
       Fragment<kKeys> probs = scores;
       RowPair const sums = softmax_.attempt(probs, params_.score);
       if (__all_sync(kWholeWarp, softmax_.in_range(sums))) {
@@ -147,9 +132,11 @@ class DecodeRows {
       }
     }
     auto const seen = [&](int half) {
-      return float(keys_[half].clamped({first_key, first_key + kKeys}).size());
+      return keys_[half].clamped({first_key, first_key + kKeys}).size();
     };
-    RowPair const factor = softmax_.update(scores, params_.score, {seen(0), seen(1)}).factor;
+    RowPair const factor =
+        softmax_.update(scores, params_.score,
+                        softmax_.template limit_slopes<kKeys>(seen(0), seen(1)), !has_reference_);
     if (has_reference_) rescale(out_[0], factor);
     has_reference_ = true;
     return scores;

@@ -79,11 +79,12 @@ class QueryRows {
   // Finds P against one tile of keys.
   FAE_DEVICE void weigh(int kv_tile, typename Layout::KTile keys, Probabilities& probs) {
     bool const cut = !kv_tiles_.uncut.contains(kv_tile);
-    bool const is_steady = !kGeneral && !cut && kv_tile != kv_tiles_.visible.end - 1;
-    if (is_steady && !speculation_.searches(kv_tile) && weigh_without_maximum(keys, probs)) return;
-    bool const passed_limit = weigh_with_maximum(kv_tile, cut, keys, probs);
-    if (is_steady && __any_sync(kWholeWarp, passed_limit)) speculation_.note_excess(kv_tile);
-    if (!kGeneral && __any_sync(kWholeWarp, has_low_limit())) speculation_.search_after(kv_tile);
+    if (!kGeneral && !cut && !speculation_.searches(kv_tile) && has_limits()) {
+      if (weigh_without_maximum(keys, probs)) return;
+      speculation_.note_excess(kv_tile);
+    }
+    bool const moved = weigh_with_maximum(kv_tile, cut, keys, probs);
+    if (moved && speculation_.searches(kv_tile - 1)) speculation_.note_excess(kv_tile);
   }
 
   FAE_DEVICE void add_values(Probabilities const& probs, typename Layout::VTile values) {
@@ -128,11 +129,11 @@ class QueryRows {
             params_.score_offset(work_.sequence, work_.head, corner.lane_row(1))};
   }
 
-  FAE_DEVICE bool has_low_limit() const {
-    bool found = false;
+  FAE_DEVICE bool has_limits() const {
+    bool all = true;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) found |= softmax_[slab].has_low_limit();
-    return found;
+    for (int slab = 0; slab < kSlabs; ++slab) all &= softmax_[slab].has_limits();
+    return all;
   }
 
   FAE_DEVICE Scores multiply_by(typename Layout::KTile keys) const {
@@ -164,12 +165,12 @@ class QueryRows {
     return true;
   }
 
-  // Returns whether one of the lane's rows has passed its limit.
+  // Returns whether a row of the warp moved.
   FAE_DEVICE bool weigh_with_maximum(int kv_tile, bool cut, typename Layout::KTile keys,
                                      Probabilities& probs) {
     constexpr int kKeys = Row::kTileKv;
     Scores scores = multiply_by(keys);
-    bool passed_limit = false;
+    bool moved = false;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       Corner const corner = {first_row_ + slab * kBlock, kv_tile * kKeys};
@@ -178,15 +179,14 @@ class QueryRows {
         scores[slab].scale_and_add(descale, score_offsets(corner));
       }
       if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, corner);
-      RowPair seen = {kKeys, kKeys};
+      RowPair slopes = softmax_[slab].template limit_slopes<kKeys>();
       if (cut) {
-        seen = count_visible_keys<kKeys>(mask_, corner);
+        slopes = softmax_[slab].template limit_slopes<kKeys>(mask_, corner);
         visible_scores<kKeys, RowsAre::queries>(mask_, corner)
             .fill_others(scores[slab], -kInfinity);
       }
-      auto const update = softmax_[slab].update(scores[slab], params_.score, seen);
-      rescale(out_[slab], update.factor);
-      passed_limit |= update.passed_limit;
+      RowPair const factor = softmax_[slab].update(scores[slab], params_.score, slopes);
+      if (rescale(out_[slab], factor)) moved = true;
       if constexpr (kE4m3) {
         Range const keys[] = {mask_.keys_of(corner.lane_row(0)), mask_.keys_of(corner.lane_row(1))};
         units_[slab].admit(descale_of(params_.v_descale, kv_tile), corner.col, keys, scores[slab],
@@ -197,7 +197,7 @@ class QueryRows {
         dropout_.kept<kKeys, RowsAre::queries>(corner).zero_others(probs.slabs[slab]);
       }
     }
-    return passed_limit;
+    return moved;
   }
 
   FAE_DEVICE float descale_of(Descale const& descale, int kv_tile) const {

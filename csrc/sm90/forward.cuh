@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
   if constexpr (Block::kReadsCache) {
     bool const is_mixed = params.line.blocks() > 0;
     if (is_mixed && blockIdx.x + params.schedule.queue->spared_blocks >= gridDim.x) {
-      if (threadIdx.x == 0) ItemCounter(params.schedule).retire();
+      if (uniform(threadIdx.x / 32) == 0) ItemCounter(params.schedule).retire();
       return;
     }
   }

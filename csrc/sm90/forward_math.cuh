@@ -76,8 +76,7 @@ class ForwardMath {
     finish_mmas<0>(scores);
     release_keys();
     edits.apply(scores);
-    weights().weigh_alone(scores, edits.seen());
-    plan_next_search();
+    weights().weigh_alone(scores, edits.limit_slopes());
     edits.drop(products_.probs);
     // As after an idle step, or NaN in V would reach other rows in a block's first item.
     products_.has_probs = sees_tile();
@@ -101,49 +100,74 @@ class ForwardMath {
     products_.template take_turn<Probs::maybe>(scores);
     int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
     ScoreEdits<Row> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
-    RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
+    RowPair out_factor = {};
+    if (opens_item) {
+      out_factor = close_previous_item();
+    } else {
+      softmax_.share_limits();
+    }
     products_.template finish_qk<Probs::maybe>(scores);
     release_keys();
-    RowPair const factor = weights().weigh_carefully(scores, edits, uncut_keys, is_wide);
+    RowPair const factor =
+        weights().weigh_carefully(scores, edits, uncut_keys, is_wide, opens_item);
     if (!opens_item) rescale(products_.out, factor);
-    plan_next_search();
     edits.drop(products_.probs);
     products_.has_probs = true;
     return out_factor;
   }
 
-  // The warps of a group may leave the inner loop at different tiles, but take the same steps.
+  // No mask. Each warp decides for itself whether to speculate, while it waits for QK. The MMAs
+  // start in one place, as a group's warps must run the same ones.
   template <bool kOnlyCap>
   FAE_DEVICE void steady_steps() {
-    Range const tiles = {uniform(greater(steady_.begin, kv_tile_ / kSegment * kSegment)),
-                         steady_.end};
-    while (tiles.contains(kv_tile_ - 1)) {
-      Scores scores;
-      auto run = weights().start_run();
-      bool in_range;
-      do {
-        --kv_tile_;
-        in_range = steady_step<kOnlyCap>(scores, run);
-      } while (in_range & (kv_tile_ > tiles.begin));
-      if (in_range) return;
-      bool const has_searched = speculation_.searches(kv_tile_);
-      rescale(products_.out, weights().end_run(scores, run, has_searched));
-      if (!has_searched) prepare_edits(/*cut=*/false).drop(products_.probs);
-      speculation_.note_excess(kv_tile_);
-    }
+    int const last_tile = uniform(greater(steady_.begin, kv_tile_ / kSegment * kSegment));
+    if (kv_tile_ > steady_.end) return;
+    while (kv_tile_ > last_tile) speculate_until_search<kOnlyCap>(last_tile);
   }
 
-  // No mask and no rescaling. False if a row of this warp has passed its limit.
   template <bool kOnlyCap>
-  FAE_DEVICE bool steady_step(Scores& scores, typename Weights::Run& run) {
-    products_.template take_turn<Probs::some>(scores);
+  FAE_DEVICE void speculate_until_search(int last_tile) {
+    int const first_tile = kv_tile_ - 1;
+    Scores scores;
+    RowPair offset;
+    bool in_range;
+    do {
+      --kv_tile_;
+      products_.template take_turn<Probs::some>(scores);
+      if (__builtin_expect((kv_tile_ == first_tile) | speculation_.searches(kv_tile_), false)) {
+        softmax_.share_limits();
+        bool const has_limits = softmax_.has_limits();
+        if (!has_limits | speculation_.searches(kv_tile_)) {
+          return search<kOnlyCap>(scores, has_limits);
+        }
+        offset = weights().steady_offset();
+      }
+      ScoreEdits<Row> const edits = take_steady_scores<kOnlyCap>(scores);
+      in_range = weights().try_to_weigh(scores, offset);
+      edits.drop(products_.probs);
+    } while (in_range & (kv_tile_ > last_tile));
+    if (__builtin_expect(in_range, true)) return;
+    weights().template weigh_steadily</*kPvRuns=*/false>(scores);
+    prepare_edits(/*cut=*/false).drop(products_.probs);
+    speculation_.note_excess_or_sink(kv_tile_);
+  }
+
+  // A row that has no limit moves with any rise, which says nothing of its scores.
+  template <bool kOnlyCap>
+  FAE_DEVICE void search(Scores& scores, bool has_limits) {
+    ScoreEdits<Row> const edits = take_steady_scores<kOnlyCap>(scores);
+    bool const moved = weights().template weigh_steadily</*kPvRuns=*/true>(scores);
+    if (moved && has_limits) speculation_.note_excess_or_sink(kv_tile_);
+    edits.drop(products_.probs);
+  }
+
+  template <bool kOnlyCap>
+  FAE_DEVICE ScoreEdits<Row> take_steady_scores(Scores& scores) {
     ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
     products_.template finish_qk<Probs::some>(scores);
     release_keys();
     kOnlyCap ? edits.apply_cap(scores) : edits.apply(scores);
-    bool const in_range = weights().try_to_weigh(scores, run, speculation_.searches(kv_tile_));
-    edits.drop(products_.probs);
-    return in_range;
+    return edits;
   }
 
   // The parts of a step.
@@ -161,10 +185,6 @@ class ForwardMath {
   }
 
   FAE_DEVICE void release_keys() { products_.release_keys(kv_tile_ == first_kv_tile_); }
-
-  FAE_DEVICE void plan_next_search() {
-    if (__any_sync(kWholeWarp, softmax_.has_low_limit())) speculation_.search_after(kv_tile_);
-  }
 
   FAE_DEVICE bool ends_segment() const { return (kv_tile_ % kSegment == 0) & (kv_tile_ > 0); }
 

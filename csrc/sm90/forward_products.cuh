@@ -116,7 +116,11 @@ class ForwardProducts {
   // Once QK has ended.
   FAE_DEVICE void release_keys(bool ends_item) {
     k_ring_.release();
-    if constexpr (!Row::kQInRegisters) q_ring_.release_if(ends_item);
+    k_ring_.pin();
+    if constexpr (!Row::kQInRegisters) {
+      q_ring_.release_if(ends_item);
+      q_ring_.pin();
+    }
   }
 
   FAE_DEVICE void finish_early_pv() { finish_mmas<1>(); }
@@ -129,6 +133,7 @@ class ForwardProducts {
   FAE_DEVICE void finish_pv() {
     finish_mmas<0>(out);
     v_ring_.release();
+    v_ring_.pin();
   }
 
   // The next PV overwrites `out`.

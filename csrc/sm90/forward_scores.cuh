@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/dropout.cuh"
+#include "common/softmax.cuh"
 #include "sm90/forward_item.cuh"
 
 namespace fae::sm90 {
@@ -9,6 +10,7 @@ namespace fae::sm90 {
 // Construct this while QK runs. It works out all that does not depend on the scores.
 template <class Row>
 class ScoreEdits {
+  using RowSoftmax = Softmax<Row::kDType>;
   static constexpr int kKeys = Row::kTileKv;
   static constexpr bool kGeneral = Row::kPath == Path::general;
 
@@ -61,8 +63,8 @@ class ScoreEdits {
     ScoreChange(params_.score, 0.f).cap(scores);
   }
 
-  // How many of the tile's keys each row sees.
-  FAE_DEVICE RowPair seen() const { return seen_; }
+  // For Softmax::update.
+  FAE_DEVICE RowPair limit_slopes() const { return limit_slopes_; }
 
   FAE_DEVICE void drop(PackedFragment<kKeys>& probs) const {
     if (drops()) kept_.zero_others(probs);
@@ -72,8 +74,9 @@ class ScoreEdits {
   // Most masks only end a row's keys. Saying so spares half of the work, and all branches.
   FAE_DEVICE void find_visible(Window window, Sequence const& sequence, Corner corner) {
     if (__builtin_expect(window.left != Window::kUnbounded || window.chunk != 0, false)) {
-      visible_ = visible_scores<kKeys, RowsAre::queries>(Mask(window, sequence), corner);
-      seen_ = count_visible_keys<kKeys>(Mask(window, sequence), corner);
+      Mask const mask(window, sequence);
+      visible_ = visible_scores<kKeys, RowsAre::queries>(mask, corner);
+      limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(mask, corner);
       return;
     }
     Mask const mask({Window::kUnbounded, window.right, 0}, sequence);
@@ -81,7 +84,8 @@ class ScoreEdits {
     for (int half = 0; half < 2; ++half) {
       int const end = mask.keys_of(corner.lane_row(half)).end;
       visible_.rows[half] = FragmentFlags<kKeys>::before(end - corner.lane_col());
-      seen_[half] = lesser(end - corner.col, kKeys);
+      limit_slopes_[half] =
+          RescaleRule<Row::kDType>::template limit_slope<kKeys>(lesser(end - corner.col, kKeys));
     }
   }
 
@@ -92,7 +96,7 @@ class ScoreEdits {
   float slope_ = 0.f;
   float distance_ = 0.f;
   FragmentFlags<kKeys> visible_ = {};
-  RowPair seen_ = {kKeys, kKeys};
+  RowPair limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>();
   FragmentFlags<kKeys> kept_ = {};
 };
 

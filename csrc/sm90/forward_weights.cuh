@@ -23,21 +23,22 @@ class ForwardWeights {
   FAE_DEVICE ForwardWeights(ForwardParams const& params, Products& products, RowSoftmax& softmax)
       : params_(params), products_(products), softmax_(softmax) {}
 
-  // For edited scores, with no PV running. Returns the factors for the output so far.
-  FAE_DEVICE RowPair weigh_alone(Scores& scores, RowPair seen = {kKeys, kKeys}) {
-    RowPair const factor = softmax_.update(scores, params_.score, seen).factor;
+  // For an item's first edited scores, with no PV running.
+  FAE_DEVICE void weigh_alone(Scores& scores, RowPair limit_slopes) {
+    softmax_.update(scores, params_.score, limit_slopes, /*is_first=*/true);
     products_.probs = pack<Row::kDType>(scores);
-    return factor;
   }
 
-  // Masks the keys from `uncut_keys` on, and finds the maximum. Returns those factors too.
+  // Masks the keys from `uncut_keys` on, and finds the maximum. Returns the factors for the output
+  // so far.
   FAE_DEVICE RowPair weigh_carefully(Scores& scores, ScoreEdits<Row> const& edits, int uncut_keys,
-                                     bool is_wide) {
+                                     bool is_wide, bool is_first) {
     edits.change(scores, params_.score);
     RowPair highest;
     search<0, kFirstKeys>(scores, edits, uncut_keys, highest);
     if (is_wide) search<kFirstKeys, kKeys>(scores, edits, uncut_keys, highest);
-    auto const move = softmax_.move_references(scores, quad_max(highest), params_.score);
+    auto const move = softmax_.move_references(scores, quad_max(highest), params_.score,
+                                               edits.limit_slopes(), is_first);
     products_.finish_pv();
 
     RowPair sums;
@@ -47,43 +48,42 @@ class ForwardWeights {
     } else {
       clear_later_probs();
     }
-    softmax_.template accept_after_search<kKeys>(sums, move.factor, edits.seen());
+    softmax_.accept(sums, move);
     return move.factor;
   }
 
-  // What a run of unmasked steps carries from one to the next, and past its end.
-  struct Run {
-    RowPair offset;
-    RowPair factor;  // of the latest search
-    RowPair sums;    // of the latest step
-  };
-
-  FAE_DEVICE Run start_run() const {
-    Run run = {softmax_.frozen_offset(params_.score), {1.f, 1.f}};
-    asm volatile("" : "+f"(run.offset[0]), "+f"(run.offset[1]));  // or each step works it out again
-    return run;
+  // For `try_to_weigh`, until the next search.
+  FAE_DEVICE RowPair steady_offset() const {
+    RowPair offset = softmax_.frozen_offset(params_.score);
+    asm volatile("" : "+f"(offset[0]), "+f"(offset[1]));  // or each step works it out again
+    return offset;
   }
 
-  // A step of a run. False if a row of this warp has passed its limit; `end_run` must then follow.
-  // The scores are kept for that, so the warp need not ask the others to repeat QK with it. Without
-  // that barrier in each step, head size 128 gains 2% and 64 gains 4% (H200).
-  FAE_DEVICE bool try_to_weigh(Scores& scores, Run& run, bool searches) {
-    if (__builtin_expect(searches, false)) {
-      auto const move = softmax_.move_references(scores, row_maximum(scores), params_.score);
-      run.offset = move.offset;
-      run.factor = move.factor;
-    }
-    run.sums = make_probs_beside_pv(scores, run.offset);
-    bool const in_range = __all_sync(kWholeWarp, softmax_.in_range(run.sums));
-    if (in_range) softmax_.accept(run.sums);
+  // No mask and no maximum. If a row of this warp may have passed its limit, this fails, and
+  // `weigh_steadily` must follow. The scores are kept for that, so the warp need not ask the others
+  // to repeat QK. Without that barrier in each step, head size 128 gains 2% and 64 gains 4% (H200).
+  FAE_DEVICE bool try_to_weigh(Scores const& scores, RowPair offset) {
+    RowPair const sums = make_probs_beside_pv(scores, offset);
+    bool const in_range = __all_sync(kWholeWarp, softmax_.in_range(sums));
+    softmax_.accept({in_range ? sums[0] : 0.f, in_range ? sums[1] : 0.f});
     return in_range;
   }
 
-  // Returns the factors for the output so far.
-  FAE_DEVICE RowPair end_run(Scores& scores, Run const& run, bool has_searched) {
-    if (!has_searched) return weigh_alone(scores);
-    softmax_.template accept_after_search<kKeys>(run.sums, run.factor);
-    return run.factor;
+  // No mask. Finds the maximum and rescales O. Returns whether a row of the warp moved.
+  template <bool kPvRuns>
+  FAE_DEVICE bool weigh_steadily(Scores& scores) {
+    auto const move = softmax_.move_references(scores, row_maximum(scores), params_.score,
+                                               RowSoftmax::template limit_slopes<kKeys>());
+    RowPair sums;
+    exponentiate<0, kKeys / 4>(scores, params_.score.unit_log2, move.offset, sums);
+    if constexpr (kPvRuns) {
+      compute_now(__float_as_uint(sums[0] + sums[1]));
+      products_.finish_pv();
+    }
+    exponentiate<kKeys / 4, kKeys / 2>(scores, params_.score.unit_log2, move.offset, sums);
+    pack_probs<0, kKeys>(scores);
+    softmax_.accept(sums, move);
+    return rescale(products_.out, move.factor);
   }
 
  private:
