@@ -99,7 +99,8 @@ def test_logits_and_gradients_match_eager(family, kind, layout, monkeypatch):
     calls, backward = [], _backends.backward
     monkeypatch.setattr(_backends, "backward", lambda *a: calls.append(1) or backward(*a))
     ours = logits_and_gradients(model, *arrange(sequences, layout, family.device), seed)
-    assert len(calls) == SIZES["num_hidden_layers"]
+    # The queries in the padding on the right take a call of their own.
+    assert len(calls) == SIZES["num_hidden_layers"] * (2 if layout == "right" else 1)
 
     # Always padded, because not every model's eager attention keeps packed sequences apart.
     batch = (*arrange(sequences, "right", family.device), seed)
@@ -146,6 +147,40 @@ def test_packed_rows_of_a_batch(rows):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("layout", ["right", "position_ids"])
+def test_gradient_checkpointing_recomputes_with_the_same_mask(layout, reentrant):
+    plain, (inputs, real) = tiny("gpt_oss").train(), arrange(random_tokens(12, 5), layout)
+    checkpointed = copy.deepcopy(plain)
+    checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in (plain, checkpointed):
+        model(**inputs, use_cache=False).logits[real].square().mean().backward()
+    for ours, expected in zip(checkpointed.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad)
+
+
+@pytest.mark.parametrize("layout", BATCHES)
+def test_a_compiled_model_follows_each_batch(layout):
+    torch.compiler.reset()
+    model = tiny("gemma2")
+    compiled = torch.compile(model, backend="aot_eager")
+    for lengths in ((12, 12),) if layout == "full" else ((12, 5), (5, 12)):
+        inputs, _ = arrange(random_tokens(*lengths), layout)
+        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+
+
+def test_compiled_generation_from_a_static_cache():
+    torch.compiler.reset()
+    model, (inputs, _) = tiny("gemma2"), arrange(random_tokens(6, 3), "left")
+    del inputs["position_ids"]
+    compiling = transformers.CompileConfig(backend="aot_eager", mode=None)
+    compiling._compile_all_devices = True  # on a GPU, a static cache alone turns compiling on
+    inputs |= {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    ours = model.generate(**inputs, cache_implementation="static", compile_config=compiling)
+    expected = eager(model).generate(**inputs)
+    torch.testing.assert_close(ours.logits, expected.logits, atol=1e-4, rtol=0)
+
+
 def test_cross_attention_does_not_mask_queries_by_the_encoders_padding():
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
     config = transformers.BartConfig(vocab_size=96, d_model=64, init_std=0.2, **sizes)
@@ -175,6 +210,17 @@ def test_float32_inputs_take_the_autocast_or_weight_dtype():
     assert layer_call(torch.float16).dtype == torch.float16
     with torch.autocast("cpu", torch.bfloat16):
         assert layer_call().dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("padding", [None, torch.tensor([[0, 1, 1, 0, 1, 1]])])
+def test_a_layer_without_a_mask_rule_is_causal_if_it_says_so(padding):
+    model = tiny("llama")
+    mask = transformers.masking_utils.create_causal_mask(
+        model.config, torch.zeros(1, 6, 64), padding, None
+    )
+    q, k, v = torch.randn(3, 1, 4, 6, 64)
+    attend, layer = transformers.AttentionInterface()["faext"], model.model.layers[0].self_attn
+    accuracy.assert_equal(attend(layer, q, k, v, padding)[0], attend(layer, q, k, v, mask)[0])
 
 
 def test_dropout_and_a_window_pair_are_passed_on():
@@ -221,21 +267,37 @@ def test_bidirectional_blocks_are_refused_if_there_are_any(positions):
         ids = torch.tensor([blocks])
         return make_mask("create_causal_mask", 4, block_sequence_ids=ids, position_ids=positions)
 
-    assert mask(-1, -1, -1, -1) is None
+    accuracy.assert_equal(
+        mask(-1, -1, -1, -1).dense(),
+        make_mask("create_causal_mask", 4, position_ids=positions).dense(),
+    )
     with pytest.raises(NotImplementedError, match="block_sequence_ids"):
         mask(-1, 0, 0, -1)
 
 
 def test_chunked_masks_are_refused_past_the_first_chunk():
-    assert make_mask("create_chunked_causal_mask", 4) is None
+    chunked, causal = (make_mask(f"create_{x}_mask", 4) for x in ("chunked_causal", "causal"))
+    assert chunked.layout == causal.layout
     with pytest.raises(NotImplementedError, match="attention_chunk_size is 4"):
         make_mask("create_chunked_causal_mask", 5)
 
 
-def test_a_window_that_the_layer_does_not_pass_on_is_refused():
-    model = tiny("llama", sliding_window=4)  # Llama's layers pass none
-    with pytest.raises(NotImplementedError, match="sliding_window is 4"):
-        model(torch.stack(random_tokens(5)))
+def test_a_mask_that_the_model_edits_is_refused():
+    mask = make_mask("create_causal_mask", 6)
+    mask[..., 0] = -1.0
+    with pytest.raises(NotImplementedError, match="arbitrary masks"):
+        layer_call(mask=mask)
+
+
+def test_offsets_with_padding_are_refused():
+    inputs, _ = arrange(random_tokens(3, 4), "cu_seq_lens")
+    with pytest.raises(ValueError, match="no attention_mask"):
+        tiny("llama")(**inputs, attention_mask=torch.tensor([[1] * 6 + [0]]))
+
+
+def test_continuous_batching_is_refused():
+    with pytest.raises(ValueError, match="faext"):
+        tiny("llama").init_continuous_batching()
 
 
 def test_a_model_with_attention_code_of_its_own_is_refused():

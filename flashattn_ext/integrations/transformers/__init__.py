@@ -1,7 +1,15 @@
-"""Our attention in Hugging Face transformers: `register()`, then `attn_implementation="faext"`."""
+"""Our attention in Hugging Face transformers: `register()`, then `attn_implementation="faext"`.
+
+A forward pass reaches this package at three points:
+
+    the model is called    _calls.py       notes whether the batch is packed
+    it builds its mask     _mask.py        reads the mask's rule and chooses a layout, once
+    each layer attends     _attention.py   runs that layout
+"""
 
 from ._attention import attention
-from ._mask import padding_mask
+from ._loading import watch_loading
+from ._mask import prepare_mask
 
 __all__ = ["NAME", "register"]
 
@@ -20,5 +28,6 @@ def register() -> None:
             "`pip install --upgrade transformers`."
         )
     transformers.AttentionInterface.register(NAME, attention)
-    # Without a mask function of the same name, padding would silently arrive as None.
-    transformers.AttentionMaskInterface.register(NAME, padding_mask)
+    # Without a mask function of the same name, every mask would silently arrive as None.
+    transformers.AttentionMaskInterface.register(NAME, prepare_mask)
+    watch_loading(transformers.PreTrainedModel, NAME)

@@ -1,13 +1,17 @@
 """What each attention layer of a transformers model calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ... import flash_attn_func
-from ._layouts import attend_packed, attend_padded, offsets_of_restarts
-from ._mask import USE_SDPA
+from ..._validate import MAX_HEAD_DIM
+from ._documents import describes, given_offsets, offsets_of_restarts
+from ._errors import unsupported
+from ._layer import layer_layout, layer_window
+from ._layouts import Layout, Packed, Unpadded
+from ._prepared import PreparedMask
 
 # Models forward all their keywords to every layer, so unknown ones are normal. These change the
 # result, in ways that the kernels cannot follow.
@@ -16,6 +20,7 @@ _REFUSED = {
     "head_mask": "mask over heads",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
+    "sinks": "sinks that differ from token to token",
 }
 
 
@@ -24,11 +29,12 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None = None,
+    attention_mask: PreparedMask | Tensor | None = None,
     dropout: float | None = 0.0,
     scaling: float | None = None,
     *,
     is_causal: bool | None = None,
+    sliding_window: int | Sequence[int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     deterministic: bool | None = None,
@@ -37,50 +43,93 @@ def attention(
     cu_seq_lens_k: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """From (B, H, Nq, d) and (B, Hk, Nk, d) to (B, Nq, H, dv), and no attention weights."""
+    """From (B, H, Nq, d) and (B, Hk, Nk, d) to (B, Nq, H, dv), and no attention weights.
+
+    Where the model has built a mask, this ignores `is_causal` and `sliding_window`, as eager does.
+    """
     _refuse_unsupported(kwargs)
+    if (head_dim := max(query.shape[-1], value.shape[-1])) > MAX_HEAD_DIM:
+        raise unsupported(f"The head size is {head_dim}, but faext takes at most {MAX_HEAD_DIM}")
     q, k, v = (x.transpose(1, 2) for x in _in_weight_dtype(module, query, key, value))
-    causal = bool(module.is_causal if is_causal is None else is_causal)
-    if causal and "sliding_window" not in kwargs:
-        _check_no_hidden_window(module, k.shape[1])
-    options: dict[str, Any] = {
+    if len(q) == 1 and len(k) > 1:  # learned queries that serve the whole batch
+        q = q.expand(len(k), -1, -1, -1)
+
+    offsets = given_offsets(cu_seq_lens_q, cu_seq_lens_k)
+    if offsets is not None:
+        position_ids = None  # the offsets say the same, without a wait for the GPU
+    if attention_mask is None:
+        layout: Layout = Unpadded(layer_window(module, is_causal, sliding_window))
+        layout = _split_at_restarts(layout, position_ids, q, k)
+    elif isinstance(attention_mask, Tensor) and _marks_padding(attention_mask):
+        window = layer_window(module, is_causal, sliding_window)
+        layout = layer_layout(window, attention_mask, q, k)
+    else:
+        mask = _checked_mask(module, attention_mask, q, k)
+        if mask.may_be_packed and position_ids is not None:
+            # Keeping the result spares the later layers the wait for the GPU.
+            mask.layout = _split_at_restarts(mask.layout, position_ids, q, k)
+            mask.may_be_packed = False
+        layout = mask.layout
+    if offsets is not None:
+        layout = _split_at_offsets(layout, *offsets)
+
+    options = {
         "dropout_p": dropout or 0.0,
         "softmax_scale": scaling,
-        "causal": causal,
-        "window_size": _window_size(kwargs.get("sliding_window")),
         "softcap": softcap or 0.0,
         "sinks": None if s_aux is None else s_aux.float(),
         "deterministic": deterministic,
     }
-
-    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        if cu_seq_lens_q is None or cu_seq_lens_k is None or attention_mask is not None:
-            raise ValueError(
-                "cu_seq_lens_q and cu_seq_lens_k describe a batch without padding. "
-                "Pass both of them, and no attention_mask."
-            )
-        return attend_packed(q, k, v, cu_seq_lens_q, cu_seq_lens_k, **options), None
-    if attention_mask is not None:
-        _check_mask(attention_mask, k)
-        return attend_padded(q, k, v, attention_mask.bool(), **options), None
-    if position_ids is not None and _may_be_packed(position_ids, q, k):
-        offsets = offsets_of_restarts(position_ids, len(q))
-        if offsets is not None:
-            return attend_packed(q, k, v, offsets, offsets, **options), None
-    return flash_attn_func(q, k, v, **options), None
+    return layout.attend(q, k, v, **options), None
 
 
-def _may_be_packed(position_ids: Tensor, q: Tensor, k: Tensor) -> bool:
-    """Keys from a cache or an encoder have positions of their own, and images have several axes."""
-    return position_ids.ndim == 2 and 1 < position_ids.shape[1] == q.shape[1] == k.shape[1]
+def _split_at_offsets(layout: Layout, offsets_q: Tensor, offsets_k: Tensor) -> Layout:
+    if isinstance(layout, Unpadded):
+        return Packed(layout.window, offsets_q, offsets_k)
+    if isinstance(layout, Packed):
+        return layout  # the mask was made with these offsets
+    raise ValueError(
+        "cu_seq_lens_q and cu_seq_lens_k describe a batch without padding, but the mask "
+        "hides some of its keys. Pass no attention_mask, and no static cache."
+    )
 
 
-def _window_size(sliding_window: Any) -> tuple[int, int] | None:
-    if sliding_window is None or isinstance(sliding_window, (tuple, list)):
-        return sliding_window  # type: ignore[return-value]
-    if sliding_window < 1:
-        raise ValueError(f"sliding_window is {sliding_window}. Pass at least 1, or None.")
-    return sliding_window - 1, sliding_window - 1  # transformers counts the query's own key
+def _split_at_restarts(layout: Layout, position_ids: Tensor | None, q: Tensor, k: Tensor) -> Layout:
+    # Keys from a cache or an encoder have positions of their own.
+    if position_ids is None or not isinstance(layout, Unpadded) or not 1 < q.shape[1] == k.shape[1]:
+        return layout
+    if not describes(position_ids, len(q), q.shape[1]):
+        return layout
+    offsets = offsets_of_restarts(position_ids, len(q))
+    return layout if offsets is None else Packed(layout.window, offsets, offsets)
+
+
+def _marks_padding(mask: Tensor) -> bool:
+    return mask.ndim == 2 and not mask.is_floating_point()
+
+
+def _checked_mask(
+    module: nn.Module, mask: PreparedMask | Tensor, q: Tensor, k: Tensor
+) -> PreparedMask:
+    layer = type(module).__name__
+    if not isinstance(mask, PreparedMask) or mask.was_edited():
+        raise unsupported(
+            f"The attention_mask of {layer} is a tensor of shape {tuple(mask.shape)} that the "
+            "model or its caller filled in, but faext has no arbitrary masks"
+        )
+    batch, _, queries, keys = mask.shape
+    layout = mask.layout
+    if isinstance(layout, Unpadded):
+        fits = layout.window.is_unbounded or (queries, keys) == (q.shape[1], k.shape[1])
+    else:  # a mask of one query stands for any number, as it does in eager attention
+        fits = (batch, keys) == k.shape[:2] and queries in (1, q.shape[1])
+    if not fits:
+        raise unsupported(
+            f"The attention_mask has shape {tuple(mask.shape)}, but {layer} has {len(k)} rows of "
+            f"{q.shape[1]} queries and {k.shape[1]} keys. If the mask that you passed has one "
+            "entry for each token, faext cannot serve this layer"
+        )
+    return mask
 
 
 def _in_weight_dtype(module: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -100,36 +149,9 @@ def _in_weight_dtype(module: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
 def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
     for name, feature in _REFUSED.items():
         if kwargs.get(name) is not None:
-            raise NotImplementedError(f"{name} is given, but faext has no {feature}. {USE_SDPA}")
+            raise unsupported(f"{name} is given, but faext has no {feature}")
     if kwargs.get("output_attentions"):
         raise NotImplementedError(
             "output_attentions is True, but faext never forms the attention weights. "
             'Load this model with attn_implementation="eager".'
-        )
-
-
-def _check_mask(mask: Tensor, k: Tensor) -> None:
-    if mask.ndim != 2 or mask.is_floating_point():
-        raise NotImplementedError(
-            f"attention_mask is a {mask.dtype} tensor of shape {tuple(mask.shape)}, but faext has "
-            'no arbitrary masks. Pass a (batch, seqlen) padding mask, or use "sdpa" or "eager".'
-        )
-    if mask.shape[0] != k.shape[0] or mask.shape[1] > k.shape[1]:
-        raise ValueError(
-            f"attention_mask has shape {tuple(mask.shape)}, but there are {k.shape[0]} rows of "
-            f"{k.shape[1]} keys. Pass one entry for each token."
-        )
-
-
-def _check_no_hidden_window(module: nn.Module, keys: int) -> None:
-    """A few models put their window in the mask alone, where it does not reach us."""
-    config = getattr(module, "config", None)
-    window = getattr(config, "sliding_window", None)
-    if not isinstance(window, int) or not 0 < window < keys:
-        return
-    layer_types, layer = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
-    if not layer_types or layer is None or layer_types[layer] == "sliding_attention":
-        raise NotImplementedError(
-            f"config.sliding_window is {window} and there are {keys} keys, but "
-            f"{type(module).__name__} does not pass its window on to faext. {USE_SDPA}"
         )

@@ -1,108 +1,123 @@
 """What transformers calls once per forward pass in place of building a (B, 1, Nq, Nk) mask.
 
-Only padding travels to the layers as a mask. Causality, windows and packing reach them as
-arguments, and any other pattern would be lost on the way, so this is where it is refused.
+Eager attention obeys the mask and nothing else, so causality, windows and documents come from the
+mask's rule. What a layer says about itself is often different.
 """
 
-import inspect
+import functools
 import sys
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# The functions of transformers.masking_utils whose rules the layers' arguments repeat.
-_HONOURED = (
-    "and_masks",
-    "or_masks",
-    "causal_mask_function",
-    "bidirectional_mask_function",
-    "sliding_window_overlay",
-    "sliding_window_bidirectional_overlay",
-    "packed_sequence_mask_function",
-    "remap_positions_for_packed_sequence",
-)
-USE_SDPA = 'Load this model with attn_implementation="sdpa" or "eager".'
+from ._calls import Arguments, innermost_call
+from ._documents import offsets_of_call, offsets_of_ids, settles_packing
+from ._errors import unsupported
+from ._layouts import Layout, Packed, Unpadded
+from ._padding import drop_idle_bounds, padded_layout
+from ._prepared import PreparedMask
+from ._rule import MaskFunction, Rule, check_one_chunk, read_rule
 
 
-def padding_mask(
+def prepare_mask(
     *,
     batch_size: int,
     q_length: int,
     kv_length: int,
-    mask_function: Callable[..., Any],
+    mask_function: MaskFunction,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Tensor | None = None,
+    attention_mask: Tensor | PreparedMask | None = None,
     use_vmap: bool = False,
     config: Any = None,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
-) -> Tensor | None:
-    """bool (B, n), True for the tokens to keep among the first n keys. None keeps every key."""
+) -> PreparedMask:
+    """The offsets are the positions of the first query and key in the whole sequence.
+
+    Even a mask that hides nothing is not None, which would leave causality to the layer.
+    """
+    if isinstance(attention_mask, PreparedMask):
+        return attention_mask  # `generate` and some models prepare the mask for their submodel
     _check_model(config)
-    if use_vmap:  # transformers sets this for the overlays that a model supplies
-        raise NotImplementedError(
-            "The model gives an or_mask_function or and_mask_function, but faext has no "
-            f"arbitrary masks. {USE_SDPA}"
-        )
-    rules = list(_rules(mask_function))
-    keys = kv_length
-    if any(name == "causal_mask_function" for name, _ in rules):
-        # A static cache hands over all its slots, but the last query must meet the last key.
-        tokens = int(q_offset) + q_length
-        keys = min(kv_length, tokens - kv_offset)
-        attention_mask = None if attention_mask is None else attention_mask[:, :tokens]
-    for name, captured in rules:
-        _check_rule(name, captured, kv_offset + keys)
+    q_offset = int(q_offset)  # a static cache keeps it in a tensor, which its layers then advance
+    rule = read_rule(mask_function)
+    check_one_chunk(rule, q_offset + q_length)
 
+    queries = range(q_offset - kv_offset, q_offset - kv_offset + q_length)
+    window = drop_idle_bounds(rule.window, queries, kv_length)
+    layout: Layout = Unpadded(window)
+    if attention_mask is not None or not (window.is_unbounded or queries.stop == kv_length):
+        keep = _real_keys(attention_mask, batch_size, kv_offset, kv_length, device)
+        layout = padded_layout(window, queries, keep)
+
+    call, shape = innermost_call(), (batch_size, q_length)
+    if q_offset == 0 and q_length > 1 and (q_length == kv_length or window.right == 0):
+        layout = _packed_layout(rule, call, shape, attention_mask) or layout
+
+    from transformers.masking_utils import eager_mask
+
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    options = {"dtype": dtype, "use_vmap": use_vmap, "device": device}
+    return PreparedMask(
+        layout,
+        may_be_packed=q_offset == 0 and not settles_packing(call, shape),
+        shape=(batch_size, 1, q_length, kv_length),
+        dtype=dtype,
+        device=torch.device(device),
+        build_dense=functools.partial(eager_mask, *sizes, mask_function, attention_mask, **options),
+    )
+
+
+def _real_keys(
+    attention_mask: Tensor | None, batch: int, offset: int, count: int, device: torch.device | str
+) -> Tensor:
+    """bool (B, Nk). The slots of a static cache that lie past the mask's end are not real."""
     if attention_mask is None:
-        if keys == kv_length:
-            return None
-        return torch.ones(batch_size, keys, dtype=torch.bool, device=device)
-    # Counted from the end, because `generate` may send our own result through here again.
-    attention_mask = attention_mask[:, -keys:]
-    return None if attention_mask.shape[1] == kv_length and attention_mask.all() else attention_mask
-
-
-def _rules(function: Callable[..., Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A mask function is a tree of closures. Yields who made each, and what it captured."""
-    is_function = inspect.isfunction(function)
-    captured = dict(inspect.getclosurevars(function).nonlocals) if is_function else {}
-    yield (function.__qualname__.split(".")[0] if is_function else repr(function)), captured
-    for value in captured.values():
-        for part in value if isinstance(value, tuple) else (value,):
-            if callable(part):
-                yield from _rules(part)
-
-
-def _check_rule(name: str, captured: dict[str, Any], tokens: int) -> None:
-    if name == "chunked_overlay":
-        if tokens > captured["chunk_size"]:
-            raise NotImplementedError(
-                f"attention_chunk_size is {captured['chunk_size']} and there are {tokens} tokens, "
-                f"but transformers does not tell faext which layers are chunked. {USE_SDPA}"
-            )
-    elif name == "blockwise_overlay":
-        if (captured["block_sequence_ids"] >= 0).any():
-            raise NotImplementedError(
-                "block_sequence_ids marks blocks of tokens that attend both ways, such as images, "
-                f"but faext has no arbitrary masks. {USE_SDPA}"
-            )
-    elif name not in _HONOURED:
-        raise NotImplementedError(
-            f"mask_function includes {name}, but faext has no arbitrary masks. {USE_SDPA}"
+        return torch.ones(batch, count, dtype=torch.bool, device=device)
+    if attention_mask.ndim != 2 or len(attention_mask) < batch:
+        raise ValueError(
+            f"attention_mask has shape {tuple(attention_mask.shape)}, but there are {batch} rows "
+            f"of {offset + count} tokens. Pass one entry for each token."
         )
+    keep = attention_mask[:batch, offset : offset + count].bool()
+    return torch.nn.functional.pad(keep, (0, count - keep.shape[1]))
+
+
+def _packed_layout(
+    rule: Rule, call: Arguments | None, shape: tuple[int, int], attention_mask: Tensor | None
+) -> Packed | None:
+    """A document ends where either the rule or the model's caller says so."""
+    offsets = offsets_of_ids(rule.document_ids, shape[0])
+    # The only mask of a decoder that is not causal is that over the encoder's tokens.
+    if call is not None and (rule.window.right == 0 or call.get("encoder_hidden_states") is None):
+        offsets = _merged(offsets, offsets_of_call(call, shape))
+    if offsets is None:
+        return None
+    if attention_mask is not None and not attention_mask[:, : shape[1]].all():
+        raise ValueError(
+            "cu_seq_lens_q or position_ids describe a packed batch, but attention_mask marks "
+            "padding in it. Pass a packed batch without padding, and no attention_mask."
+        )
+    return Packed(rule.window, offsets, offsets, key_count=shape[1])
+
+
+def _merged(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return torch.cat([first, second.to(first)]).unique()
 
 
 def _check_model(config: Any) -> None:
-    """A model with attention code of its own would take our None to mean "not even causal"."""
+    """Such a model would run on the dense mask, and never tell its user that faext is idle."""
     name = type(config).__module__.replace(".configuration_", ".modeling_")
     source = sys.modules.get(name) if name.startswith("transformers.models.") else None
     if source is None or hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
         return
-    raise NotImplementedError(
-        f"config is a {type(config).__name__}, whose model does not call transformers' "
-        f"AttentionInterface and so cannot use faext. {USE_SDPA}"
-    )
+    if any(member.endswith("Attention") for member in vars(source)):  # DPR borrows BERT's layers
+        raise unsupported(
+            f"config is a {type(config).__name__}, whose model does not call transformers' "
+            "AttentionInterface and so cannot use faext"
+        )

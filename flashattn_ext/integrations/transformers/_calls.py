@@ -1,0 +1,61 @@
+"""The arguments of the model call that is in progress.
+
+They are the one place that always tells whether a batch is packed. transformers leaves packing out
+of the mask's rule whenever there is a cache, and many models never hand `position_ids` to their
+mask or their layers.
+"""
+
+import inspect
+import threading
+from typing import Any
+
+from torch import nn
+
+Arguments = dict[str, Any]
+
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds")
+_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        # A model calls its submodels, so calls nest. Each entry has the id of its model.
+        self.stack: list[tuple[int, Arguments]] = []
+
+
+_calls = _Calls()
+
+
+def watch_calls(model: nn.Module) -> None:
+    if _enter not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_enter, with_kwargs=True)
+        model.register_forward_hook(_leave, always_call=True)
+
+
+def innermost_call() -> Arguments | None:
+    """None if `forward` was called directly, which skips a module's hooks."""
+    return _calls.stack[-1][1] if _calls.stack else None
+
+
+def token_shape(call: Arguments) -> tuple[int, ...] | None:
+    """(batch, seqlen) of the call's text. None for a model of images or of sound."""
+    shapes = [call[name].shape[:2] for name in _TOKEN_INPUTS if call.get(name) is not None]
+    return tuple(shapes[0]) if shapes else None
+
+
+def _enter(model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, Arguments]:
+    _leave(model)  # a KeyboardInterrupt skips the hooks that end a call
+    names = inspect.signature(model.forward).parameters if args else ()
+    call = dict(zip(names, args, strict=False)) | kwargs
+    if _calls.stack and token_shape(call) is None:
+        # A model passes its keywords on to its vision tower too, but the offsets count text.
+        kwargs = {name: value for name, value in kwargs.items() if name not in _OFFSETS}
+    _calls.stack.append((id(model), call))
+    return args, kwargs
+
+
+def _leave(model: nn.Module, *_: Any) -> None:
+    """Ends the model's call, if it has one, and those of its submodels."""
+    models = [entry[0] for entry in _calls.stack]
+    if id(model) in models:
+        del _calls.stack[models.index(id(model)) :]

@@ -1,0 +1,272 @@
+"""Runs one model type under "faext" and under eager attention, on each kind of batch."""
+
+import contextlib
+import enum
+import inspect
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+import transformers
+from transformers import modeling_utils
+
+from flashattn_ext import _backends
+
+from . import tiny_models
+
+TOKENS = 12
+# Only padding on the left is long enough to leave a query without any key in its window.
+PADDINGS = {"left": (0, 5), "right": (10, 12), "middle": (3, 5), "nowhere": (0, 0)}
+DOCUMENTS = (6, 1, 5)
+TOLERANCE = 1e-3  # of an output's largest value; a wrong mask gives a hundred times as much
+
+
+class Verdict(enum.Enum):
+    """A type gets the last of these that any of its cases gets."""
+
+    NOT_CALLED = "matches eager, but never calls faext"
+    MATCHES = "matches eager"
+    REFUSED = "refused with a clear error"
+    CRASHED = "raises an error that names no remedy"
+    DIFFERS = "differs from eager"
+
+
+@dataclass
+class Case:
+    inputs: dict
+    generates: bool = False
+    packed: bool = False
+    submodel: str = ""  # such as a vision tower
+    # Queries that see no key get zeros from us, and the mean of all values from eager.
+    compared_tokens: slice = field(default_factory=lambda: slice(None))
+
+
+class CannotBuild(Exception):
+    """The tiny model does not run under eager attention either."""
+
+
+def sweep(kind):
+    """Maps the name of each case that eager can run to its verdict, and a line of detail."""
+    config, cases, expected = _eager_results(kind)
+    try:
+        model = tiny_models.build(kind, config, "faext")
+    except Exception as error:
+        return {"loading": _verdict_on_error(error)}
+    return {name: _judge(model, cases[name], expected[name]) for name in expected}
+
+
+def worst(results):
+    return max((verdict for verdict, _ in results.values()), key=list(Verdict).index)
+
+
+def _eager_results(kind):
+    errors = []
+    for widths in tiny_models.WIDTHS:
+        try:
+            config = tiny_models.tiny_config(kind, widths)
+            tiny_models.check_size(kind, config)
+            model = tiny_models.build(kind, config, "eager")
+            cases = _cases(model)
+            expected = {"plain": _run(model, cases["plain"])}
+        except Exception as error:
+            errors.append(_one_line(error))
+            continue
+        for name in list(cases)[1:]:
+            # Not every model takes every input, or has a static cache.
+            with contextlib.suppress(Exception), _documents_apart(cases[name].packed):
+                expected[name] = _run(model, cases[name])
+        return config, cases, expected
+    raise CannotBuild(errors[0])
+
+
+def _judge(model, case, expected):
+    try:
+        with mock.patch.object(_backends, "forward", wraps=_backends.forward) as forward:
+            outputs = _run(model, case, must_be_finite=False)
+    except Exception as error:
+        return _verdict_on_error(error)
+    for name, right in expected.items():
+        if name not in outputs or outputs[name].shape != right.shape:
+            return Verdict.DIFFERS, f"{name} is missing, or has another shape"
+        error = (outputs[name] - right).abs().max()
+        if not error <= TOLERANCE * right.abs().max():
+            return Verdict.DIFFERS, f"{name} is off by {error:.2g} in {right.abs().max():.2g}"
+    return (Verdict.MATCHES if forward.called else Verdict.NOT_CALLED), ""
+
+
+def _verdict_on_error(error):
+    is_clear = isinstance(error, NotImplementedError) and "attn_implementation=" in str(error)
+    return (Verdict.REFUSED if is_clear else Verdict.CRASHED), _one_line(error)
+
+
+def _one_line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+@torch.no_grad()
+def _run(model, case, must_be_finite=True):
+    torch.manual_seed(0)  # some models draw random numbers even when evaluating
+    inputs = {name: x.clone() if torch.is_tensor(x) else x for name, x in case.inputs.items()}
+    model = model.get_submodule(case.submodel)
+    if case.generates:
+        return {"logits": torch.stack(model.generate(**inputs).logits).clamp(min=-1e4)}
+    outputs = {
+        name: x[:, case.compared_tokens] if x.shape[1:2] == (TOKENS,) else x
+        for name, x in _float_tensors(model(**inputs))
+    }
+    if must_be_finite and not (outputs and all(x.isfinite().all() for x in outputs.values())):
+        raise ValueError("the model has no finite output")
+    return outputs
+
+
+def _float_tensors(value, name="output"):
+    if torch.is_tensor(value) and value.is_floating_point() and value.numel():
+        yield name, value
+    elif isinstance(value, dict | tuple | list):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _float_tensors(part, f"{name}.{key}")
+
+
+@contextlib.contextmanager
+def _documents_apart(packed):
+    """Adds a block-diagonal mask to eager attention, which often lets packed documents mix.
+
+    Running the documents one by one would not do for models with recurrent layers or convolutions,
+    which mix them whatever the attention does.
+    """
+    document = torch.repeat_interleave(torch.tensor(DOCUMENTS))
+    apart = document[:, None] != document
+
+    def get_interface(implementation, eager):
+        def attention(module, query, key, value, attention_mask=None, *args, **kwargs):
+            if query.shape[2] == key.shape[2] == TOKENS:
+                mask = torch.zeros(1, 1, 1, 1) if attention_mask is None else attention_mask
+                attention_mask = torch.where(apart, torch.finfo(torch.float32).min, mask)
+            return eager(module, query, key, value, attention_mask, *args, **kwargs)
+
+        return attention
+
+    patch = mock.patch.object(
+        modeling_utils.ALL_ATTENTION_FUNCTIONS, "get_interface", get_interface
+    )
+    with patch if packed else contextlib.nullcontext():
+        yield
+
+
+def _cases(model):
+    names = inspect.signature(model.forward).parameters
+    inputs = _inputs(model, names)
+    cases = {"plain": Case(inputs)}
+    masks = _masks(inputs) if "attention_mask" in names else {}
+    for side, mask in masks.items():
+        compared = slice(PADDINGS[side][1] if side == "left" else 0, None)
+        cases[f"padded {side}"] = Case(inputs | {"attention_mask": mask}, compared_tokens=compared)
+    if set(inputs) == {"input_ids"}:
+        cases |= _packed_cases(inputs["input_ids"][:1], names)
+    if model.can_generate():
+        cases |= _generating_cases(inputs, masks.get("left"))
+    return cases | _tower_cases(model)
+
+
+def _tower_cases(model):
+    """A text prompt never reaches a model's encoders of images and sound, so they run alone."""
+    cases, seen = {}, {id(model.config)}
+    for name, part in model.named_modules():
+        if isinstance(part, transformers.PreTrainedModel) and id(part.config) not in seen:
+            seen.add(id(part.config))
+            with contextlib.suppress(AttributeError, TypeError):  # its config lacks a size
+                inputs = _inputs(part, inspect.signature(part.forward).parameters)
+                if inputs and "input_ids" not in inputs:
+                    cases[f"{name} alone"] = Case(inputs, submodel=name)
+    return cases
+
+
+def _inputs(model, names):
+    """Models that generate from text get text alone, since images need a processor's tokens."""
+    torch.manual_seed(0)
+    config, inputs = model.config, {}
+    if "input_ids" in names:
+        inputs["input_ids"] = torch.randint(4, 20, (2, TOKENS))
+        end = getattr(config.get_text_config(), "eos_token_id", None)
+        if not model.can_generate() and isinstance(end, int):
+            inputs["input_ids"][:, -1] = max(end, 20)  # CLIP pools this token, or the highest
+    if "decoder_input_ids" in names:
+        inputs["decoder_input_ids"] = torch.randint(4, 20, (2, TOKENS - 3))
+    pixels = names.get("pixel_values")
+    needs_pixels = hasattr(model, "logit_scale") or (pixels and pixels.default is pixels.empty)
+    if "input_ids" in names and not needs_pixels:
+        return inputs
+    if "grid_thw" in names:
+        return _patches(config, next(iter(names)))
+    for name in ("pixel_values", "pixel_values_videos"):
+        if name in names:
+            return inputs | {name: _pixels(getattr(config, "vision_config", config))}
+    if "input_values" in names:
+        return inputs | {"input_values": torch.randn(2, 4000)}
+    if "input_features" in names:
+        return inputs | {"input_features": _audio_features(config)}
+    return inputs
+
+
+def _pixels(config):
+    size = getattr(config, "image_size", None) or 64
+    size = size if isinstance(size, list | tuple) else (size, size)
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    return torch.randn(2, *frames, getattr(config, "num_channels", 3), *size)
+
+
+def _patches(config, name):
+    """Two images of different sizes, end to end."""
+    grid = torch.tensor([[1, 4, 4], [1, 4, 8]])
+    size = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+    return {name: torch.randn(int(grid.prod(1).sum()), size), "grid_thw": grid}
+
+
+def _audio_features(config):
+    if hasattr(config, "max_source_positions") and hasattr(config, "num_mel_bins"):
+        return torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)
+    names = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
+    return torch.randn(2, 64, next((getattr(config, n) for n in names if hasattr(config, n)), 80))
+
+
+def _masks(inputs):
+    """The second row is padded, by the same share of its length for audio as for text."""
+    names = [name for name in ("input_ids", "input_values", "input_features") if name in inputs]
+    if not names:
+        return {}
+    length = inputs[names[0]].shape[1]
+    masks = {}
+    for side, (begin, end) in PADDINGS.items():
+        masks[side] = torch.ones(2, length, dtype=torch.long)
+        masks[side][1, begin * length // TOKENS : end * length // TOKENS] = 0
+    return masks
+
+
+def _packed_cases(input_ids, names):
+    """transformers builds no packing rule if there is a cache, as there is by default."""
+    features = [{"input_ids": ids.tolist()} for ids in input_ids[0].split(DOCUMENTS)]
+
+    def batch(**options):
+        inputs = transformers.DataCollatorWithFlattening(**options)(features)
+        return {name: x for name, x in inputs.items() if name != "labels"}
+
+    cases = {
+        "packed": Case(batch(), packed=True),
+        "packed with offsets": Case(batch(return_flash_attn_kwargs=True), packed=True),
+    }
+    if "use_cache" in names:
+        cases["packed without a cache"] = Case(batch() | {"use_cache": False}, packed=True)
+    return cases
+
+
+def _generating_cases(inputs, left_padding):
+    inputs = {name: x for name, x in inputs.items() if name != "decoder_input_ids"}
+    inputs |= {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False, "num_beams": 1}
+    inputs |= {"output_logits": True, "return_dict_in_generate": True}
+    padded = inputs if left_padding is None else inputs | {"attention_mask": left_padding}
+    static = padded | {"cache_implementation": "static"}
+    return {
+        "generating": Case(inputs, generates=True),
+        "generating padded": Case(padded, generates=True),
+        "generating from a static cache": Case(static, generates=True),
+    }

@@ -1,0 +1,189 @@
+"""Models whose layers say one thing and whose masks say another, and where documents begin."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+
+from flashattn_ext.integrations import transformers as integration
+
+transformers = pytest.importorskip("transformers")
+
+from support import tiny_models  # noqa: E402
+
+PACKED = [0, 1, 2, 3, 4, 0, 1, 2]
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    integration.register()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def both(kind, **changes):
+    """The same model under faext and under eager attention."""
+    config = tiny_models.tiny_config(kind)
+    config.update(changes)
+    return [tiny_models.build(kind, config, name) for name in ("faext", "eager")]
+
+
+def tokens(count, rows=1):
+    return torch.randint(4, 20, (rows, count))
+
+
+def assert_close(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def assert_same_output(models, **inputs):
+    assert_close(*(model(**inputs)[0] for model in models))
+
+
+def run_apart(model, ids, positions, lengths):
+    parts = zip(ids.split(lengths, 1), positions.split(lengths, 1), strict=True)
+    return torch.cat([model(x, position_ids=at)[0] for x, at in parts], dim=1)
+
+
+def test_pegasus_x_decoder_does_not_see_later_tokens():
+    models, source, target = both("pegasus_x"), tokens(8), tokens(6)
+    assert_same_output(models, input_ids=source, decoder_input_ids=target)
+    changed = torch.cat([target[:, :-1], target[:, -1:] + 1], dim=1)
+    before, after = (models[0](source, decoder_input_ids=x).logits for x in (target, changed))
+    assert torch.equal(before[:, :-1], after[:, :-1])
+    assert not torch.equal(before[:, -1], after[:, -1])
+
+
+def test_paligemma_without_token_type_ids():
+    assert_same_output(both("paligemma"), input_ids=tokens(8))
+
+
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 8, dtype=torch.long)], ids=["none", "ones"])
+def test_aimv2_text_tower_is_causal_only_with_a_mask(mask):
+    towers = [model.text_model for model in both("aimv2")]
+    assert_same_output(towers, input_ids=tokens(8), attention_mask=mask)
+
+
+@pytest.mark.parametrize("offsets", [False, True], ids=["position_ids", "cu_seq_lens"])
+@pytest.mark.parametrize(
+    "kind", ["ministral3", "llama4_text", "gpt_bigcode", "gpt_oss", "opt", "bert"]
+)
+def test_flattened_documents_give_what_they_give_apart(kind, offsets):
+    """The layers of the first three get no position_ids. The others build no packing rule."""
+    ours, eager = both(kind)
+    documents = [tokens(n) for n in (6, 1, 5)]
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    batch = collator([{"input_ids": x[0].tolist()} for x in documents])
+    del batch["labels"]
+    assert_close(ours(**batch)[0], torch.cat([eager(x)[0] for x in documents], dim=1))
+
+
+@pytest.mark.parametrize(
+    ("positions", "inputs"),
+    [
+        ([0, 1, 2, 2, 3, 4, 5, 6], {"attention_mask": torch.ones(1, 8)}),
+        ([0, 1, 2, 2, 3, 4, 5, 6], {}),
+        ([0, 0, 1, 2, 3, 4, 5, 6], {}),
+        ([0, 1, 2, 3, 10, 11, 12, 13], {"use_cache": False}),
+        ([0, 1, 2, 3, 10, 11, 12, 13], {}),
+        (PACKED, {"attention_mask": torch.ones(1, 8)}),
+    ],
+    ids=["repeat-ones", "repeat", "repeated-start", "jump-no-cache", "jump", "restart-ones"],
+)
+def test_other_positions_split_a_row_only_where_eager_does(positions, inputs):
+    positions = torch.tensor([positions])
+    assert_same_output(both("llama"), input_ids=tokens(8), position_ids=positions, **inputs)
+
+
+@pytest.mark.parametrize(
+    ("positions", "lengths"),
+    [
+        ([3, 4, 5, 0, 1, 2, 0, 1], [3, 3, 2]),
+        ([2, 3, 4, 2, 3, 4, 0, 1], [3, 3, 2]),
+        ([0, 0, 1, 2, 0, 0, 1, 2], [1, 3, 1, 3]),
+    ],
+)
+def test_positions_that_fall_back_to_their_start_begin_a_document(positions, lengths):
+    (ours, eager), ids, positions = both("llama"), tokens(8), torch.tensor([positions])
+    assert_close(ours(ids, position_ids=positions)[0], run_apart(eager, ids, positions, lengths))
+
+
+def switched(model):
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("faext")
+    return model
+
+
+@pytest.mark.parametrize(
+    "obtain",
+    [
+        switched,
+        lambda model: switched(model).forward,  # as PEFT calls a model
+        lambda model: pickle.loads(pickle.dumps(switched(model))),
+    ],
+    ids=["switched", "forward", "pickled"],
+)
+def test_documents_stay_apart_however_the_model_was_obtained(obtain):
+    eager, ids, positions = both("ministral3")[1], tokens(8), torch.tensor([PACKED])
+    expected = run_apart(eager, ids, positions, [5, 3])
+    assert_close(obtain(eager)(ids, position_ids=positions)[0], expected)
+
+
+def test_the_next_call_ends_one_that_was_interrupted():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    (ours, eager), ids = both("llama"), tokens(8)
+    with ours.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        ours(ids, position_ids=torch.tensor([PACKED]))
+    assert_same_output((ours, eager), input_ids=ids)
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"cache_implementation": "static"}  # its masks are built before the model is called
+    assert_close(*(model.generate(ids, **options).logits for model in (ours, eager)))
+
+
+def test_t5gemma_encoder_window():
+    config = tiny_models.tiny_config("t5gemma")
+    config.encoder.sliding_window = 6
+    models = [tiny_models.build("t5gemma", config, name) for name in ("faext", "eager")]
+    assert_same_output([model.get_encoder() for model in models], input_ids=tokens(7))
+
+
+@pytest.mark.parametrize("kind", ["mistral", "qwen2_moe", "gemma3_text"])
+def test_window_of_a_decoder_that_attends_both_ways(kind):
+    assert_same_output(both(kind, is_causal=False), input_ids=tokens(12), use_cache=False)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "modernbert"])
+def test_padding_in_the_middle_takes_up_room_in_a_window(kind):
+    mask = torch.ones(2, 12, dtype=torch.long)
+    mask[0, 3:5] = mask[1, 7] = mask[1, 9] = 0
+    assert_same_output(both(kind), input_ids=tokens(12, rows=2), attention_mask=mask)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("layoutlm", "arbitrary masks"),
+        ("doge", "arbitrary masks"),
+        ("deepseek_v32", "sparse attention|arbitrary masks"),
+        ("gpt_neo", "AttentionInterface"),
+    ],
+)
+def test_a_model_that_cannot_be_served_names_the_cause_and_the_remedy(kind, cause):
+    config = tiny_models.tiny_config(kind)
+    with pytest.raises(NotImplementedError, match=f'({cause}).*attn_implementation="sdpa"'):
+        tiny_models.build(kind, config, "faext")(tokens(8))
+
+
+@pytest.mark.parametrize("kind", ["falcon", "gptj"])
+def test_a_model_is_served_from_the_release_in_which_it_calls_attention_interface(kind):
+    source = inspect.getmodule(tiny_models.model_class(kind))
+    if hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+        assert_same_output(both(kind), input_ids=tokens(8))
+    else:
+        with pytest.raises(NotImplementedError, match=r"AttentionInterface.*attn_implementation="):
+            both(kind)
