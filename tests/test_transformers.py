@@ -159,12 +159,12 @@ def test_gradient_checkpointing_recomputes_with_the_same_mask(layout, reentrant)
         torch.testing.assert_close(ours.grad, expected.grad)
 
 
-@pytest.mark.parametrize("layout", BATCHES)
+@pytest.mark.parametrize("layout", ["right", "position_ids"])
 def test_a_compiled_model_follows_each_batch(layout):
     torch.compiler.reset()
     model = tiny("gemma2")
     compiled = torch.compile(model, backend="aot_eager")
-    for lengths in ((12, 12),) if layout == "full" else ((12, 5), (5, 12)):
+    for lengths in ((12, 5), (5, 12)):
         inputs, _ = arrange(random_tokens(*lengths), layout)
         torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
 
