@@ -162,7 +162,7 @@ def _cases(model):
         compared = slice(PADDINGS[side][1] if side == "left" else 0, None)
         cases[f"padded {side}"] = Case(inputs | {"attention_mask": mask}, compared_tokens=compared)
     if set(inputs) == {"input_ids"}:
-        cases |= _packed_cases(inputs["input_ids"][:1], names)
+        cases |= _packed_cases(model, inputs["input_ids"][:1], names)
     if model.can_generate():
         cases |= _generating_cases(inputs, masks.get("left"))
     return cases | _tower_cases(model)
@@ -202,6 +202,8 @@ def _inputs(model, names):
         if name in names:
             return inputs | {name: _pixels(getattr(config, "vision_config", config))}
     if "input_values" in names:
+        if hasattr(config, "audio_channels"):  # a codec, with many samples to a token
+            return inputs | {"input_values": torch.randn(2, config.audio_channels, 12000)}
         return inputs | {"input_values": torch.randn(2, 4000)}
     if "input_features" in names:
         return inputs | {"input_features": _audio_features(config)}
@@ -242,7 +244,7 @@ def _masks(inputs):
     return masks
 
 
-def _packed_cases(input_ids, names):
+def _packed_cases(model, input_ids, names):
     """transformers builds no packing rule if there is a cache, as there is by default."""
     features = [{"input_ids": ids.tolist()} for ids in input_ids[0].split(DOCUMENTS)]
 
@@ -250,13 +252,28 @@ def _packed_cases(input_ids, names):
         inputs = transformers.DataCollatorWithFlattening(**options)(features)
         return {name: x for name, x in inputs.items() if name != "labels"}
 
+    packed = "position_ids" in names or _passes_positions_on(model, batch())
     cases = {
-        "packed": Case(batch(), packed=True),
-        "packed with offsets": Case(batch(return_flash_attn_kwargs=True), packed=True),
+        "packed": Case(batch(), packed=packed),
+        "packed with offsets": Case(batch(return_flash_attn_kwargs=True), packed=packed),
     }
     if "use_cache" in names:
-        cases["packed without a cache"] = Case(batch() | {"use_cache": False}, packed=True)
+        cases["packed without a cache"] = Case(batch() | {"use_cache": False}, packed=packed)
     return cases
+
+
+def _passes_positions_on(model, inputs):
+    """DPR accepts any keyword and discards it. Such a model has no packed input."""
+    received = []
+
+    def record(module, args, kwargs):
+        received.extend((*args, *kwargs.values()))
+
+    with contextlib.ExitStack() as hooks, contextlib.suppress(Exception):
+        for module in list(model.modules())[1:]:
+            hooks.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
+        model(**inputs)
+    return any(x is inputs["position_ids"] for x in received)
 
 
 def _generating_cases(inputs, left_padding):
