@@ -72,7 +72,7 @@ def test_aimv2_text_tower_is_causal_only_with_a_mask(mask):
     "kind", ["ministral3", "llama4_text", "gpt_bigcode", "gpt_oss", "opt", "bert"]
 )
 def test_flattened_documents_give_what_they_give_apart(kind, offsets):
-    """The layers of the first three get no position_ids. The others build no packing rule."""
+    """In 5.17 the first three give their layers no position_ids; the rest have no packing rule."""
     ours, eager = both(kind)
     documents = [tokens(n) for n in (6, 1, 5)]
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
@@ -109,6 +109,19 @@ def test_other_positions_split_a_row_only_where_eager_does(positions, inputs):
 def test_positions_that_fall_back_to_their_start_begin_a_document(positions, lengths):
     (ours, eager), ids, positions = both("llama"), tokens(8), torch.tensor([positions])
     assert_close(ours(ids, position_ids=positions)[0], run_apart(eager, ids, positions, lengths))
+
+
+def test_a_decoder_that_builds_no_mask_stays_causal_and_refuses_documents(monkeypatch):
+    """Moshi is such a decoder in transformers 5.17."""
+    (ours, eager), ids = both("llama"), tokens(8)
+    ours.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    expected = eager(ids).logits
+    monkeypatch.setattr(inspect.getmodule(ours), "create_causal_mask", lambda **_: None)
+    assert_close(ours(ids).logits, expected)
+    with pytest.raises(NotImplementedError, match=r"packed.*padded batch"):
+        ours(ids, position_ids=torch.tensor([PACKED]))
 
 
 def switched(model):

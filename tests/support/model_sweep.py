@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import torch
@@ -18,7 +18,11 @@ TOKENS = 12
 # Only padding on the left is long enough to leave a query without any key in its window.
 PADDINGS = {"left": (0, 5), "right": (10, 12), "middle": (3, 5), "nowhere": (0, 0)}
 DOCUMENTS = (6, 1, 5)
+REMEDIES = ("attn_implementation=", "Pass a padded batch")
 TOLERANCE = 1e-3  # of an output's largest value; a wrong mask gives a hundred times as much
+# In transformers 5.17 these decoders build their causal mask only if given an attention_mask, so
+# eager would see later tokens without one. SDPA and faext stay causal.
+CAUSAL_ONLY_WITH_A_MASK = ("moshi",)
 
 
 class Verdict(enum.Enum):
@@ -67,16 +71,23 @@ def _eager_results(kind):
             tiny_models.check_size(kind, config)
             model = tiny_models.build(kind, config, "eager")
             cases = _cases(model)
-            expected = {"plain": _run(model, cases["plain"])}
+            expected = {"plain": _run(model, _for_eager(kind, cases["plain"]))}
         except Exception as error:
             errors.append(_one_line(error))
             continue
         for name in list(cases)[1:]:
             # Not every model takes every input, or has a static cache.
             with contextlib.suppress(Exception), _documents_apart(cases[name].packed):
-                expected[name] = _run(model, cases[name])
+                expected[name] = _run(model, _for_eager(kind, cases[name]))
         return config, cases, expected
     raise CannotBuild(errors[0])
+
+
+def _for_eager(kind, case):
+    if kind not in CAUSAL_ONLY_WITH_A_MASK or "input_ids" not in case.inputs:
+        return case
+    ones = torch.ones_like(case.inputs["input_ids"])
+    return replace(case, inputs={"attention_mask": ones} | case.inputs)
 
 
 def _judge(model, case, expected):
@@ -95,7 +106,7 @@ def _judge(model, case, expected):
 
 
 def _verdict_on_error(error):
-    is_clear = isinstance(error, NotImplementedError) and "attn_implementation=" in str(error)
+    is_clear = isinstance(error, NotImplementedError) and any(x in str(error) for x in REMEDIES)
     return (Verdict.REFUSED if is_clear else Verdict.CRASHED), _one_line(error)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._validate import MAX_HEAD_DIM
 from ._documents import describes, given_offsets, offsets_of_restarts
 from ._errors import unsupported
-from ._layer import layer_layout, layer_window
+from ._layer import check_call_is_not_packed, layer_layout, layer_window
 from ._layouts import Layout, Packed, Unpadded
 from ._prepared import PreparedMask
 
@@ -58,8 +58,10 @@ def attention(
     if offsets is not None:
         position_ids = None  # the offsets say the same, without a wait for the GPU
     if attention_mask is None:
-        layout: Layout = Unpadded(layer_window(module, is_causal, sliding_window))
-        layout = _split_at_restarts(layout, position_ids, q, k)
+        window = layer_window(module, is_causal, sliding_window)
+        if window.right == 0 and offsets is None and position_ids is None:
+            check_call_is_not_packed(module, q)
+        layout = _split_at_restarts(Unpadded(window), position_ids, q, k)
     elif isinstance(attention_mask, Tensor) and _marks_padding(attention_mask):
         window = layer_window(module, is_causal, sliding_window)
         layout = layer_layout(window, attention_mask, q, k)
@@ -126,8 +128,8 @@ def _checked_mask(
     if not fits:
         raise unsupported(
             f"The attention_mask has shape {tuple(mask.shape)}, but {layer} has {len(k)} rows of "
-            f"{q.shape[1]} queries and {k.shape[1]} keys. If the mask that you passed has one "
-            "entry for each token, faext cannot serve this layer"
+            f"{q.shape[1]} queries and {k.shape[1]} keys. Either the mask that you passed lacks "
+            "an entry for each token, or the layer adds keys of its own, which faext cannot mask"
         )
     return mask
 

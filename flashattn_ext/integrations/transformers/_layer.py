@@ -1,6 +1,6 @@
 """The layout of a layer that is called without a mask rule, as custom models and pipelines do.
 
-Only then does the layer's own word count, as it does for transformers' SDPA and flash paths.
+Only then do its `is_causal` and `sliding_window` count, as in transformers' flash path.
 """
 
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ._calls import innermost_call
+from ._documents import offsets_of_call
 from ._layouts import Layout
 from ._padding import drop_idle_bounds, padded_layout
 from ._rule import Window, checked_window_size
@@ -36,3 +38,18 @@ def layer_layout(window: Window, padding_mask: Tensor, q: Tensor, k: Tensor) -> 
     queries = range(tokens - q.shape[1], tokens)
     keep = pad(padding_mask.bool(), (0, keys - tokens))
     return padded_layout(drop_idle_bounds(window, queries, keys), queries, keep)
+
+
+def check_call_is_not_packed(module: nn.Module, q: Tensor) -> None:
+    """For a decoder layer that is told nothing of documents.
+
+    The layer cannot take them from the model's call, since activation checkpointing runs it again
+    after that call has ended.
+    """
+    call = innermost_call()
+    if call is not None and offsets_of_call(call, (len(q), q.shape[1])) is not None:
+        raise NotImplementedError(
+            f"The batch is packed, but the model gives {type(module).__name__} no mask, "
+            "position_ids or cu_seq_lens_q, so its documents would mix, as they do under every "
+            "attn_implementation. Pass a padded batch with an attention_mask."
+        )

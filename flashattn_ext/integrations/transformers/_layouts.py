@@ -33,12 +33,13 @@ class Packed:
     key_count: int | None = None  # per row; a static cache has more slots than that
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        offsets = (x.to(q.device, torch.int32) for x in (self.offsets_q, self.offsets_k))
+        cu_q, cu_k = (x.to(q.device, torch.int32) for x in (self.offsets_q, self.offsets_k))
         if self.key_count is not None and self.key_count < k.shape[1]:
             k, v = k[:, : self.key_count], v[:, : self.key_count]
-        tokens = (x.flatten(0, 1) for x in (q, k, v))
-        out = flash_attn_varlen_func(*tokens, *offsets, **_window_options(self.window), **options)
-        return out.unflatten(0, q.shape[:2])
+        rows = q.shape[:2]
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        out = flash_attn_varlen_func(q, k, v, cu_q, cu_k, **_window_options(self.window), **options)
+        return out.unflatten(0, rows)
 
 
 @dataclass(frozen=True)
