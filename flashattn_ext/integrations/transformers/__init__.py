@@ -1,7 +1,17 @@
-"""Our attention in Hugging Face transformers: `register()`, then `attn_implementation="faext"`."""
+"""Our attention in Hugging Face transformers: `register()`, then `attn_implementation="faext"`.
+
+A forward pass reaches this package at three points:
+
+    the model is called    _calls.py       notes whether the batch is packed
+    it builds its mask     _mask.py        reads the mask's rule and chooses a layout, once
+    each layer attends     _attention.py   runs that layout
+"""
+
+import torch
 
 from ._attention import attention
-from ._mask import padding_mask
+from ._loading import watch_loading
+from ._mask import prepare_mask
 
 __all__ = ["NAME", "register"]
 
@@ -20,5 +30,7 @@ def register() -> None:
             "`pip install --upgrade transformers`."
         )
     transformers.AttentionInterface.register(NAME, attention)
-    # Without a mask function of the same name, padding would silently arrive as None.
-    transformers.AttentionMaskInterface.register(NAME, padding_mask)
+    # Without a mask function of the same name, every mask would silently arrive as None.
+    # It branches on data, so tracing it would only add small graphs and recompilations.
+    transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(prepare_mask))
+    watch_loading(transformers.PreTrainedModel, NAME)
