@@ -145,17 +145,28 @@ def test_documents_stay_apart_however_the_model_was_obtained(obtain):
     assert_close(obtain(eager)(ids, position_ids=positions)[0], expected)
 
 
-def test_the_next_call_ends_one_that_was_interrupted():
+@pytest.mark.parametrize("calls_between", [0, 1])
+def test_an_interrupted_call_leaves_no_documents_behind(calls_between):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     (ours, eager), ids = both("llama"), tokens(8)
     with ours.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         ours(ids, position_ids=torch.tensor([PACKED]))
-    assert_same_output((ours, eager), input_ids=ids)
+    for _ in range(calls_between):
+        assert_same_output((ours, eager), input_ids=ids)
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-    options |= {"cache_implementation": "static"}  # its masks are built before the model is called
+    options |= {"cache_implementation": "static"}  # its masks are built before the call
     assert_close(*(model.generate(ids, **options).logits for model in (ours, eager)))
+
+
+def test_documents_of_a_decoder_all_see_the_whole_encoder():
+    ours, eager = both("bert", is_decoder=True, add_cross_attention=True)
+    ids, positions = tokens(8), torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    options = {"encoder_hidden_states": torch.randn(1, 8, ours.config.hidden_size)}
+    apart = [eager(part, use_cache=False, **options)[0] for part in ids.split([3, 5], dim=1)]
+    packed = ours(ids, position_ids=positions, use_cache=False, **options)[0]
+    assert_close(packed, torch.cat(apart, dim=1))
 
 
 def test_t5gemma_encoder_window():

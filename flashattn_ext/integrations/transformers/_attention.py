@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._validate import MAX_HEAD_DIM
 from ._documents import describes, given_offsets, offsets_of_restarts
 from ._errors import unsupported
-from ._layer import check_call_is_not_packed, layer_layout, layer_window
+from ._layer import check_call_is_not_packed, is_cross_attention, layer_layout, layer_window
 from ._layouts import Layout, Packed, Unpadded
 from ._prepared import PreparedMask
 
@@ -59,6 +59,8 @@ def attention(
         position_ids = None  # the offsets say the same, without a wait for the GPU
     if attention_mask is None:
         window = layer_window(module, is_causal, sliding_window)
+        if window.right != 0 and is_cross_attention(module):
+            position_ids = None
         if window.right == 0 and offsets is None and position_ids is None:
             check_call_is_not_packed(module, q)
         layout = _split_at_restarts(Unpadded(window), position_ids, q, k)

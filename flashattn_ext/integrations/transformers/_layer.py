@@ -27,6 +27,13 @@ def layer_window(
     return Window(left, 0 if causal else right)
 
 
+def is_cross_attention(module: nn.Module) -> bool:
+    """Models say so in three ways. The queries' `position_ids` then tell nothing of the keys."""
+    if "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False):
+        return True
+    return getattr(module, "is_decoder", False) and not getattr(module, "is_causal", True)
+
+
 def layer_layout(window: Window, padding_mask: Tensor, q: Tensor, k: Tensor) -> Layout:
     """`padding_mask` is (B, n), non-zero for the real keys. The last query sits at key n - 1."""
     (rows, tokens), keys = padding_mask.shape, k.shape[1]

@@ -54,6 +54,9 @@ def prepare_mask(
         layout = padded_layout(window, queries, keep)
 
     call, shape = innermost_call(), (batch_size, q_length)
+    if call is not None and kv_length > q_length and call.get("past_key_values") is None:
+        # `generate` builds a static cache's masks outside any call, so this one was interrupted.
+        call = None
     if q_offset == 0 and q_length > 1 and (q_length == kv_length or window.right == 0):
         layout = _packed_layout(rule, call, shape, attention_mask) or layout
 
