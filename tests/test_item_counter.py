@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.accuracy import assert_identical
 
+from benchmarks.neighbours import NEIGHBOURS
 from flashattn_ext import _cuda
 
 pytestmark = pytest.mark.families("sm90", "sm100")
@@ -50,3 +51,17 @@ def test_other_data_may_have_overwritten_any_part_of_it(family, workspace, overw
     for byte in (0, 9):
         workspace[overwritten] = byte
         assert_identical(call.run(backward=False), expected)
+
+
+@pytest.mark.unguarded
+def test_blocks_that_start_late_change_no_bit(family):
+    """Another stream holds some SMs, so their blocks start after all items are taken."""
+    if family.simulator:
+        pytest.skip("the simulator runs one kernel at a time")
+    call = family.dense(torch.bfloat16, 1100, batch=4, heads=16, causal=True, deterministic=True)
+    alone = call.run()
+    with NEIGHBOURS["8 SMs"].running():
+        beside = [call.run() for _ in range(3)]
+        torch.cuda.current_stream().synchronize()
+    for results in beside:
+        assert_identical(results, alone)

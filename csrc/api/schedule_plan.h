@@ -76,7 +76,7 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   double const tiles = sizes.most_tiles(side, schedule.tile_rows);
   schedule.max_items =
       checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
-  schedule.blocks = std::min(schedule.max_items, device.sm_count);
+  schedule.blocks = std::min({schedule.max_items, device.sm_count, Schedule::kMostBlocks});
   schedule.merged_items = items_to_merge(p, device);
   if constexpr (!kOverKeys) {
     p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);

@@ -1,9 +1,8 @@
 // The counter from which the blocks of a forward kernel draw their items.
 //
 // It lies in the workspace, which may hold anything, and a launch to zero it would cost a small
-// call more than its imbalance does. So the word is encoded, to tell a count from foreign bytes.
-// The first block to find such bytes replaces them, and the last block to retire leaves a count of
-// zero.
+// call 1 to 13% (H200). So the word is encoded, to tell a count from foreign bytes. The first block
+// to find such bytes replaces them, and the last block to retire leaves a count of zero.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -53,23 +52,23 @@ class ItemCounter {
     return __shfl_sync(kWholeWarp, result, 0);
   }
 
-  // word = kZero + items * kItem + blocks * kBlock, modulo 2^64. An odd factor can be undone, and
-  // spreads a count over all bytes, so that a word which was partly overwritten is no count either.
-  // With 4096 items, foreign bytes pass for one with a chance of 2^-44.
+  // word = kZero + (items * kMostBlocks + blocks) * kBlock, modulo 2^64. An odd factor can be
+  // undone, and spreads a count over all bytes, so that a word which was partly overwritten is no
+  // count either. With 4096 items, foreign bytes pass for one with a chance of 2^-44.
   static constexpr Word kZero = WorkQueue::kZeroCount;
-  static constexpr Word kItem = 0x9e3779b97f4a7c15;
+  static constexpr Word kBlock = 0x9e3779b97f4a7c15;
   static constexpr Word kInverse = 0xf1de83e19937733d;
-  static constexpr Word kBlock = kItem << 32;
-  static_assert(kItem * kInverse == 1);
+  static constexpr Word kItem = kBlock * Schedule::kMostBlocks;
+  static_assert(kBlock * kInverse == 1);
 
   struct Count {
-    uint32_t items;   // drawn
+    Word items;       // drawn
     uint32_t blocks;  // retired
   };
 
   static FAE_DEVICE Count decode(Word word) {
     Word const fields = (word - kZero) * kInverse;
-    return {uint32_t(fields), uint32_t(fields >> 32)};
+    return {fields / Schedule::kMostBlocks, uint32_t(fields % Schedule::kMostBlocks)};
   }
 
   // Every block ends on a draw that goes past the last item.

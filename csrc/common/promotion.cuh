@@ -12,7 +12,7 @@
 
 namespace fae {
 
-// How many tiles of kTerms terms make a segment. 16384 terms lose under 1e-4.
+// How many tiles of kTerms terms make a segment. The loss grows with the terms, so these lose 1e-4.
 template <unsigned kTerms>
 inline constexpr int kSegmentTiles = std::bit_floor(16384 / kTerms);
 

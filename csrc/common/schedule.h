@@ -37,6 +37,8 @@ struct QueuedSequence {
 };
 
 struct Schedule {
+  static constexpr int kMostBlocks = 1024;
+
   bool over_keys;  // the backward pass
   bool ragged;     // lengths are known only on the device
   int tile_rows;

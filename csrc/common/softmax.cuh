@@ -50,7 +50,7 @@ class Softmax {
   using Rule = RescaleRule<kDType>;
 
  public:
-  // What `update` needs to know of a tile of kKeys, of which the lane's rows see so many.
+  // RescaleRule::limit_slope for a tile of kKeys, of which the lane's two rows see so many.
   template <int kKeys>
   static FAE_DEVICE RowPair limit_slopes(int seen_by_first = kKeys, int seen_by_second = kKeys) {
     return {Rule::template limit_slope<kKeys>(seen_by_first),
@@ -113,7 +113,7 @@ class Softmax {
 
   // Speculation.
 
-  // Without, it is sure to fail. So it is after a tile of which a row saw little.
+  // False after a tile of which a row saw little. A speculation would then be sure to fail.
   FAE_DEVICE bool has_limits() const {
     return __all_sync(kWholeWarp, (limit_[0] > 0.f) & (limit_[1] > 0.f));
   }

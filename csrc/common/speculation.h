@@ -13,7 +13,7 @@ class Speculation {
  public:
   FAE_PORTABLE bool searches(int tile) const { return !tiles_.contains(tile); }
 
-  // A speculation failed in this tile, or a search moved a reference.
+  // An excess: a speculation failed in this tile, or a search moved a reference.
   FAE_PORTABLE void note_excess(int tile) {
     tiles_.end = greater(lesser(tiles_.end - kTilesPerExcess, tile), tile - 2 * kTilesPerExcess);
   }

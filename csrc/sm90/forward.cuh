@@ -18,6 +18,7 @@
 //   out    math group   the storing warp  TMA has read it, or the other group's if they share it
 //
 // All groups walk all of an item's key tiles. One that sees nothing of a tile only takes its turn.
+// A step is careful if it masks or opens an item, and otherwise steady (forward_math.cuh).
 // Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
 //
 // The prefill kernel is the same, with K and V from a cache (cache_stream.cuh).

@@ -75,6 +75,7 @@ class ForwardWeights {
     auto const move = softmax_.move_references(scores, row_maximum(scores), params_.score,
                                                RowSoftmax::template limit_slopes<kKeys>());
     RowPair sums;
+    // Half of the exponentials fit beside PV.
     exponentiate<0, kKeys / 4>(scores, params_.score.unit_log2, move.offset, sums);
     if constexpr (kPvRuns) {
       compute_now(__float_as_uint(sums[0] + sums[1]));

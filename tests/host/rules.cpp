@@ -17,6 +17,7 @@
 #include "common/backward_walk.h"
 #include "common/decode_line.h"
 #include "common/mixed_load.h"
+#include "common/speculation.h"
 
 namespace {
 
@@ -269,7 +270,21 @@ void decode_pieces_hold_each_visible_score_once() {
     int offset = 0;
     int tiles = 0;
     for (Stretch const& stretch : stretches) {
+      // The segments of a piece must join up to it.
+      std::vector<Range> joined;
+      bool is_open = false;
+      line.for_each_piece<2>(stretch, offset, shares[share], member, [&](Piece segment) {
+        CHECK(segment.kv_tiles.size() <= 2 && segment.follows_segment == is_open);
+        if (!is_open) joined.push_back({segment.kv_tiles.begin, segment.kv_tiles.begin});
+        CHECK(joined.back().end == segment.kv_tiles.begin);
+        joined.back().end = segment.kv_tiles.end;
+        is_open = segment.precedes_segment;
+      });
+      CHECK(!is_open);
+      size_t nth = 0;
       line.for_each_piece(stretch, offset, shares[share], member, [&](Piece piece) {
+        Range const whole = joined.at(nth++);
+        CHECK(whole.begin == piece.kv_tiles.begin && whole.end == piece.kv_tiles.end);
         CHECK(piece.is_whole == (shares.meeting(piece.place).size() == 1));
         CHECK(piece.opens_item == (share == shares.meeting(piece.place).begin));
         CHECK(piece.is_whole || slots.insert(line.slot_of(share, member, piece.opens_item)).second);
@@ -319,6 +334,36 @@ void a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill() {
   CHECK(load.decode > 0.f || spared == 0);
 }
 
+// Walks items of random lengths, with an excess every `period` tiles. Returns how many of the last
+// 100 tiles were searched.
+int searches_with_an_excess_every(int period) {
+  Speculation speculation;
+  int searches = 0;
+  for (int step = 0, tile = 0; step < 300; ++step) {
+    if (tile == 0) {
+      tile = draw(1, 50);
+      speculation.jump(0, tile - 1);
+    }
+    --tile;
+    searches += step >= 200 && speculation.searches(tile);
+    if (step % period == 0) speculation.note_excess(tile);
+  }
+  return searches;
+}
+
+void only_frequent_excesses_end_speculation() {
+  CHECK(searches_with_an_excess_every(draw(1, 8)) == 100);
+  CHECK(searches_with_an_excess_every(draw(17, 200)) == 0);
+
+  Speculation behind_sinks;
+  for (int item = 0; item < 5; ++item) {
+    int const tiles = draw(2, 50);
+    behind_sinks.jump(0, tiles - 1);
+    CHECK(!behind_sinks.searches(draw(1, tiles - 1)) && behind_sinks.searches(0) == (item > 0));
+    behind_sinks.note_excess_or_sink(0);
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -333,6 +378,7 @@ int main(int argc, char** argv) {
       PROPERTY(pairs_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),
+      PROPERTY(only_frequent_excesses_end_speculation),
       PROPERTY(a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill),
       PROPERTY(decode_pieces_hold_each_visible_score_once)};
   for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();
