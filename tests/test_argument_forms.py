@@ -57,7 +57,8 @@ class TestAccepted:
     def test_cache_seqlens(self, family, convert, length):
         call = cached(family, BF16, 2, [20, 20], new=2).replace(cache_seqlens=length)
         converted = call.copy().replace(cache_seqlens=convert(length))
-        assert_identical(converted.run() | converted.caches(), call.run() | call.caches())
+        assert_identical(converted.run(), call.run())
+        assert_identical(converted.caches(), call.caches())
 
     def test_the_quantisers_options(self, family, convert):
         qkv = family.dense(BF16, 30).qkv

@@ -62,6 +62,15 @@ def test_nor_with_alibi_and_a_negative_scale(family):
     assert_shift_costs_nothing(family, call)
 
 
+def test_equal_inputs_of_either_dtype_give_the_same_lse(family):
+    call = shifted(family, call_of(family, "dense"))
+    in_fp16 = call.replace(**{name: x.half() for name, x in zip("qkv", call.qkv, strict=True)})
+    in_bf16 = call.replace(
+        **{name: x.bfloat16() for name, x in zip("qkv", in_fp16.qkv, strict=True)}
+    )
+    assert torch.equal(*(Quantizing.of(each).run()["lse"] for each in (in_fp16, in_bf16)))
+
+
 @pytest.mark.parametrize("junk", [1e30, math.nan])
 def test_padding_is_no_part_of_the_mean(family, junk):
     call = shifted(family, call_of(family, "dense"))

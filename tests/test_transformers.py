@@ -28,8 +28,9 @@ SIZES = {
 MODELS = {
     "llama": {},
     "gemma2": {"sliding_window": 8, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
-    # Every token goes to every expert, so that rounding cannot change its route.
-    "gpt_oss": {"sliding_window": 8, "num_local_experts": 2, "num_experts_per_tok": 2},
+    # Every token goes to every expert, so that rounding cannot change its route. With two experts,
+    # the gradient of the router's bias would be a single number, and its error a matter of luck.
+    "gpt_oss": {"sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 4},
 }
 BATCHES = ("full", "left", "right", "position_ids", "cu_seq_lens")
 

@@ -35,6 +35,7 @@ Kernel const& choose_forward_kernel(Problem<InferenceParams> const& problem, Dev
 void plan_lse_pass(Problem<InferenceParams> problem, Device const& device, Plan& plan) {
   KernelRequest request = request_for(problem, Pass::prefill, 0);
   request.e4m3_inputs = 2;
+  request.dtype = DType::bf16;  // so that the lse's bits do not depend on the dtype of out
   Plan pass = {.kernel = &choose_kernel(device, plan.family, request)};
   Carver same_queue(problem.params.schedule.queue);
   plan_schedule(problem, device, 1, false, pass, same_queue);

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
   for (auto const& of_warp : sums_of_warps) mean += of_warp[threadIdx.x] * weight;
   float const square_of_mean = block_total(mean * mean, scratch[1]);
   if (threadIdx.x < p.key_means.cols) {
-    p.key_means.of(blockIdx.x)[threadIdx.x] = pack_pair<kDType>(mean, 0.f);
+    p.key_means.of(blockIdx.x)[threadIdx.x] = pack_pair<DType::bf16>(mean, 0.f);
   }
   if (threadIdx.x == 0) {
     p.key_means.is_used[blockIdx.x] = is_worth_taking_off(square_of_mean, mean_of_squares, samples);

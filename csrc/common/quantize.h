@@ -44,7 +44,7 @@ struct KeyMeans {
   static constexpr int kMaxCols = Hadamard::kChunkCols * Hadamard::kMaxChunks;
 
   int* is_used;
-  uint16_t* values;  // in the keys' dtype
+  uint16_t* values;  // bf16, so that equal keys of either dtype give equal results
   int cols;
 
   FAE_PORTABLE uint16_t* of(int nth_head) const { return values + int64_t(nth_head) * cols; }

@@ -50,7 +50,7 @@ class QuadRow {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       Channels const x = Channels::from<kDType>(inbox[c][threadIdx.x]);
-      Channels const y = Channels::from<kDType>(mean.chunk(c));
+      Channels const y = Channels::from<DType::bf16>(mean.chunk(c));
 #pragma unroll
       for (int i = 0; i < Channels::kCount; ++i) sum = fmaf(x.v[i], y.v[i], sum);
     }
@@ -68,14 +68,14 @@ class QuadRow {
     inbox_is_free();
     auto const with_signs = [&](uint4 chunk, int c) {
       if (is_rotated) negate(chunk, hadamard.signs[col(c) / Channels::kCount]);
-      return Channels::from<kDType>(chunk);
+      return chunk;
     };
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) chunks_[c] = with_signs(words[c], c);
+    for (int c = 0; c < kChunks; ++c) chunks_[c] = Channels::from<kDType>(with_signs(words[c], c));
     if (mean.values) {
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        Channels const part = with_signs(mean.chunk(c), c);
+        Channels const part = Channels::from<DType::bf16>(with_signs(mean.chunk(c), c));
 #pragma unroll
         for (int i = 0; i < Channels::kCount; ++i) chunks_[c].v[i] -= part.v[i];
       }

@@ -85,7 +85,7 @@ class Case:
 
 
 class DenseCase(Case):
-    """Without a mask or offsets, blocks take their items in batches, and not from a queue."""
+    """Without offsets no prepare kernel runs, so the blocks start their own item counter."""
 
     def call(self, device: torch.device, sm_count: int) -> dict[str, Any]:
         packed = super().call(device, sm_count)

@@ -16,7 +16,7 @@ def take_key_mean_off(problem: Problem) -> tuple[Problem, Tensor]:
     offsets = k.new_zeros(problem.lse_shape)
     with torch.autocast(k.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):
-            mean = _large_mean(keys.view(k)).to(problem.k.dtype).float()
+            mean = _large_mean(keys.view(k)).bfloat16().float()
             keys.view(k).sub_(mean)
             products = grouped_matmul(queries.view(problem.q).float(), mean.mT)
             queries.view_lse(offsets)[:] = products
