@@ -2,11 +2,11 @@
 
 A test that takes `family` runs once per family; if it also takes `dtype`, once per dtype too.
 
-    pytest                                   all that this machine can run
-    pytest --require-gpu -m gpu -n 12        the GPU cases, which fail if there is no GPU
-    pytest --family sm90 -m smoke            a few seconds of one family
-    pytest --full tests/test_sweep.py        whole products in place of pairwise covers
-    pytest --simulate tests/test_masks.py    the GPU cases on the CPU: docs/simulator.md
+    pytest                                all that this machine can run
+    pytest --require-gpu -m gpu -n 12     the GPU cases, which fail if there is no GPU
+    pytest --family sm90 -m smoke         a few seconds of one family
+    pytest --full tests/attention         whole products in place of pairwise covers
+    pytest --simulate tests/kvcache       the GPU cases on the CPU: docs/simulator.md
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest -m memcheck
 """
 

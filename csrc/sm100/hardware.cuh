@@ -6,7 +6,7 @@
 #pragma once
 
 #ifdef FAE_TCGEN05_MODEL
-#include "tcgen05_model/model.cuh"
+#include "sm100/model/model.cuh"
 #else
 #include "sm100/tcgen05.cuh"
 #endif

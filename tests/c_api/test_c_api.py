@@ -1,4 +1,4 @@
-"""The C API as a C99 program sees it. The cases are in host/c_api*.c."""
+"""The C API as a C99 program sees it. The cases are in c_api*.c."""
 
 import ctypes
 from pathlib import Path
@@ -20,7 +20,7 @@ from support.c_library import (
 pytestmark = needs_build
 
 TRAINING, SERVING, OVERLAP = (
-    Path(__file__).parent / "host" / f"c_api{end}.c" for end in ("", "_serving", "_overlap")
+    Path(__file__).parent / f"c_api{end}.c" for end in ("", "_serving", "_overlap")
 )
 
 

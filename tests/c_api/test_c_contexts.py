@@ -1,4 +1,4 @@
-"""A C program that resets its device, and uses a second context. It is host/contexts.c."""
+"""A C program that resets its device, and uses a second context. It is contexts.c."""
 
 import subprocess
 from pathlib import Path
@@ -16,7 +16,7 @@ pytestmark = [
     pytest.mark.skipif(not simulator.is_available(), reason="needs nvcc and the CUTLASS headers"),
 ]
 
-SOURCE = Path(__file__).parent / "host" / "contexts.c"
+SOURCE = Path(__file__).parent / "contexts.c"
 STEPS = ["first", "after a reset", "in a second context", "back in the first"]
 
 

@@ -1,4 +1,4 @@
-"""fae_merge against merge_attention in float64. Its bad arguments are in host/c_api_serving.c."""
+"""fae_merge against merge_attention in float64. Its bad arguments are in c_api_serving.c."""
 
 import ctypes
 import math

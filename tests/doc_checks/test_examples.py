@@ -16,7 +16,7 @@ from build_support.errors import BuildError, NoCudaError
 from build_support.recipe import system_includes
 from examples import train_gpt
 
-ENGINE = Path(__file__).parents[1] / "examples" / "c_engine"
+ENGINE = Path(__file__).parents[2] / "examples" / "c_engine"
 SMALL = train_gpt.Config(
     vocabulary=16, phrase_tokens=4, tokens=32, layers=1, width=64, learning_rate=5e-3, steps=80
 )

@@ -9,7 +9,7 @@ from support.inference import cached, quantised
 from support.quantizer import Quantizing
 
 BF16 = torch.bfloat16
-PAGE = Path(__file__).parents[1] / "docs" / "features.md"
+PAGE = Path(__file__).parents[2] / "docs" / "features.md"
 
 # Each row of the table -> a call that needs its feature.
 FEATURES = {

@@ -12,7 +12,7 @@ from build_support.recipe import Recipe
 from build_support.table import matching, read_table
 from build_support.targets import Targets, choose_targets, parse_arch_list
 
-PROJECT = Path(__file__).resolve().parents[1]
+PROJECT = Path(__file__).resolve().parents[2]
 GIB = 2**30
 NVCC_KNOWS = {75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121}
 

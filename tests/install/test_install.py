@@ -23,7 +23,7 @@ from build_support.table import read_table
 
 pytestmark = [pytest.mark.install, pytest.mark.xdist_group("install")]
 
-PROJECT = Path(__file__).resolve().parents[1]
+PROJECT = Path(__file__).resolve().parents[2]
 TABLE = read_table(PROJECT / "csrc" / "kernel_table.txt")
 # The first of each pass. They serve head size 64 in fp16.
 KERNELS = [

@@ -19,7 +19,7 @@ from flashattn_ext import _first_use
 
 pytestmark = pytest.mark.xdist_group("machine_code")
 
-TABLE = read_table(Path(__file__).parents[1] / "csrc" / "kernel_table.txt")
+TABLE = read_table(Path(__file__).parents[2] / "csrc" / "kernel_table.txt")
 KERNELS = matching(TABLE, os.environ.get("FLASHATTN_EXT_ROWS", ""))
 REQUIRED = {
     ("sm80", "forward"): {"HMMA", "LDSM", "LDGSTS"},

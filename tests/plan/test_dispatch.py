@@ -11,7 +11,7 @@ from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
 from flashattn_ext import _extension, _first_use, explain
 
 BF16 = torch.bfloat16
-KERNEL_TABLE = Path(__file__).parents[1] / "csrc" / "kernel_table.txt"
+KERNEL_TABLE = Path(__file__).parents[2] / "csrc" / "kernel_table.txt"
 
 # Compute capability -> its family, and the shared memory that a block may use, in KB.
 GPUS = {

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parent / "host" / "rules.cpp"
-CSRC = Path(__file__).parents[1] / "csrc"
+SOURCE = Path(__file__).parent / "rules.cpp"
+CSRC = Path(__file__).parents[2] / "csrc"
 
 
 @pytest.fixture(scope="module")

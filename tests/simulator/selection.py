@@ -9,7 +9,7 @@ import torch
 
 from simulator.build import is_available
 
-# Tests that need real CUDA, or inputs too large to make, by the start of their ids.
+# Tests that need real CUDA, or inputs too large to make, by the start of their short ids.
 _NEED_A_GPU = (
     "test_commands.py",
     "test_distributed.py",
@@ -79,4 +79,5 @@ def _is_default(item: pytest.Item) -> bool:
 
 
 def _short_id(item: pytest.Item) -> str:
-    return item.nodeid.removeprefix("tests/")
+    """The test's id without its folders, such as "test_smoke.py::test_packed[sm90-bf16]"."""
+    return item.nodeid[item.nodeid.index(item.path.name) :]

@@ -21,7 +21,7 @@ from build_support.targets import MODEL_VARIABLE, Targets, choose_targets
 
 CSRC = PROJECT / "csrc"
 KERNELS = [k for k in read_table(CSRC / "kernel_table.txt") if k.row.arch == "sm100"]
-PROBES = PROJECT / "tests" / "tcgen05_model" / "probes.cu"
+PROBES = PROJECT / "tests" / "sm100" / "model" / "probes.cu"
 
 pytestmark = pytest.mark.families("sm100")
 needs_toolkit = pytest.mark.skipif(not simulator.is_available(), reason="needs nvcc and CUTLASS")
@@ -65,7 +65,7 @@ def test_descriptors_equal_cutes(tmp_path):
         )
         for kernel in KERNELS
     }
-    source, program = PROJECT / "tests" / "host" / "sm100_descriptors.cpp", tmp_path / "compare"
+    source, program = PROJECT / "tests" / "sm100" / "sm100_descriptors.cpp", tmp_path / "compare"
     command = ["c++", "-std=c++20", *includes(), f"-DKERNELS={' '.join(sorted(shapes))}"]
     subprocess.run([*command, source, "-o", program], check=True)
     result = subprocess.run([program], capture_output=True, text=True, check=False)

@@ -2,7 +2,7 @@
 // builds them, and probes.cu holds it against wgmma.
 #pragma once
 
-#include "tcgen05_model/state.cuh"
+#include "sm100/model/state.cuh"
 
 namespace fae::sm100::model {
 

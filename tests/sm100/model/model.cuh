@@ -7,7 +7,7 @@
 
 #include "async/tma.cuh"
 #include "sm100/descriptors.h"
-#include "tcgen05_model/tensor_cores.cuh"
+#include "sm100/model/tensor_cores.cuh"
 
 namespace fae::sm100::model {
 

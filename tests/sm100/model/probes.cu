@@ -1,4 +1,4 @@
-// Parts of the sm100 kernel and of the model, each alone, for tests/test_sm100_parts.py.
+// Parts of the sm100 kernel and of the model, each alone, for tests/sm100/test_sm100_parts.py.
 #include "sm100/exp2.cuh"
 
 namespace {
