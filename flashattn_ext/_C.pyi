@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from ._problem import Problem
+from ._core.problem import Problem
 
 # The compute capability (major * 10 + minor) and the multiprocessors; None is the current device.
 _Gpu: TypeAlias = tuple[int, int] | None

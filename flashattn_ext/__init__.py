@@ -2,24 +2,20 @@
 
 from . import _torch_version as _torch_version  # first: the modules below need a recent torch
 from . import bert_padding
-from ._error_word import check_errors
-from ._explain import Explanation, Plan, explain
-from ._functions import (
-    flash_attn_func,
-    flash_attn_kvpacked_func,
-    flash_attn_qkvpacked_func,
-)
-from ._kvcache import flash_attn_with_kvcache
-from ._merge import merge_attention
-from ._passes import attention_backward, attention_forward
-from ._paths import get_include, get_library_dir
-from ._problem import FP8_BLOCK
-from ._quantize import quantize_fp8
-from ._varlen_functions import (
+from ._api.dense import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
+from ._api.explain import Explanation, Plan, explain
+from ._api.kvcache import flash_attn_with_kvcache
+from ._api.merge import merge_attention
+from ._api.passes import attention_backward, attention_forward
+from ._api.quantize import quantize_fp8
+from ._api.varlen import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from ._backends.cuda.index_errors import check_errors
+from ._core.problem import FP8_BLOCK
+from ._paths import get_include, get_library_dir
 
 __version__ = "0.1.0"
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ._commands import blackwell, check, compare, info
+from ._cli import blackwell, check, compare, info
 
 
 def positive(text: str) -> int:

@@ -1,8 +1,8 @@
-"""Where the C library and its header lie, for programs that link them."""
+"""What the build puts into the package's folder: the C library, its header, and a record."""
 
+import json
 from pathlib import Path
-
-from ._extension import build_info
+from typing import Any
 
 
 def get_include() -> str:
@@ -13,6 +13,16 @@ def get_include() -> str:
 def get_library_dir() -> str:
     """The folder that holds `libflashattn_ext.so`, `libflashattn_ext.a` and the CMake package."""
     return _folder_of("lib", "libflashattn_ext.so")
+
+
+def build_info() -> dict[str, Any]:
+    """What setup.py recorded: `cuda`, `reason`, `nvcc` and `capabilities`."""
+    path = Path(__file__).with_name("_build_info.json")
+    if not path.exists():
+        reason = f"{path.parent} is a source tree that has not been built"
+        return {"cuda": False, "reason": reason, "nvcc": "", "capabilities": []}
+    info: dict[str, Any] = json.loads(path.read_text())
+    return info
 
 
 def _folder_of(folder: str, name: str) -> str:

@@ -23,7 +23,7 @@ from support.calls import FAMILIES, Family, dtypes_of
 from support.guards import Guards
 
 import flashattn_ext
-from flashattn_ext import _cuda, _extension
+from flashattn_ext._backends.cuda import extension, launch
 
 MARKERS = (
     "gpu: needs a CUDA GPU; set for every case of a GPU family",
@@ -163,7 +163,7 @@ def family(request, monkeypatch):
     guards = Guards()
     monkeypatch.setenv("FLASHATTN_EXT_KERNELS", name)
     if not request.node.get_closest_marker("unguarded"):
-        monkeypatch.setattr(_cuda, "allocate", guards.allocate)
+        monkeypatch.setattr(launch, "allocate", guards.allocate)
     torch.manual_seed(0)
 
     yield Family(name, "cuda:0" if on_cuda else "cpu", guards, simulated)
@@ -190,7 +190,7 @@ def _skip_unless_gpu_runs(family):
 
 
 def _gpu_runs_sm100():
-    has_kernels = any(name.startswith("sm100") for name in _extension.load().kernel_names())
+    has_kernels = any(name.startswith("sm100") for name in extension.load().kernel_names())
     if built_capabilities() == [90]:
         return has_kernels
     return has_kernels and torch.cuda.get_device_capability() in ((10, 0), (10, 3))

@@ -1,5 +1,5 @@
 // The test that every call with a result buffer pays for. It takes microseconds in Python, so
-// flashattn_ext/_overlap.py runs only once this has found something, to allow it or to name it.
+// flashattn_ext/_core/overlap.py runs only once this has found something, to allow it or name it.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -1,4 +1,4 @@
-// From a flashattn_ext._problem.Problem to the arguments of the C API.
+// From a flashattn_ext._core.problem.Problem to the arguments of the C API.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._arguments import describe
-from ._attend import attend
-from ._options import WindowSize
+from .._core.describe import describe
+from .._core.scalars import WindowSize
+from .._pytorch.route import attend
 
 
 def flash_attn_func(

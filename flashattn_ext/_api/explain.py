@@ -7,13 +7,15 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from . import _cuda, _extension, _first_use, _options, _tiled
-from ._arguments import describe
-from ._families import Family, family_for, requested_family
-from ._kvcache import CacheSeqlens, cache_ends
-from ._options import MaxSeqlen, WindowSize
-from ._problem import Problem
-from ._validate import validate
+from .._backends import tiled
+from .._backends.cuda import extension, launch, sm100_gate
+from .._core import scalars
+from .._core.describe import describe
+from .._core.families import Family, family_for, requested_family
+from .._core.problem import Problem
+from .._core.scalars import MaxSeqlen, WindowSize
+from .._core.validate import validate
+from .kvcache import CacheSeqlens, cache_ends
 
 H100_SM_COUNT = 132
 
@@ -140,13 +142,13 @@ def explain(
     gpu = _described_gpu(compute_capability, sm_count)
     family = family_for(q) if gpu is None else requested_family()
     if family is Family.TILED:
-        tiles = (_tiled.tile_size(), _tiled.tile_size())
+        tiles = (tiled.tile_size(), tiled.tile_size())
         backward = None if problem.is_forward_only else Plan("tiled_backward", *tiles, 1, 0)
         return Explanation(family.label, Plan("tiled_forward", *tiles, 1, 0), backward)
     notes = []
     if family is Family.AUTO and gpu is None:
-        family = _first_use.automatic_family(q.get_device())
-    elif family is Family.AUTO and gpu is not None and _first_use.is_candidate(gpu[0]):
+        family = sm100_gate.automatic_family(q.get_device())
+    elif family is Family.AUTO and gpu is not None and sm100_gate.is_candidate(gpu[0]):
         family, notes = Family.SM100, [_IF_SM100_PASSES]
     with torch.cuda.device(q.device if gpu is None else -1):
         plans = _plan(_as_launched(problem), family, gpu)
@@ -170,13 +172,13 @@ def _described_gpu(
                 f"sm_count is {sm_count!r}, but compute_capability is None. Pass both or neither."
             )
         return None
-    if _options.is_pair(capability):
+    if scalars.is_pair(capability):
         major, minor = cast(tuple[int, int], capability)
         capability = major * 10 + minor
     sm_count = H100_SM_COUNT if sm_count is None else sm_count
     return (
-        _options.integer("compute_capability", capability, 10, "a value such as 90 or (9, 0)"),
-        _options.integer("sm_count", sm_count, 1, "a positive number"),
+        scalars.integer("compute_capability", capability, 10, "a value such as 90 or (9, 0)"),
+        scalars.integer("sm_count", sm_count, 1, "a positive number"),
     )
 
 
@@ -184,7 +186,7 @@ def _as_launched(problem: Problem) -> Problem:
     """The problem as the kernels would get it, on stand-ins that take next to no memory."""
 
     def stand_in(tensor: Tensor, like: Tensor) -> Tensor:
-        head_dim = like.shape[-1] if problem.kv_cache else _cuda.padded_head_dim(like)
+        head_dim = like.shape[-1] if problem.kv_cache else launch.padded_head_dim(like)
         row = torch.empty(head_dim, dtype=tensor.dtype, device="cpu")
         return row.expand(*tensor.shape[:-1], head_dim)
 
@@ -193,9 +195,9 @@ def _as_launched(problem: Problem) -> Problem:
 
 
 def _plan(problem: Problem, family: Family, gpu: tuple[int, int] | None) -> Explanation:
-    extension = _extension.load()
-    chosen, *forward = extension.plan_forward(problem, family, gpu)
+    binding = extension.load()
+    chosen, *forward = binding.plan_forward(problem, family, gpu)
     if problem.is_forward_only:
         return Explanation(Family(chosen).label, Plan(*forward), None)
-    _, *backward = extension.plan_backward(problem, family, _cuda.is_deterministic(problem), gpu)
+    _, *backward = binding.plan_backward(problem, family, launch.is_deterministic(problem), gpu)
     return Explanation(Family(chosen).label, Plan(*forward), Plan(*backward))

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _options
-from ._arguments import autocast, describe
-from ._attend import append_and_attend, attend
-from ._options import WindowSize
-from ._problem import UNUSED_ROW, Append, Problem
-from ._tensor_checks import check_tensor
+from .._core import scalars
+from .._core.describe import autocast, describe
+from .._core.problem import UNUSED_ROW, Append, Problem
+from .._core.scalars import WindowSize
+from .._core.validate import check_tensor
+from .._pytorch.route import append_and_attend, attend
 
 CacheSeqlens = int | Tensor | None
 
@@ -128,7 +128,7 @@ def cache_ends(
         check_tensor("cache_seqlens", cache_seqlens, q.device)
         return cache_seqlens
     expected = "a length, -1 for unused rows, or an int32 tensor of those"
-    end = _options.integer("cache_seqlens", cache_seqlens, UNUSED_ROW, expected)
+    end = scalars.integer("cache_seqlens", cache_seqlens, UNUSED_ROW, expected)
     batch = q.shape[:1] if cu_seqlens_q is None else cu_seqlens_q[1:].shape
     return torch.full(batch, end, dtype=torch.int32, device=q.device)
 
@@ -160,5 +160,5 @@ def _describe_append(
     if torch._C._is_any_autocast_enabled():
         k, v = autocast((k, v))
     if type(interleaved) is not bool:
-        interleaved = _options.flag("rotary_interleaved", interleaved)
+        interleaved = scalars.flag("rotary_interleaved", interleaved)
     return Append(k, v, cos, sin, interleaved)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._overlap import Arguments, check_overlap
-from ._problem import accumulator_dtype
-from ._tensor_checks import check_like, check_tensor
-from ._validate import FLOAT_DTYPES
+from .._core.overlap import Arguments, check_overlap
+from .._core.problem import accumulator_dtype
+from .._core.validate import FLOAT_DTYPES, check_like, check_tensor
 
 
 def merge_attention(

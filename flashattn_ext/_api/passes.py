@@ -3,14 +3,15 @@
 import torch
 from torch import Tensor
 
-from . import _backends, _ops, _overlap
-from ._arguments import describe
-from ._attend import run_forward, with_rng_state
-from ._autograd import check_differentiable
-from ._options import MaxSeqlen, WindowSize
-from ._problem import Inputs, Problem, accumulator_dtype
-from ._tensor_checks import check_like
-from ._validate import validate
+from .. import _backends
+from .._core import overlap
+from .._core.describe import describe
+from .._core.problem import Inputs, Problem, accumulator_dtype
+from .._core.scalars import MaxSeqlen, WindowSize
+from .._core.validate import check_like, validate
+from .._pytorch import ops
+from .._pytorch.autograd import check_differentiable
+from .._pytorch.route import run_forward, with_rng_state
 
 
 def attention_forward(
@@ -170,11 +171,11 @@ def _run_backward(
     dlse: Tensor | None,
     buffers: tuple[Tensor | None, ...],
 ) -> list[Tensor]:
-    if not _ops.is_traced(problem, out, lse, dout, dlse, *buffers):
+    if not ops.is_traced(problem, out, lse, dout, dlse, *buffers):
         torch.autograd.graph.increment_version([x for x in buffers if x is not None])
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
-    _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
-    grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
+    overlap.check_backward(problem, out, lse, dout, dlse, buffers)
+    grads = ops.backward(out, lse, dout, dlse, *ops.arguments(inputs, problem))
     return [
         grad if buffer is None else buffer.copy_(grad)
         for grad, buffer in zip(grads, (*buffers, None), strict=False)

@@ -5,11 +5,13 @@ import numbers
 import torch
 from torch import Tensor
 
-from . import _backends, _ops, _options
-from ._arguments import describe
-from ._autograd import check_no_tangents
-from ._options import MaxSeqlen
-from ._problem import Quantized, Rotation
+from .. import _backends
+from .._core import scalars
+from .._core.describe import describe
+from .._core.problem import Quantized, Rotation
+from .._core.scalars import MaxSeqlen
+from .._pytorch import ops
+from .._pytorch.autograd import check_no_tangents
 
 MAX_SEED = 2**63 - 1
 
@@ -48,17 +50,17 @@ def quantize_fp8(
         (q, k, v, q_descale, k_descale, v_descale), all contiguous. The descales are float32, of
         shape (B, the tensor's heads, blocks).
     """
-    seed = _options.number("seed", seed)
+    seed = scalars.number("seed", seed)
     if not isinstance(seed, (int, numbers.Integral)) or not 0 <= seed <= MAX_SEED:
         raise ValueError(f"seed is {seed!r}. Pass an int from 0 to 2**63 - 1.")
-    rotation = Rotation(_options.flag("hadamard", hadamard), int(seed))
+    rotation = Rotation(scalars.flag("hadamard", hadamard), int(seed))
     inputs, problem = describe(
         (q, k, v),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         # Left unread on every device, so that the results have the same shapes on all.
-        max_seqlen_q=_options.max_seqlen("max_seqlen_q", max_seqlen_q, needed=False),
-        max_seqlen_k=_options.max_seqlen("max_seqlen_k", max_seqlen_k, needed=False),
+        max_seqlen_q=scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed=False),
+        max_seqlen_k=scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed=False),
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         dropout_p=0.0,
@@ -79,6 +81,6 @@ def quantize_fp8(
             "q, k or v requires grad, but quantize_fp8 has no gradient. Call it under "
             "torch.no_grad(), or train on 16-bit q, k and v."
         )
-    if _ops.is_traced(problem):
-        return _ops.quantize(*rotation, *_ops.arguments(inputs, problem))  # type: ignore[no-any-return]
+    if ops.is_traced(problem):
+        return ops.quantize(*rotation, *ops.arguments(inputs, problem))  # type: ignore[no-any-return]
     return _backends.quantize(problem, rotation)

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._arguments import check_offsets_given, describe
-from ._attend import attend
-from ._options import MaxSeqlen, WindowSize
+from .._core.describe import check_offsets_given, describe
+from .._core.scalars import MaxSeqlen, WindowSize
+from .._pytorch.route import attend
 
 
 def flash_attn_varlen_func(

@@ -5,11 +5,13 @@ from itertools import zip_longest
 
 from torch import Tensor
 
-from . import _cuda, _overlap, _tiled
-from ._families import Family, family_for
-from ._first_use import automatic_family
-from ._problem import Append, Inputs, Problem, Quantized, Rotation, unpack
-from ._validate import validate, validate_append, validate_quantize
+from .._core import overlap
+from .._core.families import Family, family_for
+from .._core.problem import Append, Inputs, Problem, Quantized, Rotation, unpack
+from .._core.validate import validate, validate_append, validate_quantize
+from . import tiled
+from .cuda import launch
+from .cuda.sm100_gate import automatic_family
 
 
 def forward(
@@ -23,17 +25,17 @@ def forward(
     if family is Family.AUTO:
         family = automatic_family(problem.q.get_device())
     if family is not Family.TILED:
-        return _cuda.forward(problem, family, out, with_lse, new)
+        return launch.forward(problem, family, out, with_lse, new)
     validate(problem)
-    _overlap.check_forward(problem, out, new)
+    overlap.check_forward(problem, out, new)
     if new is not None:
         validate_append(problem, new)
-        problem = _tiled.append(problem, new)
+        problem = tiled.append(problem, new)
     out_dtype = problem.out_dtype
     if problem.fp8:
-        centred, offsets = _tiled.take_key_mean_off(problem)
-        problem = problem.on_quantized(_tiled.quantize(centred, Rotation()), offsets)
-    result, lse = _tiled.forward(problem, out_dtype)
+        centred, offsets = tiled.take_key_mean_off(problem)
+        problem = problem.on_quantized(tiled.quantize(centred, Rotation()), offsets)
+    result, lse = tiled.forward(problem, out_dtype)
     return result if out is None else out.copy_(result), lse
 
 
@@ -41,8 +43,8 @@ def quantize(problem: Problem, rotation: Rotation) -> Quantized:
     validate_quantize(problem)
     family = family_for(problem.q)
     if family is Family.TILED:
-        return _tiled.quantize(problem, rotation)
-    return _cuda.quantize(problem, family, rotation)
+        return tiled.quantize(problem, rotation)
+    return launch.quantize(problem, family, rotation)
 
 
 def backward(
@@ -57,15 +59,15 @@ def backward(
     """The gradient of each of `inputs`, in `buffers` where given; then that of any sinks."""
     family = family_for(problem.q)
     grads = [
-        _cuda.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
+        launch.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
         for tensor, buffer in zip_longest(inputs, buffers)
     ]
     if family is Family.TILED:
         validate(problem)
-        _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
-        dsinks = _tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
+        overlap.check_backward(problem, out, lse, dout, dlse, buffers)
+        dsinks = tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
     else:
         if buffers:
-            _cuda.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        dsinks = _cuda.backward(problem, family, out, lse, dout, dlse, unpack(grads))
+            launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
+        dsinks = launch.backward(problem, family, out, lse, dout, dlse, unpack(grads))
     return grads if dsinks is None else [*grads, dsinks]

@@ -12,9 +12,9 @@ from typing import TextIO
 import torch
 
 from .. import explain, flash_attn_func
-from .._families import Family, forced_family
-from .._first_use import verdict
-from .._problem import E4M3
+from .._backends.cuda import sm100_gate
+from .._core.families import Family, forced_family
+from .._core.problem import E4M3
 from . import check, info
 from .compare import median_seconds, sdpa
 
@@ -61,9 +61,9 @@ def _create(path: Path) -> TextIO:
 def _report(device: torch.device) -> int:
     with forced_family(Family.SM100):
         info.run()
-    print(f"Driver: {verdict.driver_version()}")
+    print(f"Driver: {sm100_gate.driver_version()}")
     print("\nComparing with the sm80 kernels, in a child process")
-    found = verdict.new(device.index or 0, torch.cuda.get_device_properties(device).name)
+    found = sm100_gate.new(device.index or 0, torch.cuda.get_device_properties(device).name)
     print(f"{found.output}\nThe check {found.summary}.\n")
     if not found.passed:
         return 1

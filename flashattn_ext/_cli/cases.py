@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import FP8_BLOCK, explain, flash_attn_func, flash_attn_with_kvcache, quantize_fp8
-from .._families import Family, forced_family
-from .._problem import E4M3
+from .._core.families import Family, forced_family
+from .._core.problem import E4M3
 from .naive import allowed_error, max_error, naive_attention
 
 EXTRA_KEYS = 19

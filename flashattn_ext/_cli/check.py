@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import _extension
-from .._families import Family, forced_family, requested_family
+from .._backends.cuda import extension
+from .._core.families import Family, forced_family, requested_family
 from .cases import CacheCase, Case, Fp8Case, TrainingCase
 from .info import describe_device
 
@@ -46,7 +46,7 @@ def run(device: torch.device) -> int:
 
     print(f"{len(checked) - len(failed)} of {len(checked)} kernels passed.")
     if device.type == "cuda" and requested_family() is not Family.TILED:
-        others = [name for name in _extension.load().kernel_names() if name not in checked]
+        others = [name for name in extension.load().kernel_names() if name not in checked]
         if others:
             print(f"Compiled, but not chosen for any call here: {', '.join(others)}")
     return 1 if failed else 0
@@ -74,5 +74,5 @@ def _cases(device: torch.device) -> Iterator[Case]:
 
 
 def _compiled_head_dims() -> list[tuple[int, int]]:
-    names = " ".join(_extension.load().kernel_names())
+    names = " ".join(extension.load().kernel_names())
     return sorted({(int(d), int(dv)) for d, dv in re.findall(r"_d(\d+)v(\d+)_", names)})

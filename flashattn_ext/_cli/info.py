@@ -5,8 +5,10 @@ import platform
 
 import torch
 
-from .. import __version__, _extension, explain
-from .._families import VARIABLE
+from .. import __version__, explain
+from .._backends.cuda import extension
+from .._core.families import VARIABLE
+from .._paths import build_info
 
 
 def run() -> int:
@@ -37,9 +39,9 @@ def describe_device(device: torch.device) -> str:
 
 
 def _describe_build() -> str:
-    build = _extension.build_info()
+    build = build_info()
     try:
-        kernels = _extension.load().kernel_names()
+        kernels = extension.load().kernel_names()
     except NotImplementedError as error:
         return f"none. {error}"
     targets = ", ".join(f"{number // 10}.{number % 10}" for number in build["capabilities"])

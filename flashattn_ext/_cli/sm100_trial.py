@@ -1,4 +1,4 @@
-"""Holds the sm100 kernels to the sm80 ones. It runs in a process of its own: see verdict.py."""
+"""Holds the sm100 kernels to the sm80 ones. It runs in a process of its own: see sm100_gate.py."""
 
 import itertools
 import signal
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import explain, flash_attn_func, flash_attn_varlen_func
-from .._families import Family, forced_family
-from .._problem import E4M3
-from .verdict import NO_MEMORY, PASSED, STARTED, WRONG
+from .._backends.cuda.sm100_gate import NO_MEMORY, PASSED, STARTED, WRONG
+from .._core.families import Family, forced_family
+from .._core.problem import E4M3
 
 HEAD_DIMS = ((64, 64), (128, 128), (192, 128))
 DTYPES = (torch.bfloat16, torch.float16, E4M3)

@@ -8,9 +8,8 @@ costs one comparison.
 import torch
 from torch import Tensor
 
-from . import _families, _options
-from ._options import MaxSeqlen, WindowSize
-from ._problem import (
+from . import families, scalars
+from .problem import (
     E4M3,
     OPTIONAL_TENSORS,
     UNBOUNDED,
@@ -21,7 +20,8 @@ from ._problem import (
     result_dtype,
     unpack,
 )
-from ._tensor_checks import check_tensor
+from .scalars import MaxSeqlen, WindowSize
+from .validate import check_tensor
 
 INPUT_NAMES = {3: ("q", "k", "v"), 2: ("q", "kv"), 1: ("qkv",)}
 OPTIONAL_NAMES = Problem._fields[OPTIONAL_TENSORS]
@@ -82,45 +82,45 @@ def describe(
         sinks = None if sinks is None else _cast(sinks, torch.float32)
     q, k, v = unpack(inputs)
     if fp8 is not False:
-        fp8 = _options.fp8(fp8, descales)
+        fp8 = scalars.fp8(fp8, descales)
     quantised = k.dtype is E4M3
     descales = _used_descales((q, k, v), descales) if quantised else NO_DESCALES
     if sinks is not None:
         sinks = _widen_sinks(sinks, result_dtype(q.dtype))
 
     if softmax_scale is not None:
-        softmax_scale = _options.softmax_scale(softmax_scale)
+        softmax_scale = scalars.softmax_scale(softmax_scale)
     if type(softcap) is not float or softcap != 0.0:
-        softcap = _options.softcap(softcap)
+        softcap = scalars.softcap(softcap)
     if type(dropout_p) is not float or dropout_p != 0.0:
-        dropout_p = _options.dropout_p(dropout_p)
+        dropout_p = scalars.dropout_p(dropout_p)
         if dropout_p > 0 and (kv_cache or quantised or fp8):
             raise ValueError(
                 f"dropout_p is {dropout_p}, but a KV cache, e4m3 inputs and fp8=True are for "
                 "inference, and have no dropout. Pass dropout_p=0.0."
             )
     if type(attention_chunk) is not int or attention_chunk != 0:
-        attention_chunk = _options.integer(
+        attention_chunk = scalars.integer(
             "attention_chunk", attention_chunk, 0, "a chunk length, or 0 for no chunks"
         )
     if type(num_splits) is not int or num_splits != 0:
-        num_splits = _options.integer(
+        num_splits = scalars.integer(
             "num_splits", num_splits, 0, "a positive bound, or 0 for our choice"
         )
     if type(causal) is not bool:
-        causal = _options.flag("causal", causal)
+        causal = scalars.flag("causal", causal)
     if type(deterministic) is not bool:
-        deterministic = _options.flag("deterministic", deterministic)
+        deterministic = scalars.flag("deterministic", deterministic)
     if type(batch_invariant) is not bool:
-        batch_invariant = _options.flag("batch_invariant", batch_invariant)
+        batch_invariant = scalars.flag("batch_invariant", batch_invariant)
     left = right = UNBOUNDED
     if type(window_size) is not tuple or window_size != (UNBOUNDED, UNBOUNDED):
-        left, right = _options.window(window_size)
+        left, right = scalars.window(window_size)
     if max_seqlen_q is not None or max_seqlen_k is not None:
         # The CPU path holds the lengths to these bounds, and they are the shape of the probs.
         needed = _runs_tiled_on_cpu(q) or (return_attn_probs and dropout_p > 0)
-        max_seqlen_q = _options.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
-        max_seqlen_k = _options.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
+        max_seqlen_q = scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
+        max_seqlen_k = scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
 
     return inputs, Problem(
         q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, rng_state,
@@ -219,7 +219,7 @@ def _used_descales(tensors: Inputs, descales: Descales) -> Descales:
 def _runs_tiled_on_cpu(q: Tensor) -> bool:
     if torch.compiler.is_compiling() or not q.is_cpu:
         return False
-    return _families.family_for(q) is _families.Family.TILED
+    return families.family_for(q) is families.Family.TILED
 
 
 def _autocasts(device: torch.device) -> bool:

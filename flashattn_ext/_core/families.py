@@ -14,7 +14,7 @@ class Family(IntEnum):
     """The values from 0 up are those of the C API's `fae_kernels`."""
 
     TILED = -1
-    AUTO = 0  # the C library chooses, by compute capability, but never SM100: see _first_use
+    AUTO = 0  # the C library chooses, by compute capability, but never SM100: see sm100_gate.py
     SM80 = 1
     SM80_99K = 2
     SM90 = 3

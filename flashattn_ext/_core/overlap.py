@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ._footprint import Footprint, Storage, storages_of
-from ._problem import E4M3, Append, Problem
+from .footprint import Footprint, Storage, storages_of
+from .problem import E4M3, Append, Problem
 
 Arguments = dict[str, Tensor | None]
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._problem import UNBOUNDED
+from .problem import UNBOUNDED
 
 WindowSize = Sequence[int | None] | Tensor | None
 MaxSeqlen = int | Tensor | None

@@ -4,10 +4,12 @@ The C library makes the same checks of the calls that reach it unchanged. These 
 path, tracing, and calls whose tensors are copied or padded on their way to the kernels.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ._problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
+from .problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
 
 MAX_HEAD_DIM = 256
 ROTARY_MULTIPLE = 16  # of the channels that are turned
@@ -51,6 +53,27 @@ def validate_append(problem: Problem, new: Append) -> None:
 def validate_quantize(problem: Problem) -> None:
     validate(problem)
     _check_quantizable(problem)
+
+
+def check_tensor(name: str, value: Any, device: torch.device | None) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{name} is of type {type(value).__name__}. Pass a torch.Tensor.")
+    if device is not None and value.device != device:
+        raise ValueError(
+            f"{name} is on {value.device}, but this call runs on {device}. "
+            f"Move it there with {name}.to('{device}')."
+        )
+
+
+def check_like(
+    name: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    check_tensor(name, value, device)
+    if value.shape != shape or value.dtype != dtype:
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)} and dtype {value.dtype}. "
+            f"This call needs shape {tuple(shape)} and dtype {dtype}."
+        )
 
 
 def _check_quantizable(problem: Problem) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _backends, _ops
-from ._problem import OPTIONAL_TENSORS, SCALARS, Inputs, Problem
+from .. import _backends
+from .._core.problem import OPTIONAL_TENSORS, SCALARS, Inputs, Problem
+from . import ops
 
 _OPTIONAL_COUNT = OPTIONAL_TENSORS.stop - OPTIONAL_TENSORS.start
 
@@ -39,19 +40,19 @@ def _gradients(
 ) -> tuple[list[Tensor], Tensor | None]:
     out, lse, *tensors = ctx.saved_tensors
     optional, inputs = tensors[:_OPTIONAL_COUNT], tensors[_OPTIONAL_COUNT:]
-    problem = _ops.problem_from(inputs, *optional, *ctx.scalars)
+    problem = ops.problem_from(inputs, *optional, *ctx.scalars)
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.
-    if torch.is_grad_enabled() or _ops.is_traced(problem, out, lse, dout, dlse):
-        grads = _ops.backward(out, lse, dout, dlse, *_ops.arguments(inputs, problem))
+    if torch.is_grad_enabled() or ops.is_traced(problem, out, lse, dout, dlse):
+        grads = ops.backward(out, lse, dout, dlse, *ops.arguments(inputs, problem))
     else:
         grads = _backends.backward(inputs, problem, out, lse, dout, dlse)
     return grads[: len(inputs)], None if problem.sinks is None else grads[-1]
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    problem = _ops.problem_from(*inputs)
+    problem = ops.problem_from(*inputs)
     check_differentiable(problem)
     check_slopes_are_constant(problem)
     _save(ctx, inputs[0], problem, *output)
@@ -98,5 +99,5 @@ def check_no_tangents(problem: Problem) -> None:
             )
 
 
-_ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)
-_ops.backward.register_autograd(_no_second_derivative)
+ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)
+ops.backward.register_autograd(_no_second_derivative)

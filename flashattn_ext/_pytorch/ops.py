@@ -1,7 +1,7 @@
 """The backends as `torch.library` ops, for whoever traces a call rather than runs it.
 
 Each op ends in q, k and v, or the `inputs` that hold them, and then a Problem's other fields.
-_autograd.py gives them their derivatives.
+autograd.py gives them their derivatives.
 """
 
 from types import NoneType
@@ -10,9 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _backends, _tiled
-from ._problem import E4M3, Append, Inputs, Problem, Quantized, Rotation, accumulator_dtype, unpack
-from ._validate import validate, validate_append, validate_quantize
+from .. import _backends
+from .._backends import tiled
+from .._core.problem import (
+    E4M3,
+    Append,
+    Inputs,
+    Problem,
+    Quantized,
+    Rotation,
+    accumulator_dtype,
+    unpack,
+)
+from .._core.validate import validate, validate_append, validate_quantize
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -150,7 +160,7 @@ def _backward_shapes(
     tags=[torch.Tag.cudagraph_unsafe],  # it reads the lengths on the host
 )
 def probs(lse: Tensor, *problem: Any) -> Tensor:
-    return _tiled.probs(problem_from(*problem), lse)
+    return tiled.probs(problem_from(*problem), lse)
 
 
 @probs.register_fake

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _backends, _ops, _overlap, _tiled
-from ._autograd import Attention, check_differentiable, check_no_tangents, check_slopes_are_constant
-from ._dropout import draw_rng_state
-from ._problem import Append, Inputs, Problem
-from ._tensor_checks import check_like
-from ._validate import validate
+from .. import _backends
+from .._backends import tiled
+from .._backends.tiled.dropout import draw_rng_state
+from .._core import overlap
+from .._core.problem import Append, Inputs, Problem
+from .._core.validate import check_like, validate
+from . import ops
+from .autograd import Attention, check_differentiable, check_no_tangents, check_slopes_are_constant
 
 
 def attend(
@@ -38,9 +40,9 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
         check_differentiable(problem)
     if out is not None:
         _check_out(out, problem, differentiate=False)
-    if _ops.is_traced(problem, out, *new):
-        _overlap.check_forward(problem, out, new)
-        result, lse = _ops.append_and_forward(*new, *problem)
+    if ops.is_traced(problem, out, *new):
+        overlap.check_forward(problem, out, new)
+        result, lse = ops.append_and_forward(*new, *problem)
         out = result if out is None else out.copy_(result)
     else:
         out, lse = _backends.forward(problem, out, return_lse, new)
@@ -61,9 +63,9 @@ def run_forward(
         check_differentiable(problem)
     if out is not None:
         _check_out(out, problem, differentiate)
-    if _ops.is_traced(problem, out):
-        _overlap.check_forward(problem, out, None)
-        result, lse = _ops.forward(*_ops.arguments(inputs, problem))
+    if ops.is_traced(problem, out):
+        overlap.check_forward(problem, out, None)
+        result, lse = ops.forward(*ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
     if differentiate:
         return Attention.apply(problem, problem.sinks, *inputs)  # type: ignore[no-any-return]
@@ -94,6 +96,6 @@ def _probs(inputs: Inputs, problem: Problem, lse: Tensor) -> Tensor:
     if problem.dropout_p == 0:
         return problem.q.new_empty(0)
     with torch.no_grad():
-        if _ops.is_traced(problem, lse):
-            return _ops.probs(lse, *_ops.arguments(inputs, problem))  # type: ignore[no-any-return]
-        return _tiled.probs(problem, lse)
+        if ops.is_traced(problem, lse):
+            return ops.probs(lse, *ops.arguments(inputs, problem))  # type: ignore[no-any-return]
+        return tiled.probs(problem, lse)

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import _tiled, attention_backward, attention_forward
-from .._arguments import describe
+from .. import attention_backward, attention_forward
+from .._backends import tiled
+from .._core.describe import describe
 
 # out, lse, the signed probabilities (empty unless asked for with dropout), and rng_state
 Forward = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -210,7 +211,7 @@ def _probs(
         **options,
     )
     with torch.no_grad():
-        return _tiled.probs(problem, lse)
+        return tiled.probs(problem, lse)
 
 
 _PASSES: tuple[Callable[..., Any], ...] = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _functions, _kvcache, _varlen_functions
+from .._api import dense, kvcache, varlen
 
 
 def _with_s_aux(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,12 +31,12 @@ def _with_s_aux(function: Callable[..., Any]) -> Callable[..., Any]:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
-        _with_s_aux(_functions.flash_attn_func),
-        _with_s_aux(_functions.flash_attn_kvpacked_func),
-        _with_s_aux(_functions.flash_attn_qkvpacked_func),
-        _with_s_aux(_varlen_functions.flash_attn_varlen_func),
-        _with_s_aux(_varlen_functions.flash_attn_varlen_kvpacked_func),
-        _with_s_aux(_varlen_functions.flash_attn_varlen_qkvpacked_func),
-        _with_s_aux(_kvcache.flash_attn_with_kvcache),
+        _with_s_aux(dense.flash_attn_func),
+        _with_s_aux(dense.flash_attn_kvpacked_func),
+        _with_s_aux(dense.flash_attn_qkvpacked_func),
+        _with_s_aux(varlen.flash_attn_varlen_func),
+        _with_s_aux(varlen.flash_attn_varlen_kvpacked_func),
+        _with_s_aux(varlen.flash_attn_varlen_qkvpacked_func),
+        _with_s_aux(kvcache.flash_attn_with_kvcache),
     )
 }

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from .._arguments import describe
-from .._autograd import check_no_tangents, check_slopes_are_constant
-from .._families import family_for
-from .._options import WindowSize
-from .._problem import E4M3, Problem
-from .._validate import validate
+from .._core.describe import describe
+from .._core.families import family_for
+from .._core.problem import E4M3, Problem
+from .._core.scalars import WindowSize
+from .._core.validate import validate
+from .._pytorch.autograd import check_no_tangents, check_slopes_are_constant
 from . import _zigzag
 from ._agreement import Facts, check_served, tensor_facts
 from ._peers import Peers

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._functions import flash_attn_func
-from .._options import WindowSize
+from .._api.dense import flash_attn_func
+from .._core.scalars import WindowSize
 from . import _zigzag
 from ._agreement import agreement
 from ._arguments import describe_shards

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._merge import merge_attention
-from .._passes import attention_backward, attention_forward
+from .._api.merge import merge_attention
+from .._api.passes import attention_backward, attention_forward
 from ._agreement import agreement
 from ._arguments import describe_shards
 from ._peers import Peers

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from .._arguments import check_tensor
-from .._options import number
+from .._core.scalars import number
+from .._core.validate import check_tensor
 from . import _zigzag
 from ._agreement import agreement, check_served, tensor_facts
 from ._peers import Peers

@@ -10,11 +10,12 @@ import pytest
 import torch
 
 import flashattn_ext
-from flashattn_ext import _backends, _extension
+from flashattn_ext import _backends
 from flashattn_ext.__main__ import main
-from flashattn_ext._commands import check
-from flashattn_ext._commands.cases import Fp8Case
-from flashattn_ext._families import Family
+from flashattn_ext._backends.cuda import extension
+from flashattn_ext._cli import check
+from flashattn_ext._cli.cases import Fp8Case
+from flashattn_ext._core.families import Family
 
 pytestmark = pytest.mark.unguarded
 
@@ -71,7 +72,7 @@ def test_check_has_a_call_for_every_inference_kernel_that_hopper_runs(simulated_
         monkeypatch.setenv("FLASHATTN_EXT_KERNELS", case.family.label)
         with contextlib.suppress(NotImplementedError):
             reached.update(case.kernels(torch.device("cpu")))
-    names = _extension.load().kernel_names()
+    names = extension.load().kernel_names()
     wanted = {name for name in names if re.match(r"sm[89]0_(decode|prefill|fp8)_", name)}
     assert wanted
     assert wanted <= reached

@@ -8,7 +8,7 @@ from support.graphs import capture
 from torch.utils.checkpoint import checkpoint
 
 import flashattn_ext as fae
-from flashattn_ext import _error_word
+from flashattn_ext._backends.cuda import index_errors
 
 pytestmark = [pytest.mark.families("sm90"), pytest.mark.simulated]
 
@@ -78,8 +78,8 @@ def test_the_error_of_a_thread_that_has_ended_is_not_lost(good, bad):
 
 def test_more_threads_than_a_block_has_words(good, bad, elsewhere):
     elsewhere(forward, good)
-    for _ in range(_error_word._WORDS_PER_BLOCK):
-        _error_word._words.claim()
+    for _ in range(index_errors._WORDS_PER_BLOCK):
+        index_errors._words.claim()
     with ThreadPoolExecutor(1) as thread:
         thread.submit(forward, bad).result()
         elsewhere(fae.check_errors)

@@ -7,9 +7,9 @@ import torch
 from support.build import IS_BUILT, built_capabilities, needs_build
 
 import flashattn_ext as fae
-from flashattn_ext import _extension
-from flashattn_ext._families import Family
-from flashattn_ext._problem import Problem
+from flashattn_ext._backends.cuda import extension
+from flashattn_ext._core.families import Family
+from flashattn_ext._core.problem import Problem
 
 BF16 = torch.bfloat16
 
@@ -119,7 +119,7 @@ def test_the_c_library_rejects_the_same_problems(fault):
     fields["window_left"], fields["window_right"] = fields.pop("window_size", (-1, -1))
     gpu = (built_capabilities()[0], 132)
     with pytest.raises(ValueError, match=pattern):
-        _extension.load().plan_forward(Problem(**fields), Family.AUTO, gpu)
+        extension.load().plan_forward(Problem(**fields), Family.AUTO, gpu)
 
 
 @pytest.mark.parametrize("name", ["k", "v", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "sinks"])

@@ -10,8 +10,8 @@ from support.inference import cached
 from support.overlap import bytes_of, random_view
 
 import flashattn_ext as fae
-from flashattn_ext import _extension
-from flashattn_ext._overlap import check_overlap
+from flashattn_ext._backends.cuda import extension
+from flashattn_ext._core.overlap import check_overlap
 
 BF16 = torch.bfloat16
 MODES = ("eager", "compiled")
@@ -57,7 +57,7 @@ def test_the_verdict_is_exact_for_random_views(family):
         expected = "a has strides" if len(set(written)) < len(written) else expected
         verdicts.append(expected)
         if family.on_gpu:
-            assert _extension.load().overlaps((a, None), (3, b)) == bool(expected)
+            assert extension.load().overlaps((a, None), (3, b)) == bool(expected)
         elif expected:
             with pytest.raises(ValueError, match=expected):
                 check_overlap({"a": a}, {"b": b})

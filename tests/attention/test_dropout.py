@@ -9,7 +9,7 @@ from support.calls import LAYOUTS
 from support.graphs import capture
 
 import flashattn_ext
-from flashattn_ext._dropout import keep_mask
+from flashattn_ext._backends.tiled.dropout import keep_mask
 
 BF16 = torch.bfloat16
 

@@ -5,7 +5,7 @@ import torch
 from support.accuracy import assert_identical
 
 from benchmarks.neighbours import NEIGHBOURS
-from flashattn_ext import _cuda
+from flashattn_ext._backends.cuda import launch
 
 pytestmark = pytest.mark.families("sm90", "sm100")
 
@@ -13,12 +13,12 @@ pytestmark = pytest.mark.families("sm90", "sm100")
 @pytest.fixture
 def workspace(family, monkeypatch):
     """The one workspace of all calls, which keeps what each leaves in it."""
-    kept, allocate = family.empty((1024,), torch.uint8), _cuda.allocate
+    kept, allocate = family.empty((1024,), torch.uint8), launch.allocate
 
     def reuse(shape, dtype, device):
         return kept if dtype == torch.uint8 else allocate(shape, dtype, device)
 
-    monkeypatch.setattr(_cuda, "allocate", reuse)
+    monkeypatch.setattr(launch, "allocate", reuse)
     return kept
 
 

@@ -12,7 +12,8 @@ import pytest
 from support.build import needs_build
 
 import flashattn_ext
-from flashattn_ext import _extension, get_include, get_library_dir
+from flashattn_ext import get_include, get_library_dir
+from flashattn_ext._backends.cuda import extension
 
 pytestmark = needs_build
 
@@ -72,7 +73,7 @@ def test_the_shared_library_needs_only_the_system():
 
 
 def test_the_module_calls_the_shared_library_and_holds_no_kernel():
-    module = _extension.load().__file__
+    module = extension.load().__file__
     assert ".nv_fatbin" not in output_of("readelf", "--sections", "--wide", module)
     through_module, direct = (ctypes.CDLL(path).fae_forward for path in (module, library(".so")))
     assert bytes(through_module) == bytes(direct)
@@ -80,10 +81,10 @@ def test_the_module_calls_the_shared_library_and_holds_no_kernel():
 
 def test_the_module_ignores_another_library_on_the_path(tmp_path):
     (tmp_path / "libflashattn_ext.so").write_text("not a library")
-    load = f"import ctypes; print(ctypes.CDLL({_extension.load().__file__!r}).fae_version())"
+    load = f"import ctypes; print(ctypes.CDLL({extension.load().__file__!r}).fae_version())"
     environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}
     version = output_of(sys.executable, "-c", load, env=environment)
-    assert int(version) == _extension.load().version()
+    assert int(version) == extension.load().version()
 
 
 @pytest.fixture(scope="module")

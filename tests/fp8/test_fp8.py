@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import flashattn_ext as fae
 from benchmarks.perplexity import plain_fp8
+from flashattn_ext._backends.cuda import launch
 
 BF16 = torch.bfloat16
 
@@ -175,7 +176,7 @@ class TestErrors:
             buffers.append(family.guards.allocate(*arguments))
             return buffers[-1]
 
-        monkeypatch.setattr(fae._cuda, "allocate", allocate)
+        monkeypatch.setattr(launch, "allocate", allocate)
         with pytest.raises(NotImplementedError, match=r"^fp8 is True.*fp8=False.*compute capab"):
             call.run()
         assert all(buffer.float().isnan().all() for buffer in buffers)

@@ -15,7 +15,7 @@ from support import sass
 
 from build_support.table import matching, read_table
 from build_support.targets import Targets
-from flashattn_ext import _first_use
+from flashattn_ext._backends.cuda import sm100_gate
 
 pytestmark = pytest.mark.xdist_group("machine_code")
 
@@ -80,7 +80,7 @@ def capabilities(kernel, module_path):
     targets = Targets(tuple(86 if capability == 80 else capability for capability in built))
     if not targets.need(kernel):
         pytest.skip("this build is for other GPUs")
-    if kernel.row.arch == "sm100" and not _first_use.is_candidate(100):
+    if kernel.row.arch == "sm100" and not sm100_gate.is_candidate(100):
         pytest.skip("needs a build by nvcc 12.9 or later")
     return targets.capabilities_of(kernel.row.arch)
 

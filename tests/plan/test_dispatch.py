@@ -8,7 +8,8 @@ import torch
 from support.build import built_capabilities, needs_build, skip_unless_built_for
 from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
 
-from flashattn_ext import _extension, _first_use, explain
+from flashattn_ext import explain
+from flashattn_ext._backends.cuda import extension, sm100_gate
 
 BF16 = torch.bfloat16
 KERNEL_TABLE = Path(__file__).parents[2] / "csrc" / "kernel_table.txt"
@@ -58,7 +59,7 @@ class TestPlans:
     @pytest.mark.parametrize("capability", GPUS)
     def test_family_and_tiles_suit_the_gpu(self, capability, monkeypatch):
         skip_unless_built_for(capability)
-        monkeypatch.setattr(_first_use, "is_candidate", lambda _: False)  # as from C
+        monkeypatch.setattr(sm100_gate, "is_candidate", lambda _: False)  # as from C
         family, smem_kb = GPUS[capability]
         fitting = tuple(name for name, needed_kb in table_rows() if needed_kb <= smem_kb)
         for d, n in itertools.product(HEAD_SIZES, (1, 100, 8192)):
@@ -147,7 +148,7 @@ class TestPlansForHopper:
             explanation = plan(90, batch=64, d=d, dtype=dtype, softcap=softcap, n=n)
             reached |= {explanation.forward.kernel, explanation.backward.kernel}
         passes = ("sm80_forward", "sm80_backward", "sm90_forward", "sm90_backward")
-        compiled = {name for name in _extension.load().kernel_names() if name.startswith(passes)}
+        compiled = {name for name in extension.load().kernel_names() if name.startswith(passes)}
         assert reached == compiled, "extend KERNEL_LENGTHS"
 
 
@@ -156,7 +157,7 @@ class TestPlansForBlackwell:
     @pytest.fixture(autouse=True)
     def built_for_blackwell(self):
         skip_unless_built_for(100)
-        if not _first_use.is_candidate(100):
+        if not sm100_gate.is_candidate(100):
             pytest.skip("needs a build by nvcc 12.9 or later")
 
     @pytest.mark.parametrize("capability", [100, 103])
@@ -191,7 +192,7 @@ class TestPlansForBlackwell:
             plan(100, d=d, dtype=dtype, softcap=softcap, fp8=fp8).forward.kernel
             for d, dtype, softcap, fp8 in choices
         }
-        assert reached == {n for n in _extension.load().kernel_names() if n.startswith("sm100")}
+        assert reached == {n for n in extension.load().kernel_names() if n.startswith("sm100")}
 
     @pytest.mark.parametrize("capability", [90, 120])
     def test_other_gpus_cannot_be_forced(self, monkeypatch, capability):

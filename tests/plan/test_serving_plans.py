@@ -7,7 +7,8 @@ import torch
 from support.build import needs_build, skip_unless_built_for
 from support.calls import HALF_DTYPES, HEAD_SIZES
 
-from flashattn_ext import _extension, explain
+from flashattn_ext import explain
+from flashattn_ext._backends.cuda import extension
 
 pytestmark = needs_build
 
@@ -123,5 +124,5 @@ def test_every_decode_and_prefill_kernel_can_be_reached(monkeypatch):
     ):
         monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
         reached.add(plan(queries, group=8, d=d, dtype=dtype, cache=cache, softcap=softcap).kernel)
-    names = _extension.load().kernel_names()
+    names = extension.load().kernel_names()
     assert reached == {name for name in names if name.split("_")[1] in ("decode", "prefill")}

@@ -10,10 +10,11 @@ from typing import Any
 import pytest
 import torch
 
-from flashattn_ext import _error_word, _extension, _families
+from flashattn_ext._backends.cuda import extension, index_errors
+from flashattn_ext._core import families
 from simulator.build import Build, runtime
 
-_real_family_for = _families.family_for
+_real_family_for = families.family_for
 _FindLauncher = ctypes.CFUNCTYPE(ctypes.c_void_p, *[ctypes.c_char_p] * 3)
 
 _builds: dict[str, Build] = {}
@@ -124,7 +125,7 @@ class Gpu:
 
     def install(self, patch: pytest.MonkeyPatch) -> None:
         """Sends the package's calls on CPU tensors here, until `patch` is undone."""
-        patch.setattr(_extension, "load", lambda: _Module(self))
+        patch.setattr(extension, "load", lambda: _Module(self))
         for name, module in list(sys.modules.items()):
             if name.startswith("flashattn_ext.") and "family_for" in vars(module):
                 patch.setattr(module, "family_for", _family_for)
@@ -140,12 +141,12 @@ class Gpu:
             torch._C, "_cuda_isCurrentStreamCapturing", lambda: bool(self._capturing), raising=False
         )
 
-        words = _error_word._Words()
-        patch.setattr(_error_word, "_words", words)
+        words = index_errors._Words()
+        patch.setattr(index_errors, "_words", words)
         patch.setattr(
-            _error_word,
+            index_errors,
             "_pinned_block",
-            lambda: torch.empty(_error_word._WORDS_PER_BLOCK, dtype=torch.int32),
+            lambda: torch.empty(index_errors._WORDS_PER_BLOCK, dtype=torch.int32),
         )
         self._always_lent.append(words.blocks)
 
@@ -174,8 +175,8 @@ class _Module:
         return functools.partial(self._gpu.call, getattr(build.module, name))
 
 
-def _family_for(q: torch.Tensor) -> _families.Family:
+def _family_for(q: torch.Tensor) -> families.Family:
     # A module that is first imported during a test keeps this function afterwards.
-    if q.is_cpu and _families.family_for is _family_for:
-        return _families.requested_family()
+    if q.is_cpu and families.family_for is _family_for:
+        return families.requested_family()
     return _real_family_for(q)

@@ -13,14 +13,14 @@ import pytest
 import torch
 from support import sm100
 
-from flashattn_ext import _first_use, explain, flash_attn_func
+from flashattn_ext import explain, flash_attn_func
 from flashattn_ext.__main__ import main
-from flashattn_ext._commands import blackwell, check
-from flashattn_ext._families import Family
-from flashattn_ext._first_use import trial, verdict
+from flashattn_ext._backends.cuda import sm100_gate
+from flashattn_ext._cli import blackwell, check, sm100_trial
+from flashattn_ext._core.families import Family
 
 BF16 = torch.bfloat16
-PASSING_CHILD = f"print({verdict.STARTED!r}); print({verdict.PASSED!r})"
+PASSING_CHILD = f"print({sm100_gate.STARTED!r}); print({sm100_gate.PASSED!r})"
 (A_WAIT,) = sm100.lines_of(r"hw::wait_loads")
 (A_COMMIT,) = sm100.lines_of(r"hw::commit\(shared_\.out_ring")
 
@@ -28,20 +28,20 @@ PASSING_CHILD = f"print({verdict.STARTED!r}); print({verdict.PASSED!r})"
 def describe_gpu(monkeypatch, name="B200", capability=(10, 0), driver="580", build="a"):
     gpu = types.SimpleNamespace(name=name, major=capability[0], minor=capability[1])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
-    monkeypatch.setattr(verdict, "driver_version", lambda: driver)
-    monkeypatch.setattr(verdict, "_is_shared_by_mps", lambda _: False)
-    monkeypatch.setattr(verdict, "_build_digest", lambda: build)
+    monkeypatch.setattr(sm100_gate, "driver_version", lambda: driver)
+    monkeypatch.setattr(sm100_gate, "_is_shared_by_mps", lambda _: False)
+    monkeypatch.setattr(sm100_gate, "_build_digest", lambda: build)
 
 
 @pytest.fixture(autouse=True)
 def first_use(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(_first_use, "_by_device", {})
+    monkeypatch.setattr(sm100_gate, "_by_device", {})
 
 
 def in_a_new_process():
-    _first_use._by_device.clear()
-    return _first_use.automatic_family(0)
+    sm100_gate._by_device.clear()
+    return sm100_gate.automatic_family(0)
 
 
 @pytest.mark.families("sm100")
@@ -55,14 +55,14 @@ class TestWithKernels:
             describe_gpu(monkeypatch)
             self.simulate_child(monkeypatch, cases=1)
         else:
-            monkeypatch.setattr(_first_use, "_CAPABILITIES", (90,))
+            monkeypatch.setattr(sm100_gate, "_CAPABILITIES", (90,))
         monkeypatch.delenv("FLASHATTN_EXT_KERNELS")
         return call
 
     @staticmethod
     def simulate_child(monkeypatch, cases):
         program = f"from support import sm100; sm100.simulated_trial({cases}, {{seconds}})"
-        monkeypatch.setattr(verdict, "CHILD_PROGRAM", program)
+        monkeypatch.setattr(sm100_gate, "CHILD_PROGRAM", program)
 
     @pytest.mark.simulated
     @pytest.mark.unguarded
@@ -88,7 +88,7 @@ class TestWithKernels:
     def test_that_fail(self, family, call, monkeypatch, variable, value, finding):
         monkeypatch.setenv(variable, value)
         if finding == "hung":
-            monkeypatch.setattr(verdict, "KERNEL_SECONDS", 2)
+            monkeypatch.setattr(sm100_gate, "KERNEL_SECONDS", 2)
         with pytest.warns(RuntimeWarning, match=f"sm100 kernels {finding}") as caught:
             call.check(backward=False)
             call.check(backward=False)
@@ -97,17 +97,17 @@ class TestWithKernels:
 
     def test_every_case_of_the_trial_passes(self, family, call, monkeypatch):
         if family.simulator:
-            self.simulate_child(monkeypatch, cases=len(trial.CASES))
+            self.simulate_child(monkeypatch, cases=len(sm100_trial.CASES))
         for limit in ("KERNEL_SECONDS", "TOTAL_SECONDS"):
-            monkeypatch.setattr(verdict, limit, 1500)  # the simulator compiles each kernel
-        found = verdict.new(0, "any")
+            monkeypatch.setattr(sm100_gate, limit, 1500)  # the simulator compiles each kernel
+        found = sm100_gate.new(0, "any")
         print(found.output)
         assert found.passed
 
 
-@pytest.mark.parametrize("dtype", trial.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", sm100_trial.DTYPES, ids=str)
 def test_one_row_that_is_a_little_wrong_fails_the_trial(dtype):
-    case = trial.Case((64, 64), dtype, general=False)
+    case = sm100_trial.Case((64, 64), dtype, general=False)
     out, lse = torch.randn(50, 2, 64), torch.randn(2, 50)
     assert case.error_share((out, lse), (out, lse)) == 0
     wrong_out, wrong_lse = out.clone(), lse.clone()
@@ -123,14 +123,14 @@ class TestTheVerdict:
     @pytest.fixture
     def child(self, monkeypatch, tmp_path):
         module = types.SimpleNamespace(kernel_names=lambda: ["sm100_forward"])
-        monkeypatch.setattr(_first_use._extension, "load", lambda: module)
+        monkeypatch.setattr(sm100_gate.extension, "load", lambda: module)
         describe_gpu(monkeypatch)
         log = tmp_path / "runs"
         log.touch()
 
         def behave(ending=PASSING_CHILD):
             program = f"open({str(log)!r}, 'a').write('x'); {ending}"
-            monkeypatch.setattr(verdict, "CHILD_PROGRAM", program)
+            monkeypatch.setattr(sm100_gate, "CHILD_PROGRAM", program)
             return lambda: len(log.read_text())
 
         return behave
@@ -145,8 +145,8 @@ class TestTheVerdict:
     @pytest.mark.parametrize(
         ("ending", "kept"),
         [
-            (f"print({verdict.STARTED!r}); sys.exit({verdict.WRONG})", True),
-            (f"print({verdict.STARTED!r}); sys.exit({verdict.NO_MEMORY})", False),
+            (f"print({sm100_gate.STARTED!r}); sys.exit({sm100_gate.WRONG})", True),
+            (f"print({sm100_gate.STARTED!r}); sys.exit({sm100_gate.NO_MEMORY})", False),
             ("sys.exit('the GPU is busy')", False),
             ("sys.exit(0)", False),
             ("import time; time.sleep(60)", False),
@@ -154,11 +154,11 @@ class TestTheVerdict:
         ids=["wrong", "no memory", "no GPU", "no kernel ran", "too slow to start"],
     )
     def test_is_kept_only_if_the_kernels_are_at_fault(self, child, monkeypatch, ending, kept):
-        monkeypatch.setattr(verdict, "TOTAL_SECONDS", 1 if "sleep" in ending else 60)
+        monkeypatch.setattr(sm100_gate, "TOTAL_SECONDS", 1 if "sleep" in ending else 60)
         child(ending)
         with pytest.warns(RuntimeWarning, match="slower sm80 kernels on B200"):
             assert in_a_new_process() is Family.AUTO
-        monkeypatch.setattr(verdict, "TOTAL_SECONDS", 60)
+        monkeypatch.setattr(sm100_gate, "TOTAL_SECONDS", 60)
         child()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -173,7 +173,7 @@ class TestTheVerdict:
         assert in_a_new_process() is Family.SM100 and runs() == 2
 
     def test_is_no_pass_where_exit_statuses_are_lost(self, child):
-        child(f"print({verdict.STARTED!r}); sys.exit({verdict.WRONG})")
+        child(f"print({sm100_gate.STARTED!r}); sys.exit({sm100_gate.WRONG})")
         before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         try:
             with pytest.warns(RuntimeWarning, match="did not finish"):
@@ -184,7 +184,7 @@ class TestTheVerdict:
     def test_waits_for_another_process_only_so_long(self, child, monkeypatch, tmp_path):
         runs = child()
         in_a_new_process()
-        monkeypatch.setattr(verdict, "TOTAL_SECONDS", 0.3)
+        monkeypatch.setattr(sm100_gate, "TOTAL_SECONDS", 0.3)
         (path,) = tmp_path.glob("flashattn_ext/*.json")
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -197,7 +197,7 @@ class TestTheVerdict:
     @pytest.mark.parametrize("obstacle", ["MPS", "interpreter"])
     def test_is_not_sought_where_no_child_is_safe(self, child, monkeypatch, obstacle):
         runs = child()
-        monkeypatch.setattr(verdict, "_is_shared_by_mps", lambda _: obstacle == "MPS")
+        monkeypatch.setattr(sm100_gate, "_is_shared_by_mps", lambda _: obstacle == "MPS")
         monkeypatch.setattr(sys, "frozen", obstacle == "interpreter", raising=False)
         with pytest.warns(RuntimeWarning, match=obstacle):
             assert in_a_new_process() is Family.AUTO
@@ -206,7 +206,7 @@ class TestTheVerdict:
     def test_needs_no_cache_folder(self, child, monkeypatch, tmp_path):
         runs = child()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "runs"))  # a file
-        assert in_a_new_process() is _first_use.automatic_family(0) is Family.SM100
+        assert in_a_new_process() is sm100_gate.automatic_family(0) is Family.SM100
         assert runs() == 1
 
     @pytest.mark.parametrize("capability", [(8, 0), (9, 0), (10, 1), (12, 0)], ids=str)
@@ -238,7 +238,7 @@ class TestTheCommand:
         else:
             monkeypatch.setattr(blackwell, "SEQLENS", [256])
             monkeypatch.setattr(blackwell, "TOKENS", 256)
-        monkeypatch.setattr(verdict, "CHILD_PROGRAM", PASSING_CHILD)
+        monkeypatch.setattr(sm100_gate, "CHILD_PROGRAM", PASSING_CHILD)
 
     def test_refuses_other_devices(self, command, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -262,7 +262,7 @@ class TestTheCommand:
     @pytest.mark.families("sm100")
     @pytest.mark.simulated
     def test_stops_at_a_failed_check(self, family, small, command, monkeypatch, tmp_path):
-        monkeypatch.setattr(verdict, "CHILD_PROGRAM", f"print({verdict.STARTED!r}); 1 / 0")
+        monkeypatch.setattr(sm100_gate, "CHILD_PROGRAM", f"print({sm100_gate.STARTED!r}); 1 / 0")
         assert command()[0] == 1
         report = (tmp_path / "report").read_text()
         assert "crashed (ZeroDivisionError" in report and "TFLOP/s" not in report

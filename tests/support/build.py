@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from flashattn_ext import _extension
+from flashattn_ext._paths import build_info
 
 IS_BUILT = importlib.util.find_spec("flashattn_ext._C") is not None
 
@@ -12,7 +12,7 @@ needs_build = pytest.mark.skipif(not IS_BUILT, reason="the CUDA extension is not
 
 
 def built_capabilities():
-    return _extension.build_info()["capabilities"]
+    return build_info()["capabilities"]
 
 
 def skip_unless_built_for(capability):

@@ -9,7 +9,7 @@ import pytest
 import simulator
 import torch
 
-from flashattn_ext._first_use import trial
+from flashattn_ext._cli import sm100_trial
 
 PROJECT = Path(__file__).parents[2]
 SOURCES = PROJECT / "csrc" / "sm100"
@@ -55,7 +55,9 @@ def simulated_trial(cases, seconds):
     gpu = simulator.Gpu(sm_count=1, capability=100)
     gpu.install(pytest.MonkeyPatch())
     try:
-        raise SystemExit(trial.run(trial.CASES[:cases], torch.device("cpu"), 1, seconds))
+        raise SystemExit(
+            sm100_trial.run(sm100_trial.CASES[:cases], torch.device("cpu"), 1, seconds)
+        )
     except simulator.Fault as fault:
         while "deadlock" in str(fault):  # a GPU would not notice
             time.sleep(1)

@@ -14,7 +14,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from . import _extension
+from . import extension
 
 DESCALE_IS_SHORT = 10  # of fae_index_error
 
@@ -92,7 +92,7 @@ def raise_if_set() -> None:
 
 def _clear_and_raise(word: ctypes.c_int32) -> NoReturn:
     code, word.value = word.value, 0
-    message = _extension.load().index_error_message(code)
+    message = extension.load().index_error_message(code)
     if code == DESCALE_IS_SHORT:
         message += " With fp8=True or quantize_fp8, raise max_seqlen_q and max_seqlen_k."
     raise ValueError(f"An earlier attention call on the GPU met a bad index: {message}")

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _error_word, _extension, _overlap
-from ._families import Family
-from ._problem import E4M3, Append, Problem, Quantized, Rotation
-from ._validate import validate, validate_append
+from ..._core import overlap
+from ..._core.families import Family
+from ..._core.problem import E4M3, Append, Problem, Quantized, Rotation
+from ..._core.validate import validate, validate_append
+from . import extension, index_errors
 
 VECTOR_BYTES = 16
 
@@ -27,8 +28,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 def forward(
     problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    extension = _extension.load()
-    _error_word.raise_if_set()
+    binding = extension.load()
+    index_errors.raise_if_set()
     if out is not None or new is not None:
         _check_written(problem, out, new)
     device = problem.q.device
@@ -49,7 +50,7 @@ def forward(
     try:
         if new is not None:
             aligned = _append(aligned, family, new, target)
-        _launch(extension.forward, device, aligned, family, target, lse)
+        _launch(binding.forward, device, aligned, family, target, lse)
     except ValueError:
         if problem.kv_cache:
             _validate(problem, new)  # the C library has other names for a cache's arguments
@@ -69,13 +70,13 @@ def backward(
     grads: Sequence[Tensor],
 ) -> Tensor | None:
     """Overwrites `grads`, which are dq, dk and dv, and returns the gradient of the sinks."""
-    extension = _extension.load()
+    binding = extension.load()
     device, sinks = problem.q.device, problem.sinks
     aligned = _with_aligned_inputs(problem)
     targets = [_writable(grad) for grad in grads]
     dsinks = None if sinks is None else allocate(sinks.shape, torch.float32, device)
     _launch(
-        extension.backward, device, aligned, family,
+        binding.backward, device, aligned, family,
         _readable(out), lse, _readable(dout), dlse, *targets, dsinks, is_deterministic(problem),
     )  # fmt: skip
     for grad, target in zip(grads, targets, strict=True):
@@ -92,13 +93,13 @@ def check_gradient_buffers(
     dlse: Tensor | None,
     buffers: Sequence[Tensor | None],
 ) -> None:
-    if _extension.load().overlaps(tuple(buffers), (*problem, out, lse, dout, dlse)):
-        _overlap.check_backward(problem, out, lse, dout, dlse, buffers)
+    if extension.load().overlaps(tuple(buffers), (*problem, out, lse, dout, dlse)):
+        overlap.check_backward(problem, out, lse, dout, dlse, buffers)
 
 
 def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
     """For a problem that is valid."""
-    _error_word.raise_if_set()
+    index_errors.raise_if_set()
     q, k, v, q_descale, k_descale, v_descale = _quantize_padded(problem, family, rotation)
     d, dv = problem.q.shape[-1], problem.v.shape[-1]
     q, k, v = (x.contiguous() for x in (q[..., :d], k[..., :d], v[..., :dv]))
@@ -116,20 +117,20 @@ def padded_head_dim(tensor: Tensor) -> int:
 
 def _check_written(problem: Problem, out: Tensor | None, new: Append | None) -> None:
     """The C library's own check would miss what is copied, and see out only after the append."""
-    overlaps = _extension.load().overlaps
+    overlaps = extension.load().overlaps
     if new is None:
         found = overlaps((out,), problem)
     else:
         found = overlaps((out, problem.k, problem.v), (problem.q, *problem[3:], *new))
     if found:
-        _overlap.check_forward(problem, out, new)
+        overlap.check_forward(problem, out, new)
 
 
 def _quantize_padded(
     problem: Problem, family: Family, rotation: Rotation, score_offsets: Tensor | None = None
 ) -> Quantized:
     """Takes the keys' mean off if given `score_offsets` to write."""
-    run, device = _extension.load().quantize, problem.q.device
+    run, device = extension.load().quantize, problem.q.device
     q, k, v = (
         allocate((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % VECTOR_BYTES), E4M3, device)
         for x in (problem.q, problem.k, problem.v)
@@ -154,7 +155,7 @@ def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Probl
     ends = allocate((problem.batch,), torch.int32, device)
     torch.autograd.graph.increment_version((problem.k, problem.v))
     _launch(
-        _extension.load().append, device, problem, family,
+        extension.load().append, device, problem, family,
         out, *new, problem.is_masked, new.counts(problem), q_rotated, ends,
     )  # fmt: skip
     return problem._replace(q=q if q_rotated is None else q_rotated, seqused_k=ends)
@@ -180,7 +181,7 @@ def _launch(
             problem,
             family,
             *tensors,
-            _error_word.address(index) if has_indices else 0,
+            index_errors.address(index) if has_indices else 0,
             lambda size: allocate((size,), torch.uint8, device),
             torch._C._cuda_getCurrentRawStream(index),
         )

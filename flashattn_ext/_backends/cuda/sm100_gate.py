@@ -1,4 +1,9 @@
-"""Runs the trial in a child process, and keeps its verdict by build, GPU and driver."""
+"""Decides whether a Blackwell GPU gets the sm100 kernels, which have not yet run on real hardware.
+
+The first call on such a GPU compares them with the sm80 kernels. That trial (_cli/sm100_trial.py)
+runs in a child process with a time limit, so a fault in them costs speed, and never a wrong result
+or a hang. Its verdict is kept in a file, by build, GPU and driver, for later processes.
+"""
 
 import contextlib
 import ctypes
@@ -9,13 +14,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from .. import _paths
-from .._families import VARIABLE
+import torch
+
+from ... import _paths
+from ..._core.families import VARIABLE, Family
+from . import extension
 
 # The child's time for the sm100 kernels, which should need a second; and for everything, on a
 # machine that is slow to import torch.
@@ -29,7 +39,12 @@ PASSED = "All cases passed"
 WRONG = 3
 NO_MEMORY = 4
 
-CHILD_PROGRAM = "from flashattn_ext._first_use import trial; trial.main({device_index}, {seconds})"
+CHILD_PROGRAM = "from flashattn_ext._cli.sm100_trial import main; main({device_index}, {seconds})"
+
+_CAPABILITIES = (100, 103)
+
+_by_device = {-1: Family.AUTO}  # -1 is the CPU, where the tests simulate a GPU
+_deciding = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +53,40 @@ class Verdict:
     summary: str  # completes "the check ..."
     output: str = ""
     is_final: bool = True  # False if the kernels were never put to the test
+
+
+def automatic_family(device_index: int) -> Family:
+    """SM100 once it has passed on this device, and otherwise AUTO. Queues no work on the GPU."""
+    family = _by_device.get(device_index)
+    if family is None:
+        with _deciding:
+            if device_index not in _by_device:
+                _decide(device_index)
+        family = _by_device[device_index]
+    return family
+
+
+def is_candidate(capability: int) -> bool:
+    """Whether such a GPU gets the sm100 kernels if they pass."""
+    if capability not in _CAPABILITIES:
+        return False
+    return any(name.startswith("sm100_") for name in extension.load().kernel_names())
+
+
+def _decide(device_index: int) -> None:
+    gpu = torch.cuda.get_device_properties(device_index)
+    found = None
+    if is_candidate(10 * gpu.major + gpu.minor):
+        found = remembered_or_new(device_index, gpu.name)
+    _by_device[device_index] = Family.SM100 if found and found.passed else Family.AUTO
+    if found and not found.passed:
+        warnings.warn(
+            f"flashattn_ext will use its slower sm80 kernels on {gpu.name}, because the check of "
+            f"the sm100 kernels {found.summary}. Please run `python -m flashattn_ext blackwell`, "
+            f"which checks again and writes a report. {VARIABLE}=sm80 skips the check.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def remembered_or_new(device_index: int, gpu_name: str) -> Verdict:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, UNUSED_ROW, Append, Problem, accumulator_dtype
+from ..._core.problem import E4M3, UNUSED_ROW, Append, Problem, accumulator_dtype
 from . import cache
 from .geometry import locate, sequence_groups
 from .mask import Mask, indices

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._problem import Problem
+from ..._core.problem import Problem
 from .forward import attend_rows
 from .geometry import Side, sequence_groups
 from .operands import widen

@@ -6,7 +6,7 @@ A sequence counts its slots from 0, through all its pages or along its row.
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, UNUSED_ROW, Problem
+from ..._core.problem import E4M3, UNUSED_ROW, Problem
 
 # An index of a cache's first two axes, of shape (sequences, tokens).
 Places = tuple[Tensor, Tensor]

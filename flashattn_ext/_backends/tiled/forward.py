@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, Problem, accumulator_dtype
+from ..._core.problem import E4M3, Problem, accumulator_dtype
 from .geometry import sequence_groups
 from .scores import Scores, add_grouped_matmul_, exp_
 

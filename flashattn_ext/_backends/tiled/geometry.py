@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._problem import FP8_BLOCK, Problem
+from ..._core.problem import FP8_BLOCK, Problem
 from . import cache
 from .mask import tile_size
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, FP8_BLOCK, UNBOUNDED, Problem
+from ..._core.problem import E4M3, FP8_BLOCK, UNBOUNDED, Problem
 
 
 def tile_size() -> int:

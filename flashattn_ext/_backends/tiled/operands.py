@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, FP8_BLOCK, Problem
+from ..._core.problem import E4M3, FP8_BLOCK, Problem
 from . import cache
 from .geometry import Side
 from .mask import indices

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._problem import Problem
+from ..._core.problem import Problem
 from .geometry import sequence_groups
 from .scores import Scores, softmax_weights_
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._problem import E4M3, FP8_BLOCK, Problem, Quantized, Rotation
+from ..._core.problem import E4M3, FP8_BLOCK, Problem, Quantized, Rotation
 from .geometry import check_bound, locate
 from .operands import E4M3_MAX, to_e4m3
 

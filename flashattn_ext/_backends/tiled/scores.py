@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dropout import batched_keep_mask
-from .._problem import Problem, accumulator_dtype
+from ..._core.problem import Problem, accumulator_dtype
+from .dropout import batched_keep_mask
 from .geometry import Side
 from .mask import Mask, indices
 from .operands import Operand

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _kvcache, _varlen_functions
-from .._arguments import describe
-from .._attend import attend
-from .._options import MaxSeqlen, WindowSize
-from ._engines import is_switched_on, refuse
+from ..._api import kvcache, varlen
+from ..._core.describe import describe
+from ..._core.scalars import MaxSeqlen, WindowSize
+from ..._pytorch.route import attend
+from .._engines import is_switched_on, refuse
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
@@ -33,7 +33,7 @@ def flash_attn_with_kvcache(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = True,
-    cache_seqlens: _kvcache.CacheSeqlens = None,
+    cache_seqlens: kvcache.CacheSeqlens = None,
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -77,7 +77,7 @@ def flash_attn_with_kvcache(
     }
     if cu_seqlens_q is None:
         refuse(cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
-        return _kvcache.flash_attn_with_kvcache(
+        return kvcache.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
             rotary_interleaved=rotary_interleaved, return_lse=return_softmax_lse, out=out,
             q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, **shared,
@@ -92,7 +92,7 @@ def flash_attn_with_kvcache(
         kv_cache=True,
         cu_seqlens_q=cu_seqlens_q,
         seqused_q=None,
-        seqused_k=_kvcache.cache_ends(q, cache_seqlens, cu_seqlens_q=cu_seqlens_q),
+        seqused_k=kvcache.cache_ends(q, cache_seqlens, cu_seqlens_q=cu_seqlens_q),
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
         descales=(q_descale, k_descale, v_descale),
@@ -133,7 +133,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flashattn_ext.flash_attn_varlen_func` under SGLang's names."""
     _refuse_all_but_tuning(others)
-    return _varlen_functions.flash_attn_varlen_func(
+    return varlen.flash_attn_varlen_func(
         q,
         k,
         v,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._validate import MAX_HEAD_DIM
+from ..._core.validate import MAX_HEAD_DIM
 from ._documents import describes, given_offsets, offsets_of_restarts
 from ._errors import unsupported
 from ._layer import check_call_is_not_packed, is_cross_attention, layer_layout, layer_window

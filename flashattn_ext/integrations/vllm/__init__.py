@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _varlen_functions
-from .._options import MaxSeqlen, WindowSize
-from ._engines import is_switched_on, refuse
+from ..._api import varlen
+from ..._core.scalars import MaxSeqlen, WindowSize
+from .._engines import is_switched_on, refuse
 
 __all__ = ["flash_attn_varlen_func"]
 
@@ -54,7 +54,7 @@ def flash_attn_varlen_func(
     """
     if unsupported or cp_world_size > 1:
         refuse(cp_world_size=bool(cp_world_size > 1), **unsupported)
-    return _varlen_functions.flash_attn_varlen_func(
+    return varlen.flash_attn_varlen_func(
         q,
         k,
         v,
