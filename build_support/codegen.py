@@ -7,12 +7,18 @@ from build_support.table import DISPATCH_COLUMNS, Kernel
 
 _BANNER = "// Generated from csrc/kernel_table.txt. Edit that file, not this one."
 
-# Passes that are variants of another's kernel, and so have its header and launcher.
-_KERNEL_OF_PASS = {"prefill": "forward"}
+# Each pass's folder in csrc/kernels/, and its launcher. Prefill is a variant of the forward kernel.
+_KERNEL_OF_PASS = {
+    "forward": ("{arch}/forward", "launch_forward"),
+    "prefill": ("{arch}/forward", "launch_forward"),
+    "fp8": ("{arch}/forward/fp8", "launch_fp8"),
+    "backward": ("{arch}/backward", "launch_backward"),
+    "decode": ("decode", "launch_decode"),
+}
 
 _ROW_FILE = """\
 {banner}
-#include "{arch}/{kernel}.cuh"
+#include "kernels/{folder}/kernel.cuh"
 
 namespace fae {{
 {definitions}
@@ -28,13 +34,13 @@ struct {name} {{
 }};
 
 {signature} {{
-  return {arch}::launch_{kernel}<{name}>(p, s);
+  return {arch}::{launcher}<{name}>(p, s);
 }}
 """
 
 _LIST_FILE = """\
 {banner}
-#include "api/kernel_table.h"
+#include "plan/kernel_table.h"
 
 #include <array>
 
@@ -63,14 +69,13 @@ def row_source(kernels: Sequence[Kernel]) -> str:
     row = kernels[0].row
     return _ROW_FILE.format(
         banner=_BANNER,
-        arch=row.arch,
-        kernel=_KERNEL_OF_PASS.get(row.pass_name, row.pass_name),
+        folder=_KERNEL_OF_PASS[row.pass_name][0].format(arch=row.arch),
         definitions="".join(map(_definition, kernels)),
     )
 
 
 def list_source(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> str:
-    """Defines what csrc/api/kernel_table.h declares."""
+    """Defines what csrc/plan/kernel_table.h declares."""
     return _LIST_FILE.format(
         banner=_BANNER,
         declarations="\n".join(f"{_signature(kernel)};" for kernel in kernels),
@@ -111,7 +116,7 @@ def _definition(kernel: Kernel) -> str:
         signature=_signature(kernel),
         arch=kernel.row.arch,
         pass_name=kernel.row.pass_name,
-        kernel=_KERNEL_OF_PASS.get(kernel.row.pass_name, kernel.row.pass_name),
+        launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
     )
 
 

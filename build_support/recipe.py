@@ -40,18 +40,19 @@ class Recipe:
         for row, group in itertools.groupby(kernels, key=lambda kernel: kernel.row):
             source = self._generate(f"{row.name}.cu", codegen.row_source(list(group)))
             units.append(self._device_unit(source, self.targets.kernel_gencode(row)))
-        for source in self._find("common/*.cu"):
+        for source in self._find("kernels/**/*.cu"):
             units.append(self._device_unit(source, self.targets.common_gencode()))
         for source in self._find("python/*.cpp"):
             units.append(self._host_unit(source, self.binding_flags))
         listing = codegen.list_source(kernels, self.targets.capabilities)
-        for source in (*self._find("*/*.cpp"), self._generate("kernel_list.cpp", listing)):
+        for source in (*self._find("**/*.cpp"), self._generate("kernel_list.cpp", listing)):
             if source.parent.name != "python":
                 units.append(self._host_unit(source, []))
         return units
 
     def _device_unit(self, source: Path, gencode: list[str]) -> Unit:
-        command = [str(self.cuda.nvcc), *self._shared_flags(), *_NVCC_FLAGS, *gencode]
+        # `gencode` may name an include folder, which must be searched before csrc.
+        command = [str(self.cuda.nvcc), *gencode, *self._shared_flags(), *_NVCC_FLAGS]
         command.append(f"-Xcompiler={','.join(self._library_flags())}")
         if "CXX" in os.environ:
             command.append(f"-ccbin={self.host_compiler[-1]}")

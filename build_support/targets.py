@@ -31,9 +31,10 @@ _JETSON = (87, 101)
 _BLACKWELL_ULTRA = 103
 
 MODEL_VARIABLE = "FLASHATTN_EXT_SM100_MODEL"
-_TESTS = Path(__file__).resolve().parents[1] / "tests"
+_MODEL_HEADERS = Path(__file__).resolve().parents[1] / "tests" / "sm100" / "model"
 _HOPPER_GENCODE = "-gencode=arch=compute_90a,code=sm_90a"
-MODEL_FLAGS = ("-DFAE_TCGEN05_MODEL", f"-I{_TESTS}")
+# That folder has a kernels/sm100/tcgen05.cuh of its own, which hides the real one.
+MODEL_FLAGS = ("-DFAE_TCGEN05_MODEL", f"-I{_MODEL_HEADERS}")
 
 
 @dataclass(frozen=True)

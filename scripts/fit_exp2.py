@@ -1,4 +1,4 @@
-"""Fits the polynomial of csrc/sm100/exp2.cuh, and prints its coefficients and its error.
+"""Fits the polynomial of csrc/kernels/sm100/exp2.cuh, and prints its coefficients and its error.
 
 It is the cubic p with p(0) = 1 whose largest relative error against 2^f on [0, 1] is least. With
 p(0) = 1, whole exponents are exact. Remez's exchange finds it: make the error alternate with equal

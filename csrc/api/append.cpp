@@ -3,10 +3,10 @@
 
 #include "api/cache_arguments.h"
 #include "api/call.h"
-#include "api/dispatch.h"
+#include "api/describe.h"
 #include "api/overlap.h"
-#include "api/views.h"
-#include "common/passes.h"
+#include "common/params/auxiliary.h"
+#include "plan/dispatch.h"
 
 namespace fae {
 namespace {

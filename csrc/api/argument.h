@@ -6,8 +6,8 @@
 #include <initializer_list>
 #include <string>
 
-#include "api/failure.h"
-#include "common/portable.h"
+#include "common/util/math.h"
+#include "plan/error.h"
 
 namespace fae {
 

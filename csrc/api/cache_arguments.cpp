@@ -1,6 +1,6 @@
 #include "api/cache_arguments.h"
 
-#include "api/views.h"
+#include "api/describe.h"
 
 namespace fae {
 namespace {

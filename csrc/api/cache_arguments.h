@@ -4,7 +4,7 @@
 
 #include "api/argument.h"
 #include "api/overlap.h"
-#include "common/inference_params.h"
+#include "common/params/inference.h"
 
 namespace fae {
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <exception>
 
-#include "api/failure.h"
+#include "plan/error.h"
 
 namespace fae {
 

@@ -1,11 +1,11 @@
 // fae_merge and its workspace query.
-#include "common/merge.h"
+#include "common/params/auxiliary.h"
 
 #include <string>
 
 #include "api/call.h"
+#include "api/describe.h"
 #include "api/overlap.h"
-#include "api/views.h"
 
 namespace fae {
 namespace {

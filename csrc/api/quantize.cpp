@@ -1,5 +1,5 @@
 // fae_quantize_fp8: checked, described and launched.
-#include "common/quantize.h"
+#include "common/params/quantize.h"
 
 #include <array>
 #include <bit>
@@ -7,11 +7,11 @@
 #include <cmath>
 
 #include "api/call.h"
-#include "api/dispatch.h"
+#include "api/describe.h"
 #include "api/overlap.h"
 #include "api/validate.h"
-#include "api/views.h"
-#include "api/workspace.h"
+#include "plan/dispatch.h"
+#include "plan/workspace.h"
 
 namespace fae {
 namespace {

@@ -141,7 +141,12 @@ class TestTargets:
 class TestRecipe:
     @pytest.fixture
     def recipe(self, tmp_path):
-        sources = ("api/plan.cpp", "common/merge.cu", "python/module.cpp", "sm90/maps.cpp")
+        sources = (
+            "plan/forward.cpp",
+            "kernels/auxiliary/merge.cu",
+            "python/module.cpp",
+            "common/pipeline/maps.cpp",
+        )
         write_files(tmp_path / "csrc", dict.fromkeys(sources, ""))
         return Recipe(
             csrc=tmp_path / "csrc",
@@ -165,7 +170,7 @@ class TestRecipe:
             "sm80_backward_d64v64_q64k128_general.cu": sm80,
             "merge.cu": ["compute_80,code=[sm_80]", "compute_90,code=[sm_90,sm_120]"],
             "module.cpp": [],
-            "plan.cpp": [],
+            "forward.cpp": [],
             "maps.cpp": [],
             "kernel_list.cpp": [],
         }

@@ -13,11 +13,11 @@
 #include <utility>
 #include <vector>
 
-#include "common/accumulator.h"
-#include "common/backward_walk.h"
-#include "common/decode_line.h"
-#include "common/mixed_load.h"
-#include "common/speculation.h"
+#include "common/attention/speculation.h"
+#include "common/schedule/backward_loop.h"
+#include "common/schedule/dq_order.h"
+#include "common/schedule/sm_partition.h"
+#include "common/schedule/stream_k.h"
 
 namespace {
 

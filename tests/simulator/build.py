@@ -176,7 +176,7 @@ class Build:
 def load_cuda_source(source: Path, *flags: str) -> ctypes.CDLL:
     """A .cu file for sm_90a, whose `extern "C"` functions launch its kernels. See `Gpu.call`."""
     command = [str(_cuda().nvcc), "-std=c++20", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC"]
-    command += [f"-I{CSRC}", f"-I{CSRC / 'include'}", _ptx_target([]), *_TO_PTX, *flags]
+    command += [*flags, f"-I{CSRC}", f"-I{CSRC / 'include'}", _ptx_target([]), *_TO_PTX]
     command += system_includes([toolchain.find_cutlass(cache.PROJECT)])
     compiled = cache.compile_object(source, command, cache.PROJECT)
     return ctypes.CDLL(str(cache.link(f"{source.stem}.so", [*_SHARED, compiled, runtime()])))

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cute/tensor.hpp>
 
-#include "sm100/descriptors.h"
+#include "kernels/sm100/descriptors.h"
 
 namespace {
 

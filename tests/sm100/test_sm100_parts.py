@@ -83,8 +83,8 @@ def test_the_coefficients_are_the_scripts():
 def gpu_probes(tmp_path_factory):
     library = tmp_path_factory.mktemp("probes") / "probes.so"
     modelled = torch.cuda.get_device_capability() == (9, 0)
-    command = [toolchain.find_cuda().nvcc, "-std=c++20", "--expt-relaxed-constexpr", *includes()]
-    command += Targets((), models_sm100=modelled).kernel_gencode(KERNELS[0].row)
+    command = [toolchain.find_cuda().nvcc, "-std=c++20", "--expt-relaxed-constexpr"]
+    command += [*Targets((), models_sm100=modelled).kernel_gencode(KERNELS[0].row), *includes()]
     command += ["--use_fast_math", "-shared", "-Xcompiler=-fPIC", PROBES, "-o", library]
     subprocess.run(command, check=True)
     return ctypes.CDLL(str(library))

@@ -12,7 +12,7 @@ import torch
 from flashattn_ext._cli import sm100_trial
 
 PROJECT = Path(__file__).parents[2]
-SOURCES = PROJECT / "csrc" / "sm100"
+SOURCES = PROJECT / "csrc" / "kernels" / "sm100"
 
 _WAIT = re.compile(r"\.wait_(full|empty)\(|hw::(wait|fence)_\w+")
 
@@ -21,7 +21,7 @@ def lines_of(pattern):
     """'file:line', as FAE_MODEL_DROP takes it -> the text, for each such line of the kernel."""
     return {
         f"{path.name}:{number}": line.strip()
-        for path in sorted(SOURCES.glob("*.cuh"))
+        for path in sorted(SOURCES.rglob("*.cuh"))
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if re.search(pattern, line.partition("//")[0])
     }

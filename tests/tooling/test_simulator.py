@@ -123,7 +123,7 @@ def test_a_real_kernel_without_its_wait_fails(family, tmp_path):
     if not family.simulator:
         pytest.skip("is about the simulator")
     csrc = shutil.copytree(simulator.Build().csrc, tmp_path / "csrc")
-    header = csrc / "sm80" / "copy.cuh"
+    header = csrc / "common" / "mma_sync" / "copy.cuh"
     header.write_text(header.read_text().replace("cute::cp_async_wait<0>();", ""))
     family.simulator.build = simulator.Build(csrc)
     with pytest.raises(simulator.Fault, match="a copy into it has not been waited for"):

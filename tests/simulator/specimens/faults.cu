@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/launch.cuh"
+#include "common/util/launch.cuh"
 
 namespace {
 

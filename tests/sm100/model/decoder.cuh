@@ -2,7 +2,7 @@
 // builds them, and probes.cu holds it against wgmma.
 #pragma once
 
-#include "sm100/model/state.cuh"
+#include "state.cuh"
 
 namespace fae::sm100::model {
 

@@ -1,5 +1,5 @@
 // Parts of the sm100 kernel and of the model, each alone, for tests/sm100/test_sm100_parts.py.
-#include "sm100/exp2.cuh"
+#include "kernels/sm100/exp2.cuh"
 
 namespace {
 

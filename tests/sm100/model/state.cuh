@@ -1,7 +1,7 @@
 // What the model keeps for each SM, in global memory, and how a test steers it.
 //
 //   FAE_MODEL_SEED=3                 other delays
-//   FAE_MODEL_DROP=forward.cuh:40    leaves out the wait, fence or commit there, in csrc/sm100/
+//   FAE_MODEL_DROP=kernel.cuh:40     leaves out the wait, fence or commit there, in kernels/sm100/
 //   FAE_MODEL_THRESHOLD=0            replaces the threshold for rescaling
 //   FAE_MODEL_REPORT=path            each launch writes there how many cells each warp stored
 #pragma once
@@ -10,8 +10,8 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "common/fragment.cuh"
-#include "common/launch.cuh"
+#include "common/util/fragment.cuh"
+#include "common/util/launch.cuh"
 
 namespace fae::sm100::model {
 

@@ -2,7 +2,7 @@
 // reads an MMA's operands only then, since running it at once would hide a missing wait.
 #pragma once
 
-#include "sm100/model/decoder.cuh"
+#include "decoder.cuh"
 
 namespace fae::sm100::model {
 

@@ -1,0 +1,146 @@
+// The functions of flashattn_ext.h. A call is read, checked, described, planned and launched.
+#include <algorithm>
+#include <cstring>
+
+#include "api/call.h"
+#include "api/describe.h"
+#include "api/validate.h"
+#include "common/params/auxiliary.h"
+#include "flashattn_ext.h"
+#include "plan/plan.h"
+
+namespace fae {
+namespace {
+
+Problem<InferenceParams> read(fae_forward_args const* given, Pointers pointers) {
+  auto const args = read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args");
+  validate(args, pointers);
+  return describe(args);
+}
+
+Problem<BackwardParams> read(fae_backward_args const* given, Pointers pointers) {
+  auto const args = read_struct<fae_backward_args>(given, FAE_BACKWARD_ARGS_INIT, "args");
+  auto const forward =
+      read_struct<fae_forward_args>(args.forward, FAE_FORWARD_ARGS_INIT, "args->forward");
+  validate(forward, args, pointers);
+  return describe(forward, args);
+}
+
+Device read(fae_device const* given) {
+  if (!given) return current_device();
+  auto const device = read_struct<fae_device>(given, FAE_DEVICE_INIT, "device");
+  if (device.sm_count < 1 || device.sm_count > 65536) {
+    fail(FAE_INVALID_ARGUMENT, "device has sm_count %d. Give its number of multiprocessors.",
+         device.sm_count);
+  }
+  return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
+}
+
+void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
+  if (kernel && params.schedule.ragged)
+    check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  if (params.schedule.max_items > 0) {
+    check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
+  }
+}
+
+void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream) {
+  if (plan.lse_kernel) {
+    InferenceParams for_lse = params, for_out = params;
+    for_lse.schedule = plan.lse_schedule;
+    for_out.lse = {};
+    launch_scheduled(plan.lse_kernel, for_lse, stream);
+    launch_scheduled(plan.kernel, for_out, stream);
+  } else {
+    launch_scheduled(plan.kernel, params, stream);
+  }
+  if (plan.decode_kernel) {
+    check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
+    check_cuda(launch_join(params, stream), "launch the join kernel");
+  }
+}
+
+void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
+  if (params.schedule.ragged)
+    check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  check_cuda(launch_backward_start(params, stream), "launch the first backward pass");
+  if (params.schedule.max_items > 0) {
+    check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
+  }
+  check_cuda(launch_backward_finish(params, stream), "launch the last backward pass");
+}
+
+template <class Args>
+fae_status run(Args const* args, void* workspace, size_t bytes, cudaStream_t stream) {
+  return guarded([&] {
+    auto problem = read(args, Pointers::check);
+    Plan const chosen = plan(problem, current_device(), workspace);
+    check_workspace(workspace, bytes, chosen.workspace_bytes);
+    check_memory(args, workspace, chosen.workspace_bytes);
+    launch(problem.params, chosen, stream);
+  });
+}
+
+template <class Args>
+fae_status query_workspace(Args const* args, size_t* bytes) {
+  return guarded([&] {
+    auto problem = read(args, Pointers::ignore);
+    not_null(bytes, "bytes") = plan(problem, current_device(), nullptr).workspace_bound;
+  });
+}
+
+template <class Args>
+fae_status query_plan(Args const* args, fae_device const* device, fae_plan* result) {
+  return guarded([&] {
+    size_t const size = read_struct<fae_plan>(result, FAE_PLAN_INIT, "plan").struct_size;
+    auto problem = read(args, Pointers::ignore);
+    Plan const chosen = plan(problem, read(device), nullptr);
+    Kernel const& kernel = chosen.kernel ? *chosen.kernel : *chosen.decode_kernel;
+    fae_plan const report = {.struct_size = size,
+                             .kernel = kernel.name,
+                             .kernels = chosen.family,
+                             .tile_q = kernel.tile_q,
+                             .tile_kv = kernel.tile_kv,
+                             .splits = chosen.splits,
+                             .workspace_bytes = chosen.workspace_bytes};
+    std::memcpy(result, &report, size);
+  });
+}
+
+}  // namespace
+}  // namespace fae
+
+fae_status fae_forward(fae_forward_args const* args, void* workspace, size_t bytes,
+                       fae_stream stream) {
+  return fae::run(args, workspace, bytes, stream);
+}
+
+fae_status fae_backward(fae_backward_args const* args, void* workspace, size_t bytes,
+                        fae_stream stream) {
+  return fae::run(args, workspace, bytes, stream);
+}
+
+fae_status fae_forward_workspace(fae_forward_args const* args, size_t* bytes) {
+  return fae::query_workspace(args, bytes);
+}
+
+fae_status fae_backward_workspace(fae_backward_args const* args, size_t* bytes) {
+  return fae::query_workspace(args, bytes);
+}
+
+fae_status fae_forward_plan(fae_forward_args const* args, fae_device const* device,
+                            fae_plan* plan) {
+  return fae::query_plan(args, device, plan);
+}
+
+fae_status fae_backward_plan(fae_backward_args const* args, fae_device const* device,
+                             fae_plan* plan) {
+  return fae::query_plan(args, device, plan);
+}
+
+char const* fae_kernel_name(int index) {
+  auto const kernels = fae::compiled_kernels();
+  return 0 <= index && index < std::ssize(kernels) ? kernels[index].name : nullptr;
+}
+
+int fae_version() { return FAE_VERSION; }

@@ -1,0 +1,130 @@
+#include "api/describe.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "api/cache_arguments.h"
+
+namespace fae {
+namespace {
+
+Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor const& used) {
+  return {.rows = size_from_end(tensor, 3),
+          .heads = size_from_end(tensor, 2),
+          .offsets = strided<int const>(offsets),
+          .used = strided<int const>(used)};
+}
+
+Geometry geometry_of(fae_forward_args const& args) {
+  Side const q = side_of(args.q, args.cu_seqlens_q, args.seqused_q);
+  Side k = side_of(args.k, args.cu_seqlens_k, args.seqused_k);
+  k.rows = CacheArguments(args, args.k, args.v).slots();
+  int const batch = given(args.cu_seqlens_q) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
+  return {.batch = batch,
+          .group = k.heads > 0 ? q.heads / k.heads : 0,
+          .q = q,
+          .k = k,
+          .unused_length = is_cache(args) ? kUnusedRow : 0};
+}
+
+Window window_of(fae_forward_args const& args) {
+  auto const bound = [](int side) {
+    return side < 0 ? Window::kUnbounded : std::min(side, Window::kUnbounded);
+  };
+  return {.left = bound(args.window_left),
+          .right = args.causal ? 0 : bound(args.window_right),
+          .chunk = std::min(args.attention_chunk, Window::kUnbounded)};
+}
+
+ScoreParams score_of(fae_forward_args const& args) {
+  // Softmax and ALiBi divide by the unit, so a scale near or below 0 is applied to the scores.
+  constexpr float kSmallestUnit = 0x1p-40f;
+  float const scale = std::isnan(args.softmax_scale)
+                          ? 1 / std::sqrt(double(size_from_end(args.q, 1)))
+                          : args.softmax_scale;
+  bool const capped = args.softcap > 0.f;
+  float const unit = capped ? args.softcap : scale >= kSmallestUnit ? scale : 1.f;
+  return {.scale = scale,
+          .prescale = scale / unit,
+          .unit = unit,
+          .unit_log2 = float(unit * std::numbers::log2e),
+          .capped = capped,
+          .slopes = strided<float const>(args.alibi_slopes, 2)};
+}
+
+DropoutParams dropout_of(fae_forward_args const& args) {
+  return {.threshold = uint32_t(std::min(65535l, std::lround(args.dropout_p * 65536.0))),
+          .keep_scale = 1.f / (1.f - args.dropout_p),
+          .rng_state = strided<int64_t const>(args.rng_state)};
+}
+
+ForwardParams forward_params(fae_forward_args const& args) {
+  return {.dtype = dtype_of(args.out),
+          .geometry = geometry_of(args),
+          .window = window_of(args),
+          .score = score_of(args),
+          .dropout = dropout_of(args),
+          .q = rows_of(args.q),
+          .k = rows_of(args.k),
+          .v = rows_of(args.v),
+          .out = rows_of(args.out),
+          .lse = strided<float>(args.lse, 3),
+          .sinks = strided<float const>(args.sinks),
+          .error_word = args.error_word};
+}
+
+template <class Params>
+Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
+  bool const general = params.score.capped || params.score.prescale != 1.f ||
+                       given(args.alibi_slopes) || args.dropout_p > 0.f;
+  bool const packed = given(args.cu_seqlens_q);
+  int const rows = params.geometry.q.rows;
+  return {.params = params,
+          .kernels = fae_kernels(args.kernels),
+          .path = general ? Path::general : Path::plain,
+          .packed = packed,
+          .ragged =
+              packed || given(args.seqused_q) || given(args.seqused_k) || given(args.cache_leftpad),
+          .head_dim = size_from_end(args.q, 1),
+          .head_dim_v = size_from_end(args.v, 1),
+          .batch_invariant = args.batch_invariant != 0,
+          .drops = args.dropout_p > 0.f,
+          .queries_vary = packed || given(args.seqused_q),
+          .max_queries = packed && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
+          .num_splits = args.num_splits};
+}
+
+}  // namespace
+
+Problem<InferenceParams> describe(fae_forward_args const& args) {
+  InferenceParams params = {forward_params(args)};
+  CacheArguments const cache(args, args.k, args.v);
+  params.is_cache = is_cache(args);
+  params.e4m3_inputs = args.q.dtype == FAE_FLOAT8_E4M3   ? 3
+                       : args.k.dtype == FAE_FLOAT8_E4M3 ? 2
+                                                         : 0;
+  params.q_descale = DescaleArgument{"", args.q_descale, args.q}.describe();
+  params.k_descale = DescaleArgument{"", args.k_descale, args.k}.describe();
+  params.v_descale = DescaleArgument{"", args.v_descale, args.v}.describe();
+  params.score_offsets = strided<float const>(args.score_offsets, 3);
+  params.k_pages = cache.k_pages(params.geometry.batch);
+  params.v_pages = cache.v_pages(params.geometry.batch);
+  params.first_slot = strided<int const>(args.cache_leftpad);
+  return problem_of(params, args);
+}
+
+Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args) {
+  BackwardParams params = {forward_params(forward)};
+  params.dout = rows_of(args.dout);
+  params.dq = rows_of(args.dq);
+  params.dk = rows_of(args.dk);
+  params.dv = rows_of(args.dv);
+  params.dlse = strided<float const>(args.dlse, 3);
+  params.dsinks = strided<float>(args.dsinks);
+  Problem<BackwardParams> problem = problem_of(params, forward);
+  problem.deterministic = args.deterministic != 0;
+  return problem;
+}
+
+}  // namespace fae

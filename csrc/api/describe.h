@@ -1,0 +1,50 @@
+// Checked tensors, in the kernels' terms.
+#pragma once
+
+#include "api/argument.h"
+#include "common/params/forward.h"
+#include "plan/problem.h"
+
+namespace fae {
+
+Problem<InferenceParams> describe(fae_forward_args const& args);
+Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args);
+
+// The size and stride of an axis counted from the end. One that is missing, or of size 1, has
+// stride 0.
+inline int size_from_end(fae_tensor const& tensor, int nth) {
+  return tensor.sizes[tensor.ndim - nth];
+}
+
+inline int64_t stride_from_end(fae_tensor const& tensor, int nth) {
+  return nth <= tensor.ndim && size_from_end(tensor, nth) > 1 ? tensor.strides[tensor.ndim - nth]
+                                                              : 0;
+}
+
+inline Rows rows_of(fae_tensor const& tensor) {
+  if (!given(tensor)) return {};
+  int const per_word = tensor.dtype == FAE_FLOAT8_E4M3 ? 2 : 1;
+  int const cols = size_from_end(tensor, 1) / per_word;
+  if (Shape(tensor).empty()) return {.cols = cols};
+  return {.data = static_cast<uint16_t*>(tensor.data),
+          .batch_stride = stride_from_end(tensor, 4) / per_word,
+          .row_stride = stride_from_end(tensor, 3) / per_word,
+          .head_stride = stride_from_end(tensor, 2) / per_word,
+          .cols = cols};
+}
+
+inline DType dtype_of(fae_tensor const& tensor) {
+  return tensor.dtype == FAE_FLOAT16 ? DType::fp16 : DType::bf16;
+}
+
+// With `axes` indices; the tensor may lack leading ones, and is then the same along them.
+template <class T>
+Strided<T> strided(fae_tensor const& tensor, int axes = 1) {
+  Strided<T> view = {};
+  if (!given(tensor)) return view;
+  view.data = static_cast<T*>(tensor.data);
+  for (int axis = 0; axis < axes; ++axis) view.strides[axis] = stride_from_end(tensor, axes - axis);
+  return view;
+}
+
+}  // namespace fae

@@ -1,0 +1,111 @@
+// The statistics of a backward step's queries, lse and delta, on their way to the lanes that use
+// them. One warp fetches them, can do other work meanwhile, and stores them in shared memory.
+#pragma once
+
+#include "common/params/backward.h"
+#include "common/util/fragment.cuh"
+
+namespace fae {
+
+// The one-FMA form of exp(S - lse) errs by 2^-24 of lse. Above this bound that would show, and the
+// score is instead rounded exactly as the forward pass rounded it.
+inline constexpr float kLargeLse = 512.f;
+
+// A lane's share of kRows rows. Those past the sequence's end count as seeing no key.
+template <int kRows>
+struct FetchedStats {
+  static constexpr int kPerLane = div_up(kRows, 32);
+
+  float lse[kPerLane];
+  float delta[kPerLane];
+  float score_unit;
+
+  // In any lane.
+  FAE_DEVICE bool has_lse_over(float bound) const {
+    bool found = false;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) found |= lse[i] != -kInfinity && fabsf(lse[i]) > bound;
+    return __any_sync(kWholeWarp, found);
+  }
+};
+
+template <int kRows>
+FAE_DEVICE FetchedStats<kRows> fetch_stats(BackwardParams const& params, Sequence const& sequence,
+                                           int head, int first_row) {
+  float const* lse = &params.lse(sequence.batch, head, sequence.q.start);
+  float const* delta = &params.delta(sequence.batch, head, sequence.q.start);
+  FetchedStats<kRows> rows = {.score_unit = params.score.unit};
+#pragma unroll
+  for (int i = 0; i < rows.kPerLane; ++i) {
+    int const row = first_row + 32 * i + lane_index();
+    bool const exists = row < sequence.q.len;
+    rows.lse[i] = exists ? lse[row * params.lse.strides[2]] : -kInfinity;
+    rows.delta[i] = exists ? delta[row * params.delta.strides[2]] : 0.f;
+  }
+  return rows;
+}
+
+// A statistic of each of a lane's queries.
+template <int kCols>
+struct PerQuery {
+  alignas(16) float values[kCols / 4];
+
+  // For value i of a Fragment.
+  FAE_DEVICE float of(int i) const { return values[i / 4 * 2 + i % 2]; }
+};
+
+// In shared memory. A lane loads kRun values at once, 2 or 4: fewer loads, for registers that are
+// harder to allot.
+template <int kRows, int kRun = 2>
+struct alignas(16) RowStats {
+  using Fetched = FetchedStats<kRows>;
+
+  // Times log2(e) unless one is large. +inf, so that P is 0, for a row that sees no key.
+  float lse[kRows];
+  float delta[kRows];
+  int has_large_lse;
+
+  FAE_DEVICE void store(Fetched const& rows) {
+    bool const large = rows.has_lse_over(kLargeLse);
+#pragma unroll
+    for (int i = 0; i < rows.kPerLane; ++i) {
+      int const row = 32 * i + lane_index();
+      if (row >= kRows) break;
+      int const slot = slot_of(row);
+      bool const keyless = rows.lse[i] == -kInfinity;
+      lse[slot] = keyless ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
+      delta[slot] = keyless ? 0.f : rows.delta[i];
+    }
+    if (lane_index() == 0) has_large_lse = large;
+  }
+
+  // For a fragment whose first query is `col`.
+  template <int kCols = kRows>
+  FAE_DEVICE PerQuery<kCols> lse_of(int col, int lane) const {
+    return load<kCols>(lse + (col + kRun * (lane % 4)));
+  }
+  template <int kCols = kRows>
+  FAE_DEVICE PerQuery<kCols> delta_of(int col, int lane) const {
+    return load<kCols>(delta + (col + kRun * (lane % 4)));
+  }
+
+ private:
+  // Of each 16 queries, a lane of a Fragment has two pairs. A run of 4 puts them side by side.
+  static FAE_DEVICE int slot_of(int row) {
+    return kRun == 2 ? row : (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
+  }
+
+  template <int kCols>
+  static FAE_DEVICE PerQuery<kCols> load(float const* first) {
+    using Run = std::conditional_t<kRun == 2, float2, float4>;
+    PerQuery<kCols> loaded;
+#pragma unroll
+    for (int i = 0; i < kCols / 4 / kRun; ++i) {
+      reinterpret_cast<Run*>(loaded.values)[i] =
+          *reinterpret_cast<Run const*>(first + 4 * kRun * i);
+    }
+    return loaded;
+  }
+};
+
+}  // namespace fae

@@ -1,0 +1,45 @@
+// Where a row's exponents are counted from.
+#pragma once
+
+#include "common/util/math.h"
+
+namespace fae {
+
+// The rounding error of an offset moves a row's largest P off its power of two. Rounding P to 16 or
+// 8 bits takes that error out of PV but not out of the row's sum. Below this bound it is under a
+// tenth of fp16's last bit.
+inline constexpr float kMaxOffset = 0x1p12f;
+
+// With p = exp2(s * c - offset), a score equal to the reference gets p = 2^lift_log2.
+FAE_DEVICE float offset_of(float reference, float c, int lift_log2) {
+  return lift_log2 == 0 ? __fmul_rn(reference, c) : fmaf(reference, c, -lift_log2);
+}
+
+FAE_DEVICE bool needs_shift(float offset) { return !(fabsf(offset) < kMaxOffset); }
+
+// p = exp2((s - shift) * c - offset). The offset alone makes that one FMA. A reference too large
+// for that is subtracted first instead.
+struct Origin {
+  float shift;
+  float offset;
+
+  FAE_DEVICE Origin(float reference, float c, int lift_log2)
+      : shift(0.f), offset(offset_of(reference, c, lift_log2)) {
+    if (needs_shift(offset)) {
+      shift = reference;
+      offset = -lift_log2;
+    }
+  }
+
+  // log2 of the reference's own p: the lift, and the rounding error of the offset.
+  FAE_DEVICE float exponent_of(float reference, float c) const {
+    return shift == 0.f ? fmaf(reference, c, -offset) : -offset;
+  }
+
+  // The factor that brings sums from an earlier origin to this one.
+  FAE_DEVICE float factor_from(Origin earlier, float c) const {
+    return exp2f((earlier.shift - shift) * c + (earlier.offset - offset));
+  }
+};
+
+}  // namespace fae

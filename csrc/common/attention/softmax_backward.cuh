@@ -1,0 +1,143 @@
+// The elementwise part of a backward step, on transposed tiles: a warp holds 16 keys against kCols
+// queries.
+//
+//     P  = exp(S - lse)              dV += dropped(P) dO
+//     dS = P * (dropped(dP) - delta)
+//
+// dV lacks dropout's keep_scale, and dS lacks softmax_scale: both are applied to the finished sums.
+#pragma once
+
+#include "common/attention/backward_stats.cuh"
+#include "common/attention/dropout.cuh"
+#include "common/attention/score_mod.cuh"
+#include "common/params/backward.h"
+#include "common/util/fragment.cuh"
+
+namespace fae {
+
+template <DType kDType, Path kPath, int kCols>
+class SoftmaxGradient {
+ public:
+  FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
+      : params_(params), has_large_lse_(has_large_lse) {}
+
+  // `corner` is the fragment's first key and query. `cut` says whether the mask hides any of the
+  // scores; if not, a plain kernel may skip this. Call it while the MMAs run: it works out the mask
+  // and draws the dropout.
+  FAE_DEVICE void place(Mask const& mask, int batch, int head, Corner corner, bool cut) {
+    slope_ = ScoreChange::slope_of(params_.score, batch, head);
+    distance_ = ScoreChange::first_distance<RowsAre::keys>(mask, corner);
+    cut_ = cut;
+    if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, corner);
+    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
+  }
+
+  // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
+  // that `score_gradient` needs. `lse.of(i)` is what remains to be subtracted from value i.
+  // Queries from kLate on are left to `finish`.
+  template <int kLate = kCols, class Lse>
+  FAE_DEVICE PackedFragment<kCols> probabilities(Fragment<kCols>& scores, Lse const& lse) const {
+    PackedFragment<kCols> probs;
+    if (kGeneral && params_.score.capped) {
+      probs = capped_probabilities(scores, lse);
+    } else {
+      to_exponents(scores, lse);
+      exponentiate<0, kLate>(scores, probs);
+    }
+    if (drops()) kept_.zero_others(probs);
+    return probs;
+  }
+
+  // Takes dP = v.dout and returns dS.
+  template <int kLate = kCols, class Delta>
+  FAE_DEVICE PackedFragment<kCols> score_gradient(Fragment<kCols> const& weights,
+                                                  Fragment<kCols>& dprobs,
+                                                  Delta const& delta) const {
+    if (drops()) kept_.fill_others(dprobs, 0.f);
+    PackedFragment<kCols> dscores;
+    differentiate<0, kLate>(weights, dprobs, delta, dscores);
+    return dscores;
+  }
+
+  // Completes both results, for a plain kernel that has other work to start first.
+  template <int kLate, class Delta>
+  FAE_DEVICE void finish(Fragment<kCols>& scores, Fragment<kCols> const& dprobs, Delta const& delta,
+                         PackedFragment<kCols>& probs, PackedFragment<kCols>& dscores) const {
+    static_assert(!kGeneral);
+    exponentiate<kLate, kCols>(scores, probs);
+    differentiate<kLate, kCols>(scores, dprobs, delta, dscores);
+  }
+
+ private:
+  static constexpr bool kGeneral = kPath == Path::general;
+  static constexpr int kSize = Fragment<kCols>::kSize;
+
+  FAE_DEVICE ScoreChange change() const { return {params_.score, slope_}; }
+  FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
+
+  // Leaves log2(P).
+  template <class Lse>
+  FAE_DEVICE void to_exponents(Fragment<kCols>& scores, Lse const& lse) const {
+    if constexpr (kGeneral) change().apply(scores, distance_);
+    if (cut_) visible_.fill_others(scores, -kInfinity);
+    if (has_large_lse_) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i)
+        scores[i] = fmaf(scores[i], params_.score.unit_log2, -lse.of(i));
+    }
+  }
+
+  // These two are for the queries from kBegin to kEnd.
+  template <int kBegin, int kEnd>
+  static FAE_DEVICE void exponentiate(Fragment<kCols>& scores, PackedFragment<kCols>& probs) {
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) scores[i] = exp2f(scores[i]);
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; i += 2)
+      probs.v[i / 2] = pack_pair<kDType>(scores[i], scores[i + 1]);
+  }
+
+  template <int kBegin, int kEnd, class Delta>
+  FAE_DEVICE void differentiate(Fragment<kCols> const& weights, Fragment<kCols> const& dprobs,
+                                Delta const& delta, PackedFragment<kCols>& dscores) const {
+    float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
+    auto const of = [&](int i) { return weights[i] * (dprobs[i] * keep_scale - delta.of(i)); };
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; i += 2)
+      dscores.v[i / 2] = pack_pair<kDType>(of(i), of(i + 1));
+  }
+
+  FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
+    float const unit = is_large ? params_.score.unit : params_.score.unit_log2;
+    float const exponent = (__fmul_rn(score, unit) - lse) * (is_large ? kLog2E : 1.f);
+    return exponent > 0.f ? 0.f : exponent;  // a huge lse may have been rounded to below its score
+  }
+
+  // One value at a time, so that the cap's derivative joins the weight without a second fragment.
+  template <class Lse>
+  FAE_DEVICE PackedFragment<kCols> capped_probabilities(Fragment<kCols>& scores,
+                                                        Lse const& lse) const {
+    Fragment<kCols> probs;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      float const capped = change().cap(scores[i]);
+      float const score = visible_[i] ? change().add_alibi(capped, distance_, i) : -kInfinity;
+      probs[i] = exp2f(exact_exponent(score, lse.of(i), has_large_lse_));
+      scores[i] = visible_[i] ? probs[i] * change().cap_derivative(capped) : 0.f;
+    }
+    return pack<kDType>(probs);
+  }
+
+  BackwardParams const& params_;
+  bool has_large_lse_;
+  float slope_ = 0.f;
+  float distance_ = 0.f;
+  bool cut_ = false;
+  FragmentFlags<kCols> visible_ = FragmentFlags<kCols>::all();
+  FragmentFlags<kCols> kept_ = {};
+};
+
+}  // namespace fae

@@ -1,0 +1,79 @@
+// Moving tiles between global and shared memory.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "common/mma_sync/smem_tile.cuh"
+
+namespace fae::sm80 {
+
+// One head of one sequence, cut into tiles. Any kThreads consecutive threads move a tile together,
+// and neighbours take neighbouring chunks of a row.
+template <class Tile, int kThreads>
+class GlobalTiles {
+ public:
+  FAE_DEVICE GlobalTiles(Rows const& tensor, int batch, Span span, int head)
+      : tensor_(tensor), origin_(opaque(tensor.at(batch, span.start, head))), rows_(span.len) {
+    __builtin_assume(__isGlobal(origin_));
+  }
+
+  // Starts the copy; see finish_loads. Rows and columns that the tensor lacks become zeros, since
+  // the memory there may hold NaN.
+  FAE_DEVICE void load(int tile_index, Tile tile) const {
+    using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
+    if (is_whole(tile_index)) {
+      for_each_chunk(tile_index, tile,
+                     [](uint4& global, uint4& shared, bool) { Copy::copy(global, shared, true); });
+    } else {
+      for_each_chunk(tile_index, tile, Copy::copy);
+    }
+  }
+
+  FAE_DEVICE void store(int tile_index, Tile tile) const {
+    for_each_chunk(tile_index, tile, [](uint4& global, uint4& shared, bool exists) {
+      if (exists) global = shared;
+    });
+  }
+
+ private:
+  static constexpr int kThreadsPerRow = Tile::kPanelCols / kChunkCols;
+  static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
+
+  FAE_DEVICE bool is_whole(int tile_index) const {
+    return (tile_index + 1) * Tile::kRows <= rows_ && tensor_.cols == Tile::kCols;
+  }
+
+  template <class Move>
+  FAE_DEVICE void for_each_chunk(int tile_index, Tile tile, Move move) const {
+    int const thread_row = threadIdx.x % kThreads / kThreadsPerRow;
+    int const thread_col = threadIdx.x % kThreadsPerRow * kChunkCols;
+    int const first_row = tile_index * Tile::kRows + thread_row;
+    int const rows_left = rows_ - first_row;
+    int const cols_left = tensor_.cols - thread_col;
+    auto const cursor = tile.cursor(thread_row, thread_col);
+    uint16_t* chunk = origin_ + opaque(first_row * tensor_.row_stride + thread_col);
+#pragma unroll
+    for (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
+      if (row + kRowsPerPass > Tile::kRows && row + thread_row >= Tile::kRows) break;
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        move(*reinterpret_cast<uint4*>(chunk + col), cursor.template ahead<uint4>(row, col),
+             row < rows_left && col < cols_left);
+      }
+      chunk += kRowsPerPass * tensor_.row_stride;
+    }
+  }
+
+  Rows const& tensor_;
+  uint16_t* origin_;
+  int rows_;
+};
+
+// Returns when all loads of the block have landed. As a barrier, it also frees every tile that was
+// being read.
+FAE_DEVICE void finish_loads() {
+  cute::cp_async_wait<0>();
+  __syncthreads();
+}
+
+}  // namespace fae::sm80

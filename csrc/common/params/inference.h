@@ -1,0 +1,61 @@
+// A checked and planned forward call, with what only inference uses: a KV cache and e4m3.
+#pragma once
+
+#include <type_traits>
+
+#include "common/params/decode.h"
+#include "common/params/forward.h"
+#include "common/problem/descale.h"
+#include "common/problem/geometry.h"
+#include "common/problem/kv_cache.h"
+#include "common/schedule/stream_k.h"
+
+namespace fae {
+
+// Room in the workspace for the transposed values of a few KV heads. See
+// kernels/sm90/forward/fp8/vt_cache.cuh. The KV heads of a batch are counted through, and take the
+// slots in turn.
+struct ValueSlots {
+  // Over all laps so far.
+  struct Progress {
+    int strips_written;
+    int items_done;
+  };
+
+  int count;       // 0 if each item transposes its own values
+  int tiles_each;  // of one KV head
+  int items_each;  // that read one KV head
+  uint16_t* tiles;
+  int* next_strip;  // to be claimed
+  Progress* progress;
+
+  FAE_PORTABLE bool are_used() const { return count > 0; }
+};
+
+// `dtype` is that of out.
+struct InferenceParams : ForwardParams {
+  bool is_cache;
+  int e4m3_inputs;  // 0; 2 for k and v; 3 for q too
+  Descale q_descale, k_descale, v_descale;
+  Strided<float const> score_offsets;  // only with e4m3 q: (batch, head, row), added to q.k
+  PageTable k_pages, v_pages;
+  Strided<int const> first_slot;
+  DecodeLine line;
+  PieceSlots slots;
+  HeadStart head_start;
+  ValueSlots value_slots;
+
+  FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
+
+  // `row` counts from the sequence's start, and may lie past its end.
+  FAE_PORTABLE float score_offset(Sequence const& sequence, int head, int row) const {
+    if (!score_offsets || row >= sequence.q.len) return 0.f;
+    return score_offsets(sequence.batch, head, sequence.q.start + row);
+  }
+};
+
+// What a row of the kernel table receives, for kernels that serve both passes.
+template <class Row>
+using ParamsOf = std::conditional_t<Row::kPass == Pass::forward, ForwardParams, InferenceParams>;
+
+}  // namespace fae

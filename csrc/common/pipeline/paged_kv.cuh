@@ -1,0 +1,199 @@
+// A tile of a KV cache as a few TMA boxes, each of which lies inside one page.
+#pragma once
+
+#include <numeric>
+
+#include "common/attention/paged_rows.cuh"
+#include "common/pipeline/multicast.cuh"
+#include "common/pipeline/tma.cuh"
+
+namespace fae {
+
+// The rows of a box, or 0 for a cache that must go row by row. A box starts where the swizzle does.
+inline int cache_box_rows(Rows const& tensor, PageTable const& table, int tile_rows) {
+  int const rows = table.is_paged() ? std::gcd(table.page_slots.value, tile_rows) : tile_rows;
+  return tensor.data && rows % 8 == 0 ? rows : 0;
+}
+
+template <class Tile>
+cudaError_t init_for_boxes(TileMap<Tile>& map, Rows const& tensor, int box_rows) {
+  map.rows = tensor;
+  return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
+}
+
+// By one lane, for a page that the cache lacks.
+template <class Tile>
+FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
+#pragma unroll 1
+  for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+#pragma unroll 1
+    for (int at = Tile::offset(rows.begin, col); at < Tile::offset(rows.end, col); at += 8) {
+      *reinterpret_cast<uint4*>(tile.values + at) = {~0u, ~0u, ~0u, ~0u};
+    }
+  }
+  fence_async_proxy();
+}
+
+// Each lane looks up one box, so that the warp has those of several tiles at a time.
+template <class Tile>
+class BoxWalk {
+  static_assert(256 % Tile::kRows == 0, "32 boxes make whole tiles");
+
+ public:
+  FAE_DEVICE BoxWalk(CacheRows const& rows, TileMap<Tile> const& map, int box_rows, Range tiles)
+      : rows_(rows),
+        map_(map),
+        box_rows_(box_rows),
+        first_key_(tiles.begin * Tile::kRows),
+        page_(rows.page_of(keys_below(tiles.end * Tile::kRows))),
+        holder_(-tile_boxes()) {}
+
+  // For each of the tiles, from the last to the first.
+  FAE_DEVICE void go_to(int tile) {
+    holder_ = (holder_ + tile_boxes()) % 32u;
+    if (holder_ != 0) return;
+    int const end = (tile + 1) * Tile::kRows;
+    mine_ = box_of(rows_.locate(keys_below(end), page_));
+    page_ = rows_.page_of(keys_below(end - 32 * box_rows_));
+    all_exist_ = __all_sync(kWholeWarp, mine_.missing != kBadPage);
+  }
+
+  FAE_DEVICE void fill_bad_pages(Tile& tile) const {
+    if (__builtin_expect(all_exist_, true)) return;
+    if (is_in_tile() && mine_.missing == kBadPage) fill_with_nan(tile, {row(), row() + box_rows_});
+    __syncwarp();
+  }
+
+  // Brings `full` all of the tile's bytes. Those of bad pages count too, or the other block of a
+  // pair could run laps ahead of this one.
+  FAE_DEVICE void load(Tile& tile, Barrier& full, Receivers receivers) const {
+    if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos(tile, full, receivers);
+    if (!is_in_tile()) return;
+    if (mine_.missing != kBadPage) return map_.load_box(tile, row(), full, mine_, receivers);
+    int const bytes = box_rows_ * (Tile::kBytes / Tile::kRows);
+    full.complete_transaction(bytes);
+    if (receivers == Receivers::pair)
+      full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
+  }
+
+ private:
+  static constexpr int kBadPage = -1;  // as Box::missing
+
+  FAE_DEVICE Box box_of(CacheRows::Run run) const {
+    int const missing = box_rows_ - run.rows;
+    return Box::at(run.offset - missing * map_.rows.row_stride, run.is_nan ? kBadPage : missing);
+  }
+
+  FAE_DEVICE Box box_in(int lane) const {
+    auto const fetch = [&](int word) { return __shfl_sync(kWholeWarp, word, lane); };
+    return {fetch(mine_.missing), fetch(mine_.low), fetch(mine_.high)};
+  }
+
+  FAE_DEVICE int tile_boxes() const { return Tile::kRows >> (31 - __clz(box_rows_)); }
+
+  FAE_DEVICE Range keys_below(int end) const {
+    int const first = end - (lane_index() + 1) * box_rows_;
+    return {greater(first, first_key_), first + box_rows_};
+  }
+
+  // Of this lane's box.
+  FAE_DEVICE int row() const { return Tile::kRows - (lane_index() - holder_ + 1) * box_rows_; }
+  FAE_DEVICE bool is_in_tile() const { return unsigned(row()) < Tile::kRows; }
+
+  // A tile waits for this chain of copies. With pages of 16, prefill takes 5% more clocks if each
+  // lane starts its own box, and 15% more if one lane fetches them singly (H200).
+  FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full, Receivers receivers) const {
+#pragma unroll 1
+    for (int end = Tile::kRows, lane = holder_; end > 0; end -= 2 * box_rows_, lane += 2) {
+      Box const later = box_in(lane), earlier = box_in(lane + 1);
+      if (is_elected_lane()) {
+        map_.load_box(tile, end - box_rows_, full, later, receivers);
+        map_.load_box(tile, end - 2 * box_rows_, full, earlier, receivers);
+      }
+    }
+  }
+
+  CacheRows const& rows_;
+  TileMap<Tile> const& map_;
+  int box_rows_;
+  int first_key_;
+  int page_;  // of this lane's next box
+  Box mine_;
+  bool all_exist_;
+  int holder_;  // the lane that has the tile's last box
+};
+
+// One warp fills a ring with tiles from a KV cache, from the last of `tiles` to the first. Where
+// pages allow it, TMA moves a tile as boxes. Other caches go row by row.
+// Of such a ring: each lane's cp.async arrives for itself.
+inline constexpr int kCacheWriters = 32;
+
+// One lane arrives for all 32, which takes two operations on the barrier in place of 32.
+FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
+  if (is_elected_lane()) {
+    asm volatile(
+        "mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(cute::cast_smem_ptr_to_uint(&full))
+        : "memory");
+    full.arrive_and_expect_tx(bytes);
+  }
+}
+
+template <class Tile, int kStages, class AfterTile>
+FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
+                                   Range tiles, Tile* stages, Cursor<kStages>& ring, Pairing pair,
+                                   AfterTile after_tile) {
+  BoxWalk<Tile> boxes(rows, map, box_rows, tiles);
+  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+    boxes.go_to(tile);
+    Tile& to = stages[ring.wait_empty()];
+    boxes.fill_bad_pages(to);
+    expect_bytes(ring.full(), Tile::kBytes);
+    pair.fill(ring, [&](Receivers receivers) { boxes.load(to, ring.full(), receivers); });
+    after_tile(tile);
+  }
+}
+
+// By cp.async, so a reader needs fence_async_proxy() before the tensor cores may read a stage.
+template <class Tile, int kStages, class AfterTile>
+FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stages,
+                                  Cursor<kStages>& ring, AfterTile after_tile) {
+  // The pages of each run of rows are looked up while the run before it is copied.
+  constexpr int kRunRows = Tile::kRows % 32 == 0 ? 32 : 16;
+  int key = tiles.end * Tile::kRows - kRunRows + lane_index() % kRunRows;
+  int page = rows.page_of(key);
+  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+    uint32_t const address = cute::cast_smem_ptr_to_uint(stages + ring.wait_empty());
+#pragma unroll 1
+    for (int row = Tile::kRows - kRunRows; row >= 0; row -= kRunRows) {
+      uint16_t const* located = rows.locate(key, page);
+      key -= kRunRows;
+      page = rows.page_of(key);
+      start_cache_copy<Tile, kRunRows>(located, rows.cols(), address, row);
+    }
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
+                     cute::cast_smem_ptr_to_uint(&ring.full()))
+                 : "memory");
+    after_tile(tile);
+  }
+}
+
+struct NothingAfterTile {
+  FAE_DEVICE void operator()(int) const {}
+};
+
+// By whichever of the two `box_rows` allows. Only boxes are shared by a pair.
+template <class Tile, int kStages, class AfterTile = NothingAfterTile>
+FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
+                             Range tiles, Tile* stages, Cursor<kStages>& ring, Pairing pair = {},
+                             AfterTile after_tile = {}) {
+  if (box_rows == 0) {
+    stream_cache_rows(rows, tiles, stages, ring, after_tile);
+  } else {
+    stream_cache_boxes(rows, map, box_rows, tiles, stages, ring, pair, after_tile);
+  }
+}
+
+// Before that warp exits.
+FAE_DEVICE void finish_cache_streams() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace fae

@@ -1,0 +1,36 @@
+// A tile of 16-bit words in shared memory, in the layout that TMA writes and the tensor cores read.
+#pragma once
+
+#include <cute/swizzle.hpp>
+
+#include "common/util/fragment.cuh"
+
+namespace fae {
+
+// The widest swizzle that fits a whole number of times into `cols`.
+constexpr int panel_cols(int cols) { return cols % 64 == 0 ? 64 : cols % 32 == 0 ? 32 : 16; }
+
+// The columns are cut into panels, each one swizzle wide and stored whole after the one before.
+template <int kRows_, int kCols_, int kPanelCols_ = panel_cols(kCols_)>
+struct alignas(1024) SwizzledTile {
+  static constexpr int kRows = kRows_;
+  static constexpr int kCols = kCols_;
+  static constexpr int kPanelCols = kPanelCols_;
+  static constexpr int kBytes = 2 * kRows * kCols;
+
+  using ByteSwizzle = cute::Swizzle<kPanelCols == 64 ? 3 : kPanelCols == 32 ? 2 : 1, 4, 3>;
+
+  uint16_t values[kRows * kCols];
+
+  // Before the swizzle, which the hardware applies to addresses.
+  static FAE_DEVICE constexpr int offset(int row, int col) {
+    return (div_down(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
+  }
+};
+
+// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them, and ordinary
+// reads whose values are not yet used need it before a bulk copy overwrites them. It may stand on
+// either side of the barrier between the two, and stalls a thread until its own writes have landed.
+FAE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace fae

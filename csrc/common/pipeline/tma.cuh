@@ -1,0 +1,160 @@
+// Copies by the Tensor Memory Accelerator. One elected lane starts each.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "common/pipeline/pipeline.cuh"
+#include "common/pipeline/tensor_map.h"
+
+namespace fae {
+
+using Reuse = cute::TMA::CacheHintSm90;
+
+// Closes a group of copies out of shared memory.
+FAE_DEVICE void commit_bulk_copies() { cute::tma_store_arrive(); }
+
+// Until all groups but the kLater newest have read their shared memory, which is then free.
+template <int kLater = 0>
+FAE_DEVICE void wait_bulk_reads() {
+  cute::tma_store_wait<kLater>();
+}
+
+// Rows of one head of one sequence, from `first_row` on.
+struct TileRows {
+  int batch;
+  Span span;
+  int head;
+  int first_row;
+};
+
+// Where a box of rows lies, as tensor_map.h wants it.
+struct Box {
+  int missing;  // rows at its end, which lie outside
+  int low, high;
+
+  // `offset` is that of the row which lies `missing` rows before the box.
+  static FAE_DEVICE Box at(int64_t offset, int missing) {
+    constexpr int kMask = (1 << kOffsetAxisBits) - 1;
+    int64_t const chunks = offset >> 3;
+    return {missing, int(chunks) & kMask, int(chunks >> kOffsetAxisBits) & kMask};
+  }
+};
+
+// A load may fill the same place in both blocks of a pair.
+enum class Receivers { block, pair };
+
+// Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
+// as zeros, and is not stored.
+template <class Tile>
+struct TileMap {
+  CUtensorMap map;
+  Rows rows;
+
+  // An empty tensor has no address, but a map needs one; it borrows that of `stand_in`.
+  cudaError_t init(Rows const& tensor, Rows const& stand_in) {
+    rows = tensor;
+    if (!rows.data) rows.data = stand_in.data;
+    return encode_tensor_map(map, rows, Tile::kRows, Tile::kPanelCols);
+  }
+
+  FAE_DEVICE void prefetch_descriptor() const { cute::prefetch_tma_descriptor(&map); }
+
+  FAE_DEVICE Box locate(TileRows from) const {
+    int const missing = clamp(from.first_row + Tile::kRows - from.span.len, 0, Tile::kRows);
+    int const row = from.span.start + from.first_row - missing;
+    return Box::at(rows.offset(from.batch, row, from.head), missing);
+  }
+
+  // By a whole warp. Counts as one of the barrier's writers.
+  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from, Reuse reuse = Reuse::EVICT_NORMAL,
+                       int first_col = 0) const {
+    Box const box = locate(from);
+    if (is_elected_lane()) {
+      full.arrive_and_expect_tx(Tile::kBytes);
+      load_box(tile, 0, full, box, Receivers::block, reuse, first_col);
+    }
+  }
+
+  // By one lane, into the tile from `row` on. The receivers' barriers must expect the bytes.
+  FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, Receivers receivers,
+                           Reuse reuse = Reuse::EVICT_NORMAL, int first_col = 0) const {
+    auto* const barrier = reinterpret_cast<uint64_t*>(&full);
+#pragma unroll
+    for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+      uint16_t* const to = tile.values + Tile::offset(row, col);
+      if (receivers == Receivers::pair) {
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(reuse), to,
+                                               first_col + col, box.missing, box.low, box.high);
+      } else {
+        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(reuse), to, first_col + col,
+                                     box.missing, box.low, box.high);
+      }
+    }
+  }
+
+  // By a whole warp: into L2, for a tile whose buffer is still in use.
+  FAE_DEVICE void prefetch(TileRows from) const {
+    Box const box = locate(from);
+    if (is_elected_lane()) {
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, box.missing, box.low, box.high);
+      }
+    }
+  }
+
+  // By a whole warp, in the background: see wait_bulk_reads.
+  FAE_DEVICE void store(Tile const& tile, TileRows to, int first_col = 0) const {
+    Box const box = locate(to);
+    if (is_elected_lane()) {
+#pragma unroll
+      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        cute::SM90_TMA_STORE_4D::copy(&map, tile.values + Tile::offset(0, col), first_col + col,
+                                      box.missing, box.low, box.high);
+      }
+    }
+    commit_bulk_copies();
+  }
+};
+
+enum class BulkWrite { store, add };
+
+// Writes floats to global memory in the background, as part of the calling lane's next group.
+FAE_DEVICE void start_bulk_write(BulkWrite how, float* global, float const* shared, int count) {
+  int const bytes = count * sizeof(float);
+  if (how == BulkWrite::store) return cute::SM90_BULK_COPY_S2G::copy(shared, global, bytes);
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)
+      : "memory");
+}
+
+// The reverse of a store. The barrier then waits for these bytes too.
+FAE_DEVICE void start_bulk_read(float* shared, float const* global, int count, Barrier& full) {
+  int const bytes = count * sizeof(float);
+  full.expect_transaction(bytes);
+  cute::SM90_BULK_COPY_G2S::copy(global, reinterpret_cast<uint64_t*>(&full), shared, bytes);
+}
+
+// Copies `count` values to the other block of a pair, in the background. `to` and `full` are given
+// as they lie in this block. That barrier must expect the bytes, and the source needs
+// fence_async_proxy().
+template <class T>
+FAE_DEVICE void send_to_peer(T* to, T const* from, int count, Barrier& full) {
+  auto const in_peer = [](void* own) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), blockIdx.x % 2 ^ 1);
+  };
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(in_peer(to)),
+      "r"(cute::cast_smem_ptr_to_uint(from)), "r"(int(count * sizeof(T))), "r"(in_peer(&full))
+      : "memory");
+}
+
+// Until they have all reached global memory.
+FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// Orders this thread's bulk copies against its ordinary accesses to global memory.
+FAE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+}  // namespace fae

@@ -1,0 +1,87 @@
+// Where the keys of a KV cache lie.
+//
+// A sequence has slots, and a table says which page holds each run of them. A cache without pages
+// has one endless page per sequence, and cache_batch_idx is its table. Plain k and v are such a
+// cache with no table.
+#pragma once
+
+#include <climits>
+
+#include "common/problem/geometry.h"
+
+namespace fae {
+
+// Where a slot lies among its sequence's pages. Unsigned numbers halve the cost of a 64-bit
+// product.
+struct Place {
+  unsigned nth_page;
+  unsigned row;
+};
+
+// One sequence's pages.
+struct PageList {
+  int const* ids;  // absent: the batch is the page
+  int64_t stride;
+  int batch;
+
+  FAE_PORTABLE int page_at(Place place) const { return ids ? ids[place.nth_page * stride] : batch; }
+};
+
+// One of the two tensors of a cache. Its Rows take the page in place of the batch.
+struct PageTable {
+  Strided<int const> ids;  // (batch, nth page)
+  Divisor page_slots;      // the same for K and V
+  int pages;
+  fae_index_error bad_id;
+
+  FAE_PORTABLE bool is_paged() const { return page_slots.value < kMaxRows; }
+  FAE_PORTABLE PageList pages_of(int batch) const {
+    return {ids ? &ids(batch) : nullptr, ids.strides[1], batch};
+  }
+  FAE_PORTABLE Place place_of(int slot) const {
+    unsigned const nth_page = page_slots.quotient(slot);
+    return {nth_page, slot - nth_page * page_slots.value};
+  }
+  FAE_PORTABLE bool has(int page) const { return unsigned(page) < unsigned(pages); }
+};
+
+// As cache_seqlens or seqused_k, for a row that only pads the batch. It has no keys, nothing is
+// appended to it, and its pages, cache_batch_idx and cache_leftpad may hold anything.
+inline constexpr int kUnusedRow = -1;
+
+// As seqused_k, for a sequence that could not be appended to. The error word already says why.
+inline constexpr int kFailedAppend = INT_MIN;
+
+// `k.rows` is the number of slots that a sequence has, and `k.used` is where its keys end.
+struct CacheGeometry : Geometry {
+  Strided<int const> first_slot;  // cache_leftpad
+
+  FAE_PORTABLE bool is_valid(int b) const { return look_up(b).is_valid; }
+  FAE_PORTABLE fae_index_error fault(int b) const {
+    if (Geometry::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
+    return k.used && k.used(b) == kFailedAppend ? FAE_INDEX_OK : Geometry::fault(b);
+  }
+  FAE_PORTABLE Sequence sequence(int b) const {
+    auto const [sequence, is_valid] = look_up(b);
+    return is_valid ? sequence : Sequence{b, {0, 0}, {0, 0}};
+  }
+
+ private:
+  struct Entry {
+    Sequence sequence;
+    bool is_valid;
+  };
+
+  // No load depends on another's result, since decode waits for this before it does anything.
+  FAE_PORTABLE Entry look_up(int b) const {
+    Span const queries = q.span(b);
+    Span const keys = k.span(b);
+    int const padding = first_slot ? first_slot(b) : 0;
+    bool const is_unused = keys.len == unused_length;
+    bool const keys_fit = k.used_is_valid(b) & fits(padding, keys.len);
+    return {{b, queries, {keys.start + padding, is_unused ? 0 : keys.len - padding}},
+            bool(q.used_is_valid(b) & (is_unused | keys_fit))};
+  }
+};
+
+}  // namespace fae

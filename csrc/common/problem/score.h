@@ -1,0 +1,31 @@
+// What is done to a score besides masking: the scale, softcap, ALiBi and dropout.
+#pragma once
+
+#include "common/problem/geometry.h"
+
+namespace fae {
+
+// A plain kernel has nothing optional in its main loop. A general one reads the score changes and
+// dropout at run time.
+enum class Path { plain, general };
+
+// From a raw product x = q.k, the score is
+//     unit * (cap(prescale * x) - slope / unit * distance),
+// where cap is tanh if `capped`. Softmax folds `unit` into its exponent, so a plain call, whose
+// prescale is 1, spends nothing here. `unit` is positive, which keeps the order of the scores.
+struct ScoreParams {
+  float scale;  // the caller's softmax_scale
+  float prescale;
+  float unit;
+  float unit_log2;  // unit * log2(e)
+  bool capped;
+  Strided<float const> slopes;  // (batch, head)
+};
+
+struct DropoutParams {
+  uint32_t threshold;  // a 16-bit draw below this drops its entry; 0: no dropout
+  float keep_scale;    // 1 / (1 - p)
+  Strided<int64_t const> rng_state;
+};
+
+}  // namespace fae

@@ -1,0 +1,42 @@
+// What the warps of an sm90 backward kernel need to know of an item.
+//
+// Working it out takes a warp 5,000 clocks while MMAs run, and 8,000 in a ragged batch (H200),
+// which short items cannot hide. So the pass before that kernel lists all items in the workspace.
+#pragma once
+
+#include "common/schedule/backward_loop.h"
+
+namespace fae {
+
+// A tile of keys, in two halves.
+struct ListedItem {
+  static constexpr int kHalves = 2;
+  static constexpr int kEnd = -1;  // as `work.tile`, past the last item
+
+  Work work;
+  BackwardWalk walk;
+  DqEnds dq_ends;
+  TileRanges q_tiles[kHalves];
+
+  FAE_PORTABLE void describe(BackwardParams const& params, int index) {
+    Schedule const& schedule = params.schedule;
+    Geometry const& geometry = params.geometry;
+    if (index >= schedule.items(geometry)) {
+      work.tile = kEnd;
+      return;
+    }
+    work = schedule.work(geometry, index);
+    int const tile_q = params.items.tile_q, tile_kv = schedule.tile_rows;
+    Mask const mask(params.window, work.sequence);
+    bool const rises = params.walks_alternate && schedule.round_of(geometry, work) % 2;
+    walk = BackwardWalk(mask, work, geometry.group, schedule.splits, tile_q, tile_kv,
+                        !mask.slides(), rises);
+    dq_ends = DqEnds(params, work, tile_q, tile_kv);
+    int const half_keys = tile_kv / kHalves;
+    for (int half = 0; half < kHalves; ++half) {
+      q_tiles[half] = mask.query_tiles(work.tile * tile_kv + half * half_keys, half_keys, tile_q);
+    }
+  }
+};
+
+}  // namespace fae

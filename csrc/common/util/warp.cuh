@@ -1,0 +1,42 @@
+// Lanes, and reductions over a quad or a CTA.
+#pragma once
+
+#include "common/util/math.h"
+
+namespace fae {
+
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+FAE_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+FAE_DEVICE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));
+}
+
+FAE_DEVICE float quad_sum(float x) {
+  x += __shfl_xor_sync(kWholeWarp, x, 1);
+  return x + __shfl_xor_sync(kWholeWarp, x, 2);
+}
+
+// The sum of `value` over the block's earlier threads. Adds the sum over all of them to `total`.
+template <int kThreads, class T>
+__device__ T sum_before(T value, T& total) {
+  __shared__ T warp_sums[kThreads / 32];
+  T through = value;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    T const earlier = __shfl_up_sync(kWholeWarp, through, distance);
+    if (lane_index() >= distance) through += earlier;
+  }
+  __syncthreads();
+  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = through;
+  __syncthreads();
+  T before = through - value;
+  for (int warp = 0; warp < kThreads / 32; ++warp) {
+    if (warp < threadIdx.x / 32) before += warp_sums[warp];
+    total += warp_sums[warp];
+  }
+  return before;
+}
+
+}  // namespace fae

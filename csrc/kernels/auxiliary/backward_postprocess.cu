@@ -1,0 +1,234 @@
+// The passes after a backward kernel: accumulators become 16-bit gradients, queries that see no key
+// get a dq of zero, and dsinks is summed.
+#include <algorithm>
+
+#include "common/params/auxiliary.h"
+#include "common/ptx/memory.cuh"
+#include "common/ptx/sync.cuh"
+#include "common/util/fragment.cuh"
+#include "common/util/launch.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / 32;
+
+struct Conversion {
+  Accumulator from;
+  Rows to;
+  float scale;
+  bool of_keys;
+
+  // Only small calls have parts. More warps there keep enough loads in flight.
+  FAE_PORTABLE int warps_per_slab() const { return from.parts > 1 ? 4 : 1; }
+  FAE_PORTABLE int64_t warps() const { return int64_t(from.slabs) * from.heads * warps_per_slab(); }
+};
+
+// One row of the grid for each gradient.
+struct Conversions {
+  Geometry geometry;
+  Window window;
+  WorkQueue const* ragged_queue;  // null for a dense batch
+  Conversion each[3];
+};
+
+// Rows g and g + 8 of one block of 8 columns, summed over the parts.
+FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int block, int g,
+                              float (&rows)[2][8]) {
+#pragma unroll 2
+  for (int part = 0; part < from.parts; ++part) {
+    auto const* floats = reinterpret_cast<float4 const*>(from.slab(head, slab, part) +
+                                                         block * Accumulator::kBlockFloats);
+    // values[t][r] is value r of lane 4g + t when lane-major, and its transpose when not.
+    float values[4][4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      reinterpret_cast<float4&>(values[i]) = floats[from.lane_major ? 4 * g + i : 8 * i + g];
+    }
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        rows[half_of(r)][2 * t + col_of(r)] += from.lane_major ? values[t][r] : values[r][t];
+      }
+    }
+  }
+}
+
+// A lane's rows `row` and `row + 8` of a sequence, and its first block of columns.
+struct Share {
+  Sequence sequence;
+  Span span;
+  int head;
+  int slab;
+  int row;
+  int first_block;
+};
+
+// A warp converts one slab of one head, or every fourth run of 32 columns of it. False if the lane
+// has no row.
+FAE_DEVICE bool find_share(Geometry const& geometry, Conversion const& job, unsigned warp,
+                           Share& share) {
+  Accumulator const& from = job.from;
+  share.first_block = warp % job.warps_per_slab() * 4 + lane_index() % 4;
+  share.slab = warp / job.warps_per_slab() / from.heads;
+  share.head = warp / job.warps_per_slab() % from.heads;
+
+  Side const& side = job.of_keys ? geometry.k : geometry.q;
+  auto const first_slab = [&](int b) { return from.first_slab(b, side.room(b).start); };
+  int const batch = side.offsets ? last_at_most(geometry.batch, share.slab, first_slab)
+                                 : share.slab / from.slabs_each;
+  if (batch < 0) return false;
+  share.sequence = geometry.sequence(batch);
+  share.span = job.of_keys ? share.sequence.k : share.sequence.q;
+  share.row = (share.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
+  return share.row < share.span.len;
+}
+
+template <DType kDType>
+FAE_DEVICE uint4 pack_row(float const (&row)[8], float scale) {
+  auto const word = [&](int i) {
+    return pack_pair<kDType>(row[2 * i] * scale, row[2 * i + 1] * scale);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+template <DType kDType>
+FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const& share) {
+  auto const& [sequence, span, head, slab, row, first_block] = share;
+  // A query that sees no key is blank: its sum may never have been written. Such queries come first
+  // in a sequence.
+  Mask const mask(window, sequence);
+  bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
+                           !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
+
+  for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
+    float rows[2][8] = {};
+    if (!is_blank[1]) load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row + 8 * half >= span.len) break;
+      uint16_t* const to = job.to.at(sequence.batch, span.start + row + 8 * half, head);
+      reinterpret_cast<uint4*>(to)[block] =
+          is_blank[half] ? uint4{} : pack_row<kDType>(rows[half], job.scale);
+    }
+  }
+}
+
+// With this, a small call's sums never leave L2, which gains it 1.5% (H200).
+FAE_DEVICE void discard_share(Conversion const& job, Share const& share) {
+  int const first = lane_index() / 4 * kLineFloats;
+  if (first >= Accumulator::kBlockFloats) return;
+  for (int part = 0; part < job.from.parts; ++part) {
+    float* const slab = job.from.slab(share.head, share.slab, part);
+    for (int block = share.first_block; 8 * block < job.to.cols;
+         block += 4 * job.warps_per_slab()) {
+      discard_line(slab + block * Accumulator::kBlockFloats + first);
+    }
+  }
+}
+
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
+  Conversion const& job = all.each[blockIdx.y];
+  int64_t const warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
+  wait_for_earlier_kernels();
+  if (warp >= job.warps() || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
+  // The last sequences go first: they were written last, and may still be in L2.
+  Share share;
+  if (find_share(all.geometry, job, job.warps() - 1 - warp, share))
+    convert_share<kDType>(all.window, job, share);
+  __syncwarp();
+  discard_share(job, share);
+}
+
+// If the main kernel writes dq, it leaves out the blank queries. The blocks of a column of the grid
+// share those of one sequence, a warp taking one head of one query at a time.
+__global__ void __launch_bounds__(kThreads)
+    zero_blank_dq(__grid_constant__ BackwardParams const p) {
+  wait_for_earlier_kernels();
+  if (p.schedule.ragged && !p.schedule.queue->rooms_are_valid) return;
+  Sequence const sequence = p.geometry.sequence(blockIdx.x);
+  Mask const mask(p.window, sequence);
+  int const heads = p.geometry.q.heads;
+  for (int64_t nth = blockIdx.y * kWarps + threadIdx.x / 32;; nth += gridDim.y * kWarps) {
+    int const row = nth / heads;
+    if (row >= sequence.q.len || !mask.keys_of(row).empty()) return;
+    uint16_t* const to = p.dq.at(sequence.batch, sequence.q.start + row, nth % heads);
+    if (8 * lane_index() < p.dq.cols) reinterpret_cast<uint4*>(to)[lane_index()] = {};
+  }
+}
+
+// A block sums one head, in a fixed order: the sink is a key whose value is 0.
+__global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
+  __shared__ float warp_sums[kWarps];
+  wait_for_earlier_kernels();
+  int const head = blockIdx.x;
+  Side const& queries = p.geometry.q;
+  float const sink = p.sinks(head);
+  float sum = 0.f;
+  int64_t const rows = int64_t(queries.offsets ? 1 : p.geometry.batch) * queries.rows;
+  for (int64_t i = threadIdx.x; i < rows; i += kThreads) {
+    int const batch = i / queries.rows;
+    int const row = i % queries.rows;
+    float const lse = p.lse(batch, head, row);
+    if (lse != -kInfinity) sum -= expf(sink - lse) * p.delta(batch, head, row);
+  }
+  for (int distance = 1; distance < 32; distance *= 2) {
+    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  }
+  if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp];
+  p.dsinks(head) = sum;
+}
+
+bool may_have_blank_queries(BackwardParams const& p) {
+  Sequence const dense = {0, {0, p.geometry.q.rows}, {0, p.geometry.k.rows}};
+  return p.schedule.ragged || Mask(p.window, dense).keys_of(0).empty();
+}
+
+cudaError_t launch_zero_blank_dq(BackwardParams const& p, cudaStream_t stream) {
+  if (!p.last_turn_finishes || p.dq_acc.floats() == 0 || p.geometry.batch == 0 ||
+      !may_have_blank_queries(p))
+    return cudaSuccess;
+  constexpr int kBlocks = 512;  // enough to keep the memory busy
+  return launch<zero_blank_dq>({.blocks = dim3(p.geometry.batch, div_up(kBlocks, p.geometry.batch)),
+                                .threads = kThreads,
+                                .overlap = p.overlap_launches},
+                               stream, p);
+}
+
+cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
+  Conversions all = {p.geometry, p.window, p.schedule.ragged ? p.schedule.queue : nullptr, {}};
+  int count = 0;
+  if (!p.last_turn_finishes) all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false};
+  if (p.schedule.splits > 1) {
+    all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true};
+    all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true};
+  }
+  int64_t warps = 0;
+  for (int i = 0; i < count; ++i) warps = std::max(warps, all.each[i].warps());
+  if (warps == 0) return cudaSuccess;
+  LaunchShape const shape = {.blocks = dim3((warps + kWarps - 1) / kWarps, count),
+                             .threads = kThreads,
+                             .overlap = p.overlap_launches};
+  return p.dtype == DType::fp16 ? launch<convert<DType::fp16>>(shape, stream, all)
+                                : launch<convert<DType::bf16>>(shape, stream, all);
+}
+
+}  // namespace
+
+cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream) {
+  if (cudaError_t const error = launch_convert(params, stream)) return error;
+  if (cudaError_t const error = launch_zero_blank_dq(params, stream)) return error;
+  if (!params.dsinks || params.geometry.q.heads == 0) return cudaSuccess;
+  return launch<sum_dsinks>({.blocks = dim3(params.geometry.q.heads),
+                             .threads = kThreads,
+                             .overlap = params.overlap_launches},
+                            stream, params);
+}
+
+}  // namespace fae

@@ -1,0 +1,143 @@
+// The pass before a backward kernel: delta = sum(dout * out) - dlse for every row, zeros in
+// everything that the kernel adds to, and the list of its items. Delta takes no notice of where the
+// sequences lie, as that of an unused row is never read.
+#include "common/params/auxiliary.h"
+#include "common/ptx/sync.cuh"
+#include "common/schedule/backward_work.h"
+#include "common/util/fragment.cuh"
+#include "common/util/launch.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kLanesPerRow = 8;  // 16 bytes each: a whole cache line
+constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
+constexpr int kLineCols = 8 * kLanesPerRow;
+
+// A row of up to 64 values gives a lane too few loads to keep the memory busy, so it takes two
+// rows.
+FAE_PORTABLE constexpr int rows_per_lane(int lines) { return lines == 1 ? 2 : 1; }
+
+template <DType kDType>
+FAE_DEVICE float dot(uint4 a, uint4 b) {
+  uint32_t const a_words[] = {a.x, a.y, a.z, a.w};
+  uint32_t const b_words[] = {b.x, b.y, b.z, b.w};
+  float sum = 0.f;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float2 const x = unpack_pair<kDType>(a_words[i]);
+    float2 const y = unpack_pair<kDType>(b_words[i]);
+    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+  }
+  return sum;
+}
+
+// Each block zeroes its own run of `count` values.
+template <class T>
+FAE_DEVICE void zero_share(T* values, int64_t count, int block, int share) {
+  int64_t const begin = int64_t(block) * share;
+  for (int i = threadIdx.x; i < share && begin + i < count; i += kThreads) values[begin + i] = {};
+}
+
+struct Shares {
+  int list_blocks;  // these come first
+  int row_blocks;   // per batch entry and head
+  int dq_vectors;
+  int turns;
+};
+
+FAE_PORTABLE int64_t turn_count(BackwardParams const& p) {
+  return p.dq_turns ? p.turns_of(p.dq_acc.heads, 0) - p.dq_turns : 0;
+}
+
+// For rows of at most kLines cache lines.
+template <DType kDType, int kLines>
+FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int block) {
+  constexpr int kRows = rows_per_lane(kLines);
+  // Heads are innermost, as they usually are in memory.
+  int const head = unsigned(block) % p.geometry.q.heads;
+  int const row_block = unsigned(block) / p.geometry.q.heads;
+  int const batch = row_block / shares.row_blocks;
+  auto const row_of = [&](int nth) {
+    return (row_block % shares.row_blocks * kRows + nth) * kRowsAtOnce +
+           int(threadIdx.x) / kLanesPerRow;
+  };
+  wait_for_earlier_kernels();
+
+  uint4 out[kRows][kLines] = {}, dout[kRows][kLines] = {};
+#pragma unroll
+  for (int i = 0; i < kRows * kLines; ++i) {
+    int const nth = i / kLines, line = i % kLines;
+    int const row = row_of(nth);
+    int const col = line * kLineCols + 8 * (threadIdx.x % kLanesPerRow);
+    if (row < p.geometry.q.rows && col < p.out.cols) {
+      out[nth][line] = __ldcs(reinterpret_cast<uint4 const*>(p.out.at(batch, row, head) + col));
+      dout[nth][line] = *reinterpret_cast<uint4 const*>(p.dout.at(batch, row, head) + col);
+    }
+  }
+
+  zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, block,
+             shares.dq_vectors);
+  zero_share(p.dq_turns, turn_count(p), block, shares.turns);
+
+#pragma unroll
+  for (int nth = 0; nth < kRows; ++nth) {
+    float delta = 0.f;
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) delta += dot<kDType>(out[nth][line], dout[nth][line]);
+    delta = quad_sum(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
+    int const row = row_of(nth);
+    if (row < p.geometry.q.rows && threadIdx.x % kLanesPerRow == 0) {
+      p.delta(batch, head, row) = p.dlse ? delta - p.dlse(batch, head, row) : delta;
+    }
+  }
+}
+
+// Only the sm90 kernels have a list.
+FAE_DEVICE void start_queue(BackwardParams const& p) {
+  int const index = blockIdx.x * kThreads + threadIdx.x;
+  wait_for_earlier_kernels();
+  if (index == 0) p.schedule.queue->next_item = 0;
+  if (p.items.first && index <= p.schedule.max_items) p.items.first[index].describe(p, index);
+}
+
+template <DType kDType, int kLines>
+__global__ void __launch_bounds__(kThreads)
+    backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
+  int const block = blockIdx.x - shares.list_blocks;
+  block < 0 ? start_queue(p) : start_rows<kDType, kLines>(p, shares, block);
+}
+
+template <int kLines>
+cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
+  Side const& queries = params.geometry.q;
+  int const row_blocks = div_up(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
+  int64_t const blocks =
+      int64_t(queries.offsets ? 1 : params.geometry.batch) * row_blocks * queries.heads;
+  int const listed = params.items.first ? params.schedule.max_items : 0;
+  int const list_blocks = params.schedule.queue ? div_up(listed + 1, kThreads) : 0;
+  if (list_blocks + blocks == 0) return cudaSuccess;
+  auto const share = [&](int64_t count) {
+    return blocks > 0 ? int((count + blocks - 1) / blocks) : 0;
+  };
+  // Whole cache lines, so that no two blocks write to one.
+  int const dq_vectors = params.first_turn_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
+  Shares const shares = {list_blocks, row_blocks, dq_vectors, share(turn_count(params))};
+  LaunchShape const shape = {.blocks = dim3(list_blocks + blocks),
+                             .threads = kThreads,
+                             .overlap = params.overlap_launches};
+  return params.dtype == DType::fp16
+             ? launch<backward_start<DType::fp16, kLines>>(shape, stream, params, shares)
+             : launch<backward_start<DType::bf16, kLines>>(shape, stream, params, shares);
+}
+
+}  // namespace
+
+cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream) {
+  if (params.out.cols <= kLineCols) return launch_for_lines<1>(params, stream);
+  if (params.out.cols <= 2 * kLineCols) return launch_for_lines<2>(params, stream);
+  return launch_for_lines<4>(params, stream);
+}
+
+}  // namespace fae

@@ -1,0 +1,103 @@
+// Finds the mean of each head's keys, for the quantiser to take off.
+//
+// Real keys share a large vector, which softmax ignores but which uses up e4m3's four bits. Taking
+// off any vector is exact, so a sample of the keys is enough.
+#include "common/attention/rotary.cuh"
+#include "common/params/quantize.h"
+#include "common/ptx/sync.cuh"
+#include "common/util/launch.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kSamples = 128;  // their noise adds 0.4% to the keys' rounding error
+static_assert(kThreads == KeyMeans::kMaxCols);
+
+// By the whole block.
+FAE_DEVICE float block_total(float x, float (&of_warps)[kWarps]) {
+#pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2) x += __shfl_xor_sync(kWholeWarp, x, apart);
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = x;
+  __syncthreads();
+  float total = 0.f;
+#pragma unroll
+  for (float const of_warp : of_warps) total += of_warp;
+  return total;
+}
+
+// A mean stays on if it adds less than a tenth to the rounding error, or if chance could explain
+// it. The results are then those of a call that never looks for one.
+FAE_DEVICE bool is_worth_taking_off(float square_of_mean, float mean_of_squares, int samples) {
+  float const variance = mean_of_squares - square_of_mean;
+  return samples > 1 && square_of_mean > variance * (1.f / 8 + 8.f / samples);
+}
+
+// Empty if the index tensors are bad, which the quantiser reports.
+FAE_DEVICE Span keys_of(Geometry const& g, int batch) {
+  return g.k.room_is_valid(batch) && g.k.used_is_valid(batch) ? g.k.span(batch) : Span{0, 0};
+}
+
+// A block takes one head of one sequence. A warp takes a key, and a lane eight of its channels.
+template <DType kDType>
+__global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeParams const p) {
+  __shared__ float sums_of_warps[kWarps][KeyMeans::kMaxCols];
+  __shared__ float scratch[2][kWarps];
+  wait_for_earlier_kernels();
+  int const batch = blockIdx.x / p.geometry.k.heads, head = blockIdx.x % p.geometry.k.heads;
+  int const warp = threadIdx.x / 32, col = lane_index() * Channels::kCount;
+  Span const keys = keys_of(p.geometry, batch);
+  int const samples = lesser(keys.len, kSamples);
+
+  uint4 chunks[kSamples / kWarps] = {};
+#pragma unroll
+  for (int i = 0; i < kSamples / kWarps; ++i) {
+    int const nth = i * kWarps + warp;
+    int const row = keys.start + int64_t(nth) * greater(keys.len, kSamples) / kSamples;
+    if (nth < samples && col < p.k.from.cols) {
+      chunks[i] = *reinterpret_cast<uint4 const*>(p.k.from.at(batch, row, head) + col);
+    }
+  }
+  Channels sums = {};
+  float squares = 0.f;
+#pragma unroll
+  for (uint4 const chunk : chunks) {
+    Channels const key = Channels::from<kDType>(chunk);
+#pragma unroll
+    for (int c = 0; c < Channels::kCount; ++c) {
+      float const x = fabsf(key.v[c]) < kInfinity ? key.v[c] : 0.f;  // or it would reach every row
+      sums.v[c] += x;
+      squares = fmaf(x, x, squares);
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < Channels::kCount; ++c) sums_of_warps[warp][col + c] = sums.v[c];
+  float const weight = 1.f / greater(samples, 1);
+  float const mean_of_squares = block_total(squares, scratch[0]) * weight;
+
+  // From here on a thread has one channel.
+  float mean = 0.f;
+#pragma unroll
+  for (auto const& of_warp : sums_of_warps) mean += of_warp[threadIdx.x] * weight;
+  float const square_of_mean = block_total(mean * mean, scratch[1]);
+  if (threadIdx.x < p.key_means.cols) {
+    p.key_means.of(blockIdx.x)[threadIdx.x] = pack_pair<DType::bf16>(mean, 0.f);
+  }
+  if (threadIdx.x == 0) {
+    p.key_means.is_used[blockIdx.x] = is_worth_taking_off(square_of_mean, mean_of_squares, samples);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_key_mean(QuantizeParams const& p, cudaStream_t stream) {
+  int const blocks = p.geometry.batch * p.geometry.k.heads;
+  if (blocks == 0) return cudaSuccess;
+  LaunchShape const shape = {
+      .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
+  return p.dtype == DType::fp16 ? launch<key_mean<DType::fp16>>(shape, stream, p)
+                                : launch<key_mean<DType::bf16>>(shape, stream, p);
+}
+
+}  // namespace fae

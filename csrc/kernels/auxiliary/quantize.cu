@@ -1,0 +1,234 @@
+// Quantises q, k and v to e4m3 in one launch. A thread block takes a few heads of one block of
+// tokens, a quad for each token. It keeps a head in registers from before the search for its
+// largest value to the store, while the next head loads.
+#include <algorithm>
+
+#include "common/ptx/sync.cuh"
+#include "common/util/launch.cuh"
+#include "kernels/auxiliary/quantize_row.cuh"
+#include "kernels/fill_padding.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kTokens = FAE_FP8_BLOCK;
+constexpr int kThreads = 4 * kTokens;
+constexpr int kWarps = kThreads / 32;
+constexpr float kE4m3Max = 448.f;
+
+// Small, so that a block of zeros never sets the unit of a sum over V (see ValueUnit); but the
+// product of q's and k's must stay a normal float.
+constexpr float kMinDescale = 0x1p-48f;
+
+struct TokenBlock {
+  int batch;  // -1 or the batch size for rows that are in no sequence
+  int index;  // in its sequence
+  int first_row;
+  int rows;  // to write; 0 or less in a spare slot
+  int used;  // of those, to read
+  bool is_valid;
+};
+
+// What a thread block works on.
+struct Work {
+  enum class Of { q, k, v } tensor;
+  QuantizeJob const& job;
+  Side const& side;
+  bool is_rotated;
+  Range heads;
+  int slot;
+};
+
+// Neighbouring thread blocks take neighbouring heads, which are usually neighbours in memory.
+FAE_DEVICE Work find_work(QuantizeParams const& p) {
+  int const first_of_k = p.q.thread_blocks();
+  int const first_of_v = first_of_k + p.k.thread_blocks();
+  bool const is_q = blockIdx.x < first_of_k, is_v = blockIdx.x >= first_of_v;
+  QuantizeJob const& job = is_q ? p.q : is_v ? p.v : p.k;
+  Side const& side = is_q ? p.geometry.q : p.geometry.k;
+  int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
+  int const slot = job.by_sets.quotient(place);
+  int const head = (place - slot * job.by_sets.value) * job.heads_together;
+  Range const heads = {head, lesser(head + job.heads_together, side.heads)};
+  return {is_q   ? Work::Of::q
+          : is_v ? Work::Of::v
+                 : Work::Of::k,
+          job,
+          side,
+          !is_v && p.hadamard.channels > 0,
+          heads,
+          slot};
+}
+
+FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span room, int length, bool is_valid) {
+  int const before = index * kTokens;
+  return {.batch = batch,
+          .index = index,
+          .first_row = room.start + before,
+          .rows = room.len - before,
+          .used = length - before,
+          .is_valid = is_valid};
+}
+
+FAE_DEVICE TokenBlock find_block(Geometry const& g, Work const& work, bool rooms_valid) {
+  Side const& side = work.side;
+  if (!rooms_valid) {
+    int const index = lesser(work.slot, div_up(side.rows, kTokens));
+    return block_of_room(-1, index, {0, side.rows}, 0, false);
+  }
+  int batch, index;
+  if (side.offsets) {
+    auto const start = [&](int b) { return b < 0 ? 0 : b > g.batch ? side.rows : side.offsets(b); };
+    auto const first_slot = [&](int b) { return first_packed_slot(b, start(b)); };
+    batch = last_at_most(g.batch + 1, work.slot, first_slot);
+    index = work.slot - first_slot(batch);
+    if (batch < 0 || batch == g.batch) {
+      return block_of_room(batch, index, {start(batch), start(batch + 1) - start(batch)}, 0, true);
+    }
+  } else {
+    batch = work.job.by_blocks.quotient(work.slot);
+    index = work.slot - batch * work.job.blocks;
+  }
+  bool const is_valid = g.is_valid(batch);
+  return block_of_room(batch, index, side.room(batch), is_valid ? side.span(batch).len : 0,
+                       is_valid);
+}
+
+// Those past a sequence's last token, which no block of tokens writes.
+FAE_DEVICE void fill_descales(Work const& work, int batch, bool is_valid) {
+  int const first = is_valid ? div_up(work.side.span(batch).len, kTokens) : 0;
+#pragma unroll 1
+  for (int block = first + threadIdx.x; block < work.job.blocks; block += kThreads) {
+#pragma unroll 1
+    for (int head = work.heads.begin; head < work.heads.end; ++head) {
+      work.job.descales(batch, head, block) = is_valid ? kMinDescale : NAN;
+    }
+  }
+}
+
+// Of floats that are 0 or more, whose bits are in the same order as they are.
+FAE_DEVICE float block_max(float x, int head) {
+  __shared__ unsigned buffers[2][kWarps];  // a fast warp may be one head ahead
+  unsigned* const of_warps = buffers[head & 1];
+  unsigned const of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(x));
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, of_warps[lane_index() % kWarps]));
+}
+
+// The keys' mean that concerns this head, or null if none is taken off.
+FAE_DEVICE uint16_t const* mean_for(QuantizeParams const& p, Work const& work, TokenBlock block,
+                                    int head) {
+  if (!p.score_offsets || work.tensor == Work::Of::v || block.used <= 0) return nullptr;
+  int const kv_head = work.tensor == Work::Of::q ? div_down(head, p.geometry.group) : head;
+  int const nth_head = block.batch * p.geometry.k.heads + kv_head;
+  return p.key_means.is_used[nth_head] ? p.key_means.of(nth_head) : nullptr;
+}
+
+// A block that is not valid is stored as NaN.
+template <class Row>
+FAE_DEVICE void quantize_heads(QuantizeParams const& p, Work const& work, TokenBlock block) {
+  static_assert(kThreads == kTokens * Row::kLanes);
+  extern __shared__ uint4 dynamic_smem[];
+  auto& inbox = reinterpret_cast<typename Row::Inbox&>(dynamic_smem);
+  Rows const &from = work.job.from, &to = work.job.to;
+  int const token = threadIdx.x / Row::kLanes;
+  int const row = block.first_row + token;
+  auto const start_load = [&](int head) {
+    Row::start_load(inbox, from.at(block.batch, row, head), token < block.used ? from.cols : 0);
+  };
+  start_load(work.heads.begin);
+#pragma unroll 1
+  for (int head = work.heads.begin; head < work.heads.end; ++head) {
+    typename Row::Mean mean = {mean_for(p, work, block, head), p.key_means.cols};
+    Row::finish_load();
+    if (work.tensor == Work::Of::q && p.score_offsets) {
+      float const offset = mean.values ? Row::dot(inbox, mean) : 0.f;
+      if (token < block.rows && threadIdx.x % Row::kLanes == 0) {
+        p.score_offsets(block.batch, head, row) = offset;
+      }
+    }
+    // Tokens that do not count stay zeros.
+    if (work.tensor != Work::Of::k || token >= block.used) mean.values = nullptr;
+    Row values(inbox, mean, p.hadamard, work.is_rotated, [&] {
+      if (head + 1 < work.heads.end) start_load(head + 1);
+    });
+    float const largest = block_max(values.largest_finite_size(), head);
+    float const descale = fmaxf(largest * (1 / kE4m3Max), kMinDescale);
+    values.store(to.at(block.batch, row, head), token < block.rows ? 2 * to.cols : 0,
+                 block.is_valid ? __frcp_rn(descale) : NAN);
+    if (threadIdx.x == 0 && block.used > 0 && block.is_valid) {
+      work.job.descales(block.batch, head, block.index) = descale;
+    }
+  }
+}
+
+// By a whole thread block.
+FAE_DEVICE bool check_rooms(QuantizeParams const& p) {
+  return rooms_are_valid<kThreads>(p.geometry, [&](fae_index_error error) {
+    if (p.error_word && blockIdx.x == 0) *p.error_word = error;
+  });
+}
+
+__global__ void __launch_bounds__(kThreads)
+    check_rooms_once(__grid_constant__ QuantizeParams const p) {
+  wait_for_earlier_kernels();
+  bool const valid = check_rooms(p);
+  if (threadIdx.x == 0) *p.rooms_valid = valid;
+}
+
+// A second thread block on the SM fills the first one's waits, if its registers fit.
+template <DType kDType, int kCols>
+__global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
+    quantize(__grid_constant__ QuantizeParams const p) {
+  wait_for_earlier_kernels();
+  Geometry const& g = p.geometry;
+  Work const work = find_work(p);
+  auto const report = [&](fae_index_error error) {
+    if (p.error_word && work.heads.begin == 0) *p.error_word = error;
+  };
+  bool const rooms_valid = p.rooms_valid ? *p.rooms_valid : !g.q.offsets || check_rooms(p);
+  if (int const batch = work.slot; batch < g.batch) {
+    if (rooms_valid && !g.is_valid(batch) && threadIdx.x == 0) report(g.fault(batch));
+    fill_descales(work, batch, rooms_valid && g.is_valid(batch));
+  }
+
+  TokenBlock block = find_block(g, work, rooms_valid);
+  if (block.rows <= 0) return;
+  if (block.used > 0 && block.index >= work.job.blocks) {
+    block.is_valid = false;
+    if (threadIdx.x == 0) report(FAE_DESCALE_IS_SHORT);
+  }
+  quantize_heads<QuadRow<kDType, kCols>>(p, work, block);
+}
+
+template <DType kDType, int kCols>
+cudaError_t launch_with_inbox(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
+  shape.smem_bytes = sizeof(typename QuadRow<kDType, kCols>::Inbox);
+  return launch<quantize<kDType, kCols>>(shape, stream, p);
+}
+
+template <DType kDType>
+cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
+  int const cols = std::max(p.k.from.cols, p.v.from.cols);
+  return cols <= 64    ? launch_with_inbox<kDType, 64>(p, shape, stream)
+         : cols <= 128 ? launch_with_inbox<kDType, 128>(p, shape, stream)
+                       : launch_with_inbox<kDType, 256>(p, shape, stream);
+}
+
+}  // namespace
+
+cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
+  int const blocks = p.q.thread_blocks() + p.k.thread_blocks() + p.v.thread_blocks();
+  if (blocks == 0) return cudaSuccess;
+  if (p.rooms_valid) {
+    LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .overlap = p.overlap_launches};
+    if (cudaError_t const error = launch<check_rooms_once>(one, stream, p)) return error;
+  }
+  LaunchShape const shape = {
+      .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
+  return p.dtype == DType::fp16 ? launch_for_head_size<DType::fp16>(p, shape, stream)
+                                : launch_for_head_size<DType::bf16>(p, shape, stream);
+}
+
+}  // namespace fae

@@ -1,0 +1,214 @@
+// One warp's part of a decode item: 16 packed rows, against a few keys at a time.
+#pragma once
+
+#include "common/attention/score_mod.cuh"
+#include "common/attention/softmax.cuh"
+#include "common/attention/v_descale.cuh"
+#include "common/mma_sync/e4m3_operand.cuh"
+#include "common/params/inference.h"
+
+namespace fae::sm80 {
+
+// What the warps of a block have found, row by row, for the block to join.
+template <class Row>
+struct WarpResults {
+  float means[Row::kTileQ][Row::kHeadDimV + 8];  // padded, so that a warp's rows meet no bank twice
+  Weight weights[Row::kTileQ];
+};
+
+template <class Row>
+class DecodeRows {
+  static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
+  // Of the products. Widening e4m3 to bf16 takes three times the instructions, more than a step can
+  // spare.
+  static constexpr DType kDType = kE4m3 ? DType::fp16 : Row::kDType;
+  static_assert(!kE4m3 || FAE_FP8_BLOCK % Row::kTileKv == 0);
+
+ public:
+  // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
+  static constexpr int kKeys = greater(Row::kTileKv / (Row::kTileQ / kBlock), kBlock);
+
+  // Starts to load Q. Rows past the item's end repeat its last, and are not used.
+  FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
+      : params_(params), item_(item) {
+    auto const [batch, queries, keys] = item.sequence;
+    Mask const mask(params.window, item.sequence);
+    PackedRows::Query mine[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const row = lesser(Corner{first_row, 0}.lane_row(half), item.rows.size() - 1);
+      mine[half] = item.query(row, params.line.group);
+      load_query(params.q.at(batch, queries.start + mine[half].token, mine[half].head), half);
+    }
+    uncut_ = mask.key_tiles(0, queries.len, kKeys).uncut;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto const [token, head] = mine[half];
+      keys_[half] = mask.keys_of(token);
+      positions_[half] = mask.position(token);
+      slopes_[half] = ScoreChange::slope_of(params.score, batch, head);
+      if constexpr (kE4m3) {
+        q_descales_[half] = params.q_descale.at(batch, head, token, params.error_word);
+      }
+    }
+  }
+
+  // Waits for Q.
+  FAE_DEVICE void prepare_queries() {
+    if constexpr (kE4m3 && Row::kDType == DType::bf16) {
+      if (params_.e4m3_inputs == 2) q_descales_ = {narrow_query(0), narrow_query(1)};
+    }
+  }
+
+  // Call this before waiting for the tile, since it reads global memory.
+  FAE_DEVICE void start_tile(int first_key, bool is_first) {
+    auto const update = [&](float& value, Descale const& descale) {
+      if (!is_first && descale.blocks == kMaxRows) return;
+      value = descale.at(item_.sequence.batch, item_.kv_head, first_key, params_.error_word);
+    };
+    if constexpr (kE4m3) {
+      update(k_descale_, params_.k_descale);
+      update(v_descale_, params_.v_descale);
+    }
+  }
+
+  // Takes the first kKeys rows of each tile.
+  template <class KTile, class VTile>
+  FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
+    Product<kDType, 1, kKeys> product;
+    product.template add<Row::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
+    Fragment<kKeys>& scores = product[0];
+    if constexpr (kE4m3) {
+      scores.scale_rows({q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
+    }
+    int const lane_key = Corner{0, first_key}.lane_col();
+    ScoreChange::apply_by_row(params_.score, scores, slopes_,
+                              {float(positions_[0] - lane_key), float(positions_[1] - lane_key)});
+    if (!uncut_.contains(div_down(first_key, kKeys))) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) {
+        if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
+      }
+    }
+    Fragment<kKeys> probs = weigh(scores, first_key);
+    if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, probs, out_[0]);
+    out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
+                             operand<DepthAlong::rows>(values));
+  }
+
+  // Into `results` from `first_row` on. Only the first `rows` are wanted.
+  FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row, int rows) const {
+    int const quad_lane = lane_index() % 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (8 * half >= rows) break;
+      int const row = Corner{first_row, 0}.lane_row(half);
+      Weight weight;
+      float const factor =
+          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
+      if (quad_lane == 0) results.weights[row] = weight;
+#pragma unroll
+      for (int col = 0; col < Row::kHeadDimV; col += kBlock) {
+        float const* o = out_[0].v + col / 2 + 2 * half;
+        float* means = results.means[row] + col;
+        if constexpr (kE4m3) {
+          reinterpret_cast<float4*>(means)[quad_lane] = {o[0] * factor, o[4] * factor,
+                                                         o[1] * factor, o[5] * factor};
+        } else {
+          reinterpret_cast<float2*>(means)[quad_lane] = {o[0] * factor, o[1] * factor};
+          reinterpret_cast<float2*>(means + 8)[quad_lane] = {o[4] * factor, o[5] * factor};
+        }
+      }
+    }
+  }
+
+ private:
+  FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores, int first_key) {
+    if (has_reference_ && softmax_.has_limits()) {
+      Fragment<kKeys> probs = scores;
+      RowPair const sums = softmax_.attempt(probs, params_.score);
+      if (__all_sync(kWholeWarp, softmax_.in_range(sums))) {
+        softmax_.accept(sums);
+        return probs;
+      }
+    }
+    auto const seen = [&](int half) {
+      return keys_[half].clamped({first_key, first_key + kKeys}).size();
+    };
+    RowPair const factor =
+        softmax_.update(scores, params_.score,
+                        softmax_.template limit_slopes<kKeys>(seen(0), seen(1)), !has_reference_);
+    if (has_reference_) rescale(out_[0], factor);
+    has_reference_ = true;
+    return scores;
+  }
+
+  template <DepthAlong kDepthAlong, class Tile>
+  static FAE_DEVICE auto operand(Tile tile) {
+    if constexpr (kE4m3) {
+      return E4m3Operand<kDepthAlong, Tile>{tile};
+    } else {
+      return SharedOperand<Operand::b, kDepthAlong, Tile>{tile, 0};
+    }
+  }
+
+  // Q is small and read once, so it goes straight to registers. Against an e4m3 cache its channels
+  // take the order of mma_sync/e4m3_operand.cuh.
+  FAE_DEVICE void load_query(uint16_t const* query, int half) {
+    auto const* words = reinterpret_cast<uint32_t const*>(query);
+    int const lane = lane_index() % 4;
+    auto const word = [&](int index) { return 2 * index < params_.q.cols ? words[index] : 0; };
+#pragma unroll
+    for (int block = 0; block < Row::kHeadDim / kBlock; ++block) {
+      uint2 pairs;
+      if (!kE4m3) {
+        pairs = {word(8 * block + lane), word(8 * block + 4 + lane)};
+      } else if (params_.e4m3_inputs == 3) {
+        pairs = widen_e4m3<kDType>(word(4 * block + lane));
+      } else {
+        pairs = {word(8 * block + 2 * lane), word(8 * block + 2 * lane + 1)};
+      }
+      q_.slabs[0].v[4 * block + half] = pairs.x;
+      q_.slabs[0].v[4 * block + 2 + half] = pairs.y;
+    }
+  }
+
+  // Turns a row of Q from bf16 into fp16, at the top of that range, and returns its descale. Only
+  // channels under 2^-31 of the largest lose any bits.
+  FAE_DEVICE float narrow_query(int half) {
+    uint32_t* const words = q_.slabs[0].v;
+    float largest = 0.f;
+#pragma unroll
+    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
+      float2 const pair = unpack_pair<DType::bf16>(words[i]);
+      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    }
+    int const exponent = greater((__float_as_int(quad_max(largest)) >> 23) - 127 - 14, -126);
+    float const scale = __int_as_float((127 - exponent) << 23);
+#pragma unroll
+    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
+      float2 const pair = unpack_pair<DType::bf16>(words[i]);
+      words[i] = pack_pair<DType::fp16>(pair.x * scale, pair.y * scale);
+    }
+    return __int_as_float((127 + exponent) << 23);
+  }
+
+  InferenceParams const& params_;
+  PackedRows const& item_;
+  Range uncut_;  // in steps
+  bool has_reference_ = false;
+  PackedSlabs<1, Row::kHeadDim> q_;
+  Range keys_[2];
+  int positions_[2];
+  RowPair slopes_;
+  Softmax<kDType> softmax_;
+  Product<kDType, 1, Row::kHeadDimV> out_;
+
+  // Only for e4m3.
+  RowPair q_descales_;
+  float k_descale_;
+  float v_descale_;
+  ValueUnit unit_;
+};
+
+}  // namespace fae::sm80

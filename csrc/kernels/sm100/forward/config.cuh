@@ -1,0 +1,124 @@
+// What the warps of a forward block share. kernel.cuh draws how they use it.
+#pragma once
+
+#include "common/params/inference.h"
+#include "common/pipeline/work_pipeline.cuh"
+#include "kernels/sm100/tcgen05.cuh"
+#include "kernels/sm100/tmem_row.cuh"
+
+namespace fae::sm100 {
+
+inline constexpr int kQueryTiles = 2;  // in flight, of kMmaRows rows each
+
+// The first warp of each role.
+inline constexpr int kCorrectionWarp = kQueryTiles * kGroupWarps;  // softmax comes before
+inline constexpr int kMmaWarp = kCorrectionWarp + kGroupWarps;
+inline constexpr int kKeyWarp = kMmaWarp + 1;
+inline constexpr int kQueryWarp = kMmaWarp + 2;
+inline constexpr int kSpareWarp = kMmaWarp + 3;
+inline constexpr int kThreads = 32 * (kSpareWarp + 1);
+
+// Where things lie in tensor memory. A lane holds one query row of each tile.
+//
+//   column  0     64    128   192   256         384         512
+//           | S0  : P0  | S1  : P1  | O0        | O1        |
+struct TensorMemory {
+  static constexpr int kCols = 512;
+  static constexpr int kSlotCols = 128;
+
+  uint32_t base;
+
+  FAE_DEVICE uint32_t scores(int tile) const { return base + tile * kSlotCols; }
+  FAE_DEVICE uint32_t probs(int tile) const { return scores(tile) + kSlotCols / 2; }
+  FAE_DEVICE uint32_t out(int tile) const { return base + (kQueryTiles + tile) * kSlotCols; }
+
+  FAE_DEVICE TensorMemory lanes_of(int warp) const {
+    return {base + (32 * (unsigned(warp) % kGroupWarps) << 16)};
+  }
+};
+
+template <class Row>
+struct ForwardBlock {
+  static constexpr bool kIsE4m3 = Row::kE4m3Inputs == 3;
+  static constexpr Element kElement = kIsE4m3                      ? Element::e4m3
+                                      : Row::kDType == DType::fp16 ? Element::fp16
+                                                                   : Element::bf16;
+  static_assert(Row::kTileQ == kQueryTiles * kMmaRows);
+  static_assert(Row::kTileKv % kRunCols == 0 && Row::kTileKv <= TensorMemory::kSlotCols);
+  static_assert(Row::kHeadDimV % kRunCols == 0 && Row::kHeadDimV <= TensorMemory::kSlotCols);
+  static_assert(!kIsE4m3 || (FAE_FP8_BLOCK % Row::kTileKv == 0 && FAE_FP8_BLOCK == kMmaRows),
+                "a tile must have one descale");
+
+  template <int kRows, int kValues>
+  using InputTile = SwizzledTile<kRows, kValues * bytes_of(kElement) / 2>;
+  using QTile = InputTile<kMmaRows, Row::kHeadDim>;
+  using KTile = InputTile<Row::kTileKv, Row::kHeadDim>;
+  using VTile = InputTile<Row::kTileKv, Row::kHeadDimV>;
+  using OutTile = SwizzledTile<32, kRunCols>;  // one warp's
+
+  struct Maps {
+    TileMap<QTile> q;
+    TileMap<KTile> k;
+    TileMap<VTile> v;
+    TileMap<OutTile> out;
+  };
+
+  struct Item {
+    static constexpr int kBatch = 4;
+    // No later item of the schedule has more keys.
+    static FAE_DEVICE bool is_short(Work const& work) { return work.sequence.k.len <= 256; }
+
+    Work work;
+    int kv_head;
+    Range kv_tiles;  // every role walks them from last to first
+
+    FAE_DEVICE void describe(ForwardParams const& params, Work const& claimed) {
+      work = claimed;
+      kv_head = div_down(claimed.head, params.geometry.group);
+      Mask const mask(params.window, claimed.sequence);
+      Range const visible = mask.key_tiles(first_row(0), Row::kTileQ, Row::kTileKv).visible;
+      // An item that sees no key takes one step, fully masked, so that no role has a special case.
+      kv_tiles = {visible.begin, greater(visible.end, visible.begin + 1)};
+    }
+
+    FAE_DEVICE int first_row(int tile) const { return work.tile * Row::kTileQ + tile * kMmaRows; }
+
+    FAE_DEVICE TileRows queries(int row) const {
+      return {work.sequence.batch, work.sequence.q, work.head, row};
+    }
+    FAE_DEVICE TileRows keys(int kv_tile) const {
+      return {work.sequence.batch, work.sequence.k, kv_head, kv_tile * Row::kTileKv};
+    }
+  };
+
+  struct Shared {
+    QTile q[kQueryTiles];
+    KTile k[Row::kKStages];
+    VTile v[Row::kVStages];
+    OutTile out[kGroupWarps][Row::kOutStages];
+    float factors[kQueryTiles][kMmaRows];
+    Ring<1> q_ring[kQueryTiles];
+    Ring<Row::kKStages> k_ring;
+    Ring<Row::kVStages> v_ring;
+    Ring<1> score_ring[kQueryTiles];
+    Ring<1> factor_ring[kQueryTiles];
+    Ring<1> out_ring[kQueryTiles];
+    ItemFeed<Item> feed;
+    TensorMemory tensor_memory;
+
+    // TMA and a commit each arrive once.
+    FAE_DEVICE void init() {
+      for (int tile = 0; tile < kQueryTiles; ++tile) {
+        q_ring[tile].init(1, 1);
+        score_ring[tile].init(1, kGroupWarps);
+        factor_ring[tile].init(kGroupWarps, kGroupWarps);
+        out_ring[tile].init(1, kGroupWarps);
+      }
+      k_ring.init(1, 1);
+      v_ring.init(1, 1);
+      feed.init(kMmaWarp + 2);  // softmax and correction, and the warps for the MMAs and for Q
+    }
+  };
+};
+
+}  // namespace fae::sm100

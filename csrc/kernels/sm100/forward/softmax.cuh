@@ -1,0 +1,89 @@
+// A softmax warp: turns 32 rows of one query tile's S into P, with a thread to each row.
+#pragma once
+
+#include "kernels/sm100/forward/row_edits.cuh"
+#include "kernels/sm100/forward/row_softmax.cuh"
+
+namespace fae::sm100 {
+
+template <class Row>
+class ForwardSoftmax {
+  using Block = ForwardBlock<Row>;
+  using Item = typename Block::Item;
+  using Softmax = RowSoftmax<Row>;
+
+ public:
+  FAE_DEVICE ForwardSoftmax(InferenceParams const& params, typename Block::Shared& shared,
+                            TensorMemory memory, int warp)
+      : params_(params),
+        shared_(shared),
+        memory_(memory.lanes_of(warp)),
+        tile_(div_down(warp, kGroupWarps)),
+        score_ring_(shared.score_ring[tile_]),
+        factor_ring_(shared.factor_ring[tile_]) {}
+
+  FAE_DEVICE void run() {
+    for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
+      Item const& item = items.current();
+      int const row = item.first_row(tile_) + row_in_tile();
+      RowEdits<Row> edits(params_, item, row);
+      Softmax softmax(params_.score);
+      int const first = uniform(item.kv_tiles.begin), last = uniform(item.kv_tiles.end) - 1;
+      for (int kv_tile = last; kv_tile >= first; --kv_tile) {
+        edits.move_to(kv_tile);
+        step(softmax, edits, kv_tile == last);
+      }
+      finish(softmax, edits.unit(), item.work, row);
+    }
+  }
+
+ private:
+  FAE_DEVICE void step(Softmax& softmax, RowEdits<Row>& edits, bool opens_item) {
+    typename Softmax::Scores scores;
+    score_ring_.wait_full();
+    hw::fence_after_sync();
+    scores.load(memory_.scores(tile_));
+    edits.apply(scores);
+
+    // The factor goes first, so that O is rescaled beside the exponentials. There is room for it:
+    // this S followed a PV that had to wait until the factor before was used.
+    float const factor = softmax.admit(scores) * edits.change_unit();
+    if (!opens_item) send(factor);
+
+#pragma unroll
+    for (int run = 0; run < scores.kRuns; ++run) {
+      constexpr int kCells = kRunCols * bytes_of(Block::kElement) / 4;
+      hw::start_store(memory_.probs(tile_) + run * kCells, softmax.exponentiate(scores, run));
+    }
+    hw::wait_stores();
+    hw::fence_before_sync();
+    score_ring_.release();
+    softmax.accept(edits.seen());
+  }
+
+  FAE_DEVICE void finish(Softmax const& softmax, float unit, Work const& work, int row) {
+    auto const result = softmax.finish(params_.sinks ? params_.sinks(work.head) : -kInfinity);
+    factor_ring_.wait_empty();
+    send(result.factor * unit);
+    Span const queries = work.sequence.q;
+    if (params_.lse && row < queries.len) {
+      params_.lse(work.sequence.batch, work.head, queries.start + row) = result.lse;
+    }
+  }
+
+  FAE_DEVICE void send(float factor) {
+    shared_.factors[tile_][row_in_tile()] = factor;
+    factor_ring_.publish();
+  }
+
+  static FAE_DEVICE int row_in_tile() { return threadIdx.x % kMmaRows; }
+
+  InferenceParams const& params_;
+  typename Block::Shared& shared_;
+  TensorMemory const memory_;
+  int const tile_;
+  hw::Cursor<1> score_ring_;
+  hw::Cursor<1> factor_ring_;
+};
+
+}  // namespace fae::sm100

@@ -1,0 +1,45 @@
+// What a backward block keeps in shared memory.
+#pragma once
+
+#include "common/attention/softmax_backward.cuh"
+#include "common/mma_sync/smem_tile.cuh"
+
+namespace fae::sm80 {
+
+template <class Row>
+struct BackwardLayout {
+  static constexpr int kThreads = 32 * Row::kWarps;
+
+  using KTile = SharedTile<Row::kTileKv, Row::kHeadDim>;
+  using VTile = SharedTile<Row::kTileKv, Row::kHeadDimV>;
+  using QTile = SharedTile<Row::kTileQ, Row::kHeadDim>;
+  using DoutTile = SharedTile<Row::kTileQ, Row::kHeadDimV>;
+  using ScoreTile = SharedTile<Row::kTileKv, Row::kTileQ>;
+  using Stats = RowStats<Row::kTileQ>;
+
+  static constexpr int kStageBytes = QTile::kBytes + DoutTile::kBytes;
+  static constexpr int kKOffset = 0;
+  static constexpr int kVOffset = kKOffset + KTile::kBytes;
+  static constexpr int kStagesOffset = kVOffset + VTile::kBytes;
+  static constexpr int kProbsOffset = kStagesOffset + Row::kQStages * kStageBytes;
+  static constexpr int kDscoresOffset = kProbsOffset + ScoreTile::kBytes;
+  static constexpr int kStatsOffset = kDscoresOffset + ScoreTile::kBytes;
+  static constexpr int kWorkOffset = kStatsOffset + sizeof(Stats);
+  static constexpr int kBytes = kWorkOffset + sizeof(Work);
+  static_assert(Row::kQStages == 1 || Row::kQStages == 2);
+  static_assert(kBytes <= Row::kSmemKb * 1024);
+
+  uint32_t base = dynamic_shared_memory();
+
+  FAE_DEVICE KTile k() const { return {base + kKOffset}; }
+  FAE_DEVICE VTile v() const { return {base + kVOffset}; }
+  FAE_DEVICE QTile q(int stage) const { return {base + kStagesOffset + stage * kStageBytes}; }
+  FAE_DEVICE DoutTile dout(int stage) const { return {q(stage).address + QTile::kBytes}; }
+  FAE_DEVICE ScoreTile probs() const { return {base + kProbsOffset}; }
+  FAE_DEVICE ScoreTile dscores() const { return {base + kDscoresOffset}; }
+  FAE_DEVICE Stats& stats() const { return shared_at<Stats>(base + kStatsOffset); }
+  // Here because the main loop has no registers to spare for it.
+  FAE_DEVICE Work& work() const { return shared_at<Work>(base + kWorkOffset); }
+};
+
+}  // namespace fae::sm80

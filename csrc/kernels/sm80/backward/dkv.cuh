@@ -1,0 +1,114 @@
+// dK and dV of one tile of keys, summed in registers.
+#pragma once
+
+#include "common/mma_sync/copy.cuh"
+#include "common/mma_sync/mma.cuh"
+#include "kernels/sm80/backward/config.cuh"
+
+namespace fae::sm80 {
+
+// The first half of the warps holds dV and the second half dK. Against a share of both, that makes
+// a warp's one product twice as large, and saves a third of its reads.
+template <class Row>
+class KeyGradient {
+  using Layout = BackwardLayout<Row>;
+  static constexpr unsigned kHalf = Row::kWarps / 2;
+  using Grid = WarpGrid<Row::kTileKv, Row::kHeadDim, kHalf>;
+  // A narrower dV is split as dK is, and uses the first columns of the same registers.
+  static constexpr int kDkCols = Grid::kCols;
+  static constexpr int kDvCols = Row::kHeadDimV / Grid::kAcross;
+  static_assert(Grid::kDown * Grid::kAcross == kHalf);
+  static_assert(kDvCols % kBlock == 0 && kDvCols <= kDkCols);
+
+ public:
+  FAE_DEVICE explicit KeyGradient(int warp) : warp_(warp) {}
+
+  FAE_DEVICE bool holds_dk() const { return warp_ >= kHalf; }
+
+  // dK += dS' Q, or dV += P' dO. Where the sizes allow, both halves run the same instructions.
+  FAE_DEVICE void add_step(int stage) {
+    auto const a =
+        rows_as<Operand::a>(holds_dk() ? shared_.dscores() : shared_.probs(), share().row);
+    if constexpr (kDvCols == kDkCols) {
+      auto const b = holds_dk() ? shared_.q(stage) : shared_.dout(stage);
+      sum_.template add<Row::kTileQ>(a, cols_as<Operand::b>(b, share().col));
+    } else if (holds_dk()) {
+      sum_.template add<Row::kTileQ>(a, cols_as<Operand::b>(shared_.q(stage), share().col));
+    } else {
+      sum_.template add<Row::kTileQ, kDvCols>(
+          a, cols_as<Operand::b>(shared_.dout(stage), share().col));
+    }
+  }
+
+  // By the whole block.
+  FAE_DEVICE void store(BackwardParams const& params, Work const& work) const {
+    if (params.schedule.splits == 1) {
+      store_gradients(params, work);
+    } else if (holds_dk()) {
+      store_part<kDkCols>(params.dk_acc, work);
+    } else {
+      store_part<kDvCols>(params.dv_acc, work);
+    }
+  }
+
+ private:
+  FAE_DEVICE Corner share() const {
+    Corner const of_dk = Grid::corner(warp_ % kHalf);
+    return {of_dk.row, holds_dk() ? of_dk.col : div_down(of_dk.col, kDkCols) * kDvCols};
+  }
+
+  template <int kCols>
+  FAE_DEVICE Fragment<kCols> first_cols(int slab) const {
+    Fragment<kCols> values;
+#pragma unroll
+    for (int i = 0; i < values.kSize; ++i) values[i] = sum_[slab][i];
+    return values;
+  }
+
+  template <int kCols>
+  FAE_DEVICE void store_part(Accumulator const& acc, Work const& work) const {
+    Span const keys = work.sequence.k;
+    int const first_row = work.tile * Row::kTileKv + share().row;
+    int const first_slab = acc.first_slab(work.sequence.batch, keys.start) + first_row / kBlock;
+    float* const blocks = acc.slab(work.head, first_slab, work.split) + share().col * kBlock;
+#pragma unroll
+    for (int slab = 0; slab < Grid::kSlabs; ++slab) {
+      if (first_row + slab * kBlock >= keys.len) break;
+      store_blocks(first_cols<kCols>(slab), blocks + slab * kBlock * acc.cols);
+    }
+  }
+
+  // Through the rooms of K and V, so that global memory is written in whole rows.
+  FAE_DEVICE void store_gradients(BackwardParams const& params, Work const& work) const {
+    __syncthreads();  // the last dQ is still reading K
+    if (holds_dk()) {
+      stage<kDkCols>(shared_.k(), params.score.scale);
+    } else {
+      stage<kDvCols>(shared_.v(), params.dropout.keep_scale);
+    }
+    __syncthreads();
+    auto const [batch, queries, keys] = work.sequence;
+    GlobalTiles<typename Layout::KTile, Layout::kThreads> const dk(params.dk, batch, keys,
+                                                                   work.head);
+    GlobalTiles<typename Layout::VTile, Layout::kThreads> const dv(params.dv, batch, keys,
+                                                                   work.head);
+    dk.store(work.tile, shared_.k());
+    dv.store(work.tile, shared_.v());
+  }
+
+  template <int kCols, class Tile>
+  FAE_DEVICE void stage(Tile tile, float scale) const {
+#pragma unroll
+    for (int slab = 0; slab < Grid::kSlabs; ++slab) {
+      Fragment<kCols> values = first_cols<kCols>(slab);
+      values.scale_rows({scale, scale});
+      tile.store(pack<Row::kDType>(values), {share().row + slab * kBlock, share().col});
+    }
+  }
+
+  Layout shared_;
+  unsigned warp_;
+  Product<Row::kDType, Grid::kSlabs, kDkCols> sum_;
+};
+
+}  // namespace fae::sm80

@@ -1,0 +1,239 @@
+// The backward pass on mma.sync. A block keeps one tile of K and V in shared memory and their
+// gradients in registers, and meets one tile of Q and dO in each step. ' marks a transpose.
+//
+//             1                                    2                       3
+//   all warps |         S' = K Q', dP' = V dO',    |                       :  dQ = dS K,
+//             |         then P' and dS' to shared  |                       :  added to dq_acc
+//   dV warps  |                                    | load dO, dV += P' dO  :
+//   dK warps  | load Q                             |          dK += dS' Q  :
+//
+//   barrier   after it
+//   1         Q, dO and the row statistics have landed; P', dS' and the other stage are free
+//   2         P' and dS' are complete; the row statistics are free
+//   3         only with one stage: Q and dO are free, and the dK warps load both here instead
+//
+// Loads are for the next step. Only one half of the warps issues each, so that the other half keeps
+// the tensor cores busy meanwhile: 5% faster on an H200 than sharing them evenly.
+//
+// P' and dS' cross shared memory so that each product can be split among the warps in its own way.
+// Feeding them from registers would leave a warp 16 keys, and need a third more reads per MMA.
+#pragma once
+
+#include "common/attention/softmax_backward.cuh"
+#include "common/mma_sync/copy.cuh"
+#include "common/mma_sync/mma.cuh"
+#include "common/ptx/sync.cuh"
+#include "common/schedule/backward_loop.h"
+#include "common/util/launch.cuh"
+#include "kernels/sm80/backward/config.cuh"
+#include "kernels/sm80/backward/dkv.cuh"
+
+namespace fae::sm80 {
+
+template <class Row>
+class BackwardBlock {
+  using Layout = BackwardLayout<Row>;
+  static constexpr DType kDType = Row::kDType;
+  static constexpr int kTileQ = Row::kTileQ;
+  static constexpr int kTileKv = Row::kTileKv;
+  static constexpr bool kTwoStages = Row::kQStages == 2;
+
+  using ScoreGrid = WarpGrid<kTileKv, kTileQ, Row::kWarps>;
+  using DqGrid = WarpGrid<kTileQ, Row::kHeadDim, Row::kWarps>;
+  using DqTerms = Product<kDType, DqGrid::kSlabs, DqGrid::kCols>;
+
+ public:
+  FAE_DEVICE BackwardBlock(BackwardParams const& params, Work const& work)
+      : params_(params),
+        work_(work),
+        mask_(params.window, work.sequence),
+        warp_(warp_index()),
+        uncut_q_tiles_(mask_.query_tiles(first_own_key(), ScoreGrid::kRows, kTileQ).uncut),
+        gradient_(warp_) {}
+
+  FAE_DEVICE void run() {
+    // Heads are always innermost: a choice would take registers that the widest rows lack.
+    BackwardWalk next(mask_, work_, params_.geometry.group, params_.schedule.splits, kTileQ,
+                      kTileKv, true);
+    if (!next.done()) start(next);
+#pragma unroll 1
+    for (int stage = 0; !next.done(); stage = (stage + 1) % Row::kQStages) {
+      BackwardWalk const now = next;
+      next.advance();
+      step(now, next, stage);
+    }
+    gradient_.store(params_, work_);
+  }
+
+ private:
+  FAE_DEVICE void start(BackwardWalk const& first) const {
+    load_keys(params_.k, shared_.k());
+    load_keys(params_.v, shared_.v());
+    if (gradient_.holds_dk()) {
+      load_queries(params_.q, first, shared_.q(0));
+    } else {
+      load_queries(params_.dout, first, shared_.dout(0));
+    }
+    if (warp_ == 0) shared_.stats().store(fetch_stats(first));
+  }
+
+  FAE_DEVICE void step(BackwardWalk const& now, BackwardWalk const& next, int stage) {
+    bool const dk_warp_loads = !next.done() && gradient_.holds_dk();
+    bool const dv_warp_loads = !next.done() && !gradient_.holds_dk();
+    bool const loads_stats = !next.done() && warp_ == 0;
+
+    finish_loads();
+    if (kTwoStages && dk_warp_loads) load_queries(params_.q, next, shared_.q(1 - stage));
+    if (ScoreGrid::employs(warp_)) differentiate_softmax(now, stage);
+
+    __syncthreads();
+    typename Layout::Stats::Fetched stats;
+    if (loads_stats) stats = fetch_stats(next);
+    if (kTwoStages && dv_warp_loads) load_queries(params_.dout, next, shared_.dout(1 - stage));
+    gradient_.add_step(stage);
+    if (loads_stats) shared_.stats().store(stats);
+
+    if constexpr (!kTwoStages) {
+      __syncthreads();
+      if (dk_warp_loads) {
+        load_queries(params_.q, next, shared_.q(0));
+        load_queries(params_.dout, next, shared_.dout(0));
+      }
+    }
+    add_to_dq(now);
+  }
+
+  template <class Tile>
+  FAE_DEVICE void load_keys(Rows const& tensor, Tile tile) const {
+    GlobalTiles<Tile, Layout::kThreads>(tensor, work_.sequence.batch, work_.sequence.k, work_.head)
+        .load(work_.tile, tile);
+  }
+
+  // By one half of the warps.
+  template <class Tile>
+  FAE_DEVICE void load_queries(Rows const& tensor, BackwardWalk const& at, Tile tile) const {
+    GlobalTiles<Tile, Layout::kThreads / 2>(tensor, work_.sequence.batch, work_.sequence.q,
+                                            at.head())
+        .load(at.q_tile(), tile);
+  }
+
+  FAE_DEVICE auto fetch_stats(BackwardWalk const& at) const {
+    return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
+  }
+
+  // Of this warp's share of S'.
+  FAE_DEVICE int first_own_key() const {
+    return work_.tile * kTileKv + ScoreGrid::corner(warp_).row;
+  }
+
+  // Leaves P' and dS' in shared memory.
+  FAE_DEVICE void differentiate_softmax(BackwardWalk const& at, int stage) const {
+    constexpr int kSlabs = ScoreGrid::kSlabs;
+    constexpr int kCols = ScoreGrid::kCols;
+    Corner const share = ScoreGrid::corner(warp_);
+    Product<kDType, kSlabs, kCols> scores, dprobs;
+    scores.template add<Row::kHeadDim>(rows_as<Operand::a>(shared_.k(), share.row),
+                                       rows_as<Operand::b>(shared_.q(stage), share.col));
+    dprobs.template add<Row::kHeadDimV>(rows_as<Operand::a>(shared_.v(), share.row),
+                                        rows_as<Operand::b>(shared_.dout(stage), share.col));
+
+    bool const cut = !uncut_q_tiles_.contains(at.q_tile());
+    PackedSlabs<kSlabs, kCols> probs, dscores;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      Corner const corner = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + share.col};
+      auto const& stats = shared_.stats();
+      SoftmaxGradient<kDType, Row::kPath, kCols> softmax(params_, stats.has_large_lse);
+      softmax.place(mask_, work_.sequence.batch, at.head(), corner, cut);
+      probs.slabs[slab] = softmax.probabilities(
+          scores[slab], stats.template lse_of<kCols>(share.col, lane_index()));
+      dscores.slabs[slab] = softmax.score_gradient(
+          scores[slab], dprobs[slab], stats.template delta_of<kCols>(share.col, lane_index()));
+    }
+    probs.store(shared_.probs(), share);
+    dscores.store(shared_.dscores(), share);
+  }
+
+  FAE_DEVICE void add_to_dq(BackwardWalk const& at) const {
+    Corner const share = DqGrid::corner(warp_);
+    DqTerms terms;
+    if (DqGrid::employs(warp_)) {
+      terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), share.row),
+                                  cols_as<Operand::b>(shared_.k(), share.col));
+    }
+    if (params_.dq_order == DqOrder::fixed) {
+      if (threadIdx.x == 0) {
+        wait_for_turn(turn_counter(at), dq_turn(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
+      }
+      __syncthreads();
+    }
+    if (DqGrid::employs(warp_)) add_atomically(terms, at, share);
+    if (params_.dq_order == DqOrder::fixed) {
+      __syncthreads();
+      if (threadIdx.x == 0) end_turn(turn_counter(at));
+    }
+  }
+
+  FAE_DEVICE void add_atomically(DqTerms const& terms, BackwardWalk const& at, Corner share) const {
+    int const rows_left = work_.sequence.q.len - at.q_tile() * kTileQ - share.row;
+    float* const sums = params_.dq_acc.slab(at.head(), first_dq_slab(at) + share.row / kBlock) +
+                        share.col * kBlock + lane_index();
+#pragma unroll
+    for (int slab = 0; slab < DqGrid::kSlabs; ++slab) {
+      if (slab * kBlock >= rows_left) break;  // the next slab is another sequence's
+#pragma unroll
+      for (int i = 0; i < terms[slab].kSize; ++i) {
+        atomicAdd(sums + slab * kBlock * Row::kHeadDim + 32 * i, terms[slab][i]);
+      }
+    }
+  }
+
+  FAE_DEVICE int first_dq_slab(BackwardWalk const& at) const {
+    return params_.dq_acc.first_slab(work_.sequence.batch, work_.sequence.q.start) +
+           at.q_tile() * (kTileQ / kBlock);
+  }
+
+  FAE_DEVICE int* turn_counter(BackwardWalk const& at) const {
+    return params_.turns_of(at.head(), first_dq_slab(at));
+  }
+
+  BackwardParams const& params_;
+  Work const& work_;
+  Layout shared_;
+  Mask mask_;
+  int warp_;
+  Range uncut_q_tiles_;
+  KeyGradient<Row> gradient_;
+};
+
+// By one thread. Returns false if no item is left.
+FAE_DEVICE bool claim_work(BackwardParams const& params, Work& work) {
+  // A deterministic block waits for earlier items, so those must have started. Only a counter
+  // promises that.
+  int const item = params.dq_order == DqOrder::fixed
+                       ? atomicAdd(&params.schedule.queue->next_item, 1)
+                       : blockIdx.x;
+  if (item >= params.schedule.items(params.geometry)) return false;
+  work = params.schedule.work(params.geometry, item);
+  return true;
+}
+
+template <class Row>
+__global__ void __launch_bounds__(BackwardLayout<Row>::kThreads, 1)
+    backward_kernel(__grid_constant__ BackwardParams const params) {
+  Work& work = BackwardLayout<Row>().work();
+  if (__syncthreads_or(threadIdx.x == 0 && claim_work(params, work))) {
+    BackwardBlock<Row>(params, work).run();
+  }
+}
+
+template <class Row>
+cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
+  using Layout = BackwardLayout<Row>;
+  return launch<backward_kernel<Row>>({.blocks = dim3(params.schedule.max_items),
+                                       .threads = Layout::kThreads,
+                                       .smem_bytes = Layout::kBytes},
+                                      stream, params);
+}
+
+}  // namespace fae::sm80

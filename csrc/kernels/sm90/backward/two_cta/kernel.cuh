@@ -1,0 +1,53 @@
+// The Hopper backward kernel for heads wider than 128, where a block's registers hold dK and dV of
+// only 64 keys. Adding dQ to global memory for so few keys would take longer than the MMAs. So two
+// blocks form a cluster, and share an item of 128 keys: each sends its dS' to the other, and
+// computes half the columns of dQ over all the keys. Within a block the math groups divide the
+// products, not the keys, which keeps the MMAs wide. Step j, with ' for transposed:
+//
+//   value group  | S'=K Q' | P' | dQ of step j-1 | dV+=P' dO, add dQ |
+//   key group         | dP'=V dO' | dS' | dQ of step j-1 | dK+=dS' Q, send dS', add dQ |
+//
+//   ring      written by          read by           a stage is free again when
+//   feed      the query warp      all other warps   dK and dV are stored
+//   q         the query warp      both groups       dK is done (it also holds the statistics)
+//   dout      the query warp      both groups       dP and dV are done
+//   k         the key warp        both groups       the item's last dQ is done
+//   v         the key warp        the key group     the item's last step is done
+//   weights   the value group     the key group     dS is computed
+//   dscores   both key groups     both groups       the next step's have come
+//   dq_done   the value group     the key group     that has sent the next dS
+//   turn      the awaiting warp   both groups       the ending warp has ended the turn
+//   added     both groups         the ending warp   that of `turn` is
+#pragma once
+
+#include "kernels/sm90/backward/two_cta/consumer_dk.cuh"
+#include "kernels/sm90/backward/two_cta/consumer_dv.cuh"
+#include "kernels/sm90/backward/two_cta/producer.cuh"
+
+namespace fae::sm90 {
+
+template <class Row>
+__global__ void __launch_bounds__(WideBlock<Row>::kThreads, 1)
+    wide_backward(__grid_constant__ BackwardParams const params,
+                  __grid_constant__ typename WideBlock<Row>::Maps const maps) {
+  auto& shared = start_block<typename WideBlock<Row>::Shared>(params.schedule);
+  cute::cluster_sync();
+  int const warp = uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    WideCopy<Row> const copy = {params, maps, shared};
+    if (warp == 0) copy.load_queries();
+    if (warp == 1) copy.load_keys();
+    if (warp == 2) copy.await_turns();
+    if (warp == 3) copy.end_turns();
+  } else if (warp < 2 * kGroupWarps) {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    WideValueMath<Row>(params, shared, warp % kGroupWarps).run();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<232>();
+    WideKeyMath<Row>(params, shared, warp % kGroupWarps).run();
+  }
+  cute::cluster_sync();  // nothing is then on its way between the blocks
+}
+
+}  // namespace fae::sm90

@@ -1,0 +1,96 @@
+// A tile in shared memory as an operand of wgmma, and as a warp's registers.
+#pragma once
+
+#include <cute/tensor_impl.hpp>
+// After tensor_impl.hpp, which they assume.
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/atom/mma_traits_sm90_gmma.hpp>
+
+#include "common/pipeline/swizzled_tile.cuh"
+
+namespace fae::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+inline constexpr int kGroupRows = 64;  // of one wgmma; each of the group's warps gets 16
+
+// Which of a tile's axes an MMA sums over.
+enum class Sum { over_cols, over_rows };
+
+// Part of a tile as an operand of wgmma, from some row and column on.
+template <class Tile, Sum kSum>
+struct Operand {
+  static constexpr gmma::Major kMajor = kSum == Sum::over_cols ? gmma::Major::K : gmma::Major::MN;
+  static constexpr int kDepth = kSum == Sum::over_cols ? Tile::kCols : Tile::kRows;
+
+  cute::GmmaDescriptor first;
+
+  // For the 16 terms of the sum from 16 * k on. The address is the low word, in units of 16 bytes.
+  FAE_DEVICE uint64_t descriptor(int k) const {
+    cute::GmmaDescriptor moved = first;
+    moved.reg32_[0] +=
+        (kSum == Sum::over_cols ? Tile::offset(0, 16 * k) : Tile::offset(16 * k, 0)) / 8;
+    return moved.desc_;
+  }
+};
+
+// A tile can be divided between MMAs only at a panel's edge, or at a multiple of 8 rows.
+template <int kRows, int kCols, int kPanelCols = panel_cols(kCols)>
+struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
+  using Base = SwizzledTile<kRows, kCols, kPanelCols>;
+  using Base::offset;
+  using Base::values;
+  using ByteSwizzle = typename Base::ByteSwizzle;
+
+  // kExtent is the MMA's extent along the axis that it does not sum over.
+  template <Sum kSum, int kExtent>
+  FAE_DEVICE Operand<Tile, kSum> operand(int row = 0, int col = 0) const {
+    using namespace cute;
+    using Panels = Shape<Int<kPanelCols>, Int<div_up(kExtent, kPanelCols)>>;
+    using PanelStrides = Stride<_1, Int<kRows * kPanelCols>>;
+    using Slice = conditional_t<kSum == Sum::over_cols,
+                                Layout<Shape<Int<kExtent>, _16>, Stride<Int<kPanelCols>, _1>>,
+                                Layout<Shape<Panels, _16>, Stride<PanelStrides, Int<kPanelCols>>>>;
+    auto const slice =
+        make_tensor(make_smem_ptr(values + offset(row, col), ByteSwizzle{}), Slice{});
+    return {gmma::make_gmma_desc<Operand<Tile, kSum>::kMajor>(slice)};
+  }
+
+  // A warp's 16 rows from `row` on, as the A operand of an MMA that sums over columns.
+  FAE_DEVICE PackedFragment<kCols> read(int row, unsigned lane = lane_index()) {
+    PackedFragment<kCols> packed;
+#pragma unroll
+    for (int k = 0; k < kCols / 16; ++k) {
+      uint32_t* words = packed.v + 4 * k;
+      cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, 0, k, lane), words[0], words[1], words[2],
+                                    words[3]);
+    }
+    return packed;
+  }
+
+  // The reverse, to a corner on a panel's edge. The MMAs see it after fence_async_proxy().
+  template <int kWidth>
+  FAE_DEVICE void write(PackedFragment<kWidth> const& packed, int row, int col,
+                        unsigned lane = lane_index()) {
+#pragma unroll
+    for (int k = 0; k < kWidth / 16; ++k) {
+      uint32_t const* words = packed.v + 4 * k;
+      cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
+                                    lane_chunk(row, col, k, lane));
+    }
+  }
+
+ private:
+  // The 8 values that this lane addresses in an ldmatrix or stmatrix of the k-th 16 columns. Only
+  // the last XOR depends on both the lane and k, so a loop over k needs few registers.
+  FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane) {
+    int const lane_bytes = ByteSwizzle{}(2 * offset(lane % 16, lane / 16 * 8));
+    int const within_panel = 16 * k % kPanelCols;
+    char* corner =
+        reinterpret_cast<char*>(values + offset(row, col) + offset(0, 16 * k - within_panel));
+    return *reinterpret_cast<cute::uint128_t*>(corner + (lane_bytes ^ 2 * within_panel));
+  }
+};
+
+}  // namespace fae::sm90

@@ -1,0 +1,129 @@
+// Asynchronous warpgroup MMAs, on CuTe's atoms.
+//
+// Between `start_mmas` and the `finish_mmas` that retires them, nothing else may touch their
+// accumulators. If anything could, ptxas runs every MMA of the kernel synchronously.
+#pragma once
+
+#include <utility>
+
+#include "common/pipeline/pipeline.cuh"
+#include "kernels/sm90/smem_tile.cuh"
+// The atoms that are 48 wide. CuTe's switch for them would also bring in 5 MB of unused headers.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace fae::sm90 {
+
+// In place of a DType. Tiles and packed fragments then hold two values in each 16-bit word, so an
+// MMA still sums over 16 words. It can sum over columns only.
+enum class Fp8 { e4m3 };
+
+namespace detail {
+
+template <auto kDType, int kWidth>
+struct Atoms;
+
+#define FAE_ATOMS(dtype, types, width)                                                   \
+  template <>                                                                            \
+  struct Atoms<DType::dtype, width> {                                                    \
+    template <gmma::Major kA, gmma::Major kB>                                            \
+    using FromShared = gmma::MMA_64x##width##x16_F32##types##_SS<kA, kB>;                \
+    template <gmma::Major kB>                                                            \
+    using FromRegisters = gmma::MMA_64x##width##x16_F32##types##_RS<gmma::Major::K, kB>; \
+  };
+#define FAE_ATOMS_OF_WIDTH(width) FAE_ATOMS(fp16, F16F16, width) FAE_ATOMS(bf16, BF16BF16, width)
+FAE_ATOMS_OF_WIDTH(32)
+FAE_ATOMS_OF_WIDTH(48)
+FAE_ATOMS_OF_WIDTH(64)
+FAE_ATOMS_OF_WIDTH(96)
+FAE_ATOMS_OF_WIDTH(128)
+FAE_ATOMS_OF_WIDTH(192)
+FAE_ATOMS_OF_WIDTH(256)
+#undef FAE_ATOMS_OF_WIDTH
+#undef FAE_ATOMS
+
+#define FAE_E4M3_ATOMS(width)                                            \
+  template <>                                                            \
+  struct Atoms<Fp8::e4m3, width> {                                       \
+    template <gmma::Major kA, gmma::Major kB>                            \
+    using FromShared = gmma::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;    \
+    template <gmma::Major kB>                                            \
+    using FromRegisters = gmma::MMA_64x##width##x32_F32E4M3E4M3_RS_TN<>; \
+  };
+FAE_E4M3_ATOMS(64)
+FAE_E4M3_ATOMS(128)
+#undef FAE_E4M3_ATOMS
+
+template <class Atom, int kWidth, size_t... kIndex, class... Inputs>
+FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, bool add,
+                      Inputs const&... inputs) {
+  Atom::fma(inputs..., sum.v[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+}  // namespace detail
+
+// Stops the compiler from moving a use of these registers across this point.
+template <class Registers>
+FAE_DEVICE void pin(Registers& registers) {
+#pragma unroll
+  for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
+}
+
+// ptxas lifts a wait for MMAs above the arithmetic that was meant to overlap them, but not above a
+// store. This is a store that never happens, of a word that depends on all that arithmetic.
+FAE_DEVICE void compute_now(uint32_t word) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %1, 0x7fff; @p st.volatile.shared.b32 [%1], %0; }" ::"r"(
+          word),
+      "r"(gridDim.z)
+      : "memory");
+}
+
+// A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass
+// it once at the start.
+template <int kGroups>
+class Turns {
+ public:
+  static FAE_DEVICE void wait(int group) { of(group).sync(); }
+  static FAE_DEVICE void pass(int group) { of(group + 1 == kGroups ? 0 : group + 1).arrive(); }
+
+ private:
+  static FAE_DEVICE NamedBarrier of(int group) { return {1 + group, 2 * kGroupThreads}; }
+};
+
+enum class Into { fresh, sum };
+
+// Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
+// `a` is an Operand or a PackedFragment.
+template <auto kDType, int kWidth, class A, class B>
+FAE_DEVICE void start_mmas(Into into, Fragment<kWidth>& result, A&& a, B const& b) {
+  using Atoms = detail::Atoms<kDType, kWidth>;
+  using Left = std::remove_reference_t<A>;
+  constexpr bool kFromRegisters = std::is_same_v<Left, PackedFragment<B::kDepth>>;
+  constexpr auto kEach = std::make_index_sequence<Fragment<kWidth>::kSize>{};
+  if constexpr (kFromRegisters) pin(a);
+  pin(result);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int k = 0; k < B::kDepth / 16; ++k) {
+    bool const add = into == Into::sum || k > 0;
+    if constexpr (kFromRegisters) {
+      detail::issue<typename Atoms::template FromRegisters<B::kMajor>>(
+          result, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
+          b.descriptor(k));
+    } else {
+      static_assert(Left::kDepth == B::kDepth);
+      detail::issue<typename Atoms::template FromShared<Left::kMajor, B::kMajor>>(
+          result, kEach, add, a.descriptor(k), b.descriptor(k));
+    }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Waits until only the kLater newest groups still run. `results` are those of the others.
+template <int kLater, class... Results>
+FAE_DEVICE void finish_mmas(Results&... results) {
+  cute::warpgroup_wait<kLater>();
+  (pin(results), ...);
+}
+
+}  // namespace fae::sm90

@@ -1,0 +1,55 @@
+#include "plan/backward_cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace fae {
+
+BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Window window,
+                           Kernel const& kernel, int sm_count)
+    : tile_q_(kernel.tile_q), sm_count_(sm_count) {
+  int const keys = mean.k.len;
+  if (keys == 0) return;
+  Mask const mask(window, mean);
+  auto const steps_at = [&](int key) {
+    int const first_key = key / kernel.tile_kv * kernel.tile_kv;
+    return double(geometry.group) *
+           mask.query_tiles(first_key, kernel.tile_kv, tile_q_).visible.size();
+  };
+  double const samples[] = {steps_at(0), steps_at(keys / 2), steps_at(keys - 1)};
+  key_tiles_ = double(geometry.batch) * geometry.k.heads * div_up(keys, kernel.tile_kv);
+  tile_fill_ = std::min(1.0, double(keys) / kernel.tile_kv);
+  mean_steps_ = (samples[0] + 2 * samples[1] + samples[2]) / 4;
+  most_steps_ = std::ranges::max(samples);
+  walks_shorten_ = samples[0] > samples[1] && samples[1] > samples[2] && !mask.slides();
+}
+
+// On an H200, this model's choice was within 6% of the best count for four small calls.
+double BackwardLoad::time(int splits) const {
+  constexpr double kRowsPerItem = 64;  // to load K and V, and store dk and dv
+  constexpr double kRowsPerPart = 3;   // to write a part and read it back, with the whole GPU
+  auto const item = [&](double steps) {
+    return std::ceil(steps / splits) * tile_q_ + kRowsPerItem;
+  };
+  double const items = key_tiles_ * splits;
+  double const rounds = items / sm_count_;
+  double const busy = (mean_steps_ == most_steps_ ? std::ceil(rounds) : rounds) * item(mean_steps_);
+  return std::max(busy, item(most_steps_)) + (splits > 1 ? items * tile_fill_ * kRowsPerPart : 0);
+}
+
+int BackwardLoad::best_splits(int most_splits) const {
+  int best = 1;
+  for (int splits = 2; splits <= most_splits; ++splits) {
+    if (time(splits) < 0.97 * time(best)) best = splits;
+  }
+  return best;
+}
+
+// Without the gap, deterministic causal N=4096 takes over twice as long (H200).
+int BackwardLoad::heads_between_turns(int steps) const {
+  // A short walk cannot afford a long gap: 6 steps in 9 cost 8% (H200).
+  double const gap = std::min<double>(steps, std::max(mean_steps_ / 5, 2.0));
+  return int(std::ceil(gap * sm_count_ / std::max(mean_steps_, 2.0)));
+}
+
+}  // namespace fae

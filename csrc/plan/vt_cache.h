@@ -1,0 +1,17 @@
+// Whether the Hopper e4m3 kernel transposes V once for all items, and the room that this takes.
+#pragma once
+
+#include "common/params/inference.h"
+#include "plan/dispatch.h"
+#include "plan/workspace.h"
+
+namespace fae {
+
+// For a call whose schedule is planned. If the slots are used, its items must come from a queue.
+ValueSlots plan_value_slots(InferenceParams const& p, Kernel const& kernel, Device const& device,
+                            Carver& carver);
+
+// Enough for every smaller call too.
+size_t most_value_slot_bytes(InferenceParams const& p);
+
+}  // namespace fae
