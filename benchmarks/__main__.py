@@ -1,14 +1,23 @@
-"""Times flashattn_ext against its peers.
+"""Times flashattn_ext against its peers: cuDNN and FlashAttention 2, 3 and 4.
 
   python -m benchmarks [SECTION ...] [options]     measure; forward if no section is named
   python -m benchmarks table FILE [--markdown]     print a results file
   python -m benchmarks plot FILE [--out PNG]       draw a results file
 
-Suites:  forward, train, models, models-train, deterministic, fp8, decode; "board" is all seven.
-         Beside the board: quantize, off-board, uneven.
-Reports: scaling, features, cliffs, cpu, shared-gpu, serving, invariance, fp8-gain;
-         "reports" is all eight.
-The exit status is 1 if any call failed or gave a wrong result.
+A section is a suite, a report, or one of the groups "board" and "reports".
+
+A suite compares our rate with the peers' on a list of shapes, its cases.
+  forward, train, models, models-train, deterministic, fp8, decode
+               the main suites; "board" stands for all seven
+  quantize     fp8=True, against the peers in 16 bits
+  off-board    held-out shapes, for which no kernel was tuned
+  uneven       attention sinks and peaked scores
+
+A report compares pairs of calls, such as with and without a feature.
+  scaling, features, cliffs, cpu, shared-gpu, serving, invariance, fp8-gain
+               "reports" stands for all eight
+
+The exit status is 1 if any call failed or gave a wrong result. docs/benchmarks.md has the method.
 """
 
 import argparse
@@ -19,9 +28,9 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import tables
-from .cells import BOARD, PEERS, SUITES
-from .results import Results, load
+from .cases.suites import MAIN_SUITES, PEERS, SUITES
+from .report import tables
+from .report.results import Results, load
 
 REPORT_NAMES = (
     "scaling",
@@ -33,17 +42,17 @@ REPORT_NAMES = (
     "invariance",
     "fp8-gain",
 )
-GROUPS = {"board": BOARD, "reports": REPORT_NAMES}
+GROUPS = {"board": MAIN_SUITES, "reports": REPORT_NAMES}
 FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 
 
 def main(argv: Sequence[str]) -> int:
     if argv and argv[0] in ("table", "plot"):
         return show(argv[0], argv[1:])
-    return measure(argv)
+    return run_sections(argv)
 
 
-def measure(argv: Sequence[str]) -> int:
+def run_sections(argv: Sequence[str]) -> int:
     parser = _measure_parser()
     args = parser.parse_intermixed_args(argv)
     sections = _expand_sections(parser, args.sections or ["forward"])
@@ -51,27 +60,30 @@ def measure(argv: Sequence[str]) -> int:
         parser.error("--timed-ms and --rounds must be positive, and --warm-ms not negative")
 
     # Imported late, so that --help, table and plot do not wait for torch.
-    from . import run
-    from .timing import Method
+    from .measure import run
+    from .measure.timing import Method
 
     method = Method(args.warm_ms, args.timed_ms, args.rounds)
-    lineup = run.make_lineup(args.kernels, args.peers, args.dtype)
-    heats = run.plan(sections, args.cells.pattern, lineup)
-    if not heats:
-        parser.error(f"--cells {args.cells.pattern!r} matches no cell of {', '.join(sections)}")
-    seconds = run.timed_seconds(heats, method)
-    print(f"{len(heats)} heats: {seconds:.0f} s of bursts, plus set-up.", file=sys.stderr)
+    candidates = run.make_candidates(args.kernels, args.peers, args.dtype)
+    measurements = run.plan(sections, args.cells.pattern, candidates)
+    if not measurements:
+        parser.error(f"--cells {args.cells.pattern!r} matches no case of {', '.join(sections)}")
+    seconds = run.timed_seconds(measurements, method)
+    print(
+        f"{len(measurements)} measurements: {seconds:.0f} s of timing, plus set-up.",
+        file=sys.stderr,
+    )
     if args.dry_run:
         return 0
 
     with run.open_timers() as timers:
-        if needs_gpu := [heat.section for heat in heats if heat.clock not in timers]:
+        if needs_gpu := [each.section for each in measurements if each.clock not in timers]:
             parser.error(
                 f"{needs_gpu[0]} needs a CUDA GPU, and torch finds none. Only cpu runs here"
             )
-        results = run.empty_results(f"python -m benchmarks {shlex.join(argv)}", lineup, method)
+        results = run.empty_results(f"python -m benchmarks {shlex.join(argv)}", candidates, method)
         try:
-            run.run(heats, timers, method, results, args.out)
+            run.run(measurements, timers, method, results, args.out)
         finally:
             print(tables.render(results), flush=True)
     print(f"Wrote {args.out}", file=sys.stderr)
@@ -81,13 +93,14 @@ def measure(argv: Sequence[str]) -> int:
 
 
 def show(command: str, argv: Sequence[str]) -> int:
+    """Prints or draws a results file, as `command` is "table" or "plot"."""
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks {command}")
     parser.add_argument("file", type=Path, help="the JSON that a run wrote")
     if command == "table":
         parser.add_argument("--markdown", action="store_true")
     else:
         parser.add_argument("--out", type=Path, help="default: beside the JSON, as PNG")
-        parser.add_argument("--sections", type=_names((*BOARD, "scaling")), default=[])
+        parser.add_argument("--sections", type=_names((*MAIN_SUITES, "scaling")), default=[])
     args = parser.parse_args(argv)
     try:
         results = load(args.file)
@@ -103,7 +116,7 @@ def show(command: str, argv: Sequence[str]) -> int:
 
 def _plot(results: Results, path: Path, sections: Sequence[str] = ()) -> bool:
     try:
-        from .plot import draw
+        from .report.plot import draw
     except ModuleNotFoundError as error:
         print(f"No plot: {error}. Run `pip install matplotlib`.", file=sys.stderr)
         return False
@@ -120,17 +133,23 @@ def _measure_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION")
-    add("--cells", type=_regex, default="", help='only cells whose "<suite> <cell>" this matches')
+    add(
+        "--cells",
+        type=_regex,
+        default="",
+        metavar="REGEX",
+        help='time only the cases of the suites whose "<suite> <case>" this matches',
+    )
     add(
         "--peers",
         type=_names(PEERS),
-        help=f"the suites' live peers, of {','.join(PEERS)}; '' for none (default: all installed)",
+        help=f"the peers to time too, of {','.join(PEERS)}; '' for none (default: all installed)",
     )
     add(
         "--kernels",
         type=_names(FAMILIES),
         default=os.environ.get("FLASHATTN_EXT_KERNELS", ""),
-        help=f"our families to time, of {','.join(FAMILIES)} (default: the library's choice)",
+        help=f"our kernels to time, of {','.join(FAMILIES)} (default: the library's choice)",
     )
     add(
         "--dtype",
@@ -138,12 +157,12 @@ def _measure_parser() -> argparse.ArgumentParser:
         default="bf16",
         help="both: the suites also time our kernels in fp16 (default: bf16)",
     )
-    add("--warm-ms", type=float, default=300, help="untimed part of a burst (default: 300)")
-    add("--timed-ms", type=float, default=150, help="timed part of a burst (default: 150)")
-    add("--rounds", type=int, default=2, help="bursts per entry, in opposite orders (default: 2)")
+    add("--warm-ms", type=float, default=300, help="warm-up before each timing (default: 300)")
+    add("--timed-ms", type=float, default=150, help="length of each timing (default: 150)")
+    add("--rounds", type=int, default=2, help="timings of each call (default: 2)")
     add("--out", type=Path, default="build/benchmarks/results.json", help="default: %(default)s")
     add("--no-plot", action="store_true", help="do not draw a PNG beside the JSON")
-    add("--dry-run", action="store_true", help="only say how long the bursts would take")
+    add("--dry-run", action="store_true", help="only say how long the timing would take")
     return parser
 
 

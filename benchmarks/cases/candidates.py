@@ -1,4 +1,4 @@
-"""Plans the heats of the board: one for each cell."""
+"""The implementations that take part in a run, and the measurement of a suite's case."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,55 +7,62 @@ from typing import NamedTuple
 
 import torch
 
-from .cells import Cell, unit_of
-from .contestants import Contestant
+from ..measure.implementations import Implementation
+from ..measure.measurement import Measurement, Outcomes, Workload
+from ..report.results import Row
 from .problem import Problem
-from .race import Entry, Heat, Outcomes
-from .results import Row
+from .suites import Case, unit_of
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-class Lineup(NamedTuple):
-    families: Sequence[Contestant]  # this library, once for each kernel family
-    peers: Sequence[Contestant]
-    dtypes: Sequence[str]  # peers run in the first only
+class Candidates(NamedTuple):
+    """The implementations and dtypes that the command line chose."""
 
-    def ours(self) -> dict[str, tuple[Contestant, str]]:
-        """Each family in each dtype, by its name in the results."""
+    families: Sequence[Implementation]  # this library, once for each kernel family
+    peers: Sequence[Implementation]
+    dtypes: Sequence[str]  # the peers and the reports use only the first
+
+    def ours(self) -> dict[str, tuple[Implementation, str]]:
+        """Each kernel family in each dtype, keyed by the name that it has in the results."""
         return {
             family.name if dtype == self.dtypes[0] else f"{family.name} {dtype}": (family, dtype)
             for family in self.families
             for dtype in self.dtypes
         }
 
-    def entries(self, problem: Problem) -> list[Entry]:
-        """Each family, in the first dtype."""
-        return [Entry(family, problem, DTYPES[self.dtypes[0]]) for family in self.families]
+    def workloads(self, problem: Problem) -> list[Workload]:
+        """A workload for each kernel family, in the first dtype."""
+        return [Workload(family, problem, DTYPES[self.dtypes[0]]) for family in self.families]
 
 
-def cell_heat(cell: Cell, lineup: Lineup) -> Heat:
-    entries = {
-        name: Entry(family, cell.problem, DTYPES[dtype])
-        for name, (family, dtype) in lineup.ours().items()
+def case_measurement(case: Case, candidates: Candidates) -> Measurement:
+    """Our kernels and every peer that supports the case, timed side by side."""
+    workloads = {
+        name: Workload(family, case.problem, DTYPES[dtype])
+        for name, (family, dtype) in candidates.ours().items()
     }
-    theirs = replace(cell.problem, fp8=None) if cell.problem.fp8 == "quantize" else cell.problem
-    for peer in lineup.peers:
+    # No peer quantises inside its call, so fp8=True is compared with the peers' 16-bit kernels.
+    theirs = replace(case.problem, fp8=None) if case.problem.fp8 == "quantize" else case.problem
+    for peer in candidates.peers:
         if peer.supports(theirs):
-            entries[peer.name] = Entry(peer, theirs, DTYPES[lineup.dtypes[0]])
-    return Heat(cell.suite, cell.name, list(entries.values()), partial(_rows, cell, entries))
+            workloads[peer.name] = Workload(peer, theirs, DTYPES[candidates.dtypes[0]])
+    return Measurement(
+        case.suite, case.name, list(workloads.values()), partial(_rows, case, workloads)
+    )
 
 
-def _rows(cell: Cell, entries: dict[str, Entry], outcomes: Outcomes) -> list[Row]:
-    row: Row = {"cell": cell.name}
-    if unit_of(cell.suite) == "GB/s":
-        key, rate_at_1_ms = "gb_per_s", cell.problem.kv_bytes / 1e6
-        row["kv_bytes"] = cell.problem.kv_bytes
+def _rows(case: Case, workloads: dict[str, Workload], outcomes: Outcomes) -> list[Row]:
+    """The one row of a case: each workload's rate, in the unit of the suite, and its raw times."""
+    row: Row = {"cell": case.name}
+    if unit_of(case.suite) == "GB/s":
+        key, rate_at_1_ms = "gb_per_s", case.problem.kv_bytes / 1e6
+        row["kv_bytes"] = case.problem.kv_bytes
     else:
-        key, rate_at_1_ms = "tflops", cell.problem.flops / 1e9
+        key, rate_at_1_ms = "tflops", case.problem.flops / 1e9
     rates, rounds_ms = {}, {}
-    for name, entry in entries.items():
-        ms = outcomes[entry].ms
+    for name, workload in workloads.items():
+        ms = outcomes[workload].ms
         rates[name] = rate_at_1_ms / ms if ms else None
-        rounds_ms[name] = [round(each, 6) for each in outcomes[entry].rounds_ms]
-    return [row | {key: rates, "rounds_ms": rounds_ms, "recorded": cell.recorded}]
+        rounds_ms[name] = [round(each, 6) for each in outcomes[workload].rounds_ms]
+    return [row | {key: rates, "rounds_ms": rounds_ms, "recorded": case.recorded}]

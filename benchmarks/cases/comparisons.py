@@ -1,33 +1,36 @@
-"""A report row that sets one entry against a baseline."""
+"""The rows of a report: each compares one workload with a baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .race import Clock, Entry, Heat, Outcomes
-from .results import Row
+from ..measure.measurement import Clock, Measurement, Outcomes, Workload
+from ..report.results import Row
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The time or peak memory of `subject`, against that of the `baseline` workloads together."""
+
     name: str
-    subject: Entry
-    baseline: Sequence[Entry]  # their costs add up
+    subject: Workload
+    baseline: Sequence[Workload]
     unit: Literal["ms", "MiB"] = "ms"
 
     def row(self, outcomes: Outcomes) -> Row:
-        baseline_flops = sum(entry.problem.flops for entry in self.baseline)
+        """`work_ratio` lets the tables compare time per FLOP where the two sides differ in work."""
+        baseline_flops = sum(workload.problem.flops for workload in self.baseline)
         return {
             "comparison": self.name,
-            "kernels": self.subject.contestant.name,
+            "kernels": self.subject.implementation.name,
             "unit": self.unit,
             "subject": self._cost([self.subject], outcomes),
             "baseline": self._cost(self.baseline, outcomes),
             "work_ratio": self.subject.problem.flops / baseline_flops if self.unit == "ms" else 1,
         }
 
-    def _cost(self, entries: Sequence[Entry], outcomes: Outcomes) -> float | None:
-        parts = [outcomes[entry] for entry in entries]
+    def _cost(self, workloads: Sequence[Workload], outcomes: Outcomes) -> float | None:
+        parts = [outcomes[workload] for workload in workloads]
         if any(part.error for part in parts):
             return None
         if self.unit == "MiB":
@@ -35,15 +38,15 @@ class Comparison:
         return sum(part.ms or 0 for part in parts)
 
 
-def comparison_heat(
+def comparison_measurement(
     section: str, name: str, comparisons: Sequence[Comparison], clock: Clock = "gpu"
-) -> Heat:
-    """An entry that several comparisons share is timed once."""
-    entries = [entry for each in comparisons for entry in (*each.baseline, each.subject)]
-    return Heat(
+) -> Measurement:
+    """Times all sides of the comparisons together, and a workload that several share only once."""
+    workloads = [workload for each in comparisons for workload in (*each.baseline, each.subject)]
+    return Measurement(
         section,
         name,
-        list(dict.fromkeys(entries)),
+        list(dict.fromkeys(workloads)),
         lambda outcomes: [each.row(outcomes) for each in comparisons],
         clock,
     )

@@ -1,4 +1,8 @@
-"""Shapes that no tile was tuned for, and that cuDNN can run too."""
+"""Held-out shapes: no tile size was tuned for them, and cuDNN can run them too.
+
+If our ratio to cuDNN were much lower here than in the main suites, the kernels would be overfitted
+to the benchmark. The command line calls this suite "off-board".
+"""
 
 from .problem import Problem
 

@@ -12,7 +12,9 @@ from .problem import Cache, Problem
 
 @dataclass(frozen=True)
 class StoredCache:
-    copies: list[tuple[Tensor, Tensor]]  # k and v, equal in all
+    """A KV cache as the kernels read it: in shuffled pages if there is a block table."""
+
+    copies: list[tuple[Tensor, Tensor]]  # (k, v) pairs with equal contents, each in its own memory
     lengths: Tensor
     block_table: Tensor | None
 
@@ -21,7 +23,8 @@ class StoredCache:
 class Inputs:
     """q, k, v and dout are (batch, tokens, heads, head_dim), without the batch if packed.
 
-    With a cache, k and v always have the batch, and are what it holds, in order.
+    With a cache, k and v always have the batch dimension. They then hold the cache's contents in
+    token order, for the reference to read.
     """
 
     q: Tensor
@@ -51,7 +54,9 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
 
     def keys_or_values() -> Tensor:
         if problem.cache:
-            return normal(batch, _slots(problem.cache), problem.kv_heads, problem.head_dim)
+            return normal(
+                batch, _padded_capacity(problem.cache), problem.kv_heads, problem.head_dim
+            )
         return activations(problem.cross_keys or length, problem.kv_heads)
 
     q, k, v = activations(length, problem.heads), keys_or_values(), keys_or_values()
@@ -77,13 +82,14 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
     )
 
 
-def _slots(cache: Cache) -> int:
-    """The capacity in whole pages."""
+def _padded_capacity(cache: Cache) -> int:
+    """The capacity in tokens, rounded up to whole pages."""
     page_size = cache.page_size or 1
     return math.ceil(cache.capacity / page_size) * page_size
 
 
 def _store(cache: Cache, k: Tensor, v: Tensor, generator: torch.Generator) -> StoredCache:
+    """Pages are shuffled, as they are in an engine that has served requests for a while."""
     block_table = None
     if cache.page_size:
         k, v = (tensor.view(-1, cache.page_size, *tensor.shape[2:]) for tensor in (k, v))
@@ -95,7 +101,11 @@ def _store(cache: Cache, k: Tensor, v: Tensor, generator: torch.Generator) -> St
 
 
 def _make_first_key_lead(q: Tensor, k: Tensor, lead: float) -> None:
-    """Give channel 0 to the first key alone, as trained models do with their first token."""
+    """Makes the first key an attention sink, as the first token is in trained models.
+
+    Channel 0 is about 8 in every query, and zero in every key but the first. It therefore adds
+    about `lead` to the first key's scaled score, and nothing to any other.
+    """
     q[..., 0] = 8 + 0.3 * q[..., 0]
     k[..., 0] = 0
     k[:, 0, :, 0] = lead * math.sqrt(q.shape[-1]) / 8

@@ -4,20 +4,24 @@ import random
 from dataclasses import dataclass, replace
 from typing import Literal
 
-# Decode rotates over copies of its cache that hold this much together, so that L2 serves none.
+# A small KV cache would stay in L2 from one repetition to the next, as it never does in a model
+# with many layers. So decode rotates over copies of the cache that hold this many bytes together.
 ROTATED_BYTES = 256 * 2**20
 MOST_COPIES = 64
 
-# What is e4m3: q, k and v; the cache alone; or nothing, until the call quantises with fp8=True.
+# Which tensors are e4m3. "inputs": q, k and v. "cache": k and v. "quantize": none, but the call
+# quantises all three with fp8=True.
 Fp8 = Literal["inputs", "cache", "quantize"]
 
 
 @dataclass(frozen=True)
 class Cache:
-    keys: tuple[int, ...]  # in each sequence, those of its queries included
-    capacity: int  # slots for each sequence
-    page_size: int = 0  # 0: contiguous
-    copies: int = 1
+    """The shape of a KV cache."""
+
+    keys: tuple[int, ...]  # valid keys in each sequence, including those of its own queries
+    capacity: int  # tokens allocated for each sequence
+    page_size: int = 0  # 0 for a contiguous cache
+    copies: int = 1  # see ROTATED_BYTES
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Problem:
     kv_heads: int
     head_dim: int
     cross_keys: int | None = None  # keys in each sequence, if not as many as queries
-    packed: bool = False
-    max_seqlen: int | None = None  # the bound that a packed call is given, if not the tight one
+    packed: bool = False  # a varlen call, with cu_seqlens
+    max_seqlen: int | None = None  # what a packed call is told, if more than the longest length
     cache: Cache | None = None
 
     causal: bool = False
@@ -46,8 +50,8 @@ class Problem:
 
     transposed: bool = False  # stored as (batch, heads, tokens, head_dim)
     amplitude: float = 1.0  # standard deviation of q, k and v
-    query_gain: float = 1.0  # a further factor on q, which makes the rows peaked
-    first_key_lead: float = 0.0  # in nats, over the mean score: an attention sink
+    query_gain: float = 1.0  # a further factor on q, which makes each softmax row peaked
+    first_key_lead: float = 0.0  # how far the first key's score exceeds the mean score, in nats
 
     @property
     def window_size(self) -> tuple[int, int]:
@@ -65,6 +69,7 @@ class Problem:
 
     @property
     def calls_per_step(self) -> int:
+        """One timed repetition makes a call on each copy of the cache."""
         return self.cache.copies if self.cache else 1
 
     @property
@@ -85,6 +90,7 @@ class Problem:
         return self._causal_pairs(keys) - self._causal_pairs(keys - queries)
 
     def _causal_pairs(self, length: int) -> int:
+        """The visible pairs of the first `length` rows: a triangle, then rows of a full window."""
         width = min(self.window or length, length)
         return width * (width + 1) // 2 + (length - width) * width
 

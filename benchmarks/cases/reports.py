@@ -1,4 +1,7 @@
-"""Plans the heats of the reports beside the board: scaling, features, cliffs, cpu, shared-gpu."""
+"""The reports on dense and varlen calls, and the list of all reports.
+
+Each report is a function that plans its measurements. Nothing is allocated or timed here.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -7,15 +10,15 @@ from typing import Any
 
 import torch
 
-from .board import Lineup
-from .cells import BOARD, load_cells
-from .comparisons import Comparison, comparison_heat
-from .contestants import FA2, NAIVE, SDPA, ours
-from .neighbours import NEIGHBOURS
+from ..measure.implementations import FA2, NAIVE, SDPA, ours
+from ..measure.measurement import Measurement, Outcomes, Workload
+from ..measure.neighbours import NEIGHBOURS
+from ..report.results import Row
+from .candidates import Candidates
+from .comparisons import Comparison, comparison_measurement
 from .problem import Problem
-from .race import Entry, Heat, Outcomes
-from .results import Row
 from .serving_reports import SERVING_REPORTS
+from .suites import MAIN_SUITES, load_cases
 
 SCALING_LENGTHS = (1024, 2048, 4096, 8192, 16384)
 SHORT_SEQUENCES = 1000
@@ -24,21 +27,21 @@ HOST_PROBLEM = Problem((128,), 8, 8, 64)
 CPU_PROBLEM = Problem((4096,), 8, 8, 64)
 
 
-def scaling(lineup: Lineup) -> Iterator[Heat]:
+def scaling(candidates: Candidates) -> Iterator[Measurement]:
     """Time and peak memory against naive attention, as the sequence grows."""
     for length in SCALING_LENGTHS:
         problem = replace(BASE, lengths=(length,), causal=True)
-        entries = lineup.entries(problem)
-        naive = replace(entries[0], contestant=NAIVE)
-        rows = partial(_scaling_rows, entries, naive)
-        yield Heat("scaling", f"n{length}", [*entries, naive], rows)
+        workloads = candidates.workloads(problem)
+        naive = replace(workloads[0], implementation=NAIVE)
+        rows = partial(_scaling_rows, workloads, naive)
+        yield Measurement("scaling", f"n{length}", [*workloads, naive], rows)
 
 
-def features(lineup: Lineup) -> Iterator[Heat]:
-    """What each score change costs, and dropout against FlashAttention-2's."""
+def features(candidates: Candidates) -> Iterator[Measurement]:
+    """What softcap, ALiBi and sinks cost, and our dropout against FlashAttention-2's."""
     for mask in ("full", "causal"):
         comparisons = []
-        for plain in lineup.entries(replace(BASE, causal=mask == "causal")):
+        for plain in candidates.workloads(replace(BASE, causal=mask == "causal")):
             dropout = _vary(plain, dropout=0.1, backward=True)
             comparisons += [
                 Comparison(f"{mask}: softcap / plain", _vary(plain, softcap=30.0), [plain]),
@@ -52,58 +55,66 @@ def features(lineup: Lineup) -> Iterator[Heat]:
                 Comparison(
                     f"{mask}: train with dropout 0.1 / fa2",
                     dropout,
-                    [replace(dropout, contestant=FA2)],
+                    [replace(dropout, implementation=FA2)],
                 ),
             ]
-        yield comparison_heat("features", mask, comparisons)
+        yield comparison_measurement("features", mask, comparisons)
 
 
-def cliffs(lineup: Lineup) -> Iterator[Heat]:
+def cliffs(candidates: Candidates) -> Iterator[Measurement]:
     """Small changes of input that have made attention kernels much slower."""
     for step in ("forward", "train"):
-        for base in lineup.entries(replace(BASE, backward=step == "train")):
+        for base in candidates.workloads(replace(BASE, backward=step == "train")):
             comparisons = [replace(each, name=f"{step}: {each.name}") for each in _gpu_cliffs(base)]
-            yield comparison_heat("cliffs", step, comparisons)
+            yield comparison_measurement("cliffs", step, comparisons)
 
     host_times = [
-        Comparison("host time at n128 / fa2", entry, [replace(entry, contestant=FA2)])
-        for entry in lineup.entries(HOST_PROBLEM)
+        Comparison("host time at n128 / fa2", workload, [replace(workload, implementation=FA2)])
+        for workload in candidates.workloads(HOST_PROBLEM)
     ]
-    yield comparison_heat("cliffs", "host time", host_times, "host")
+    yield comparison_measurement("cliffs", "host time", host_times, "host")
 
-    tiled = Entry(ours("tiled"), CPU_PROBLEM, torch.float32)
+    tiled = Workload(ours("tiled"), CPU_PROBLEM, torch.float32)
     denormals = Comparison("CPU: inputs x8 (denormals) / x1", _vary(tiled, amplitude=8.0), [tiled])
-    yield comparison_heat("cliffs", "denormals", [denormals], "cpu")
+    yield comparison_measurement("cliffs", "denormals", [denormals], "cpu")
 
 
-def cpu(lineup: Lineup) -> Iterator[Heat]:
+def cpu(candidates: Candidates) -> Iterator[Measurement]:
     """The tiled path against torch's SDPA."""
     for mask in ("full", "causal"):
-        tiled = Entry(ours("tiled"), replace(CPU_PROBLEM, causal=mask == "causal"), torch.float32)
-        comparison = Comparison(f"{mask}: tiled / sdpa", tiled, [replace(tiled, contestant=SDPA)])
-        yield comparison_heat("cpu", mask, [comparison], "cpu")
+        tiled = Workload(
+            ours("tiled"), replace(CPU_PROBLEM, causal=mask == "causal"), torch.float32
+        )
+        comparison = Comparison(
+            f"{mask}: tiled / sdpa", tiled, [replace(tiled, implementation=SDPA)]
+        )
+        yield comparison_measurement("cpu", mask, [comparison], "cpu")
 
 
-def shared_gpu(lineup: Lineup) -> Iterator[Heat]:
-    """Every cell of the board, beside a kernel on another stream."""
-    for cell in (cell for suite in BOARD for cell in load_cells(suite)):
-        name = f"{cell.suite} {cell.name}"
+def shared_gpu(candidates: Candidates) -> Iterator[Measurement]:
+    """Every case of the main suites, alone and while a kernel on another stream holds some SMs."""
+    for case in (case for suite in MAIN_SUITES for case in load_cases(suite)):
+        name = f"{case.suite} {case.name}"
         comparisons = [
             Comparison(f"{name}: beside {what} / alone", replace(alone, neighbour=other), [alone])
-            for alone in lineup.entries(cell.problem)
+            for alone in candidates.workloads(case.problem)
             for what, other in NEIGHBOURS.items()
         ]
-        yield comparison_heat("shared-gpu", name, comparisons)
+        yield comparison_measurement("shared-gpu", name, comparisons)
 
 
-REPORTS: dict[str, Callable[[Lineup], Iterator[Heat]]] = {
+REPORTS: dict[str, Callable[[Candidates], Iterator[Measurement]]] = {
     report.__name__.replace("_", "-"): report
     for report in (scaling, features, cliffs, cpu, shared_gpu)
 } | SERVING_REPORTS
 
 
 def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:
-    """GPU memory traffic of fused and of naive attention, by the count that `tables` states."""
+    """The GPU memory traffic of fused and of naive attention, counted rather than measured.
+
+    Both read q, k and v and write out. Naive attention also passes over the scores eight times:
+    once for each matmul, and twice each for the scale, the mask and the softmax.
+    """
     (length,) = problem.lengths
     qkv_and_out = 4 * length * problem.heads * problem.head_dim * element_bytes
     lse = length * problem.heads * 4
@@ -111,7 +122,7 @@ def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:
     return qkv_and_out + lse, qkv_and_out + 8 * scores
 
 
-def _gpu_cliffs(base: Entry) -> Iterator[Comparison]:
+def _gpu_cliffs(base: Workload) -> Iterator[Comparison]:
     lengths = base.problem.lengths
     length = lengths[0]
     odd = _vary(base, lengths=(length + 1,) * len(lengths))
@@ -138,22 +149,22 @@ def _gpu_cliffs(base: Entry) -> Iterator[Comparison]:
     yield Comparison(f"memory, n{long[0]} / twice n{length}", apart[0], [half, half], "MiB")
 
 
-def _scaling_rows(entries: Sequence[Entry], naive: Entry, outcomes: Outcomes) -> list[Row]:
-    def figures(entry: Entry, moved_bytes: int) -> Row:
-        outcome = outcomes[entry]
+def _scaling_rows(workloads: Sequence[Workload], naive: Workload, outcomes: Outcomes) -> list[Row]:
+    def figures(workload: Workload, moved_bytes: int) -> Row:
+        outcome = outcomes[workload]
         return {"ms": outcome.ms, "peak_bytes": outcome.peak_bytes, "moved_bytes": moved_bytes}
 
     fused_bytes, naive_bytes = bytes_moved(naive.problem, naive.dtype.itemsize)
     return [
         {
-            "length": entry.problem.lengths[0],
-            "kernels": entry.contestant.name,
-            "ours": figures(entry, fused_bytes),
+            "length": workload.problem.lengths[0],
+            "kernels": workload.implementation.name,
+            "ours": figures(workload, fused_bytes),
             "naive": figures(naive, naive_bytes),
         }
-        for entry in entries
+        for workload in workloads
     ]
 
 
-def _vary(entry: Entry, **changes: Any) -> Entry:
-    return replace(entry, problem=replace(entry.problem, **changes))
+def _vary(workload: Workload, **changes: Any) -> Workload:
+    return replace(workload, problem=replace(workload.problem, **changes))

@@ -1,14 +1,14 @@
-"""Plans the heats of the reports on KV caches and FP8: serving, invariance and fp8-gain."""
+"""The reports on KV caches and FP8: serving, invariance and fp8-gain."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .board import Lineup
-from .comparisons import Comparison, comparison_heat
+from ..measure.measurement import Measurement
+from .candidates import Candidates
+from .comparisons import Comparison, comparison_measurement
 from .problem import Cache, Problem, decode_problem
-from .race import Heat
 
-# Subject and baselines, by the name of their comparison.
+# The name of a comparison -> its subject, and the baselines whose times add up.
 Pairs = dict[str, tuple[Problem, list[Problem]]]
 
 PAGE_SIZE = 16
@@ -20,8 +20,8 @@ SHORT_CONTEXT = 128
 LONG_PREFILL = Problem((16384,) * 2, 16, 16, 128)
 
 
-def serving(lineup: Lineup) -> Iterator[Heat]:
-    """What pages and mixed batches cost, and the cliffs of decode."""
+def serving(candidates: Candidates) -> Iterator[Measurement]:
+    """What pages and mixed batches cost, and the shapes at which decode might become slow."""
     for name, keys in _decode_shapes().items():
         pages = {
             f"decode {name}: page{size} / contiguous": (
@@ -30,39 +30,41 @@ def serving(lineup: Lineup) -> Iterator[Heat]:
             )
             for size in (PAGE_SIZE, 1)
         }
-        yield _heat("serving", f"decode {name}", lineup, pages)
+        yield _measurement("serving", f"decode {name}", candidates, pages)
     prefill = {
         f"prefill: page{size} / dense": (_paged(PREFILL, size), [PREFILL])
         for size in (PAGE_SIZE, 16 * PAGE_SIZE)
     }
-    yield _heat("serving", "prefill", lineup, prefill)
-    yield _heat("serving", "mixed", lineup, _mixed_batch())
-    yield _heat("serving", "cliffs", lineup, _decode_cliffs())
+    yield _measurement("serving", "prefill", candidates, prefill)
+    yield _measurement("serving", "mixed", candidates, _mixed_batch())
+    yield _measurement("serving", "cliffs", candidates, _decode_cliffs())
 
 
-def invariance(lineup: Lineup) -> Iterator[Heat]:
+def invariance(candidates: Candidates) -> Iterator[Measurement]:
     """What batch_invariant=True costs."""
     problems = {"prefill dense": PREFILL, f"prefill page{PAGE_SIZE}": _paged(PREFILL, PAGE_SIZE)}
     for name, keys in _decode_shapes().items():
         problems[f"decode {name}"] = decode_problem(keys, PAGE_SIZE)
     for name, problem in problems.items():
         pair = replace(problem, batch_invariant=True), [problem]
-        yield _heat("invariance", name, lineup, {f"{name}: invariant / not": pair})
+        yield _measurement("invariance", name, candidates, {f"{name}: invariant / not": pair})
 
 
-def fp8_gain(lineup: Lineup) -> Iterator[Heat]:
+def fp8_gain(candidates: Candidates) -> Iterator[Measurement]:
     """FP8 against our own 16-bit kernels."""
     for mask in ("full", "causal"):
         plain = replace(LONG_PREFILL, causal=mask == "causal")
         pair = replace(plain, fp8="quantize"), [plain]
         name = f"n{plain.lengths[0]} {mask}"
-        yield _heat("fp8-gain", name, lineup, {f"{name}: fp8=True / 16-bit": pair})
+        yield _measurement("fp8-gain", name, candidates, {f"{name}: fp8=True / 16-bit": pair})
     for name, keys in _decode_shapes().items():
         pair = decode_problem(keys, fp8="cache"), [decode_problem(keys)]
-        yield _heat("fp8-gain", name, lineup, {f"decode {name}: e4m3 cache / 16-bit": pair})
+        yield _measurement(
+            "fp8-gain", name, candidates, {f"decode {name}: e4m3 cache / 16-bit": pair}
+        )
 
 
-SERVING_REPORTS: dict[str, Callable[[Lineup], Iterator[Heat]]] = {
+SERVING_REPORTS: dict[str, Callable[[Candidates], Iterator[Measurement]]] = {
     "serving": serving,
     "invariance": invariance,
     "fp8-gain": fp8_gain,
@@ -74,12 +76,13 @@ def _decode_shapes() -> dict[str, tuple[int, ...]]:
 
 
 def _paged(problem: Problem, page_size: int) -> Problem:
-    """As an engine calls it: packed queries, and keys that are in the cache already."""
+    """The problem as an engine poses it: packed queries, and keys already in a paged cache."""
     cache = Cache(problem.lengths, max(problem.lengths), page_size)
     return replace(problem, packed=True, cache=cache)
 
 
 def _mixed_batch() -> Pairs:
+    """One call for a prefill and many decodes, against a call for each of the two kinds."""
     length, count = PREFILL.lengths[0], DECODES_BESIDE_PREFILL
     prefill = _paged(replace(PREFILL, lengths=(length,)), PAGE_SIZE)
     decodes = replace(
@@ -91,8 +94,11 @@ def _mixed_batch() -> Pairs:
 
 
 def _decode_cliffs() -> Pairs:
+    """One sequence must fill the GPU by split-KV, and unused capacity must cost nothing."""
+
     def short_context(capacity: int) -> Problem:
-        # As many copies of each, or the launch of the graph would weigh more on one.
+        # Both sides get 16 copies. With different counts, the cost of launching the graph would be
+        # spread over fewer calls on one side.
         cache = Cache((SHORT_CONTEXT,), capacity, copies=16)
         return replace(decode_problem(cache.keys), cache=cache)
 
@@ -108,10 +114,10 @@ def _decode_cliffs() -> Pairs:
     }
 
 
-def _heat(section: str, name: str, lineup: Lineup, pairs: Pairs) -> Heat:
+def _measurement(section: str, name: str, candidates: Candidates, pairs: Pairs) -> Measurement:
     comparisons = []
     for title, (subject, baselines) in pairs.items():
-        for entry in lineup.entries(subject):
-            baseline = [replace(entry, problem=problem) for problem in baselines]
-            comparisons.append(Comparison(title, entry, baseline))
-    return comparison_heat(section, name, comparisons)
+        for workload in candidates.workloads(subject):
+            baseline = [replace(workload, problem=problem) for problem in baselines]
+            comparisons.append(Comparison(title, workload, baseline))
+    return comparison_measurement(section, name, comparisons)

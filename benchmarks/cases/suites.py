@@ -1,8 +1,8 @@
-"""The cells of the board, with the figures recorded for the peers.
+"""The cases of each suite, with the rates that were recorded for the peers.
 
 peers.csv was measured in one run on an H200 (700 W; torch 2.11, CUDA 13.0): FlashAttention-2 and
 cuDNN 9.19 as torch's SDPA ships them, FlashAttention-3 (August 2026), FlashAttention-4
-(4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer was not run on that cell.
+(4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer was not run on that case.
 """
 
 import csv
@@ -10,15 +10,21 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import off_board
+from . import held_out
 from .problem import Problem, decode_problem, ragged_lengths
 
-BOARD = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
-# Timed as the board is. quantize sets fp8=True against the peers' 16-bit figures.
-SUITES = (*BOARD, "quantize", "off-board", "uneven")
+# The headline figure is the geometric mean over these suites. The command line calls them "board".
+MAIN_SUITES = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
+HELD_OUT_SUITE = "off-board"
+# The further suites are timed in the same way, but stay out of the headline figure.
+SUITES = (*MAIN_SUITES, "quantize", HELD_OUT_SUITE, "uneven")
+# The peers that a run can time. FlashInfer counts only through the recorded "best".
 PEERS = ("cudnn", "fa2", "fa3", "fa4")
+PEERS_FILE = Path(__file__).parents[1] / "peers.csv"
 RECORDED_ON = "H200"
 
+# As in the FlashAttention papers, batch x length and heads x head_dim are the same in every case of
+# the forward and train suites.
 TOKENS = 32768
 MODEL_WIDTH = 2048
 SKEW = 32  # the first sequence of a skewed batch is this many times as long as the rest
@@ -38,7 +44,8 @@ MODELS = {
     ),
 }
 
-# Scores as trained models have them, and not as standard normal inputs do.
+# Standard normal inputs spread a row's weight over all its keys. Trained models put most of it on
+# the first key (a sink) or on a few (peaked), so the online softmax must rescale differently.
 _LONG_CAUSAL = Problem((4096,) * 8, 16, 16, 128, causal=True)
 UNEVEN = {
     "8x4096x4096 16/16 d128 causal sink": replace(_LONG_CAUSAL, first_key_lead=7.0),
@@ -48,7 +55,9 @@ UNEVEN = {
 
 
 @dataclass(frozen=True)
-class Cell:
+class Case:
+    """One row of a suite's table."""
+
     suite: str
     name: str
     problem: Problem
@@ -56,29 +65,30 @@ class Cell:
 
 
 def unit_of(suite: str) -> str:
+    """Decode is bound by memory bandwidth, and every other suite by the tensor cores."""
     return "GB/s" if suite == "decode" else "TFLOP/s"
 
 
-def load_cells(suite: str, pattern: str = "") -> list[Cell]:
-    """The suite's cells in whose "<suite> <name>" the regular expression finds a match."""
-    return [cell for cell in _all_cells(suite) if re.search(pattern, f"{suite} {cell.name}")]
+def load_cases(suite: str, pattern: str = "") -> list[Case]:
+    """The suite's cases whose "<suite> <name>" contains a match of the regular expression."""
+    return [case for case in _all_cases(suite) if re.search(pattern, f"{suite} {case.name}")]
 
 
-def _all_cells(suite: str) -> list[Cell]:
-    if suite == "off-board":
-        return [Cell(suite, name, problem, {}) for name, problem in off_board.problems().items()]
+def _all_cases(suite: str) -> list[Case]:
+    if suite == HELD_OUT_SUITE:
+        return [Case(suite, name, problem, {}) for name, problem in held_out.problems().items()]
     if suite == "quantize":
         return [
-            replace(cell, suite=suite, problem=replace(cell.problem, fp8="quantize"))
-            for cell in load_cells("forward", "d128 n16384")
+            replace(case, suite=suite, problem=replace(case.problem, fp8="quantize"))
+            for case in load_cases("forward", "d128 n16384")
         ]
-    with Path(__file__).with_name("peers.csv").open(newline="") as file:
+    with PEERS_FILE.open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if row["suite"] == suite]
     return [
-        Cell(
+        Case(
             suite,
-            row["cell"],
-            _problem(suite, row["cell"]),
+            row["case"],
+            _problem(suite, row["case"]),
             {peer: float(row[peer]) for peer in (*PEERS, "best") if row[peer]},
         )
         for row in rows
@@ -97,7 +107,7 @@ def _problem(suite: str, name: str) -> Problem:
 
 
 def _decode_problem(name: str) -> Problem:
-    """Read a name such as "32x32768 skewed page16"."""
+    """Reads a name such as "32x32768 skewed page16": sequences x keys, and the page size."""
     shape, *skewed, page = name.split()
     batch, keys = map(int, shape.split("x"))
     others = (keys // SKEW if skewed else keys,) * (batch - 1)
@@ -105,7 +115,7 @@ def _decode_problem(name: str) -> Problem:
 
 
 def _grid_problem(name: str) -> Problem:
-    """Read a name such as "d128 n4096 causal". Tokens and model width are the same in all."""
+    """Reads a name such as "d128 n4096 causal": the head size, sequence length and mask."""
     d, n, mask = name.split()
     head_dim, length = int(d.removeprefix("d")), int(n.removeprefix("n"))
     heads = MODEL_WIDTH // head_dim

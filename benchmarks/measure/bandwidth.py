@@ -1,4 +1,4 @@
-"""How fast this device copies memory, which is the yardstick of decode."""
+"""How fast this device copies memory. Decode is memory-bound, so this is about its limit."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ COPY_BYTES = 2**30
 
 
 def copy_rate(timer: Timer, method: Method) -> float:
-    """GB/s, read and written together. The faster counts, of the driver's copy and a kernel's."""
+    """In GB/s, reads and writes together: the faster of the driver's copy and a copying kernel."""
     source = torch.rand(COPY_BYTES // 4, device=timer.device)
     target = torch.empty_like(source)
 
@@ -23,7 +23,9 @@ def copy_rate(timer: Timer, method: Method) -> float:
         bursts = [burst_ms(timer, replay, method, estimate) for _ in range(method.rounds)]
         return sum(bursts) / len(bursts)
 
-    torch.abs(source, out=target)  # loads the kernel, which cannot happen during a capture
+    # The source is not negative, so abs copies it. This first call loads the kernel, which CUDA
+    # cannot do during a graph capture.
+    torch.abs(source, out=target)
     best_ms = min(
         time_ms(lambda: target.copy_(source)), time_ms(lambda: torch.abs(source, out=target))
     )

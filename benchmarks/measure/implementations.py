@@ -1,4 +1,4 @@
-"""The attention implementations, behind one interface."""
+"""This library, its peers and naive attention, behind one interface."""
 
 import importlib
 import os
@@ -15,8 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashattn_ext
 
-from .inputs import Inputs
-from .problem import Problem
+from ..cases.inputs import Inputs
+from ..cases.problem import Problem
 
 KERNELS_VARIABLE = "FLASHATTN_EXT_KERNELS"
 OPTIONAL_PEER_MODULES = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
@@ -30,28 +30,30 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contestant:
+class Implementation:
+    """One way to compute attention. `bind` turns a problem into the call that is timed."""
+
     name: str
     bind: Callable[[Problem, Inputs], Call]
-    # Selects the backend. It is entered outside the timed loop, so it adds no host time.
+    # `context` selects the backend. It is entered outside the timed loop, so it adds no host time.
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     supports: Callable[[Problem], bool] = lambda problem: True
 
 
-def ours(family: str | None = None) -> Contestant:
+def ours(family: str | None = None) -> Implementation:
     """This library, with one kernel family forced, or with its own choice."""
     if family is None:
-        return Contestant("ours", _bind_ours)
-    return Contestant(family, _bind_ours, partial(_forced_kernels, family))
+        return Implementation("ours", _bind_ours)
+    return Implementation(family, _bind_ours, partial(_forced_kernels, family))
 
 
-def peer(name: str) -> Contestant:
+def peer(name: str) -> Implementation:
     """Raises ImportError for FlashAttention-3 or -4 if it is not installed."""
     if name in OPTIONAL_PEER_MODULES:
         module = importlib.import_module(OPTIONAL_PEER_MODULES[name])
         if name == "fa3":
-            return Contestant(name, partial(_bind_fa3, module))
-        return Contestant(name, partial(_bind_fa4, module), supports=lambda each: not each.fp8)
+            return Implementation(name, partial(_bind_fa3, module))
+        return Implementation(name, partial(_bind_fa4, module), supports=lambda each: not each.fp8)
     return {"cudnn": CUDNN, "fa2": FA2}[name]
 
 
@@ -137,6 +139,7 @@ def _bind_fa4(module: Any, problem: Problem, inputs: Inputs) -> Call:
 
 
 def _bind_flash_package(function: Callable[..., Any], problem: Problem, unbounded: Any) -> Call:
+    """`unbounded` is the package's window_size for no window: FA3 and FA4 spell it differently."""
     window_size = problem.window_size if problem.window else unbounded
     options: dict[str, Any] = {"causal": problem.causal, "window_size": window_size}
     if not problem.cache:
@@ -190,7 +193,7 @@ def _bind_naive(problem: Problem, inputs: Inputs) -> Call:
     future = torch.ones(length, length, dtype=torch.bool, device=inputs.q.device).triu_(1)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        # In place where it can be, which gives naive attention its best time and memory.
+        # The scale and the mask work in place, to give naive attention its best time and memory.
         scores = (q @ k.mT).mul_(problem.head_dim**-0.5)
         if problem.causal:
             scores.masked_fill_(future, -torch.inf)
@@ -199,14 +202,14 @@ def _bind_naive(problem: Problem, inputs: Inputs) -> Call:
     return Call(attend, heads_first=True)
 
 
-CUDNN = Contestant(
+CUDNN = Implementation(
     "cudnn", _bind_sdpa, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), _sdpa_can_express
 )
-FA2 = Contestant(
+FA2 = Implementation(
     "fa2",
     _bind_fa2,
     partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
     _torch_can_read,
 )
-SDPA = Contestant("sdpa", _bind_sdpa)
-NAIVE = Contestant("naive", _bind_naive)
+SDPA = Implementation("sdpa", _bind_sdpa)
+NAIVE = Implementation("naive", _bind_naive)

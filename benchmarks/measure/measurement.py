@@ -1,4 +1,4 @@
-"""Checks and times a group of entries side by side."""
+"""Checks and times a group of workloads side by side."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .contestants import Call, Contestant
-from .inputs import Inputs, make_inputs
+from ..cases.inputs import Inputs, make_inputs
+from ..cases.problem import Problem
+from ..report.results import Row
+from .implementations import Call, Implementation
 from .neighbours import Neighbour
-from .problem import Problem
 from .reference import Reference
-from .results import Row
 from .timing import Method, Replay, Step, Timer, burst_ms, estimate_ms
 
 # "gpu" times graph replays, "host" the host's share of eager GPU calls, "cpu" calls on the CPU.
@@ -22,15 +22,19 @@ Clock = Literal["gpu", "host", "cpu"]
 
 
 @dataclass(frozen=True)
-class Entry:
-    contestant: Contestant
+class Workload:
+    """One implementation running one problem in one dtype."""
+
+    implementation: Implementation
     problem: Problem
     dtype: torch.dtype
-    neighbour: Neighbour | None = None  # runs beside the bursts
+    neighbour: Neighbour | None = None  # spins on another stream while this workload is timed
 
 
 @dataclass
 class Outcome:
+    """What was measured of a workload: the time of one call in each round, or why it failed."""
+
     rounds_ms: list[float] = field(default_factory=list)
     peak_bytes: int | None = None  # GPU memory beyond the inputs, the results included
     error: str | None = None
@@ -40,64 +44,74 @@ class Outcome:
         return None if self.error else fmean(self.rounds_ms)
 
 
-Outcomes = dict[Entry, Outcome]
+Outcomes = dict[Workload, Outcome]
 
 
 @dataclass(frozen=True)
-class Heat:
-    """Entries to race, and how their outcomes become rows of one section of the results."""
+class Measurement:
+    """Workloads to time side by side, and how their outcomes become rows of the results."""
 
     section: str
     name: str
-    entries: Sequence[Entry]
+    workloads: Sequence[Workload]
     rows: Callable[[Outcomes], list[Row]]
     clock: Clock = "gpu"
 
 
 @dataclass(frozen=True)
-class _Runner:
-    step: Step  # owns tensors that a captured graph knows only by address
+class _Prepared:
+    step: Step  # keeps alive the tensors that a captured graph knows only by address
     replay: Replay
     estimate_ms: float
 
 
-def race(entries: Iterable[Entry], timer: Timer, method: Method) -> Outcomes:
-    """An entry that raises or gives a wrong result gets an error, and the others go on."""
-    outcomes = {entry: Outcome() for entry in entries}
-    references: dict[tuple[Problem, torch.dtype], Reference] = {}
-    runners: dict[Entry, _Runner] = {}
-    for entry, outcome in outcomes.items():
-        with _recording_failure(outcome, timer.device), entry.contestant.context():
-            key = entry.problem, entry.dtype
-            if key not in references:
-                references[key] = Reference(entry.problem, make_inputs(*key, timer.device))
-            runners[entry] = _qualify(entry, references[key], timer, outcome)
+def measure(workloads: Iterable[Workload], timer: Timer, method: Method) -> Outcomes:
+    """Checks every workload's result, and then times the workloads in turn, round after round.
 
-    order = list(runners)
+    A workload that raises or gives a wrong result gets an error, and the others go on. Workloads
+    with the same problem and dtype share their inputs.
+    """
+    outcomes = {workload: Outcome() for workload in workloads}
+    references: dict[tuple[Problem, torch.dtype], Reference] = {}
+    prepared: dict[Workload, _Prepared] = {}
+    for workload, outcome in outcomes.items():
+        with _recording_failure(outcome, timer.device), workload.implementation.context():
+            key = workload.problem, workload.dtype
+            if key not in references:
+                references[key] = Reference(workload.problem, make_inputs(*key, timer.device))
+            prepared[workload] = _prepare_and_check(workload, references[key], timer, outcome)
+
+    order = list(prepared)
     for _ in range(method.rounds):
-        for entry in order:
-            runner, outcome = runners[entry], outcomes[entry]
-            beside = entry.neighbour.running() if entry.neighbour else nullcontext()
-            with _recording_failure(outcome, timer.device), entry.contestant.context(), beside:
-                step_ms = burst_ms(timer, runner.replay, method, runner.estimate_ms)
-                outcome.rounds_ms.append(step_ms / entry.problem.calls_per_step)
-        order.reverse()  # so that a drift in temperature favours nobody
+        for workload in order:
+            ready, outcome = prepared[workload], outcomes[workload]
+            beside = workload.neighbour.running() if workload.neighbour else nullcontext()
+            with (
+                _recording_failure(outcome, timer.device),
+                workload.implementation.context(),
+                beside,
+            ):
+                step_ms = burst_ms(timer, ready.replay, method, ready.estimate_ms)
+                outcome.rounds_ms.append(step_ms / workload.problem.calls_per_step)
+        order.reverse()  # so that a drift in the GPU's temperature favours no workload
     return outcomes
 
 
-def _qualify(entry: Entry, reference: Reference, timer: Timer, outcome: Outcome) -> _Runner:
-    call = entry.contestant.bind(entry.problem, reference.inputs)
+def _prepare_and_check(
+    workload: Workload, reference: Reference, timer: Timer, outcome: Outcome
+) -> _Prepared:
+    call = workload.implementation.bind(workload.problem, reference.inputs)
     step = _make_step(call, reference.inputs)
     if timer.device.type == "cuda":
         # This eager run also loads kernels and builds plans, which cannot happen during a capture.
         outcome.peak_bytes = _peak_gpu_bytes(step)
     replay, results = timer.prepare(step)
     reference.check([result.transpose(1, 2) if call.heads_first else result for result in results])
-    return _Runner(step, replay, estimate_ms(timer, replay))
+    return _Prepared(step, replay, estimate_ms(timer, replay))
 
 
 def _make_step(call: Call, inputs: Inputs) -> Step:
-    """The forward call, on each copy of a cache in turn, or followed by backward if with a dout."""
+    """One repetition: a forward call, one on each copy of a cache, or forward and backward."""
 
     def laid_out(tensor: Tensor) -> Tensor:
         return (tensor.transpose(1, 2) if call.heads_first else tensor).detach()

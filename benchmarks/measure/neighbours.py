@@ -1,4 +1,4 @@
-"""Kernels that hold SMs on another stream, as communication does when training overlaps it."""
+"""Noisy neighbours: kernels that hold SMs on another stream, as overlapped NCCL calls do."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-# The time limit ends it even if the process that should stop it has failed.
+# The limit of 2^34 cycles, about ten seconds, ends the kernel even if the host never sets `stop`.
 _SOURCE = """
 extern "C" __global__ void spin(volatile int* stop) {
   for (long long const end = clock64() + (1ll << 34); !*stop && clock64() < end;) {}
@@ -16,12 +16,18 @@ extern "C" __global__ void spin(volatile int* stop) {
 
 
 class Neighbour(NamedTuple):
+    """The launch shape of a kernel that does nothing but spin."""
+
     blocks: int
     threads: int
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Nothing inside may wait for the whole GPU, only for its own stream."""
+        """Keeps the kernel spinning on a high-priority stream until the `with` block ends.
+
+        The block may wait for its own stream, but not for the whole device: that would wait for the
+        spinning kernel too.
+        """
         stop = torch.zeros(1, dtype=torch.int32, device="cuda")
         torch.cuda.synchronize()
         _spin()(

@@ -12,17 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .inputs import Inputs
-from .problem import Fp8, Problem
+from ..cases.inputs import Inputs
+from ..cases.problem import Fp8, Problem
 
 RESULT_NAMES = ("out", "dq", "dk", "dv")
 # A few times the rounding error of bf16 attention, and far below that of a missed tile.
 TOLERANCE = 0.02
-# Rounding to e4m3 costs about 0.027. It falls on P alone, or with fp8=True on q, k and v too.
+# Rounding a tensor to e4m3 costs a relative error of about 0.027. With e4m3 inputs only P is
+# rounded, since the reference reads the same inputs. With fp8=True, q, k and v are rounded too.
 FP8_TOLERANCES: dict[Fp8 | None, float] = {"inputs": 0.06, "quantize": 0.12}
-# Errors are judged in blocks of rows, or the large first rows of a causal result hide the rest.
+# The first rows of a causal result average few values and so are large. In one norm over all rows
+# they would hide errors in the rest, so each block of rows is judged alone.
 BLOCK_ROWS = 64
-SCORES_PER_CHUNK = 2**26
+SCORES_PER_CHUNK = 2**26  # bounds the reference's score matrix to 256 MiB
 
 
 class WrongResult(Exception):
@@ -35,12 +37,14 @@ class Sample(NamedTuple):
 
 
 class Reference:
+    """The inputs of a problem, and the expected results for the sampled slices."""
+
     def __init__(self, problem: Problem, inputs: Inputs) -> None:
         self.problem = problem
         self.inputs = inputs
 
     def check(self, results: Sequence[Tensor]) -> None:
-        """Raise WrongResult unless out, and with backward dq, dk and dv, are right."""
+        """Raises WrongResult unless out, and with backward dq, dk and dv, are right."""
         for name, result in zip(RESULT_NAMES, results, strict=False):
             if not result.sum(dtype=torch.float32).isfinite():
                 raise WrongResult(f"{name} is not finite, or was not written in full")

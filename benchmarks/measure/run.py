@@ -1,4 +1,4 @@
-"""Runs the planned heats, and saves the results after each one."""
+"""Plans the measurements of a run, runs them, and saves the results."""
 
 import platform
 import sys
@@ -9,22 +9,23 @@ from datetime import date
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
 
 import flashattn_ext
 
+from ..cases.candidates import Candidates, case_measurement
+from ..cases.reports import REPORTS
+from ..cases.suites import PEERS, RECORDED_ON, SUITES, load_cases
+from ..report.results import Results, save
 from .bandwidth import copy_rate
-from .board import Lineup, cell_heat
-from .cells import PEERS, RECORDED_ON, SUITES, load_cells
-from .contestants import Contestant, ours, peer
-from .race import Clock, Heat, race
-from .reports import REPORTS
-from .results import Results, save
+from .implementations import Implementation, ours, peer
+from .measurement import Clock, Measurement, measure
 from .timing import GraphTimer, HostTimer, Method, Timer
 
 
-def make_lineup(families: Sequence[str], peers: Sequence[str] | None, dtype: str) -> Lineup:
+def make_candidates(families: Sequence[str], peers: Sequence[str] | None, dtype: str) -> Candidates:
     """With peers=None, every peer that can be imported takes part."""
-    live: list[Contestant] = []
+    live: list[Implementation] = []
     for name in PEERS if peers is None else peers:
         try:
             live.append(peer(name))
@@ -32,17 +33,19 @@ def make_lineup(families: Sequence[str], peers: Sequence[str] | None, dtype: str
             if peers is not None or not isinstance(error, ModuleNotFoundError):
                 print(f"{name} is left out, as it cannot be imported: {error}", file=sys.stderr)
     dtypes = ["bf16", "fp16"] if dtype == "both" else [dtype]
-    return Lineup([ours(family) for family in families] or [ours()], live, dtypes)
+    return Candidates([ours(family) for family in families] or [ours()], live, dtypes)
 
 
-def plan(sections: Sequence[str], cell_pattern: str, lineup: Lineup) -> list[Heat]:
-    heats: list[Heat] = []
+def plan(sections: Sequence[str], case_pattern: str, candidates: Candidates) -> list[Measurement]:
+    measurements: list[Measurement] = []
     for section in sections:
         if section in SUITES:
-            heats += [cell_heat(cell, lineup) for cell in load_cells(section, cell_pattern)]
+            measurements += [
+                case_measurement(case, candidates) for case in load_cases(section, case_pattern)
+            ]
         else:
-            heats += REPORTS[section](lineup)
-    return heats
+            measurements += REPORTS[section](candidates)
+    return measurements
 
 
 def report_method(method: Method) -> Method:
@@ -50,16 +53,16 @@ def report_method(method: Method) -> Method:
     return Method(min(method.warm_ms, 100), min(method.timed_ms, 50), method.rounds)
 
 
-def timed_seconds(heats: Sequence[Heat], method: Method) -> float:
+def timed_seconds(measurements: Sequence[Measurement], method: Method) -> float:
     """How long the bursts will take. Set-up and checks come on top."""
     total_ms = 0.0
-    for heat in heats:
-        used = _method_of(heat, method)
-        total_ms += len(heat.entries) * used.rounds * (used.warm_ms + used.timed_ms)
+    for measurement in measurements:
+        used = _method_of(measurement, method)
+        total_ms += len(measurement.workloads) * used.rounds * (used.warm_ms + used.timed_ms)
     return total_ms / 1e3
 
 
-def empty_results(command: str, lineup: Lineup, method: Method) -> Results:
+def empty_results(command: str, candidates: Candidates, method: Method) -> Results:
     return Results(
         command=command,
         date=date.today().isoformat(),
@@ -74,9 +77,9 @@ def empty_results(command: str, lineup: Lineup, method: Method) -> Results:
         },
         method=asdict(method),
         report_method=asdict(report_method(method)),
-        dtypes=list(lineup.dtypes),
-        ours=list(lineup.ours()),
-        live_peers=[each.name for each in lineup.peers],
+        dtypes=list(candidates.dtypes),
+        ours=list(candidates.ours()),
+        live_peers=[each.name for each in candidates.peers],
         recorded_on=RECORDED_ON,
         copy_gb_per_s=None,
         complete=False,
@@ -87,7 +90,7 @@ def empty_results(command: str, lineup: Lineup, method: Method) -> Results:
 
 @contextmanager
 def open_timers() -> Iterator[dict[Clock, Timer]]:
-    """The clocks that this machine has."""
+    """The clocks that this machine has. With a GPU, a side stream is current meanwhile."""
     timers: dict[Clock, Timer] = {"cpu": HostTimer(torch.device("cpu"))}
     if not torch.cuda.is_available():
         yield timers
@@ -98,24 +101,33 @@ def open_timers() -> Iterator[dict[Clock, Timer]]:
 
 
 def run(
-    heats: Sequence[Heat], timers: dict[Clock, Timer], method: Method, results: Results, path: Path
+    measurements: Sequence[Measurement],
+    timers: dict[Clock, Timer],
+    method: Method,
+    results: Results,
+    path: Path,
 ) -> None:
-    for heat in _with_progress_bar(heats):
+    """Fills `results`, and saves them after each measurement in case the run is cut off."""
+    progress = tqdm(measurements, unit="measurement", leave=False, disable=None)  # on a TTY only
+    for measurement in progress:
+        title = f"{measurement.section} {measurement.name}"
+        progress.set_postfix_str(title)
         try:
-            if heat.section == "decode" and "decode" not in results["sections"]:
-                _measure_copy(timers[heat.clock], method, results)
-            outcomes = race(heat.entries, timers[heat.clock], _method_of(heat, method))
+            timer = timers[measurement.clock]
+            if measurement.section == "decode" and "decode" not in results["sections"]:
+                _measure_copy(timer, method, results)
+            outcomes = measure(measurement.workloads, timer, _method_of(measurement, method))
         except Exception as error:
-            results["failures"].append(f"{heat.section} {heat.name} ended the run: {error}")
+            results["failures"].append(f"{title} ended the run: {error}")
             save(results, path)
             raise
-        results["sections"].setdefault(heat.section, []).extend(heat.rows(outcomes))
+        results["sections"].setdefault(measurement.section, []).extend(measurement.rows(outcomes))
         results["failures"] += [
-            f"{heat.section} {heat.name}, {entry.contestant.name}, {entry.dtype}: {outcome.error}"
-            for entry, outcome in outcomes.items()
+            f"{title}, {workload.implementation.name}, {workload.dtype}: {outcome.error}"
+            for workload, outcome in outcomes.items()
             if outcome.error
         ]
-        results["complete"] = heat is heats[-1]
+        results["complete"] = measurement is measurements[-1]
         save(results, path)
 
 
@@ -126,17 +138,5 @@ def _measure_copy(timer: Timer, method: Method, results: Results) -> None:
         results["failures"].append(f"copy bandwidth: {error}")
 
 
-def _method_of(heat: Heat, method: Method) -> Method:
-    return method if heat.section in SUITES else report_method(method)
-
-
-def _with_progress_bar(heats: Sequence[Heat], width: int = 24) -> Iterator[Heat]:
-    def show(line: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
-
-    for done, heat in enumerate(heats):
-        bar = "#" * (width * done // len(heats))
-        show(f"[{bar:{width}}] {done}/{len(heats)} {heat.section} {heat.name}")
-        yield heat
-    show("")
+def _method_of(measurement: Measurement, method: Method) -> Method:
+    return method if measurement.section in SUITES else report_method(method)

@@ -12,16 +12,17 @@ from torch import Tensor
 # One replay of a short call is mostly launch latency, so calibration lasts at least this long.
 CALIBRATION_MS = 2.0
 
+# A step makes the calls of one repetition and returns their results. A replay repeats a step.
 Step = Callable[[], Sequence[Tensor]]
 Replay = Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Method:
-    """Each round runs every entry for warm_ms untimed, then for timed_ms under the clock.
+    """Each round runs every workload for warm_ms untimed, then for timed_ms under the clock.
 
     Data-centre GPUs are power-limited, and a short burst inherits the clock rate that the previous
-    kernel left. The long warm-up lets each entry settle at its own.
+    kernel left. The long warm-up lets the clock settle at the rate that this workload sustains.
     """
 
     warm_ms: float
@@ -33,7 +34,7 @@ class Timer(Protocol):
     device: torch.device
 
     def prepare(self, step: Step) -> tuple[Replay, Sequence[Tensor]]:
-        """What to repeat under the clock, and the results of running it once."""
+        """Returns the function to time, and the results of running it once."""
 
     def time_ms(self, replay: Replay, warm_count: int, timed_count: int) -> float:
         """The mean time of the timed replays."""
@@ -88,7 +89,7 @@ class GraphTimer:
         finally:
             gc.enable()
         for result in results:
-            result.fill_(torch.nan)  # the pool may still hold another entry's right answer
+            result.fill_(torch.nan)  # the pool may still hold another workload's right answer
         graph.replay()
         return graph.replay, results
 
@@ -102,7 +103,7 @@ class GraphTimer:
         return begin.elapsed_time(end) / timed_count
 
     def _open_pool(self) -> None:
-        """All graphs share one memory pool, which lives as long as some graph uses it."""
+        """All graphs share one memory pool. It lives only while a graph uses it, hence `anchor`."""
         anchor = torch.cuda.CUDAGraph()
         anchor.capture_begin()
         torch.zeros(1, device=self.device)

@@ -1,4 +1,4 @@
-"""Draws the results: a panel for each suite of the board, and two for the scaling report."""
+"""Draws the results: a panel for each main suite, and two for the scaling report."""
 
 import math
 import textwrap
@@ -8,8 +8,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ..cases.suites import MAIN_SUITES, unit_of
 from . import scoring
-from .cells import BOARD, unit_of
 from .results import Results, Row
 from .tables import describe_run
 
@@ -23,7 +23,7 @@ def draw(results: Results, path: Path, sections: Sequence[str] = ()) -> bool:
     shown = [
         section
         for section in sections or results["sections"]
-        if section in results["sections"] and section in (*BOARD, "scaling")
+        if section in results["sections"] and section in (*MAIN_SUITES, "scaling")
     ]
     if not shown:
         return False
@@ -51,7 +51,7 @@ def _draw_suite(axes: Axes, results: Results, suite: str) -> None:
     colours = {name: OUR_COLOURS[i % len(OUR_COLOURS)] for i, name in enumerate(results["ours"])}
     colours |= {peer: PEER_COLOURS[peer] for peer in results["live_peers"]}
     names = [name for name in colours if any(scoring.live_rates(results, suite, name))]
-    lefts = [cell - 0.4 for cell in range(len(rows))]
+    lefts = [case - 0.4 for case in range(len(rows))]
     for index, name in enumerate(names):
         width = 0.8 / len(names)
         axes.bar(

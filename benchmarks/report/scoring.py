@@ -1,15 +1,20 @@
-"""Turns the board's raw rates into ratios against the peers."""
+"""Turns raw rates into ratios against the peers.
+
+Most peers are hard to install, so their rates are recorded in peers.csv. Two GPUs of one model
+differ by a few percent, so the recorded rates are scaled by a machine factor. cuDNN supplies that
+factor, because it ships with torch and can be timed "live", in the same run as our kernels.
+"""
 
 from collections.abc import Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .cells import BOARD
+from ..cases.suites import HELD_OUT_SUITE, MAIN_SUITES
 from .results import Results, Row
 
 
 class MachineFactor(NamedTuple):
-    """How fast this machine is, against the one on which the peers were recorded."""
+    """This machine's speed, divided by that of the machine on which the peers were recorded."""
 
     value: float
     source: str
@@ -24,17 +29,17 @@ def machine_factor(results: Results, suite: str) -> MachineFactor:
     return MachineFactor(1.0, "unscaled: cuDNN was not timed on this suite or on forward")
 
 
-def scales_each_cell(results: Results) -> bool:
-    """An H100's slower memory hurts some cells more than others, so each takes its own factor."""
+def scales_each_case(results: Results) -> bool:
+    """An H100's slower memory hurts some cases more than others, so each takes its own factor."""
     return "H100" in (results["machine"]["gpu"] or "")
 
 
 def best_peer_rates(results: Results, suite: str) -> list[float]:
-    """Each cell's recorded best, scaled to this machine."""
+    """Each case's recorded best, scaled to this machine."""
     suite_factor = machine_factor(results, suite).value
     rates = []
     for row in results["sections"][suite]:
-        own_factor = _cudnn_factor(row) if scales_each_cell(results) else None
+        own_factor = _cudnn_factor(row) if scales_each_case(results) else None
         rates.append(row["recorded"]["best"] * (own_factor or suite_factor))
     return rates
 
@@ -55,18 +60,20 @@ def shares_of_copy(results: Results, name: str) -> list[float | None]:
     return [divide(rate, results["copy_gb_per_s"]) for rate in live_rates(results, "decode", name)]
 
 
-def board_suites(results: Results) -> list[str]:
-    return [suite for suite in results["sections"] if suite in BOARD]
+def main_suites(results: Results) -> list[str]:
+    return [suite for suite in results["sections"] if suite in MAIN_SUITES]
 
 
-def off_board_share(results: Results, name: str) -> float | None:
-    """Our ratio to cuDNN off the board, over that in the board's suites of this run."""
-    on_board = (
+def held_out_share(results: Results, name: str) -> float | None:
+    """Our ratio to cuDNN on the held-out shapes, divided by that in this run's main suites."""
+    in_main_suites = (
         ratio
-        for suite in board_suites(results)
+        for suite in main_suites(results)
         for ratio in ratios_to_live(results, suite, name, "cudnn")
     )
-    return divide(geomean(ratios_to_live(results, "off-board", name, "cudnn")), geomean(on_board))
+    return divide(
+        geomean(ratios_to_live(results, HELD_OUT_SUITE, name, "cudnn")), geomean(in_main_suites)
+    )
 
 
 def cost_ratio(row: Row) -> float | None:

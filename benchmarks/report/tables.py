@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..cases.suites import HELD_OUT_SUITE, SUITES, unit_of
 from . import scoring
-from .cells import SUITES, unit_of
 from .results import Results, Row
 
+# The text above each report's table.
 NOTES = {
     "scaling": (
         "Causal, batch 1, 16 heads, d=128. Naive is matmul, scale, masked_fill, softmax, matmul. "
@@ -24,8 +25,8 @@ NOTES = {
         "or peak memory, over the baseline's: above 2 is a cliff."
     ),
     "shared-gpu": (
-        "Every cell of the board, while a kernel spins on another stream. Ratio is time over that "
-        "on an idle GPU."
+        "Every case of the main suites, while a kernel spins on another stream. Ratio is time over "
+        "that on an idle GPU."
     ),
     "serving": (
         "32 heads on 8 KV heads, d=128. Prefill is causal, 4 x 4096 tokens; pages are shuffled. "
@@ -58,8 +59,8 @@ def render(results: Results, markdown: bool = False) -> str:
             tabulate = _scaling_table if section == "scaling" else _comparison_table
             note, table = NOTES[section], tabulate(rows)
         blocks += [f"### {section}" if markdown else f"== {section}", note, _align(table, markdown)]
-    if len(scoring.board_suites(results)) > 1:
-        blocks += [_board_summary(results, name) for name in results["ours"]]
+    if len(scoring.main_suites(results)) > 1:
+        blocks += [_main_summary(results, name) for name in results["ours"]]
     if results["failures"]:
         blocks += ["Failed:", "\n".join(f"- {failure}" for failure in results["failures"])]
     return "\n\n".join(blocks)
@@ -74,9 +75,9 @@ def describe_run(results: Results) -> str:
     if results["sections"].keys() & set(SUITES):
         sentences += [
             f"Suites: {_describe_method(results['method'])}.",
-            f"Peers timed live: {', '.join(results['live_peers']) or 'none'}.",
-            f"Best is the fastest peer as recorded on an "
-            f"{results['recorded_on']}, times the machine factor.",
+            f"Peers timed in this run: {', '.join(results['live_peers']) or 'none'}.",
+            f"Best is the fastest peer as recorded on an {results['recorded_on']}, times the "
+            "machine factor: cuDNN's rate now over its rate then.",
         ]
     if results["sections"].keys() - set(SUITES):
         sentences.append(f"Reports: {_describe_method(results['report_method'])}.")
@@ -89,31 +90,34 @@ def _describe_method(method: dict[str, float]) -> str:
     return "{rounds} x ({warm_ms:g} ms warm, {timed_ms:g} ms timed)".format(**method)
 
 
-def _board_summary(results: Results, name: str) -> str:
-    suites = scoring.board_suites(results)
+def _main_summary(results: Results, name: str) -> str:
+    suites = scoring.main_suites(results)
     ratios = [ratio for suite in suites for ratio in scoring.ratios_to_best(results, suite, name)]
     return (
-        f"Board: {name} ran {sum(map(bool, ratios))} of these {len(ratios)} cells, at "
+        f"Main suites: {name} ran {sum(map(bool, ratios))} of these {len(ratios)} cases, at "
         f"{_number(scoring.geomean(ratios), '.2f')} of the best peer by geometric mean, and "
         f"{_number(scoring.minimum(ratios), '.2f')} in the worst."
     )
 
 
 def _suite_note(results: Results, suite: str) -> str:
-    if suite == "off-board":
+    if suite == HELD_OUT_SUITE:
         shares = (
-            f"{name} {_number(scoring.off_board_share(results, name), '.2f')}"
+            f"{name} {_number(scoring.held_out_share(results, name), '.2f')}"
             for name in results["ours"]
         )
-        return f"TFLOP/s. Ratio to cuDNN here over that on the board: {', '.join(shares)}."
+        return (
+            "Held-out shapes, in TFLOP/s. "
+            f"Ratio to cuDNN here over that in the main suites: {', '.join(shares)}."
+        )
     factor = scoring.machine_factor(results, suite)
     note = f"{unit_of(suite)}. Machine factor {factor.value:.3f} ({factor.source})."
     if suite == "decode":
         note += f" A copy moves {_number(results['copy_gb_per_s'], '.0f')} GB/s in this run."
     if suite == "quantize":
         note += " Ours is fp8=True, quantisation included; the peers are 16-bit."
-    if scoring.scales_each_cell(results) and any(scoring.live_rates(results, suite, "cudnn")):
-        note += " On this H100, a cell with a cuDNN figure takes its own factor."
+    if scoring.scales_each_case(results) and any(scoring.live_rates(results, suite, "cudnn")):
+        note += " On this H100, a case with a cuDNN figure takes its own factor."
     return note
 
 
@@ -145,8 +149,8 @@ def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
 
 
 def _suite_table(results: Results, suite: str) -> list[list[str]]:
-    cells = [row["cell"] for row in results["sections"][suite]]
-    columns = [["cell", *cells, "geometric mean", "minimum"]]
+    cases = [row["cell"] for row in results["sections"][suite]]
+    columns = [["case", *cases, "geometric mean", "minimum"]]
     for title, values, spec in _suite_columns(results, suite):
         summary = scoring.geomean(values), scoring.minimum(values)
         columns.append([title, *(_number(value, spec) for value in (*values, *summary))])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.accuracy import assert_identical
 
-from benchmarks.neighbours import NEIGHBOURS
+from benchmarks.measure.neighbours import NEIGHBOURS
 from flashattn_ext._backends.cuda import launch
 
 pytestmark = pytest.mark.families("sm90", "sm100")

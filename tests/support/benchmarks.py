@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.race import Entry, race
-from benchmarks.timing import HostTimer, Method
+from benchmarks.measure.measurement import Workload, measure
+from benchmarks.measure.timing import HostTimer, Method
 
 METHOD = Method(warm_ms=300, timed_ms=150, rounds=2)
 ONCE = Method(warm_ms=0, timed_ms=0.01, rounds=1)
@@ -22,6 +22,6 @@ class ScriptedTimer(HostTimer):
         return self.ms
 
 
-def errors(contestants, problem, timer, dtype=torch.bfloat16):
-    outcomes = race([Entry(each, problem, dtype) for each in contestants], timer, ONCE)
+def errors(implementations, problem, timer, dtype=torch.bfloat16):
+    outcomes = measure([Workload(each, problem, dtype) for each in implementations], timer, ONCE)
     return [outcome.error for outcome in outcomes.values()]

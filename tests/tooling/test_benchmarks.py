@@ -3,22 +3,25 @@
 import json
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from support.benchmarks import METHOD, ScriptedTimer, errors
 
-from benchmarks import reports, run, scoring, tables
 from benchmarks.__main__ import REPORT_NAMES, main
-from benchmarks.board import Lineup, cell_heat
-from benchmarks.cells import BOARD, Cell, load_cells
-from benchmarks.contestants import CUDNN, FA2, NAIVE, SDPA, Call, Contestant, ours
-from benchmarks.neighbours import NEIGHBOURS
-from benchmarks.problem import Problem
-from benchmarks.race import Entry, race
-from benchmarks.results import load
-from benchmarks.serving_reports import SERVING_REPORTS
-from benchmarks.timing import Method
+from benchmarks.cases import reports
+from benchmarks.cases.candidates import Candidates, case_measurement
+from benchmarks.cases.problem import Problem
+from benchmarks.cases.serving_reports import SERVING_REPORTS
+from benchmarks.cases.suites import MAIN_SUITES, Case, load_cases
+from benchmarks.measure import run
+from benchmarks.measure.implementations import CUDNN, FA2, NAIVE, SDPA, Call, Implementation, ours
+from benchmarks.measure.measurement import Workload, measure
+from benchmarks.measure.neighbours import NEIGHBOURS
+from benchmarks.measure.timing import Method
+from benchmarks.report import scoring, tables
+from benchmarks.report.results import load
 
 TINY = Problem((130, 130), heads=4, kv_heads=2, head_dim=64, causal=True, backward=True)
 VARIANTS = {
@@ -36,23 +39,23 @@ VARIANTS = {
 
 
 def altered(change):
-    """A contestant whose right result goes through `change`."""
+    """An implementation whose right result goes through `change`."""
 
     def bind(problem, inputs):
         attend = SDPA.bind(problem, inputs).attend
         return Call(lambda q, k, v: change(attend(q, k, v)), heads_first=True)
 
-    return Contestant("altered", bind)
+    return Implementation("altered", bind)
 
 
-def board_results(gpu, **sections):
+def suite_results(gpu, **sections):
     """Results from rows of (our rate, cuDNN's rate, its recorded rate, the recorded best)."""
-    results = run.empty_results("", Lineup([ours()], [CUDNN], ["bf16"]), METHOD)
+    results = run.empty_results("", Candidates([ours()], [CUDNN], ["bf16"]), METHOD)
     results["machine"]["gpu"] = gpu
     for suite, rows in sections.items():
         results["sections"][suite] = [
             {
-                "cell": f"cell {index}",
+                "cell": f"case {index}",
                 "tflops": {"ours": our_rate, "cudnn": cudnn},
                 "recorded": {"cudnn": recorded_cudnn, "best": best},
             }
@@ -69,12 +72,12 @@ def tiny_reports(monkeypatch):
     monkeypatch.setattr(reports, "SHORT_SEQUENCES", 3)
 
 
-def test_every_recorded_cell_has_a_problem():
-    assert [len(load_cells(suite)) for suite in BOARD] == [24, 24, 8, 8, 4, 8, 12]
-    (cell,) = load_cells("train", "^train d128 n4096 causal")
-    assert cell.problem == Problem((4096,) * 8, 16, 16, 128, causal=True, backward=True)
-    assert all(each.problem.deterministic for each in load_cells("deterministic"))
-    assert [sum(each.problem.lengths) for each in load_cells("models", "ragged")] == [32768] * 2
+def test_every_recorded_case_has_a_problem():
+    assert [len(load_cases(suite)) for suite in MAIN_SUITES] == [24, 24, 8, 8, 4, 8, 12]
+    (case,) = load_cases("train", "^train d128 n4096 causal")
+    assert case.problem == Problem((4096,) * 8, 16, 16, 128, causal=True, backward=True)
+    assert all(each.problem.deterministic for each in load_cases("deterministic"))
+    assert [sum(each.problem.lengths) for each in load_cases("models", "ragged")] == [32768] * 2
 
 
 @pytest.mark.parametrize("window", [None, 1, 7, 500])
@@ -108,9 +111,9 @@ def test_peers_pass_the_check():
         (lambda out: out.no_such_method(), "AttributeError"),
     ],
 )
-def test_a_bad_entry_gets_no_time_and_the_rest_go_on(change, message):
-    entries = [Entry(each, TINY, torch.float32) for each in (altered(change), SDPA)]
-    bad, good = race(entries, ScriptedTimer(), METHOD).values()
+def test_a_bad_workload_gets_no_time_and_the_rest_go_on(change, message):
+    workloads = [Workload(each, TINY, torch.float32) for each in (altered(change), SDPA)]
+    bad, good = measure(workloads, ScriptedTimer(), METHOD).values()
     assert message in bad.error
     assert bad.ms is None
     assert good.ms == 10
@@ -119,38 +122,38 @@ def test_a_bad_entry_gets_no_time_and_the_rest_go_on(change, message):
 @pytest.mark.parametrize(("ms", "counts"), [(10, (30, 15)), (1000, (0, 1))])
 def test_rounds_alternate_and_bursts_fit_their_time(ms, counts):
     timer = ScriptedTimer(ms)
-    race([Entry(each, TINY, torch.float32) for each in (SDPA, FA2)], timer, METHOD)
+    measure([Workload(each, TINY, torch.float32) for each in (SDPA, FA2)], timer, METHOD)
     first, second = (burst[0] for burst in timer.bursts[:2])
     assert timer.bursts[2:] == [(each, *counts) for each in (first, second, second, first)]
 
 
 def test_machine_factor_scales_the_recorded_best():
     rows = [(100, 50, 100, 200), (100, 200, 100, 200), (100, 800, 100, 200), (100, None, None, 50)]
-    h200 = board_results("NVIDIA H200", forward=rows)
+    h200 = suite_results("NVIDIA H200", forward=rows)
     assert scoring.ratios_to_best(h200, "forward", "ours") == pytest.approx([0.25, 0.25, 0.25, 1])
-    h100 = board_results("NVIDIA H100 80GB HBM3", forward=rows)
+    h100 = suite_results("NVIDIA H100 80GB HBM3", forward=rows)
     assert scoring.ratios_to_best(h100, "forward", "ours") == pytest.approx([1, 0.25, 0.0625, 1])
 
 
 def test_a_suite_without_cudnn_takes_the_forward_factor_or_says_that_it_has_none():
     deterministic = [(100, None, None, 200)]
-    both = board_results("H200", forward=[(1, 50, 100, 1)], deterministic=deterministic)
+    both = suite_results("H200", forward=[(1, 50, 100, 1)], deterministic=deterministic)
     assert scoring.ratios_to_best(both, "deterministic", "ours") == pytest.approx([1])
-    alone = board_results("H200", deterministic=deterministic)
+    alone = suite_results("H200", deterministic=deterministic)
     assert scoring.ratios_to_best(alone, "deterministic", "ours") == pytest.approx([0.5])
     assert "unscaled" in tables.render(alone)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # SDPA says why it refuses a backend
 def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
-    lineup = Lineup([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
-    heats = [cell_heat(Cell("train", "tiny", TINY, {"best": 1.0}), lineup)]
+    candidates = Candidates([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
+    measurements = [case_measurement(Case("train", "tiny", TINY, {"best": 1.0}), candidates)]
     assert tuple(reports.REPORTS) == REPORT_NAMES
     names = [name for name in REPORT_NAMES if name not in (*SERVING_REPORTS, "shared-gpu")]
-    heats += run.plan(names, "", lineup)
+    measurements += run.plan(names, "", candidates)
     path = tmp_path / "results.json"
     timers = dict.fromkeys(("gpu", "host", "cpu"), ScriptedTimer())
-    run.run(heats, timers, METHOD, run.empty_results("", lineup, METHOD), path)
+    run.run(measurements, timers, METHOD, run.empty_results("", candidates, METHOD), path)
     assert capsys.readouterr().err == ""  # no progress bar without a terminal
 
     results = load(path)
@@ -174,13 +177,13 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
 
 @pytest.mark.gpu
 def test_a_call_is_timed_beside_each_neighbour():
-    heats = {
-        each.name: each for each in run.plan(["shared-gpu"], "", Lineup([ours()], [], ["bf16"]))
+    measurements = {
+        each.name: each for each in run.plan(["shared-gpu"], "", Candidates([ours()], [], ["bf16"]))
     }
-    entries = heats["forward d64 n512 full"].entries
-    assert [entry.neighbour for entry in entries] == [None, *NEIGHBOURS.values()]
+    workloads = measurements["forward d64 n512 full"].workloads
+    assert [workload.neighbour for workload in workloads] == [None, *NEIGHBOURS.values()]
     with run.open_timers() as timers:
-        outcomes = race(entries, timers["gpu"], Method(warm_ms=0, timed_ms=1, rounds=1))
+        outcomes = measure(workloads, timers["gpu"], Method(warm_ms=0, timed_ms=1, rounds=1))
     assert [outcome.error for outcome in outcomes.values()] == [None] * 3
 
 
@@ -188,16 +191,31 @@ def test_a_run_that_is_cut_off_keeps_its_figures(tmp_path):
     def interrupt(out):
         raise KeyboardInterrupt
 
-    lineup = Lineup([SDPA], [], ["bf16"])
-    heat = partial(cell_heat, Cell("train", "tiny", TINY, {"best": 1.0}))
-    heats = [heat(lineup), heat(lineup._replace(peers=[altered(interrupt)]))]
+    candidates = Candidates([SDPA], [], ["bf16"])
+    measurement = partial(case_measurement, Case("train", "tiny", TINY, {"best": 1.0}))
+    measurements = [
+        measurement(candidates),
+        measurement(candidates._replace(peers=[altered(interrupt)])),
+    ]
     path = tmp_path / "results.json"
     with pytest.raises(KeyboardInterrupt):
         run.run(
-            heats, {"gpu": ScriptedTimer()}, METHOD, run.empty_results("", lineup, METHOD), path
+            measurements,
+            {"gpu": ScriptedTimer()},
+            METHOD,
+            run.empty_results("", candidates, METHOD),
+            path,
         )
     assert len(load(path)["sections"]["train"]) == 1
     assert "cut off" in tables.render(load(path))
+
+
+def test_a_results_file_of_version_0_1_0_opens(capsys):
+    """That version wrote the file, on a scripted clock, for a case or two of each kind of table."""
+    assert main(["table", str(Path(__file__).with_name("results_0.1.0.json"))]) == 0
+    printed = capsys.readouterr().out
+    for expected in ("d64 n512 full", "MB read", "Held-out shapes", "speed-up", "tiled / sdpa"):
+        assert expected in printed
 
 
 def test_the_cpu_report_from_the_command_line(tmp_path, tiny_reports, capsys):
@@ -213,7 +231,7 @@ def test_the_cpu_report_from_the_command_line(tmp_path, tiny_reports, capsys):
         (["backward"], "backward is no suite or report"),
         (["--peers", "fa1"], "'fa1' is not one of"),
         (["--cells", "("], "no regular expression"),
-        (["--cells", "d96"], "matches no cell"),
+        (["--cells", "d96"], "matches no case"),
         (["--rounds", "0"], "must be positive"),
         (["table", "missing.json"], "cannot read missing.json"),
     ],

@@ -1,6 +1,7 @@
-"""The benchmarks of caches, FP8 and shapes off the board, shrunk, and on a scripted clock."""
+"""The benchmarks of caches, FP8 and held-out shapes, shrunk, and on a scripted clock."""
 
 import sys
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,12 +10,15 @@ import torch
 from support.benchmarks import METHOD, ONCE, ScriptedTimer, errors
 
 import flashattn_ext
-from benchmarks import bandwidth, run, scoring, tables
-from benchmarks.board import Lineup, cell_heat
-from benchmarks.cells import BOARD, load_cells
-from benchmarks.contestants import CUDNN, FA2, SDPA, Contestant, ours, peer
-from benchmarks.inputs import make_inputs
-from benchmarks.problem import Cache, Problem
+from benchmarks.cases import reports
+from benchmarks.cases.candidates import Candidates, case_measurement
+from benchmarks.cases.inputs import make_inputs
+from benchmarks.cases.problem import Cache, Problem
+from benchmarks.cases.suites import MAIN_SUITES, load_cases
+from benchmarks.measure import bandwidth, run
+from benchmarks.measure.implementations import CUDNN, FA2, SDPA, Implementation, ours, peer
+from benchmarks.measure.neighbours import Neighbour
+from benchmarks.report import scoring, tables
 
 DECODE = Problem((1, 1, 1), 4, 2, 64, cache=Cache((70, 5, 33), 70, page_size=16, copies=3))
 CONTIGUOUS = replace(DECODE, cache=Cache((70, 70, 70), 70, copies=2))
@@ -29,7 +33,9 @@ VARIANTS = {
     "quantize": replace(PREFILL, fp8="quantize"),
 }
 # cuDNN has no CPU backend, so SDPA's default stands in for it.
-LINEUP = Lineup([ours("tiled")], [replace(SDPA, name="cudnn", supports=CUDNN.supports)], ["bf16"])
+CANDIDATES = Candidates(
+    [ours("tiled")], [replace(SDPA, name="cudnn", supports=CUDNN.supports)], ["bf16"]
+)
 
 
 def shrunk(problem):
@@ -46,43 +52,47 @@ def shrunk(problem):
 
 @pytest.fixture
 def run_shrunk(monkeypatch, tmp_path):
-    """Runs the real plan of some sections, and shrinks each problem only as it is raced."""
-    race = run.race
+    """Runs the real plan of some sections, and shrinks each problem only as it is measured."""
+    measure = run.measure
 
-    def race_shrunk(entries, timer, method):
-        small = {entry: replace(entry, problem=shrunk(entry.problem)) for entry in entries}
-        outcomes = race(small.values(), timer, method)
-        return {entry: outcomes[small[entry]] for entry in entries}
+    def measure_shrunk(workloads, timer, method):
+        small = {
+            workload: replace(workload, problem=shrunk(workload.problem)) for workload in workloads
+        }
+        outcomes = measure(small.values(), timer, method)
+        return {workload: outcomes[small[workload]] for workload in workloads}
 
-    def run_sections(sections, cells="", lineup=LINEUP):
-        results = run.empty_results("", lineup, METHOD)
-        heats = run.plan(sections, cells, lineup)
-        run.run(heats, {"gpu": ScriptedTimer()}, METHOD, results, tmp_path / "results.json")
+    def run_sections(sections, cases="", candidates=CANDIDATES):
+        results = run.empty_results("", candidates, METHOD)
+        measurements = run.plan(sections, cases, candidates)
+        run.run(measurements, {"gpu": ScriptedTimer()}, METHOD, results, tmp_path / "results.json")
         return results
 
-    monkeypatch.setattr(run, "race", race_shrunk)
+    monkeypatch.setattr(run, "measure", measure_shrunk)
     monkeypatch.setattr(bandwidth, "COPY_BYTES", 4000)
     return run_sections
 
 
-def test_the_decode_cells_and_their_rotation():
-    problems = {cell.name: cell.problem for cell in load_cells("decode")}
+def test_the_decode_cases_and_their_rotation():
+    problems = {case.name: case.problem for case in load_cases("decode")}
     assert problems["16x4096 page16"].cache == Cache((4096,) * 16, 4096, 16, copies=1)
     assert problems["32x32768 skewed page0"].cache == Cache((32768,) + (1024,) * 31, 32768)
     assert problems["1x1024 page0"].kv_bytes == 2 * 1024 * 8 * 128 * 2
     assert [problem.calls_per_step for problem in problems.values()][::2] == [64, 8, 1, 1, 1, 1]
 
 
-@pytest.mark.parametrize("contestant", [CUDNN, FA2], ids=lambda each: each.name)
-def test_peers_run_live_where_they_were_recorded(contestant):
-    for cell in (*load_cells("decode"), *load_cells("fp8")):
-        assert contestant.supports(cell.problem) == (contestant.name in cell.recorded), cell.name
+@pytest.mark.parametrize("implementation", [CUDNN, FA2], ids=lambda each: each.name)
+def test_peers_run_live_where_they_were_recorded(implementation):
+    for case in (*load_cases("decode"), *load_cases("fp8")):
+        assert implementation.supports(case.problem) == (implementation.name in case.recorded), (
+            case.name
+        )
 
 
-def test_the_shapes_off_the_board_are_off_it_and_suit_cudnn():
-    on_board = {cell.problem for suite in BOARD for cell in load_cells(suite)}
-    problems = {cell.problem for cell in load_cells("off-board")}
-    assert len(problems - on_board) == 30
+def test_held_out_shapes_are_in_no_main_suite_and_suit_cudnn():
+    in_main_suites = {case.problem for suite in MAIN_SUITES for case in load_cases(suite)}
+    problems = {case.problem for case in load_cases("off-board")}
+    assert len(problems - in_main_suites) == 30
     assert all(map(CUDNN.supports, problems))
 
 
@@ -118,7 +128,7 @@ def test_a_call_that_drops_keys_fails_the_check(variant):
         cache = replace(inputs.cache, lengths=inputs.cache.lengths - 2)
         return ours().bind(problem, replace(inputs, cache=cache))
 
-    [error] = errors([Contestant("short", bind)], VARIANTS[variant], ScriptedTimer())
+    [error] = errors([Implementation("short", bind)], VARIANTS[variant], ScriptedTimer())
     assert "out has relative error" in error
 
 
@@ -127,7 +137,7 @@ def test_a_call_without_its_mask_fails_the_wider_check_of_fp8(variant):
     def bind(problem, inputs):
         return ours().bind(replace(problem, causal=False), inputs)
 
-    [error] = errors([Contestant("unmasked", bind)], VARIANTS[variant], ScriptedTimer())
+    [error] = errors([Implementation("unmasked", bind)], VARIANTS[variant], ScriptedTimer())
     assert "out has relative error" in error
 
 
@@ -159,17 +169,46 @@ def test_decode_counts_bytes_per_call_and_its_share_of_a_copy(run_shrunk, tmp_pa
     for expected in ("GB/s. Machine factor", "MB read", "tiled/copy"):
         assert expected in tables.render(results)
 
-    plot = pytest.importorskip("benchmarks.plot")
+    plot = pytest.importorskip("benchmarks.report.plot")
     assert plot.draw(results, tmp_path / "decode.png")
 
 
-def test_every_cell_of_fp8_and_off_the_board_runs(run_shrunk):
+def test_every_fp8_and_held_out_case_runs(run_shrunk):
     results = run_shrunk(["forward", "fp8", "off-board"], "^(?!forward d(64|256))")
     assert results["failures"] == []
     assert [len(rows) for rows in results["sections"].values()] == [8, 8, 30]
     assert not any(scoring.live_rates(results, "fp8", "cudnn"))
-    for expected in ("over that on the board: tiled 1.00", "tiled ran 16 of these 16 cells"):
+    for expected in ("in the main suites: tiled 1.00", "tiled ran 16 of these 16 cases"):
         assert expected in tables.render(results)
+
+
+def test_every_uneven_case_runs(run_shrunk):
+    results = run_shrunk(["uneven"])
+    assert results["failures"] == []
+    assert scoring.ratios_to_live(results, "uneven", "tiled", "cudnn") == [1, 1, 1]
+    assert "d128 causal sink" in tables.render(results)
+
+
+def test_shared_gpu_times_each_case_alone_and_beside_each_neighbour(run_shrunk, monkeypatch):
+    spinning = []
+
+    @contextmanager
+    def running(neighbour):
+        spinning.append(neighbour)
+        yield
+        spinning.pop()
+
+    def time_ms(*_):
+        return 10.0 + sum(neighbour.blocks for neighbour in spinning)
+
+    monkeypatch.setattr(Neighbour, "running", running)
+    monkeypatch.setattr(ScriptedTimer, "time_ms", time_ms)
+    monkeypatch.setattr(reports, "MAIN_SUITES", ("deterministic", "fp8", "decode"))
+    results = run_shrunk(["shared-gpu"])
+    assert results["failures"] == []
+    ratios = [scoring.cost_ratio(row) for row in results["sections"]["shared-gpu"]]
+    assert ratios == pytest.approx([1.1, 1.8] * 24)
+    assert "decode 1x1024 page0: beside 8 SMs / alone" in tables.render(results)
 
 
 def test_every_comparison_of_serving_and_invariance_runs(run_shrunk):
@@ -189,14 +228,14 @@ def test_fp8_true_is_set_against_16_bit_calls(run_shrunk):
     assert "decode 16x4096: e4m3 cache / 16-bit" in tables.render(results)
 
 
-def test_an_unsupported_cell_is_reported_and_the_rest_are_kept(run_shrunk):
+def test_an_unsupported_case_is_reported_and_the_rest_are_kept(run_shrunk):
     def bind(problem, inputs):
         if problem.cache.page_size:
             raise NotImplementedError("no pages")
         return ours().bind(problem, inputs)
 
     results = run_shrunk(
-        ["decode"], "16x4096|skewed", LINEUP._replace(families=[Contestant("some", bind)])
+        ["decode"], "16x4096|skewed", CANDIDATES._replace(families=[Implementation("some", bind)])
     )
     assert [bool(rate) for rate in scoring.live_rates(results, "decode", "some")] == [1, 0, 1, 0]
     assert tables.render(results).count("NotImplementedError: no pages") == 2
@@ -204,13 +243,15 @@ def test_an_unsupported_cell_is_reported_and_the_rest_are_kept(run_shrunk):
 
 @pytest.mark.gpu
 def test_graphs_of_caches_pass_the_check(tmp_path):
-    lineup = Lineup([ours()], [FA2], ["bf16"])
-    results = run.empty_results("", lineup, ONCE)
+    candidates = Candidates([ours()], [FA2], ["bf16"])
+    results = run.empty_results("", candidates, ONCE)
     with run.open_timers() as timers:
         for name, problem in VARIANTS.items():
             if problem.cache or torch.cuda.get_device_capability() == (9, 0):
                 assert errors([ours()], problem, timers["gpu"]) == [None], name
-        heats = [cell_heat(cell, lineup) for cell in load_cells("decode", "1x1024")]
-        run.run(heats, timers, ONCE, results, tmp_path / "results.json")
+        measurements = [
+            case_measurement(case, candidates) for case in load_cases("decode", "1x1024")
+        ]
+        run.run(measurements, timers, ONCE, results, tmp_path / "results.json")
     assert results["failures"] == []
     assert results["copy_gb_per_s"] > 0

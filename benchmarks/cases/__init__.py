@@ -1,0 +1,11 @@
+"""What is timed.
+
+problem.py          the shapes and options of a call, and its FLOPs and bytes
+inputs.py           seeded tensors for a problem
+suites.py           the cases of each suite
+held_out.py         the shapes that were kept out of tuning
+candidates.py       the implementations in a run, and the measurement of a case
+comparisons.py      the measurement behind a report's rows
+reports.py          the reports on training and dense calls
+serving_reports.py  the reports on KV caches and FP8
+"""

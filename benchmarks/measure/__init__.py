@@ -1,0 +1,10 @@
+"""How a call is checked and timed.
+
+implementations.py  this library and its peers, behind one interface
+reference.py        the check that a result must pass before its time counts
+timing.py           the clocks: CUDA graphs between events, or the host's
+neighbours.py       kernels that occupy SMs while a call is timed
+measurement.py      checks and times a group of workloads side by side
+bandwidth.py        the copy rate, with which decode is compared
+run.py              plans a whole run, runs it and saves the results
+"""
