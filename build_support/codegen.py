@@ -16,6 +16,8 @@ _KERNEL_OF_PASS = {
     "decode": ("decode", "launch_decode"),
 }
 
+_FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}
+
 _ROW_FILE = """\
 {banner}
 #include "kernels/{folder}/kernel.cuh"
@@ -30,6 +32,7 @@ struct {name} {{
   static constexpr Pass kPass = Pass::{pass_name};
   static constexpr DType kDType = DType::{dtype};
   static constexpr Path kPath = Path::{path};
+  static constexpr Fp8Inputs kFp8Inputs = Fp8Inputs::{fp8_inputs};
 {constants}
 }};
 
@@ -99,23 +102,28 @@ def _signature(kernel: Kernel) -> str:
     return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
 
 
+def _pass_enum(kernel: Kernel) -> str:
+    return {"prefill": "forward_cache"}.get(kernel.row.pass_name, kernel.row.pass_name)
+
+
 def _constant_name(column: str) -> str:
     return "k" + "".join(word.capitalize() for word in column.split("_"))
 
 
 def _definition(kernel: Kernel) -> str:
-    numbers = {**kernel.row.numbers, "e4m3_inputs": kernel.row.e4m3_inputs}
+    numbers = {name: value for name, value in kernel.row.numbers.items() if name != "e4m3_inputs"}
     return _DEFINITION.format(
         name=kernel.name,
         dtype=kernel.dtype,
         path=kernel.path,
+        fp8_inputs=_FP8_INPUTS[kernel.row.e4m3_inputs],
         constants="\n".join(
             f"  static constexpr int {_constant_name(column)} = {value};"
             for column, value in numbers.items()
         ),
         signature=_signature(kernel),
         arch=kernel.row.arch,
-        pass_name=kernel.row.pass_name,
+        pass_name=_pass_enum(kernel),
         launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
     )
 
@@ -126,11 +134,11 @@ def _entry(kernel: Kernel) -> str:
     fields = {
         "name": f'"{kernel.name}"',
         "arch": f"Arch::{row.arch}",
-        "pass": f"Pass::{row.pass_name}",
+        "pass": f"Pass::{_pass_enum(kernel)}",
         "dtype": f"DType::{kernel.dtype}",
         "path": f"Path::{kernel.path}",
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
-        "e4m3_inputs": str(row.e4m3_inputs),
+        "fp8_inputs": f"Fp8Inputs::{_FP8_INPUTS[row.e4m3_inputs]}",
         "launch_backward" if row.pass_name == "backward" else "launch_forward": launcher,
     }
     initialisers = ", ".join(f".{name} = {value}" for name, value in fields.items())

@@ -149,14 +149,14 @@ fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
 
 Transfer transfer(fae_tensor const& from, fae_tensor const& to) {
   if (!given(from)) return {};
-  return {rows_of(from), rows_of(to), size_from_end(from, 3), size_from_end(from, 2)};
+  return {view_of(from), view_of(to), size_from_end(from, 3), size_from_end(from, 2)};
 }
 
 Rotary rotary_of(fae_append_args const& args) {
   if (!given(args.rotary_cos)) return {};
   bool const is_fp32 = args.rotary_cos.dtype == FAE_FLOAT32;
   auto const in_bytes = [&](fae_tensor const& table) {
-    Strided<char const> view = strided<char const>(table, 2);
+    StridedView<char const> view = strided<char const>(table, 2);
     for (int64_t& stride : view.strides) stride *= is_fp32 ? 4 : 2;
     return view;
   };
@@ -189,7 +189,7 @@ AppendParams describe(fae_append_args const& args, fae_kernels family) {
           .rotary = rotary_of(args),
           .q_advances = args.q_advances != 0,
           .error_word = args.error_word,
-          .overlap_launches = family == FAE_KERNELS_SM90};
+          .use_pdl = family == FAE_KERNELS_SM90};
 }
 
 }  // namespace

@@ -37,9 +37,9 @@ Device read(fae_device const* given) {
 }
 
 void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
-  if (kernel && params.schedule.ragged)
+  if (kernel && params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
-  if (params.schedule.max_items > 0) {
+  if (params.schedule.max_work_tiles > 0) {
     check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
   }
 }
@@ -56,18 +56,18 @@ void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream
   }
   if (plan.decode_kernel) {
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
-    check_cuda(launch_join(params, stream), "launch the join kernel");
+    check_cuda(launch_combine(params, stream), "launch the join kernel");
   }
 }
 
 void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
-  if (params.schedule.ragged)
+  if (params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
-  check_cuda(launch_backward_start(params, stream), "launch the first backward pass");
-  if (params.schedule.max_items > 0) {
+  check_cuda(launch_backward_preprocess(params, stream), "launch the first backward pass");
+  if (params.schedule.max_work_tiles > 0) {
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
   }
-  check_cuda(launch_backward_finish(params, stream), "launch the last backward pass");
+  check_cuda(launch_backward_postprocess(params, stream), "launch the last backward pass");
 }
 
 template <class Args>

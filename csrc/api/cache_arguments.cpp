@@ -49,10 +49,10 @@ int CacheArguments::slots() const {
 PageTable CacheArguments::pages_in(fae_tensor const& table, int batch) const {
   int const pages = k.ndim == 4 ? k.sizes[0] : batch;
   if (given(table)) {
-    return {strided<int const>(table, 2), Divisor::of(std::max(size_from_end(k, 3), 1)), pages,
+    return {strided<int const>(table, 2), FastDivmod::of(std::max(size_from_end(k, 3), 1)), pages,
             FAE_BAD_BLOCK_TABLE};
   }
-  return {strided<int const>(batch_idx), Divisor::of(kMaxRows), pages, FAE_BAD_CACHE_BATCH_IDX};
+  return {strided<int const>(batch_idx), FastDivmod::of(kMaxRows), pages, FAE_BAD_CACHE_BATCH_IDX};
 }
 
 void DescaleArgument::check(int64_t batch, int64_t kv_heads, Blocks blocks,
@@ -69,7 +69,7 @@ void DescaleArgument::check(int64_t batch, int64_t kv_heads, Blocks blocks,
   } else {
     Shape const shape(tensor);
     int64_t const count = blocks == Blocks::exactly
-                              ? div_up(shape.rows(), FAE_FP8_BLOCK)
+                              ? ceil_div(shape.rows(), FAE_FP8_BLOCK)
                               : std::clamp<int64_t>(descale.sizes[2], 0, kMaxRows);
     argument.is(FAE_FLOAT32, {batch, shape.heads(), count},
                 "one per sequence, head and block of 128 tokens");

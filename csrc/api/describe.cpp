@@ -9,16 +9,17 @@
 namespace fae {
 namespace {
 
-Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor const& used) {
+SeqlenInfo seqlen_info_of(fae_tensor const& tensor, fae_tensor const& cu_seqlens,
+                          fae_tensor const& seqused) {
   return {.rows = size_from_end(tensor, 3),
           .heads = size_from_end(tensor, 2),
-          .offsets = strided<int const>(offsets),
-          .used = strided<int const>(used)};
+          .cu_seqlens = strided<int const>(cu_seqlens),
+          .seqused = strided<int const>(seqused)};
 }
 
-Geometry geometry_of(fae_forward_args const& args) {
-  Side const q = side_of(args.q, args.cu_seqlens_q, args.seqused_q);
-  Side k = side_of(args.k, args.cu_seqlens_k, args.seqused_k);
+BatchLayout batch_layout_of(fae_forward_args const& args) {
+  SeqlenInfo const q = seqlen_info_of(args.q, args.cu_seqlens_q, args.seqused_q);
+  SeqlenInfo k = seqlen_info_of(args.k, args.cu_seqlens_k, args.seqused_k);
   k.rows = CacheArguments(args, args.k, args.v).slots();
   int const batch = given(args.cu_seqlens_q) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
   return {.batch = batch,
@@ -29,8 +30,8 @@ Geometry geometry_of(fae_forward_args const& args) {
 }
 
 Window window_of(fae_forward_args const& args) {
-  auto const bound = [](int side) {
-    return side < 0 ? Window::kUnbounded : std::min(side, Window::kUnbounded);
+  auto const bound = [](int seqlens) {
+    return seqlens < 0 ? Window::kUnbounded : std::min(seqlens, Window::kUnbounded);
   };
   return {.left = bound(args.window_left),
           .right = args.causal ? 0 : bound(args.window_right),
@@ -38,17 +39,17 @@ Window window_of(fae_forward_args const& args) {
 }
 
 ScoreParams score_of(fae_forward_args const& args) {
-  // Softmax and ALiBi divide by the unit, so a scale near or below 0 is applied to the scores.
-  constexpr float kSmallestUnit = 0x1p-40f;
+  // Softmax and ALiBi divide by exp_scale, so a scale near or below 0 is applied to the scores.
+  constexpr float kMinExpScale = 0x1p-40f;
   float const scale = std::isnan(args.softmax_scale)
                           ? 1 / std::sqrt(double(size_from_end(args.q, 1)))
                           : args.softmax_scale;
   bool const capped = args.softcap > 0.f;
-  float const unit = capped ? args.softcap : scale >= kSmallestUnit ? scale : 1.f;
+  float const exp_scale = capped ? args.softcap : scale >= kMinExpScale ? scale : 1.f;
   return {.scale = scale,
-          .prescale = scale / unit,
-          .unit = unit,
-          .unit_log2 = float(unit * std::numbers::log2e),
+          .prescale = scale / exp_scale,
+          .exp_scale = exp_scale,
+          .exp_scale_log2 = float(exp_scale * std::numbers::log2e),
           .capped = capped,
           .slopes = strided<float const>(args.alibi_slopes, 2)};
 }
@@ -61,14 +62,14 @@ DropoutParams dropout_of(fae_forward_args const& args) {
 
 ForwardParams forward_params(fae_forward_args const& args) {
   return {.dtype = dtype_of(args.out),
-          .geometry = geometry_of(args),
+          .layout = batch_layout_of(args),
           .window = window_of(args),
           .score = score_of(args),
           .dropout = dropout_of(args),
-          .q = rows_of(args.q),
-          .k = rows_of(args.k),
-          .v = rows_of(args.v),
-          .out = rows_of(args.out),
+          .q = view_of(args.q),
+          .k = view_of(args.k),
+          .v = view_of(args.v),
+          .out = view_of(args.out),
           .lse = strided<float>(args.lse, 3),
           .sinks = strided<float const>(args.sinks),
           .error_word = args.error_word};
@@ -79,12 +80,12 @@ Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
   bool const general = params.score.capped || params.score.prescale != 1.f ||
                        given(args.alibi_slopes) || args.dropout_p > 0.f;
   bool const packed = given(args.cu_seqlens_q);
-  int const rows = params.geometry.q.rows;
+  int const rows = params.layout.q.rows;
   return {.params = params,
           .kernels = fae_kernels(args.kernels),
           .path = general ? Path::general : Path::plain,
           .packed = packed,
-          .ragged =
+          .varlen =
               packed || given(args.seqused_q) || given(args.seqused_k) || given(args.cache_leftpad),
           .head_dim = size_from_end(args.q, 1),
           .head_dim_v = size_from_end(args.v, 1),
@@ -101,25 +102,25 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   InferenceParams params = {forward_params(args)};
   CacheArguments const cache(args, args.k, args.v);
   params.is_cache = is_cache(args);
-  params.e4m3_inputs = args.q.dtype == FAE_FLOAT8_E4M3   ? 3
-                       : args.k.dtype == FAE_FLOAT8_E4M3 ? 2
-                                                         : 0;
+  params.fp8_inputs = args.q.dtype == FAE_FLOAT8_E4M3   ? Fp8Inputs::qkv
+                      : args.k.dtype == FAE_FLOAT8_E4M3 ? Fp8Inputs::kv
+                                                        : Fp8Inputs::none;
   params.q_descale = DescaleArgument{"", args.q_descale, args.q}.describe();
   params.k_descale = DescaleArgument{"", args.k_descale, args.k}.describe();
   params.v_descale = DescaleArgument{"", args.v_descale, args.v}.describe();
   params.score_offsets = strided<float const>(args.score_offsets, 3);
-  params.k_pages = cache.k_pages(params.geometry.batch);
-  params.v_pages = cache.v_pages(params.geometry.batch);
+  params.k_pages = cache.k_pages(params.layout.batch);
+  params.v_pages = cache.v_pages(params.layout.batch);
   params.first_slot = strided<int const>(args.cache_leftpad);
   return problem_of(params, args);
 }
 
 Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args) {
   BackwardParams params = {forward_params(forward)};
-  params.dout = rows_of(args.dout);
-  params.dq = rows_of(args.dq);
-  params.dk = rows_of(args.dk);
-  params.dv = rows_of(args.dv);
+  params.dout = view_of(args.dout);
+  params.dq = view_of(args.dq);
+  params.dk = view_of(args.dk);
+  params.dv = view_of(args.dv);
   params.dlse = strided<float const>(args.dlse, 3);
   params.dsinks = strided<float>(args.dsinks);
   Problem<BackwardParams> problem = problem_of(params, forward);

@@ -21,7 +21,7 @@ inline int64_t stride_from_end(fae_tensor const& tensor, int nth) {
                                                               : 0;
 }
 
-inline Rows rows_of(fae_tensor const& tensor) {
+inline TensorView view_of(fae_tensor const& tensor) {
   if (!given(tensor)) return {};
   int const per_word = tensor.dtype == FAE_FLOAT8_E4M3 ? 2 : 1;
   int const cols = size_from_end(tensor, 1) / per_word;
@@ -39,8 +39,8 @@ inline DType dtype_of(fae_tensor const& tensor) {
 
 // With `axes` indices; the tensor may lack leading ones, and is then the same along them.
 template <class T>
-Strided<T> strided(fae_tensor const& tensor, int axes = 1) {
-  Strided<T> view = {};
+StridedView<T> strided(fae_tensor const& tensor, int axes = 1) {
+  StridedView<T> view = {};
   if (!given(tensor)) return view;
   view.data = static_cast<T*>(tensor.data);
   for (int axis = 0; axis < axes; ++axis) view.strides[axis] = stride_from_end(tensor, axes - axis);

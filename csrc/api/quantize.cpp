@@ -66,13 +66,13 @@ void check_results(Operand const& operand, int batch, Pointers pointers) {
   int const multiple = vector_elements(FAE_FLOAT8_E4M3);
   Argument(operand.out_name, operand.to, pointers)
       .required()
-      .is(FAE_FLOAT8_E4M3, shape.with_cols(div_up(shape.cols(), multiple) * multiple),
+      .is(FAE_FLOAT8_E4M3, shape.with_cols(ceil_div(shape.cols(), multiple) * multiple),
           "that of its input, with the head size rounded up to a multiple of 16")
       .has_aligned_rows()
       .is_writable();
   int64_t const blocks = shape.ndim == 3
                              ? std::clamp<int64_t>(operand.descale.sizes[2], 0, kMaxRows)
-                             : div_up(shape.rows(), FAE_FP8_BLOCK);
+                             : ceil_div(shape.rows(), FAE_FP8_BLOCK);
   Argument(operand.descale_name, operand.descale, pointers)
       .required()
       .is(FAE_FLOAT32, {batch, shape.heads(), blocks},
@@ -103,7 +103,7 @@ int64_t slots_of(fae_tensor const& tensor, int batch) {
   if (size_from_end(tensor, 2) == 0) return 0;
   int const rows = size_from_end(tensor, 3);
   return tensor.ndim == 3 ? first_packed_slot(batch + 1, rows)
-                          : int64_t(batch) * div_up(rows, FAE_FP8_BLOCK);
+                          : int64_t(batch) * ceil_div(rows, FAE_FP8_BLOCK);
 }
 
 fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
@@ -154,9 +154,10 @@ Hadamard hadamard_of(fae_quantize_args const& args) {
   return hadamard;
 }
 
-Side side_of(fae_tensor const& tensor, fae_tensor const& offsets, fae_tensor const& used) {
-  return {size_from_end(tensor, 3), size_from_end(tensor, 2), strided<int const>(offsets),
-          strided<int const>(used)};
+SeqlenInfo seqlen_info_of(fae_tensor const& tensor, fae_tensor const& cu_seqlens,
+                          fae_tensor const& seqused) {
+  return {size_from_end(tensor, 3), size_from_end(tensor, 2), strided<int const>(cu_seqlens),
+          strided<int const>(seqused)};
 }
 
 // Four in a row take 17% less time than one, and eight gain no more (H200). But a small call must
@@ -167,44 +168,45 @@ QuantizeJob job_of(Operand const& operand, int batch) {
   int const blocks = size_from_end(operand.descale, 1);
   int const slots = int(slots_of(operand.from, batch));
   int const heads = size_from_end(operand.from, 2);
-  int const heads_together = heads_per_thread_block(slots * heads);
-  return {.from = rows_of(operand.from),
-          .to = rows_of(operand.to),
+  int const l2_swizzle_heads = heads_per_thread_block(slots * heads);
+  return {.from = view_of(operand.from),
+          .to = view_of(operand.to),
           .descales = strided<float>(operand.descale, 3),
           .blocks = blocks,
           .slots = slots,
-          .heads_together = heads_together,
-          .by_sets = Divisor::of(std::max(div_up(heads, heads_together), 1)),
-          .by_blocks = Divisor::of(std::max(blocks, 1))};
+          .l2_swizzle_heads = l2_swizzle_heads,
+          .by_sets = FastDivmod::of(std::max(ceil_div(heads, l2_swizzle_heads), 1)),
+          .by_blocks = FastDivmod::of(std::max(blocks, 1))};
 }
 
-int* take_rooms_valid(fae_quantize_args const& args, Carver& carver) {
+int* take_rooms_valid(fae_quantize_args const& args, WorkspaceAllocator& carver) {
   bool const has_many = given(args.cu_seqlens_q) && batch_of(args) > QuantizeParams::kFewSequences;
   return has_many ? carver.take<int>(1) : nullptr;
 }
 
-KeyMeans take_key_means(fae_quantize_args const& args, Carver& carver) {
+KeyMeans take_key_means(fae_quantize_args const& args, WorkspaceAllocator& carver) {
   if (!given(args.score_offsets)) return {};
   size_t const heads = size_t(batch_of(args)) * size_from_end(args.k, 2);
   int const cols = size_from_end(args.k, 1);
   return {carver.take<int>(heads), carver.take<uint16_t>(heads * cols), cols};
 }
 
-QuantizeParams describe(fae_quantize_args const& args, fae_kernels family, Carver& carver) {
+QuantizeParams describe(fae_quantize_args const& args, fae_kernels family,
+                        WorkspaceAllocator& carver) {
   int const batch = batch_of(args);
   auto const [q, k, v] = operands_of(args);
   return {.dtype = dtype_of(args.q),
-          .geometry = {.batch = batch,
-                       .group = size_from_end(args.q, 2) / std::max(size_from_end(args.k, 2), 1),
-                       .q = side_of(args.q, args.cu_seqlens_q, args.seqused_q),
-                       .k = side_of(args.k, args.cu_seqlens_k, args.seqused_k)},
+          .layout = {.batch = batch,
+                     .group = size_from_end(args.q, 2) / std::max(size_from_end(args.k, 2), 1),
+                     .q = seqlen_info_of(args.q, args.cu_seqlens_q, args.seqused_q),
+                     .k = seqlen_info_of(args.k, args.cu_seqlens_k, args.seqused_k)},
           .q = job_of(q, batch),
           .k = job_of(k, batch),
           .v = job_of(v, batch),
           .hadamard = hadamard_of(args),
           .error_word = args.error_word,
-          .overlap_launches = family == FAE_KERNELS_SM90,
-          .rooms_valid = take_rooms_valid(args, carver),
+          .use_pdl = family == FAE_KERNELS_SM90,
+          .extents_valid = take_rooms_valid(args, carver),
           .score_offsets = strided<float>(args.score_offsets, 3),
           .key_means = take_key_means(args, carver)};
 }
@@ -218,7 +220,7 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
   return guarded([&] {
     fae_quantize_args const checked = read(args, Pointers::check);
     fae_kernels const family = choose_family(current_device(), FAE_KERNELS_AUTO);
-    Carver carver(workspace);
+    WorkspaceAllocator carver(workspace);
     QuantizeParams const params = describe(checked, family, carver);
     check_workspace(workspace, bytes, carver.bytes());
     check_memory(checked, workspace, carver.bytes());
@@ -230,7 +232,7 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
 fae_status fae_quantize_fp8_workspace(fae_quantize_args const* args, size_t* bytes) {
   using namespace fae;
   return guarded([&] {
-    Carver carver(nullptr);
+    WorkspaceAllocator carver(nullptr);
     describe(read(args, Pointers::ignore), FAE_KERNELS_AUTO, carver);
     not_null(bytes, "bytes") = carver.bytes();
   });

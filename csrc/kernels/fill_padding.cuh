@@ -11,23 +11,23 @@ namespace fae {
 
 // The results on one side of the call. Absent ones have no columns.
 struct Results {
-  Rows tensors[2];
-  Strided<float> lse;
+  TensorView tensors[2];
+  StridedView<float> lse;
 };
 
 // Enough to keep up with the main kernel when most rows are padding.
-inline int blocks_to_fill(Geometry const& g, int rows_each) {
-  int64_t const rows = int64_t(g.q.offsets ? 1 : g.batch) * rows_each;
+inline int blocks_to_fill(BatchLayout const& layout, int rows_each) {
+  int64_t const rows = int64_t(layout.q.cu_seqlens ? 1 : layout.batch) * rows_each;
   return std::min<int64_t>((rows + 63) / 64, 128);
 }
 
 // Every block checks for itself, which costs less than waiting for one that did.
 template <int kThreads, class Report>
-__device__ bool rooms_are_valid(Geometry const& geometry, Report report) {
+__device__ bool extents_are_valid(BatchLayout const& layout, Report report) {
   bool valid = true;
-  for (int b = threadIdx.x; b < geometry.batch; b += kThreads) {
-    bool const q_is_valid = geometry.q.room_is_valid(b);
-    if (q_is_valid && geometry.k.room_is_valid(b)) continue;
+  for (int b = threadIdx.x; b < layout.batch; b += kThreads) {
+    bool const q_is_valid = layout.q.extent_is_valid(b);
+    if (q_is_valid && layout.k.extent_is_valid(b)) continue;
     report(q_is_valid ? FAE_BAD_CU_SEQLENS_K : FAE_BAD_CU_SEQLENS_Q);
     valid = false;
   }
@@ -37,13 +37,14 @@ __device__ bool rooms_are_valid(Geometry const& geometry, Report report) {
 enum class RowKind { used, unused, invalid };
 
 template <class Sequences>
-__device__ RowKind kind_of_row(Sequences const& geometry, Side const& side, int batch, int row) {
-  if (side.offsets) {
-    batch = last_at_most(geometry.batch + 1, row, [&](int b) { return side.offsets(b); });
-    if (batch < 0 || batch == geometry.batch) return RowKind::unused;
+__device__ RowKind kind_of_row(Sequences const& layout, SeqlenInfo const& seqlens, int batch,
+                               int row) {
+  if (seqlens.cu_seqlens) {
+    batch = last_at_most(layout.batch + 1, row, [&](int b) { return seqlens.cu_seqlens(b); });
+    if (batch < 0 || batch == layout.batch) return RowKind::unused;
   }
-  if (!geometry.is_valid(batch)) return RowKind::invalid;
-  Span const span = side.span(batch);
+  if (!layout.is_valid(batch)) return RowKind::invalid;
+  Span const span = seqlens.span(batch);
   return row - span.start < span.len ? RowKind::used : RowKind::unused;
 }
 
@@ -51,7 +52,7 @@ __device__ RowKind kind_of_row(Sequences const& geometry, Side const& side, int 
 __device__ inline void fill_row(Results const& results, int heads, int batch, int row,
                                 bool invalid) {
   uint32_t const bits = invalid ? 0x7fff7fff : 0;  // NaN in both 16-bit formats and in fp32
-  for (Rows const& tensor : results.tensors) {
+  for (TensorView const& tensor : results.tensors) {
     int const chunks = tensor.cols / 8;
     for (int64_t i = lane_index(); i < int64_t(heads) * chunks; i += 32) {
       reinterpret_cast<uint4*>(tensor.at(batch, row, i / chunks))[i % chunks] = {bits, bits, bits,
@@ -66,23 +67,23 @@ __device__ inline void fill_row(Results const& results, int heads, int batch, in
 // By the blocks from `first_block` on. Each lane judges one row; then the warp fills those that
 // need it.
 template <int kThreads, class Sequences>
-__device__ void fill_gaps(Sequences const& geometry, Side const& side, Results const& results,
-                          bool rooms_valid, int first_block) {
+__device__ void fill_padding(Sequences const& layout, SeqlenInfo const& seqlens,
+                             Results const& results, bool extents_valid, int first_block) {
   if (results.tensors[0].cols == 0) return;
-  int64_t const rows = int64_t(side.offsets ? 1 : geometry.batch) * side.rows;
+  int64_t const rows = int64_t(seqlens.cu_seqlens ? 1 : layout.batch) * seqlens.rows;
   int const warps = (gridDim.x - first_block) * (kThreads / 32);
   int const warp = threadIdx.x / 32 * (gridDim.x - first_block) + blockIdx.x - first_block;
   // Lanes take rows far apart, so that all warps share a long run of padding.
   for (int64_t first = warp; first < rows; first += int64_t(32) * warps) {
     int64_t const mine = first + int64_t(lane_index()) * warps;
-    int const batch = mine / side.rows;
-    int const row = mine % side.rows;
+    int const batch = mine / seqlens.rows;
+    int const row = mine % seqlens.rows;
     RowKind kind = RowKind::used;
     if (mine < rows)
-      kind = rooms_valid ? kind_of_row(geometry, side, batch, row) : RowKind::invalid;
+      kind = extents_valid ? kind_of_row(layout, seqlens, batch, row) : RowKind::invalid;
     for (unsigned todo = __ballot_sync(kWholeWarp, kind != RowKind::used); todo; todo &= todo - 1) {
       auto const fetch = [&](int value) { return __shfl_sync(kWholeWarp, value, __ffs(todo) - 1); };
-      fill_row(results, side.heads, fetch(batch), fetch(row), fetch(kind == RowKind::invalid));
+      fill_row(results, seqlens.heads, fetch(batch), fetch(row), fetch(kind == RowKind::invalid));
     }
   }
 }

@@ -5,7 +5,7 @@
 
 namespace fae {
 
-BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Window window,
+BackwardLoad::BackwardLoad(BatchLayout const& layout, Sequence const& mean, Window window,
                            Kernel const& kernel, int sm_count)
     : tile_q_(kernel.tile_q), sm_count_(sm_count) {
   int const keys = mean.k.len;
@@ -13,11 +13,11 @@ BackwardLoad::BackwardLoad(Geometry const& geometry, Sequence const& mean, Windo
   Mask const mask(window, mean);
   auto const steps_at = [&](int key) {
     int const first_key = key / kernel.tile_kv * kernel.tile_kv;
-    return double(geometry.group) *
+    return double(layout.group) *
            mask.query_tiles(first_key, kernel.tile_kv, tile_q_).visible.size();
   };
   double const samples[] = {steps_at(0), steps_at(keys / 2), steps_at(keys - 1)};
-  key_tiles_ = double(geometry.batch) * geometry.k.heads * div_up(keys, kernel.tile_kv);
+  key_tiles_ = double(layout.batch) * layout.k.heads * ceil_div(keys, kernel.tile_kv);
   tile_fill_ = std::min(1.0, double(keys) / kernel.tile_kv);
   mean_steps_ = (samples[0] + 2 * samples[1] + samples[2]) / 4;
   most_steps_ = std::ranges::max(samples);
@@ -32,8 +32,8 @@ double BackwardLoad::time(int splits) const {
     return std::ceil(steps / splits) * tile_q_ + kRowsPerItem;
   };
   double const items = key_tiles_ * splits;
-  double const rounds = items / sm_count_;
-  double const busy = (mean_steps_ == most_steps_ ? std::ceil(rounds) : rounds) * item(mean_steps_);
+  double const waves = items / sm_count_;
+  double const busy = (mean_steps_ == most_steps_ ? std::ceil(waves) : waves) * item(mean_steps_);
   return std::max(busy, item(most_steps_)) + (splits > 1 ? items * tile_fill_ * kRowsPerPart : 0);
 }
 

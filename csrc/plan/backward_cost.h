@@ -8,7 +8,7 @@ namespace fae {
 class BackwardLoad {
  public:
   // The host does not know ragged lengths, and takes every sequence for one of the mean length.
-  BackwardLoad(Geometry const& geometry, Sequence const& mean, Window window, Kernel const& kernel,
+  BackwardLoad(BatchLayout const& layout, Sequence const& mean, Window window, Kernel const& kernel,
                int sm_count);
 
   // Few key tiles with long walks (grouped heads, short keys) would leave SMs idle, so several

@@ -71,7 +71,7 @@ void check_runs_sm100(Device const& device) {
 
 // The sm80 kernels take what a family's own cannot. Only they decode, and widen e4m3 keys.
 Arch arch_for(fae_kernels family, KernelRequest const& request) {
-  if (request.pass == Pass::decode || request.e4m3_inputs == 2) return Arch::sm80;
+  if (request.pass == Pass::decode || request.fp8_inputs == Fp8Inputs::kv) return Arch::sm80;
   if (family == FAE_KERNELS_SM90) return Arch::sm90;
   // Two tiles' O must fit in half of tensor memory.
   bool const fits = request.is_basic && request.head_dim <= 192 && request.head_dim_v <= 128;
@@ -131,15 +131,16 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
 Kernel const& choose_kernel(Device const& device, fae_kernels family,
                             KernelRequest const& request) {
   Arch const arch = arch_for(family, request);
-  if (request.e4m3_inputs == 3) check_takes_e4m3_queries(device, family, arch, request.pass);
+  if (request.fp8_inputs == Fp8Inputs::qkv)
+    check_takes_e4m3_queries(device, family, arch, request.pass);
   Pass const pass = arch == Arch::sm100 ? Pass::forward : request.pass;  // one kernel for all types
   // The decode kernel widens e4m3 queries itself.
-  int const e4m3_inputs =
-      pass == Pass::decode ? std::min(request.e4m3_inputs, 2) : request.e4m3_inputs;
+  Fp8Inputs const fp8_inputs =
+      pass == Pass::decode ? std::min(request.fp8_inputs, Fp8Inputs::kv) : request.fp8_inputs;
   int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
   for (Kernel const& kernel : compiled_kernels()) {
     if (kernel.arch == arch && kernel.pass == pass && kernel.dtype == request.dtype &&
-        kernel.e4m3_inputs == e4m3_inputs &&
+        kernel.fp8_inputs == fp8_inputs &&
         (kernel.path == request.path || kernel.path == Path::general) &&
         kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
         kernel.smem_kb <= offered_kb && kernel.min_rows <= request.rows) {
@@ -152,8 +153,8 @@ Kernel const& choose_kernel(Device const& device, fae_kernels family,
        "This build has no %s %s %s %s%s kernel for head sizes %d and %d. Reinstall without "
        "FLASHATTN_EXT_ROWS.",
        kArchNames[int(arch)], kPassNames[int(pass)], request.dtype == DType::fp16 ? "fp16" : "bf16",
-       request.path == Path::plain ? "plain" : "general", e4m3_inputs ? " e4m3" : "",
-       request.head_dim, request.head_dim_v);
+       request.path == Path::plain ? "plain" : "general",
+       fp8_inputs != Fp8Inputs::none ? " e4m3" : "", request.head_dim, request.head_dim_v);
 }
 
 }  // namespace fae

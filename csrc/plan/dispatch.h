@@ -27,7 +27,7 @@ struct KernelRequest {
   int head_dim;
   int head_dim_v;
   int rows;  // queries per sequence, on average; in the decode pass, times the heads of a group
-  int e4m3_inputs;
+  Fp8Inputs fp8_inputs;
   bool is_basic;  // a forward call without dropout, a KV cache or batch_invariant
 };
 

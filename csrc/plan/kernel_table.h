@@ -24,7 +24,7 @@ struct Kernel {
   int tile_kv;
   int smem_kb;
   int min_rows;
-  int e4m3_inputs;
+  Fp8Inputs fp8_inputs;
   // The one that matches `pass` is set.
   cudaError_t (*launch_forward)(InferenceParams const&, cudaStream_t);
   cudaError_t (*launch_backward)(BackwardParams const&, cudaStream_t);

@@ -9,7 +9,7 @@
 namespace fae {
 
 // A call with at most this many items per SM depends more on its balance than on L2.
-inline constexpr int kFewRounds = 4;
+inline constexpr int kFewWaves = 4;
 
 struct Plan {
   fae_kernels family;
@@ -30,7 +30,7 @@ inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass p
           .head_dim = problem.head_dim,
           .head_dim_v = problem.head_dim_v,
           .rows = rows,
-          .e4m3_inputs = p.e4m3_inputs,
+          .fp8_inputs = p.fp8_inputs,
           .is_basic = !problem.drops && !p.is_cache && !problem.batch_invariant};
 }
 

@@ -15,7 +15,7 @@ struct Problem {
   fae_kernels kernels;
   Path path;
   bool packed;
-  bool ragged;
+  bool varlen;
   int head_dim;
   int head_dim_v;
   bool deterministic;  // backward only; the rest are forward only

@@ -20,26 +20,28 @@ inline int checked_count(double count, char const* what) {
 
 // The problem's sizes as far as the host knows them.
 struct Sizes {
-  Geometry const& g;
+  BatchLayout const& layout;
   bool packed;
 
-  int mean_rows(Side const& side) const {
-    return packed ? side.rows / std::max(g.batch, 1) : side.rows;
+  int mean_rows(SeqlenInfo const& seqlens) const {
+    return packed ? seqlens.rows / std::max(layout.batch, 1) : seqlens.rows;
   }
-  size_t all_rows(Side const& side) const { return size_t(packed ? 1 : g.batch) * side.rows; }
+  size_t all_rows(SeqlenInfo const& seqlens) const {
+    return size_t(packed ? 1 : layout.batch) * seqlens.rows;
+  }
 
   // For one head. Every packed sequence may end in a part tile.
-  double most_tiles(Side const& side, int tile_rows) const {
-    if (!packed) return double(g.batch) * div_up(side.rows, tile_rows);
-    return std::min<double>(side.rows, double(side.rows / tile_rows) + g.batch);
+  double most_tiles(SeqlenInfo const& seqlens, int tile_rows) const {
+    if (!packed) return double(layout.batch) * ceil_div(seqlens.rows, tile_rows);
+    return std::min<double>(seqlens.rows, double(seqlens.rows / tile_rows) + layout.batch);
   }
 };
 
 template <class Params>
 Plan start_plan(Problem<Params>& problem, Device const& device) {
   fae_kernels const family = choose_family(device, problem.kernels);
-  problem.params.overlap_launches = family == FAE_KERNELS_SM90;
-  problem.params.schedule.ragged = problem.ragged;
+  problem.params.use_pdl = family == FAE_KERNELS_SM90;
+  problem.params.schedule.varlen = problem.varlen;
   return {.family = family, .splits = 1};
 }
 
@@ -48,45 +50,45 @@ inline size_t queue_bytes(int sequences) {
 }
 
 inline int items_to_merge(ForwardParams const& p, Device const& device) {
-  if (p.schedule.paired) return p.window.hides_keys() ? device.sm_count : 0;
-  bool const has_few_rounds = p.schedule.max_items <= kFewRounds * device.sm_count;
-  return (has_few_rounds ? kFewRounds : 2) * device.sm_count;
+  if (p.schedule.multicast) return p.window.hides_keys() ? device.sm_count : 0;
+  bool const has_few_waves = p.schedule.max_work_tiles <= kFewWaves * device.sm_count;
+  return (has_few_waves ? kFewWaves : 2) * device.sm_count;
 }
 
 // `needs_queue` asks for one even if every item has a block of its own, so that items start in the
 // order of their indices.
 template <class Params>
 void plan_schedule(Problem<Params>& problem, Device const& device, int splits, bool needs_queue,
-                   Plan const& plan, Carver& carver) {
+                   Plan const& plan, WorkspaceAllocator& carver) {
   Params& p = problem.params;
-  Geometry const& g = p.geometry;
-  Sizes const sizes = {g, problem.packed};
+  BatchLayout const& layout = p.layout;
+  Sizes const sizes = {layout, problem.packed};
   constexpr bool kOverKeys = std::is_same_v<Params, BackwardParams>;
   Schedule& schedule = p.schedule;
   schedule = {.over_keys = kOverKeys,
-              .ragged = problem.ragged,
+              .varlen = problem.varlen,
               .tile_rows = kOverKeys ? plan.kernel->tile_kv : plan.kernel->tile_q,
               .splits = splits,
-              .heads_together = 1};
+              .l2_swizzle_heads = 1};
   if constexpr (!kOverKeys) {
-    int const keys = p.is_cache ? g.k.rows : sizes.mean_rows(g.k);
-    shape_forward_items(p, {0, {0, sizes.mean_rows(g.q)}, {0, keys}}, *plan.kernel, device);
+    int const keys = p.is_cache ? layout.k.rows : sizes.mean_rows(layout.k);
+    shape_forward_items(p, {0, {0, sizes.mean_rows(layout.q)}, {0, keys}}, *plan.kernel, device);
   }
-  Side const& side = kOverKeys ? g.k : g.q;
-  double const tiles = sizes.most_tiles(side, schedule.tile_rows);
-  schedule.max_items =
-      checked_count(tiles * (side.heads >> schedule.abreast_log2) * splits, "tiles");
-  schedule.blocks = std::min({schedule.max_items, device.sm_count, Schedule::kMostBlocks});
-  schedule.merged_items = items_to_merge(p, device);
+  SeqlenInfo const& seqlens = kOverKeys ? layout.k : layout.q;
+  double const tiles = sizes.most_tiles(seqlens, schedule.tile_rows);
+  schedule.max_work_tiles =
+      checked_count(tiles * (seqlens.heads >> schedule.packed_heads_log2) * splits, "tiles");
+  schedule.blocks = std::min({schedule.max_work_tiles, device.sm_count, Schedule::kMostBlocks});
+  schedule.merged_work_tiles = items_to_merge(p, device);
   if constexpr (!kOverKeys) {
-    p.value_slots = plan_value_slots(p, *plan.kernel, device, carver);
-    needs_queue |= p.value_slots.are_used();
+    p.vt_cache = plan_vt_cache(p, *plan.kernel, device, carver);
+    needs_queue |= p.vt_cache.are_used();
   }
   bool const is_persistent = plan.kernel->arch != Arch::sm80;
-  needs_queue |= is_persistent && schedule.max_items > schedule.blocks;
-  if (needs_queue || problem.ragged) {
-    schedule.queue =
-        reinterpret_cast<WorkQueue*>(carver.take<char>(queue_bytes(problem.ragged ? g.batch : 0)));
+  needs_queue |= is_persistent && schedule.max_work_tiles > schedule.blocks;
+  if (needs_queue || problem.varlen) {
+    schedule.queue = reinterpret_cast<WorkQueue*>(
+        carver.take<char>(queue_bytes(problem.varlen ? layout.batch : 0)));
   }
 }
 

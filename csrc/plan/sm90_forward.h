@@ -7,7 +7,8 @@ namespace fae {
 
 // Whether a kernel with more than two math groups beats one with two, which wastes less on the ends
 // of sequences and on the last round of items. `rows` are a sequence's queries, on average.
-bool large_tiles_pay(Geometry const& g, int rows, Kernel const& kernel, Device const& device);
+bool large_tiles_pay(BatchLayout const& layout, int rows, Kernel const& kernel,
+                     Device const& device);
 
 // Lets the items of `p.schedule` take several heads, and its blocks pair up, where that pays.
 // `usual` has the mean lengths, or a cache's slots for its keys.

@@ -8,10 +8,10 @@
 namespace fae {
 
 // For a call whose schedule is planned. If the slots are used, its items must come from a queue.
-ValueSlots plan_value_slots(InferenceParams const& p, Kernel const& kernel, Device const& device,
-                            Carver& carver);
+VtCache plan_vt_cache(InferenceParams const& p, Kernel const& kernel, Device const& device,
+                      WorkspaceAllocator& carver);
 
 // Enough for every smaller call too.
-size_t most_value_slot_bytes(InferenceParams const& p);
+size_t max_vt_cache_bytes(InferenceParams const& p);
 
 }  // namespace fae

@@ -7,11 +7,11 @@
 namespace fae {
 
 // Hands out consecutive pieces of the workspace, each starting on a cache line.
-class Carver {
+class WorkspaceAllocator {
  public:
   static constexpr size_t kAlignment = 128;
 
-  explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
+  explicit WorkspaceAllocator(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
 
   template <class T>
   T* take(size_t count) {

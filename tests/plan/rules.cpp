@@ -39,15 +39,15 @@ long checks = 0;
 int draw(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
 
 struct MaskCase {
-  static int side() { return draw(0, 2) == 0 ? Window::kUnbounded : draw(0, 1) * draw(0, 50); }
+  static int seqlens() { return draw(0, 2) == 0 ? Window::kUnbounded : draw(0, 1) * draw(0, 50); }
 
-  Window window = {side(), side(), draw(0, 1) * draw(0, 30)};
+  Window window = {seqlens(), seqlens(), draw(0, 1) * draw(0, 30)};
   Sequence sequence = {0, {0, draw(0, 45)}, {0, draw(0, 45)}};
   Mask mask = {window, sequence};
   int tile_q = draw(1, 9);
   int tile_kv = draw(1, 9);
-  int q_tiles = div_up(sequence.q.len, tile_q);
-  int kv_tiles = div_up(sequence.k.len, tile_kv);
+  int q_tiles = ceil_div(sequence.q.len, tile_q);
+  int kv_tiles = ceil_div(sequence.k.len, tile_kv);
 
   // The definition.
   bool sees(int query, int key) const {
@@ -86,8 +86,8 @@ void tiles_are_skipped_and_masked_exactly() {
       int const real_queries = std::min(c.tile_q, c.sequence.q.len - i * c.tile_q);
       CHECK(forward.visible.contains(j) == (visible > 0));
       CHECK(backward.visible.contains(i) == (visible > 0));
-      CHECK(forward.uncut.contains(j) == (visible == real_queries * c.tile_kv));
-      CHECK(backward.uncut.contains(i) == (visible == c.tile_q * c.tile_kv));
+      CHECK(forward.full_tiles.contains(j) == (visible == real_queries * c.tile_kv));
+      CHECK(backward.full_tiles.contains(i) == (visible == c.tile_q * c.tile_kv));
     }
   }
 }
@@ -109,24 +109,24 @@ void backward_steps_come_once_and_in_turn() {
   int const splits = draw(1, 7);
   BackwardParams params = {};
   params.window = c.window;
-  params.first_turn_stores = draw(0, 1);
-  params.last_turn_finishes = draw(0, 1);
+  params.first_writer_stores = draw(0, 1);
+  params.last_writer_finishes = draw(0, 1);
   std::map<std::pair<int, int>, int> turns;
   for (int j = 0; j < c.kv_tiles; ++j) {
-    bool const rises = draw(0, 1);
+    bool const ascending = draw(0, 1);
     int steps = 0;
     for (int split = 0; split < splits; ++split) {
-      Work const work = {c.sequence, 2, j, split};
-      BackwardWalk walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, rises);
-      DqEnds const ends(params, work, c.tile_q, c.tile_kv);
+      WorkTile const work = {c.sequence, 2, j, split};
+      BackwardLoop walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, ascending);
+      DqWriters const ends(params, work, c.tile_q, c.tile_kv);
       for (; !walk.done(); walk.advance(), ++steps) {
         CHECK(walk.head() / group == work.head);
         CHECK(c.visible_scores(walk.q_tile(), j) > 0);
         int& turn = turns[{walk.head(), walk.q_tile()}];
         bool const is_last = c.visible_scores(walk.q_tile(), j + 1) == 0;
-        CHECK(ends.stores(walk.q_tile()) == (params.first_turn_stores && turn == 0));
-        CHECK(ends.finishes(walk.q_tile()) == (params.last_turn_finishes && is_last));
-        CHECK(turn++ == dq_turn(c.mask, walk.q_tile(), j, c.tile_q, c.tile_kv));
+        CHECK(ends.stores(walk.q_tile()) == (params.first_writer_stores && turn == 0));
+        CHECK(ends.finishes(walk.q_tile()) == (params.last_writer_finishes && is_last));
+        CHECK(turn++ == dq_write_rank(c.mask, walk.q_tile(), j, c.tile_q, c.tile_kv));
       }
     }
     for (int i = 0; i < c.q_tiles; ++i) steps -= group * (c.visible_scores(i, j) > 0);
@@ -136,32 +136,32 @@ void backward_steps_come_once_and_in_turn() {
 
 void schedules_hold_each_item_once() {
   int const heads = draw(1, 9);
-  Geometry const geometry = {draw(1, 5), 1, {draw(1, 40), heads}, {draw(1, 40), heads}};
+  BatchLayout const layout = {draw(1, 5), 1, {draw(1, 40), heads}, {draw(1, 40), heads}};
   struct {
     WorkQueue header = {};
     QueuedSequence list[5];
   } queue;
   Schedule schedule = {.over_keys = bool(draw(0, 1)),
-                       .ragged = bool(draw(0, 1)),
+                       .varlen = bool(draw(0, 1)),
                        .tile_rows = draw(1, 9),
                        .splits = draw(1, 3),
-                       .heads_together = draw(1, 12),
-                       .merged_items = draw(1, 60),
+                       .l2_swizzle_heads = draw(1, 12),
+                       .merged_work_tiles = draw(1, 60),
                        .queue = &queue.header};
-  for (int b = 0; b < geometry.batch; ++b) {
-    Sequence const ragged = {b, {0, draw(0, 1) * draw(0, 40)}, {0, draw(0, 1) * draw(0, 40)}};
-    queue.list[b] = {schedule.ragged ? ragged : geometry.sequence(b), queue.header.tiles};
+  for (int b = 0; b < layout.batch; ++b) {
+    Sequence const varlen = {b, {0, draw(0, 1) * draw(0, 40)}, {0, draw(0, 1) * draw(0, 40)}};
+    queue.list[b] = {schedule.varlen ? varlen : layout.sequence(b), queue.header.tiles};
     queue.header.tiles += schedule.tiles(queue.list[b].sequence);
   }
   int const items = queue.header.tiles * heads * schedule.splits;
-  schedule.max_items = items + schedule.ragged * 100;
-  CHECK(schedule.items(geometry) == items);
+  schedule.max_work_tiles = items + schedule.varlen * 100;
+  CHECK(schedule.items(layout) == items);
 
   // A head's items come one after the other, longest first.
   std::map<std::pair<int, int>, int> ranks;
   for (int item = 0; item < items; ++item) {
-    Work const work = schedule.work(geometry, item);
-    CHECK((Range{0, geometry.batch}.contains(work.sequence.batch)));
+    WorkTile const work = schedule.work(layout, item);
+    CHECK((Range{0, layout.batch}.contains(work.sequence.batch)));
     CHECK((Range{0, heads}.contains(work.head)));
     int const tiles = schedule.tiles(queue.list[work.sequence.batch].sequence);
     CHECK((Range{0, tiles}.contains(work.tile)));
@@ -171,48 +171,48 @@ void schedules_hold_each_item_once() {
   }
 }
 
-void rounds_count_from_the_start_of_a_set() {
-  Geometry const geometry = {draw(1, 5), 1, {1, 1}, {draw(1, 40), draw(1, 9)}};
+void waves_count_from_the_start_of_a_set() {
+  BatchLayout const layout = {draw(1, 5), 1, {1, 1}, {draw(1, 40), draw(1, 9)}};
   Schedule const schedule = {.over_keys = true,
                              .tile_rows = draw(1, 9),
                              .splits = 1,
-                             .heads_together = draw(1, 12),
-                             .merged_items = draw(1, 60),
+                             .l2_swizzle_heads = draw(1, 12),
+                             .merged_work_tiles = draw(1, 60),
                              .blocks = draw(1, 7)};
-  int const tiles = schedule.tiles(geometry.sequence(0));
+  int const tiles = schedule.tiles(layout.sequence(0));
   int in_set = 0, last_tile = 0;
-  for (int item = 0; tiles > 1 && item < geometry.batch * geometry.k.heads * tiles; ++item) {
-    Work const work = schedule.work(geometry, item);
+  for (int item = 0; tiles > 1 && item < layout.batch * layout.k.heads * tiles; ++item) {
+    WorkTile const work = schedule.work(layout, item);
     if (work.tile < std::exchange(last_tile, work.tile)) in_set = 0;
-    CHECK(schedule.round_of(geometry, work) == in_set++ / schedule.blocks);
+    CHECK(schedule.wave_of(layout, work) == in_set++ / schedule.blocks);
   }
 }
 
 void pairs_read_the_same_keys() {
   bool const pairs_tiles = draw(0, 1);
-  int const abreast_log2 = draw(0, 2);
-  int const group = draw(1, 3) << (abreast_log2 + !pairs_tiles);
+  int const packed_heads_log2 = draw(0, 2);
+  int const group = draw(1, 3) << (packed_heads_log2 + !pairs_tiles);
   int const kv_heads = draw(1, 3);
   int const tiles = draw(1, 5) << pairs_tiles;
-  Geometry const geometry = {
+  BatchLayout const layout = {
       draw(1, 3), group, {8 * tiles - draw(0, 7), kv_heads * group}, {9, kv_heads}};
   Schedule const schedule = {.tile_rows = 8,
                              .splits = 1,
-                             .heads_together = 1,
-                             .merged_items = draw(0, 20),
-                             .paired = true,
-                             .abreast_log2 = abreast_log2,
+                             .l2_swizzle_heads = 1,
+                             .merged_work_tiles = draw(0, 20),
+                             .multicast = true,
+                             .packed_heads_log2 = packed_heads_log2,
                              .pairs_tiles = pairs_tiles,
                              .pairs_heads = !pairs_tiles};
-  int const items = geometry.batch * tiles * geometry.q.heads >> abreast_log2;
+  int const items = layout.batch * tiles * layout.q.heads >> packed_heads_log2;
   std::set<std::array<int, 3>> taken;
   for (int item = 0; item < items; ++item) {
-    Work const work = schedule.work(geometry, item);
-    Work const other = schedule.work(geometry, item ^ 1);
-    CHECK(work.sequence.batch == other.sequence.batch && work.sequence.batch < geometry.batch);
+    WorkTile const work = schedule.work(layout, item);
+    WorkTile const other = schedule.work(layout, item ^ 1);
+    CHECK(work.sequence.batch == other.sequence.batch && work.sequence.batch < layout.batch);
     CHECK(work.tile == (other.tile ^ pairs_tiles) && work.tile < tiles);
-    for (int head = work.head; head < work.head + (1 << abreast_log2); ++head) {
-      CHECK(head / group == other.head / group && head < geometry.q.heads);
+    for (int head = work.head; head < work.head + (1 << packed_heads_log2); ++head) {
+      CHECK(head / group == other.head / group && head < layout.q.heads);
       CHECK(taken.insert({work.sequence.batch, head, work.tile}).second);
     }
   }
@@ -223,7 +223,7 @@ void packed_sequences_share_no_slab() {
   int start = draw(0, 40);
   for (int b = 0; b < 20; ++b) {
     int const len = draw(0, 1) * draw(0, 50);
-    CHECK(accumulator.first_slab(b, start) + div_up(len, Accumulator::kSlabRows) <=
+    CHECK(accumulator.first_slab(b, start) + ceil_div(len, Accumulator::kSlabRows) <=
           accumulator.first_slab(b + 1, start + len));
     start += len;
   }
@@ -231,7 +231,7 @@ void packed_sequences_share_no_slab() {
 
 void divisors_divide() {
   int const value = draw(1, 1 << draw(0, 30));
-  Divisor const divisor = Divisor::of(value);
+  FastDivmod const divisor = FastDivmod::of(value);
   int const multiple = draw(1, INT32_MAX / value) * value;
   for (int x : {0, value - 1, value, multiple - 1, multiple, draw(0, INT32_MAX), INT32_MAX}) {
     CHECK(divisor.quotient(x) == x / value);
@@ -241,95 +241,100 @@ void divisors_divide() {
 void decode_pieces_hold_each_visible_score_once() {
   MaskCase const first;
   int const group = draw(1, 5);
-  int const gang_bits = draw(0, 1);
-  int const kv_heads = draw(1, 3) << gang_bits;
-  Geometry const geometry = {draw(1, 4), group, {0, kv_heads * group}, {0, kv_heads}};
-  DecodeLine const line = {Divisor::of(draw(1, 40)),
-                           gang_bits,
-                           Divisor::of(group),
-                           draw(1, 50),
-                           draw(1, 12),
-                           draw(8, 64),
-                           first.tile_kv};
-  std::vector<Stretch> stretches;
+  int const head_cluster_log2 = draw(0, 1);
+  int const kv_heads = draw(1, 3) << head_cluster_log2;
+  BatchLayout const layout = {draw(1, 4), group, {0, kv_heads * group}, {0, kv_heads}};
+  StreamKSchedule const stream_k = {FastDivmod::of(draw(1, 40)),
+                                    head_cluster_log2,
+                                    FastDivmod::of(group),
+                                    draw(1, 50),
+                                    draw(1, 12),
+                                    draw(8, 64),
+                                    first.tile_kv};
+  std::vector<SequenceWork> sequence_works;
   int length = 0;
-  for (int b = 0; b < geometry.batch; ++b) {
+  for (int b = 0; b < layout.batch; ++b) {
     Sequence const sequence = {b, {0, draw(0, 1) * draw(0, 20)}, {0, draw(0, 45)}};
-    stretches.push_back(line.stretch(geometry, first.window, sequence));
-    length += stretches.back().length();
+    sequence_works.push_back(stream_k.sequence_work(layout, first.window, sequence));
+    length += sequence_works.back().length();
   }
 
-  using Item = std::tuple<int, int, int>;  // sequence, head and query
-  std::map<Item, std::vector<std::pair<int, Piece>>> pieces;
+  using WorkInfo = std::tuple<int, int, int>;  // sequence, head and query
+  std::map<WorkInfo, std::vector<std::pair<int, KvSplit>>> splits;
   std::set<int> slots;
-  EvenShares const shares = {line.shares, length};
-  for (int block = 0; block < line.blocks(); ++block) {
-    int const share = line.share_of(block);
-    int const member = line.member_of(block);
+  CtaRanges const shares = {stream_k.shares, length};
+  for (int block = 0; block < stream_k.blocks(); ++block) {
+    int const share = stream_k.range_of(block);
+    int const member = stream_k.member_of(block);
     if (shares[share].empty()) continue;
     int offset = 0;
     int tiles = 0;
-    for (Stretch const& stretch : stretches) {
+    for (SequenceWork const& sequence_work : sequence_works) {
       // The segments of a piece must join up to it.
-      std::vector<Range> joined;
+      std::vector<Range> combined;
       bool is_open = false;
-      line.for_each_piece<2>(stretch, offset, shares[share], member, [&](Piece segment) {
-        CHECK(segment.kv_tiles.size() <= 2 && segment.follows_segment == is_open);
-        if (!is_open) joined.push_back({segment.kv_tiles.begin, segment.kv_tiles.begin});
-        CHECK(joined.back().end == segment.kv_tiles.begin);
-        joined.back().end = segment.kv_tiles.end;
-        is_open = segment.precedes_segment;
-      });
+      stream_k.for_each_split<2>(
+          sequence_work, offset, shares[share], member, [&](KvSplit segment) {
+            CHECK(segment.kv_tiles.size() <= 2 && segment.follows_segment == is_open);
+            if (!is_open) combined.push_back({segment.kv_tiles.begin, segment.kv_tiles.begin});
+            CHECK(combined.back().end == segment.kv_tiles.begin);
+            combined.back().end = segment.kv_tiles.end;
+            is_open = segment.precedes_segment;
+          });
       CHECK(!is_open);
       size_t nth = 0;
-      line.for_each_piece(stretch, offset, shares[share], member, [&](Piece piece) {
-        Range const whole = joined.at(nth++);
-        CHECK(whole.begin == piece.kv_tiles.begin && whole.end == piece.kv_tiles.end);
-        CHECK(piece.is_whole == (shares.meeting(piece.place).size() == 1));
-        CHECK(piece.opens_item == (share == shares.meeting(piece.place).begin));
-        CHECK(piece.is_whole || slots.insert(line.slot_of(share, member, piece.opens_item)).second);
-        tiles += piece.kv_tiles.size();
-        for (int row = 0; row < piece.item.rows.size(); ++row) {
-          auto const [token, head] = piece.item.query(row, line.group);
-          CHECK(head / group == piece.item.kv_head);
-          pieces[{piece.item.sequence.batch, head, token}].emplace_back(share, piece);
+      stream_k.for_each_split(sequence_work, offset, shares[share], member, [&](KvSplit split) {
+        Range const whole = combined.at(nth++);
+        CHECK(whole.begin == split.kv_tiles.begin && whole.end == split.kv_tiles.end);
+        CHECK(split.is_whole == (shares.meeting(split.place).size() == 1));
+        CHECK(split.opens_item == (share == shares.meeting(split.place).begin));
+        CHECK(split.is_whole ||
+              slots.insert(stream_k.slot_of(share, member, split.opens_item)).second);
+        tiles += split.kv_tiles.size();
+        for (int row = 0; row < split.item.rows.size(); ++row) {
+          auto const [token, head] = split.item.query(row, stream_k.group);
+          CHECK(head / group == split.item.kv_head);
+          splits[{split.item.sequence.batch, head, token}].emplace_back(share, split);
         }
       });
-      offset += stretch.length();
+      offset += sequence_work.length();
     }
-    CHECK(tiles <= div_up(length, line.shares.value) || line.most_pieces < 45 / line.tile_keys + 1);
+    CHECK(tiles <= ceil_div(length, stream_k.shares.value) ||
+          stream_k.max_splits < 45 / stream_k.tile_keys + 1);
   }
 
   size_t rows = 0;
-  for (Stretch const& stretch : stretches) {
-    if (line.takes(stretch.sequence)) rows += stretch.sequence.q.len * geometry.q.heads;
+  for (SequenceWork const& sequence_work : sequence_works) {
+    if (stream_k.takes(sequence_work.sequence))
+      rows += sequence_work.sequence.q.len * layout.q.heads;
   }
-  CHECK(pieces.size() == rows);
-  for (auto const& [item, parts] : pieces) {
+  CHECK(splits.size() == rows);
+  for (auto const& [item, parts] : splits) {
     auto const [batch, head, token] = item;
-    Range const keys = Mask(first.window, stretches[batch].sequence).keys_of(token);
+    Range const keys = Mask(first.window, sequence_works[batch].sequence).keys_of(token);
     Range const meeting = shares.meeting(parts[0].second.place);
     int next_share = meeting.begin;
     int seen = 0;
     int used = 0;
-    int next_tile = stretches[batch].kv_tiles.begin;
-    for (auto const& [share, piece] : parts) {
+    int next_tile = sequence_works[batch].kv_tiles.begin;
+    for (auto const& [share, split] : parts) {
       CHECK(share == next_share++ && meeting.size() == int(parts.size()));
-      CHECK(piece.kv_tiles.begin == std::exchange(next_tile, piece.kv_tiles.end));
+      CHECK(split.kv_tiles.begin == std::exchange(next_tile, split.kv_tiles.end));
       seen +=
-          keys.clamped({piece.kv_tiles.begin * line.tile_keys, next_tile * line.tile_keys}).size();
-      used += !piece.kv_tiles.empty();
+          keys.clamped({split.kv_tiles.begin * stream_k.tile_keys, next_tile * stream_k.tile_keys})
+              .size();
+      used += !split.kv_tiles.empty();
     }
     CHECK(seen == keys.size());
-    CHECK(used <= line.most_pieces);
+    CHECK(used <= stream_k.max_splits);
   }
 }
 
 void a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill() {
   auto const time = [] { return draw(0, 3) ? std::ldexp(float(draw(1, 9)), draw(0, 80)) : 0.f; };
-  MixedLoad const load = {time(), time()};
+  PrefillDecodeSplit const load = {time(), time()};
   int const blocks = draw(1, 200);
-  int const spared = load.spared_blocks(blocks, draw(0, 3000));
+  int const spared = load.sms_for_decode(blocks, draw(0, 3000));
   CHECK(0 <= spared && spared % 2 == 0 && 3 * spared <= blocks);
   CHECK(load.decode > 0.f || spared == 0);
 }
@@ -374,7 +379,7 @@ int main(int argc, char** argv) {
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_in_turn),
       PROPERTY(schedules_hold_each_item_once),
-      PROPERTY(rounds_count_from_the_start_of_a_set),
+      PROPERTY(waves_count_from_the_start_of_a_set),
       PROPERTY(pairs_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),

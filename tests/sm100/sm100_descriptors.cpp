@@ -11,7 +11,7 @@ namespace {
 
 using namespace cute;
 using fae::sm100::Element;
-using fae::sm100::Sum;
+using fae::sm100::Major;
 
 int equal_descriptors = 0;
 
@@ -32,11 +32,11 @@ struct TileShape {
 };
 
 // As (the MMA's own axis, the axis of its sum), with each panel stored whole.
-template <class T, int kRows, int kValues, Sum kSum>
+template <class T, int kRows, int kValues, Major kSum>
 auto cutes_layout() {
   constexpr int kWords = TileShape<kRows, kValues * sizeof(T)>::kPanelCols;
   constexpr int kWhich = kWords == 64 ? 0 : kWords == 32 ? 1 : 2;
-  if constexpr (kSum == Sum::over_cols) {
+  if constexpr (kSum == Major::K) {
     tuple<UMMA::Layout_K_SW128_Atom<T>, UMMA::Layout_K_SW64_Atom<T>, UMMA::Layout_K_SW32_Atom<T>>
         atoms;
     return tile_to_shape(get<kWhich>(atoms), Shape<Int<kRows>, Int<kValues>>{});
@@ -47,10 +47,10 @@ auto cutes_layout() {
   }
 }
 
-template <class T, Element kElement, int kRows, int kValues, Sum kSum>
+template <class T, Element kElement, int kRows, int kValues, Major kSum>
 void compare() {
-  constexpr auto kMajor = kSum == Sum::over_cols ? UMMA::Major::K : UMMA::Major::MN;
-  constexpr int kWidth = kSum == Sum::over_cols ? kRows : kValues;
+  constexpr auto kMajor = kSum == Major::K ? UMMA::Major::K : UMMA::Major::MN;
+  constexpr int kWidth = kSum == Major::K ? kRows : kValues;
   auto const instruction =
       UMMA::make_instr_desc<T, T, float, 128, kWidth, UMMA::Major::K, kMajor>();
   expect_equal(fae::sm100::instruction_descriptor(kElement, kSum, kWidth), instruction.desc_,
@@ -74,9 +74,9 @@ void compare() {
 
 template <class T, Element kElement, int kHeadDim, int kHeadDimV, int kKeys>
 void compare_kernel() {
-  compare<T, kElement, 128, kHeadDim, Sum::over_cols>();
-  compare<T, kElement, kKeys, kHeadDim, Sum::over_cols>();
-  compare<T, kElement, kKeys, kHeadDimV, Sum::over_rows>();
+  compare<T, kElement, 128, kHeadDim, Major::K>();
+  compare<T, kElement, kKeys, kHeadDim, Major::K>();
+  compare<T, kElement, kKeys, kHeadDimV, Major::MN>();
 }
 
 using fp16 = half_t;

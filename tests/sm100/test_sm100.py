@@ -104,7 +104,7 @@ class TestTheModelCanFail:
 
     WAITS = sm100.waits_and_fences()
     # These guard against TMA, which on a real GPU is too quick to be caught out.
-    SIMULATOR_ONLY = ("wait_bulk_reads", "fence_async_proxy", "v_ring_.wait_full")
+    SIMULATOR_ONLY = ("wait_bulk_reads", "fence_async_proxy", "v_pipeline_.wait_full")
     SEEDS = 4
 
     @pytest.mark.simulated(sm_count=1)

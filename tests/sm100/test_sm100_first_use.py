@@ -22,7 +22,7 @@ from flashattn_ext._core.families import Family
 BF16 = torch.bfloat16
 PASSING_CHILD = f"print({sm100_gate.STARTED!r}); print({sm100_gate.PASSED!r})"
 (A_WAIT,) = sm100.lines_of(r"hw::wait_loads")
-(A_COMMIT,) = sm100.lines_of(r"hw::commit\(shared_\.out_ring")
+(A_COMMIT,) = sm100.lines_of(r"hw::commit\(shared_\.out_pipeline")
 
 
 def describe_gpu(monkeypatch, name="B200", capability=(10, 0), driver="580", build="a"):

@@ -14,11 +14,11 @@ inline constexpr float kLargeLse = 512.f;
 // A lane's share of kRows rows. Those past the sequence's end count as seeing no key.
 template <int kRows>
 struct FetchedStats {
-  static constexpr int kPerLane = div_up(kRows, 32);
+  static constexpr int kPerLane = ceil_div(kRows, 32);
 
   float lse[kPerLane];
   float delta[kPerLane];
-  float score_unit;
+  float exp_scale;
 
   // In any lane.
   FAE_DEVICE bool has_lse_over(float bound) const {
@@ -34,7 +34,7 @@ FAE_DEVICE FetchedStats<kRows> fetch_stats(BackwardParams const& params, Sequenc
                                            int head, int first_row) {
   float const* lse = &params.lse(sequence.batch, head, sequence.q.start);
   float const* delta = &params.delta(sequence.batch, head, sequence.q.start);
-  FetchedStats<kRows> rows = {.score_unit = params.score.unit};
+  FetchedStats<kRows> rows = {.exp_scale = params.score.exp_scale};
 #pragma unroll
   for (int i = 0; i < rows.kPerLane; ++i) {
     int const row = first_row + 32 * i + lane_index();
@@ -72,9 +72,9 @@ struct alignas(16) RowStats {
       int const row = 32 * i + lane_index();
       if (row >= kRows) break;
       int const slot = slot_of(row);
-      bool const keyless = rows.lse[i] == -kInfinity;
-      lse[slot] = keyless ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
-      delta[slot] = keyless ? 0.f : rows.delta[i];
+      bool const fully_masked = rows.lse[i] == -kInfinity;
+      lse[slot] = fully_masked ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
+      delta[slot] = fully_masked ? 0.f : rows.delta[i];
     }
     if (lane_index() == 0) has_large_lse = large;
   }

@@ -24,15 +24,15 @@ class Dropout {
   // One draw of 64 bits serves queries {i, i + 8} against keys {j, j + 8}. A lane holds all four
   // of those in S and in its transpose alike, so neither pass wastes a bit.
   template <int kCols, RowsAre kRowsAre>
-  FAE_DEVICE FragmentFlags<kCols> kept(Corner corner) const {
+  FAE_DEVICE FragmentFlags<kCols> kept(TileCoord coord) const {
     constexpr bool kTransposed = kRowsAre == RowsAre::keys;
-    uint32_t const row = corner.lane_row(0);
+    uint32_t const row = coord.lane_row(0);
     uint32_t const threshold = params_.threshold << 16;
     FragmentFlags<kCols> flags = {};
 #pragma unroll
     for (int unit = 0; unit < kCols / 8; ++unit) {
       int const first = unit / 2 * 8 + unit % 2;
-      uint32_t const col = corner.lane_col() + col_of(first);
+      uint32_t const col = coord.lane_col() + col_of(first);
       uint2 const drawn = philox(
           {(kTransposed ? col : row) + salt_.x, (kTransposed ? row : col) + salt_.y}, head_key_);
 #pragma unroll

@@ -11,33 +11,33 @@ namespace fae {
 inline constexpr float kMaxOffset = 0x1p12f;
 
 // With p = exp2(s * c - offset), a score equal to the reference gets p = 2^lift_log2.
-FAE_DEVICE float offset_of(float reference, float c, int lift_log2) {
-  return lift_log2 == 0 ? __fmul_rn(reference, c) : fmaf(reference, c, -lift_log2);
+FAE_DEVICE float offset_of(float row_max, float c, int lift_log2) {
+  return lift_log2 == 0 ? __fmul_rn(row_max, c) : fmaf(row_max, c, -lift_log2);
 }
 
 FAE_DEVICE bool needs_shift(float offset) { return !(fabsf(offset) < kMaxOffset); }
 
 // p = exp2((s - shift) * c - offset). The offset alone makes that one FMA. A reference too large
 // for that is subtracted first instead.
-struct Origin {
+struct ExpOffset {
   float shift;
   float offset;
 
-  FAE_DEVICE Origin(float reference, float c, int lift_log2)
-      : shift(0.f), offset(offset_of(reference, c, lift_log2)) {
+  FAE_DEVICE ExpOffset(float row_max, float c, int lift_log2)
+      : shift(0.f), offset(offset_of(row_max, c, lift_log2)) {
     if (needs_shift(offset)) {
-      shift = reference;
+      shift = row_max;
       offset = -lift_log2;
     }
   }
 
   // log2 of the reference's own p: the lift, and the rounding error of the offset.
-  FAE_DEVICE float exponent_of(float reference, float c) const {
-    return shift == 0.f ? fmaf(reference, c, -offset) : -offset;
+  FAE_DEVICE float exponent_of(float row_max, float c) const {
+    return shift == 0.f ? fmaf(row_max, c, -offset) : -offset;
   }
 
   // The factor that brings sums from an earlier origin to this one.
-  FAE_DEVICE float factor_from(Origin earlier, float c) const {
+  FAE_DEVICE float factor_from(ExpOffset earlier, float c) const {
     return exp2f((earlier.shift - shift) * c + (earlier.offset - offset));
   }
 };

@@ -23,7 +23,7 @@ static __device__ constexpr NanRow kNanRow;
 // entries of the table anything.
 class CacheRows {
  public:
-  FAE_DEVICE CacheRows(Rows const& tensor, PageTable const& table, int* error_word,
+  FAE_DEVICE CacheRows(TensorView const& tensor, PageTable const& table, int* error_word,
                        Sequence const& sequence, int head, Range seen)
       : tensor_(tensor),
         table_(table),
@@ -69,12 +69,12 @@ class CacheRows {
   FAE_DEVICE Run locate(Range keys, int page) const {
     if (!is_seen(keys)) return {};
     if (is_missing(page, true)) return {.is_nan = true};
-    return {offset_of(place_of(keys.begin), page), lesser(keys.end, seen_.end) - keys.begin};
+    return {offset_of(place_of(keys.begin), page), min(keys.end, seen_.end) - keys.begin};
   }
 
  private:
   FAE_DEVICE bool is_seen(Range keys) const {
-    return greater(keys.begin, seen_.begin) < lesser(keys.end, seen_.end);
+    return max(keys.begin, seen_.begin) < min(keys.end, seen_.end);
   }
 
   FAE_DEVICE Place place_of(int key) const { return table_.place_of(first_slot_ + key); }
@@ -89,7 +89,7 @@ class CacheRows {
     return missing;
   }
 
-  Rows const& tensor_;
+  TensorView const& tensor_;
   PageTable const& table_;
   int* const& error_word_;
   int64_t head_offset_;

@@ -22,7 +22,7 @@ class PromotedRows {
                        bool is_first, RowPair unit = {1.f, 1.f}) {
     if (!is_first) return_sums(softmax, params, unit);
     out_.add(out, is_first);
-    state_ = {softmax.reference(), softmax.lane_sums(), unit};
+    state_ = {softmax.row_max(), softmax.lane_sums(), unit};
     softmax.lane_sums() = {0.f, 0.f};
   }
 
@@ -30,7 +30,7 @@ class PromotedRows {
 
   FAE_DEVICE void return_sums(Softmax<kDType>& softmax, ScoreParams const& params,
                               RowPair unit = {1.f, 1.f}) {
-    RowPair factor = softmax.factor_from(state_.reference, params);
+    RowPair factor = softmax.factor_from(state_.row_max, params);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       softmax.lane_sums()[half] = fmaf(state_.sums[half], factor[half], softmax.lane_sums()[half]);
@@ -47,7 +47,7 @@ class PromotedRows {
 
  private:
   struct State {
-    RowPair reference;
+    RowPair row_max;
     RowPair sums;
     RowPair unit;
   };

@@ -12,22 +12,22 @@ enum class RowsAre { queries, keys };
 
 // The scores of a fragment that the mask lets through.
 template <int kCols, RowsAre kRowsAre>
-FAE_DEVICE FragmentFlags<kCols> visible_scores(Mask const& mask, Corner corner) {
+FAE_DEVICE FragmentFlags<kCols> visible_scores(Mask const& mask, TileCoord coord) {
   FragmentFlags<kCols> flags;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    int const row = corner.lane_row(half);
+    int const row = coord.lane_row(half);
     Range const cols = kRowsAre == RowsAre::queries ? mask.keys_of(row) : mask.queries_of(row);
     flags.rows[half] =
-        flags.before(cols.end - corner.lane_col()) & ~flags.before(cols.begin - corner.lane_col());
+        flags.before(cols.end - coord.lane_col()) & ~flags.before(cols.begin - coord.lane_col());
   }
   return flags;
 }
 
 // How many of a fragment's keys one of the lane's queries sees, in all four lanes of its quad.
 template <int kCols>
-FAE_DEVICE int count_visible_keys(Mask const& mask, Corner corner, int half) {
-  return mask.keys_of(corner.lane_row(half)).clamped({corner.col, corner.col + kCols}).size();
+FAE_DEVICE int count_visible_keys(Mask const& mask, TileCoord coord, int half) {
+  return mask.keys_of(coord.lane_row(half)).clamped({coord.col, coord.col + kCols}).size();
 }
 
 class ScoreChange {
@@ -37,12 +37,12 @@ class ScoreChange {
   FAE_DEVICE ScoreChange(ScoreParams const& params, float slope) : params_(params), slope_(slope) {}
 
   static FAE_DEVICE float slope_of(ScoreParams const& params, int batch, int head) {
-    return params.slopes ? params.slopes(batch, head) / params.unit : 0.f;
+    return params.slopes ? params.slopes(batch, head) / params.exp_scale : 0.f;
   }
 
   template <RowsAre kRowsAre, int kCols>
-  FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, Corner corner) const {
-    apply(scores, first_distance<kRowsAre>(mask, corner));
+  FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, TileCoord coord) const {
+    apply(scores, first_distance<kRowsAre>(mask, coord));
   }
 
   template <int kCols>
@@ -86,10 +86,10 @@ class ScoreChange {
 
   // Row position minus column position, of the lane's first value.
   template <RowsAre kRowsAre>
-  static FAE_DEVICE float first_distance(Mask const& mask, Corner corner) {
+  static FAE_DEVICE float first_distance(Mask const& mask, TileCoord coord) {
     return float(kRowsAre == RowsAre::queries
-                     ? mask.position(corner.lane_row(0)) - corner.lane_col()
-                     : corner.lane_row(0) - mask.position(corner.lane_col()));
+                     ? mask.position(coord.lane_row(0)) - coord.lane_col()
+                     : coord.lane_row(0) - mask.position(coord.lane_col()));
   }
 
   FAE_DEVICE float add_alibi(float score, float first_distance, int i) const {

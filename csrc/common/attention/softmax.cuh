@@ -37,10 +37,10 @@ FAE_DEVICE void find_highest(Fragment<kCols> const& scores, RowPair& highest) {
 }
 
 // Of one of a lane's two rows.
-FAE_DEVICE void store_lse(ForwardParams const& params, Work const& work, int first_row, int half,
-                          float lse) {
+FAE_DEVICE void store_lse(ForwardParams const& params, WorkTile const& work, int first_row,
+                          int half, float lse) {
   Span const queries = work.sequence.q;
-  int const row = Corner{first_row, 0}.lane_row(half);
+  int const row = TileCoord{first_row, 0}.lane_row(half);
   if (params.lse && row < queries.len && lane_index() % 4 == half) {
     params.lse(work.sequence.batch, work.head, queries.start + row) = lse;
   }
@@ -59,9 +59,9 @@ class Softmax {
   }
 
   template <int kKeys>
-  static FAE_DEVICE RowPair limit_slopes(Mask const& mask, Corner corner) {
-    return limit_slopes<kKeys>(count_visible_keys<kKeys>(mask, corner, 0),
-                               count_visible_keys<kKeys>(mask, corner, 1));
+  static FAE_DEVICE RowPair limit_slopes(Mask const& mask, TileCoord coord) {
+    return limit_slopes<kKeys>(count_visible_keys<kKeys>(mask, coord, 0),
+                               count_visible_keys<kKeys>(mask, coord, 1));
   }
 
   // Turns scores into unnormalised probabilities, moving the references that need it. Returns the
@@ -72,7 +72,7 @@ class Softmax {
     RowPair highest, sums;
     find_highest<0, kCols / 2>(scores, highest);
     Move const move = move_references(scores, quad_max(highest), params, slopes, is_first);
-    exponentiate<0, kCols / 2>(scores, params.unit_log2, move.offset, sums);
+    exponentiate<0, kCols / 2>(scores, params.exp_scale_log2, move.offset, sums);
     accept(sums, move);
     share_limits();
     return move.factor;
@@ -94,7 +94,7 @@ class Softmax {
   FAE_DEVICE Move move_references(Fragment<kCols>& scores, RowPair highest,
                                   ScoreParams const& params, RowPair slopes,
                                   bool is_first = false) {
-    RowPair const earlier = reference_;
+    RowPair const earlier = row_max_;
     Move move = is_first ? set_references(highest, params, slopes)
                          : raise_references(highest, params, slopes);
     bool const shifts = needs_shift(move.offset[0]) | needs_shift(move.offset[1]);
@@ -122,16 +122,16 @@ class Softmax {
   // If `in_range` holds for the returned sums in every lane, pass them to `accept`. If not, the
   // scores are lost: compute them again and call `update`.
   template <int kCols>
-  FAE_DEVICE RowPair attempt(Fragment<kCols>& scores, ScoreParams const& params) const {
+  FAE_DEVICE RowPair try_without_max(Fragment<kCols>& scores, ScoreParams const& params) const {
     RowPair sums;
-    exponentiate<0, kCols / 2>(scores, params.unit_log2, frozen_offset(params), sums);
+    exponentiate<0, kCols / 2>(scores, params.exp_scale_log2, frozen_offset(params), sums);
     return sums;
   }
 
-  // What `attempt` gives `exponentiate`.
+  // What `try_without_max` gives `exponentiate`.
   FAE_DEVICE RowPair frozen_offset(ScoreParams const& params) const {
-    return {offset_of(reference_[0], params.unit_log2, Rule::kLiftLog2),
-            offset_of(reference_[1], params.unit_log2, Rule::kLiftLog2)};
+    return {offset_of(row_max_[0], params.exp_scale_log2, Rule::kLiftLog2),
+            offset_of(row_max_[1], params.exp_scale_log2, Rule::kLiftLog2)};
   }
 
   // No P can reach the limit if the lane's sum does not.
@@ -142,7 +142,8 @@ class Softmax {
   FAE_DEVICE void accept(RowPair sums) { sum_ = {sum_[0] + sums[0], sum_[1] + sums[1]}; }
 
   // Stores the rows' LSE, and returns the factors that turn the accumulated O into the output.
-  FAE_DEVICE RowPair finish(ForwardParams const& params, Work const& work, int first_row) const {
+  FAE_DEVICE RowPair finish(ForwardParams const& params, WorkTile const& work,
+                            int first_row) const {
     RowPair const sums = {quad_sum(sum_[0]), quad_sum(sum_[1])};
     RowPair factor;
 #pragma unroll
@@ -152,8 +153,7 @@ class Softmax {
     if (!params.lse && !params.sinks) return factor;
     // The lanes of a quad divide the two rows among them.
     int const half = lane_index() % 2;
-    float lse =
-        lse_of(half ? reference_[1] : reference_[0], half ? sums[1] : sums[0], params.score);
+    float lse = lse_of(half ? row_max_[1] : row_max_[0], half ? sums[1] : sums[0], params.score);
     if (__builtin_expect(bool(params.sinks), false)) {
       float mine = half ? factor[1] : factor[0];
       add_sink(params.sinks(work.head), lse, mine);
@@ -166,26 +166,26 @@ class Softmax {
 
   // In place of `finish`, for rows whose other keys are summed elsewhere. Returns the factor that
   // turns the accumulated O of one row into its mean over these keys.
-  FAE_DEVICE float hand_over(ScoreParams const& params, int half, Weight& weight) const {
+  FAE_DEVICE float hand_over(ScoreParams const& params, int half, SoftmaxState& weight) const {
     float const sum = quad_sum(sum_[half]);
-    weight = {reference_[half], sum * exp2f(-exponent_of(reference_[half], params.unit_log2))};
+    weight = {row_max_[half], sum * exp2f(-exponent_of(row_max_[half], params.exp_scale_log2))};
     return sum == 0.f ? 0.f : 1.f / sum;
   }
 
   // For PromotedRows, which keeps earlier sums at earlier references.
-  FAE_DEVICE RowPair reference() const { return reference_; }
+  FAE_DEVICE RowPair row_max() const { return row_max_; }
   FAE_DEVICE RowPair& lane_sums() { return sum_; }
   FAE_DEVICE RowPair factor_from(RowPair earlier, ScoreParams const& params) const {
-    float const c = params.unit_log2;
+    float const c = params.exp_scale_log2;
     auto const of = [&](int half) {
-      return origin_of(reference_[half], c).factor_from(origin_of(earlier[half], c), c);
+      return origin_of(row_max_[half], c).factor_from(origin_of(earlier[half], c), c);
     };
     return {of(0), of(1)};
   }
 
  private:
   FAE_DEVICE Move set_references(RowPair highest, ScoreParams const& params, RowPair slopes) {
-    reference_ = {fmaxf(highest[0], -FLT_MAX), fmaxf(highest[1], -FLT_MAX)};
+    row_max_ = {fmaxf(highest[0], -FLT_MAX), fmaxf(highest[1], -FLT_MAX)};
     limit_ = {Rule::limit_intercept(slopes[0]), Rule::limit_intercept(slopes[1])};
     return {{0.f, 0.f}, frozen_offset(params), slopes};
   }
@@ -195,12 +195,13 @@ class Softmax {
     RowPair const before = frozen_offset(params);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Its P is computed as `attempt` does, so that no tile which passes there would move here.
-      float const p = exp2f(fmaf(highest[half], params.unit_log2, -before[half]));
-      bool const moves = (highest[half] > reference_[half]) & !(p < limit_[half]);
+      // Its P is computed as `try_without_max` does, so that no tile which passes there would move
+      // here.
+      float const p = exp2f(fmaf(highest[half], params.exp_scale_log2, -before[half]));
+      bool const moves = (highest[half] > row_max_[half]) & !(p < limit_[half]);
       float const intercept = Rule::limit_intercept(slopes[half]);
       slopes[half] = moves | (limit_[half] == 0.f) ? slopes[half] : 0.f;
-      reference_[half] = moves ? highest[half] : reference_[half];
+      row_max_[half] = moves ? highest[half] : row_max_[half];
       limit_[half] = moves ? intercept : limit_[half];
     }
     RowPair const after = frozen_offset(params);
@@ -216,7 +217,7 @@ class Softmax {
     RowPair shifts;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Origin const origin = origin_of(reference_[half], params.unit_log2);
+      ExpOffset const origin = origin_of(row_max_[half], params.exp_scale_log2);
       shifts[half] = origin.shift;
       if (origin.shift != 0.f) {
         move.factor[half] = factor[half];
@@ -228,21 +229,21 @@ class Softmax {
     for (int i = 0; i < scores.kSize; ++i) scores[i] -= shifts[half_of(i)];
   }
 
-  static FAE_DEVICE Origin origin_of(float reference, float c) {
-    return {reference, c, Rule::kLiftLog2};
+  static FAE_DEVICE ExpOffset origin_of(float row_max, float c) {
+    return {row_max, c, Rule::kLiftLog2};
   }
-  static FAE_DEVICE float exponent_of(float reference, float c) {
-    return origin_of(reference, c).exponent_of(reference, c);
+  static FAE_DEVICE float exponent_of(float row_max, float c) {
+    return origin_of(row_max, c).exponent_of(row_max, c);
   }
 
-  static FAE_DEVICE float lse_of(float reference, float sum, ScoreParams const& params) {
-    float const rest = (log2f(sum) - exponent_of(reference, params.unit_log2)) * kLn2;
+  static FAE_DEVICE float lse_of(float row_max, float sum, ScoreParams const& params) {
+    float const rest = (log2f(sum) - exponent_of(row_max, params.exp_scale_log2)) * kLn2;
     // The product is rounded on its own, as the backward pass rounds a large score.
-    return sum == 0.f ? -kInfinity : __fmul_rn(reference, params.unit) + rest;
+    return sum == 0.f ? -kInfinity : __fmul_rn(row_max, params.exp_scale) + rest;
   }
 
   // Finite, so that a masked score minus the reference is -inf and not NaN.
-  RowPair reference_ = {-FLT_MAX, -FLT_MAX};
+  RowPair row_max_ = {-FLT_MAX, -FLT_MAX};
   // On P. A row's limit is the mean of its four lanes', which are equal after `share_limits`.
   RowPair limit_ = {0.f, 0.f};
   RowPair sum_ = {0.f, 0.f};  // this lane's share

@@ -21,15 +21,15 @@ class SoftmaxGradient {
   FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
       : params_(params), has_large_lse_(has_large_lse) {}
 
-  // `corner` is the fragment's first key and query. `cut` says whether the mask hides any of the
+  // `coord` is the fragment's first key and query. `cut` says whether the mask hides any of the
   // scores; if not, a plain kernel may skip this. Call it while the MMAs run: it works out the mask
   // and draws the dropout.
-  FAE_DEVICE void place(Mask const& mask, int batch, int head, Corner corner, bool cut) {
+  FAE_DEVICE void place(Mask const& mask, int batch, int head, TileCoord coord, bool cut) {
     slope_ = ScoreChange::slope_of(params_.score, batch, head);
-    distance_ = ScoreChange::first_distance<RowsAre::keys>(mask, corner);
+    distance_ = ScoreChange::first_distance<RowsAre::keys>(mask, coord);
     cut_ = cut;
-    if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, corner);
-    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(corner);
+    if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, coord);
+    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
   }
 
   // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
@@ -86,7 +86,7 @@ class SoftmaxGradient {
     } else {
 #pragma unroll
       for (int i = 0; i < kSize; ++i)
-        scores[i] = fmaf(scores[i], params_.score.unit_log2, -lse.of(i));
+        scores[i] = fmaf(scores[i], params_.score.exp_scale_log2, -lse.of(i));
     }
   }
 
@@ -111,8 +111,8 @@ class SoftmaxGradient {
   }
 
   FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
-    float const unit = is_large ? params_.score.unit : params_.score.unit_log2;
-    float const exponent = (__fmul_rn(score, unit) - lse) * (is_large ? kLog2E : 1.f);
+    float const exp_scale = is_large ? params_.score.exp_scale : params_.score.exp_scale_log2;
+    float const exponent = (__fmul_rn(score, exp_scale) - lse) * (is_large ? kLog2E : 1.f);
     return exponent > 0.f ? 0.f : exponent;  // a huge lse may have been rounded to below its score
   }
 

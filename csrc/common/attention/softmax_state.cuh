@@ -8,31 +8,31 @@
 namespace fae {
 
 // The keys' share of the softmax denominator: sum * exp2(reference * c), where c is the score's
-// `unit_log2`. One lse would do, but a huge one has no bits left for the sum.
-struct alignas(8) Weight {
-  float reference = -FLT_MAX;  // finite, so that the difference of two is never NaN
+// `exp_scale_log2`. One lse would do, but a huge one has no bits left for the sum.
+struct alignas(8) SoftmaxState {
+  float row_max = -FLT_MAX;  // finite, so that the difference of two is never NaN
   float sum = 0.f;
 
   // For c = log2(e).
-  static FAE_DEVICE Weight of_lse(float lse) {
-    return lse == -kInfinity ? Weight{} : Weight{lse, 1.f};
+  static FAE_DEVICE SoftmaxState of_lse(float lse) {
+    return lse == -kInfinity ? SoftmaxState{} : SoftmaxState{lse, 1.f};
   }
 
   // The product is rounded on its own, as the backward pass rounds a large score.
-  FAE_DEVICE float lse(float unit) const {
-    return sum == 0.f ? -kInfinity : __fmul_rn(reference, unit) + log2f(sum) * kLn2;
+  FAE_DEVICE float lse(float exp_scale) const {
+    return sum == 0.f ? -kInfinity : __fmul_rn(row_max, exp_scale) + log2f(sum) * kLn2;
   }
 };
 
 // Four columns of a row's output, over the keys that `weight` stands for. The mean of a part
 // without keys is ignored, and may be NaN.
 struct Partial {
-  Weight weight;
+  SoftmaxState weight;
   float4 mean = {};
 
   // The sum as it would be with a higher reference.
-  FAE_DEVICE float sum_at(float reference, float c) const {
-    return weight.sum * exp2f((weight.reference - reference) * c);
+  FAE_DEVICE float sum_at(float row_max, float c) const {
+    return weight.sum * exp2f((weight.row_max - row_max) * c);
   }
 
   // Adds this part to the mean of a whole. `sum` is its own at the whole's reference.
@@ -51,16 +51,16 @@ struct Partial {
 
 // Decode waits for this twice, so it has no branch, and the parts do not wait for each other.
 template <int kParts>
-FAE_DEVICE Partial joined(Partial const (&parts)[kParts], float c) {
+FAE_DEVICE Partial combined(Partial const (&parts)[kParts], float c) {
   Partial total;
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    total.weight.reference = fmaxf(total.weight.reference, parts[i].weight.reference);
+    total.weight.row_max = fmaxf(total.weight.row_max, parts[i].weight.row_max);
   }
   float sums[kParts];
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    sums[i] = parts[i].sum_at(total.weight.reference, c);
+    sums[i] = parts[i].sum_at(total.weight.row_max, c);
     total.weight.sum += sums[i];
   }
 #pragma unroll

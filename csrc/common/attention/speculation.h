@@ -15,7 +15,7 @@ class Speculation {
 
   // An excess: a speculation failed in this tile, or a search moved a reference.
   FAE_PORTABLE void note_excess(int tile) {
-    tiles_.end = greater(lesser(tiles_.end - kTilesPerExcess, tile), tile - 2 * kTilesPerExcess);
+    tiles_.end = max(min(tiles_.end - kTilesPerExcess, tile), tile - 2 * kTilesPerExcess);
   }
 
   // The same, for a warp that will take more items. An excess in tile 0 is an attention sink, which
@@ -30,7 +30,7 @@ class Speculation {
 
   // The scores of the next item are likely to be alike, so the count of tiles goes on.
   FAE_PORTABLE void jump(int last_tile, int next_tile) {
-    tiles_.end = next_tile + 1 + lesser(tiles_.end - last_tile, kTilesPerExcess);
+    tiles_.end = next_tile + 1 + min(tiles_.end - last_tile, kTilesPerExcess);
   }
 
  private:

@@ -12,7 +12,7 @@ namespace fae::sm80 {
 template <class Tile, int kThreads>
 class GlobalTiles {
  public:
-  FAE_DEVICE GlobalTiles(Rows const& tensor, int batch, Span span, int head)
+  FAE_DEVICE GlobalTiles(TensorView const& tensor, int batch, Span span, int head)
       : tensor_(tensor), origin_(opaque(tensor.at(batch, span.start, head))), rows_(span.len) {
     __builtin_assume(__isGlobal(origin_));
   }
@@ -64,7 +64,7 @@ class GlobalTiles {
     }
   }
 
-  Rows const& tensor_;
+  TensorView const& tensor_;
   uint16_t* origin_;
   int rows_;
 };

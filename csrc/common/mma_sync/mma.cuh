@@ -84,10 +84,10 @@ struct PackedSlabs {
   }
 
   template <class Tile>
-  FAE_DEVICE void store(Tile tile, Corner corner) const {
+  FAE_DEVICE void store(Tile tile, TileCoord coord) const {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      tile.store(slabs[slab], {corner.row + slab * kBlock, corner.col});
+      tile.store(slabs[slab], {coord.row + slab * kBlock, coord.col});
     }
   }
 };
@@ -166,7 +166,7 @@ struct WarpGrid {
     return kDown * kAcross == kWarps || warp < kDown * kAcross;
   }
 
-  static FAE_DEVICE Corner corner(unsigned warp) {
+  static FAE_DEVICE TileCoord coord(unsigned warp) {
     return {int(warp % kDown * kRows), int(warp / kDown * kCols)};
   }
 };

@@ -61,11 +61,11 @@ struct SharedTile {
   }
 
   template <int kFragmentCols>
-  FAE_DEVICE void store(PackedFragment<kFragmentCols> const& packed, Corner corner) const {
-    Cursor const lane = cursor(corner.lane_row(0), Corner{}.lane_col());
+  FAE_DEVICE void store(PackedFragment<kFragmentCols> const& packed, TileCoord coord) const {
+    Cursor const lane = cursor(coord.lane_row(0), TileCoord{}.lane_col());
 #pragma unroll
     for (int i = 0; i < packed.kSize; ++i) {
-      lane.template ahead<uint32_t>(8 * half_of(2 * i), corner.col + col_of(2 * i)) = packed.v[i];
+      lane.template ahead<uint32_t>(8 * half_of(2 * i), coord.col + col_of(2 * i)) = packed.v[i];
     }
   }
 };

@@ -12,13 +12,13 @@ namespace fae {
 // A checked call of fae_append_kv, as its kernel receives it.
 // New rows, and the tensor that they go to.
 struct Transfer {
-  Rows from, to;
+  TensorView from, to;
   int tokens;
   int heads;
 };
 
 struct Rotary {
-  Strided<char const> cos, sin;  // (position, pair), with strides in bytes
+  StridedView<char const> cos, sin;  // (position, pair), with strides in bytes
   bool is_fp32;
   bool interleaved;
   int channels;  // 0: no rotary
@@ -33,14 +33,14 @@ struct AppendParams {
   Transfer k, v, q;
   PageTable k_pages, v_pages;
   Descale k_descale, v_descale;
-  Strided<int const> lengths;  // cache_seqlens
-  Strided<int const> counts;   // seqused_q
-  Strided<int const> first_slot;
-  Strided<int> new_lengths;
+  StridedView<int const> lengths;  // cache_seqlens
+  StridedView<int const> counts;   // seqused_q
+  StridedView<int const> first_slot;
+  StridedView<int> new_lengths;
   Rotary rotary;
   bool q_advances;
   int* error_word;
-  bool overlap_launches;
+  bool use_pdl;
 };
 
 // For a ragged batch: checks the index tensors, sorts the sequences into the WorkQueue, and fills
@@ -50,22 +50,22 @@ cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
 
 // Finishes the items that the decode kernel split. If no prepare kernel ran, it also checks the
 // index tensors and fills the rows that belong to no sequence.
-cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream);
+cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 
 // Computes delta, lists the items for an sm90 kernel, and zeroes the counters and, if need be,
 // dq_acc.
-cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream);
+cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_t stream);
 
 // Turns the accumulators into what gradients the main kernel has not written, and computes dsinks.
-cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream);
+cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream);
 
 // A checked call of fae_merge, as its kernel receives it.
 // What attention gave. A packed result is a batch of one.
 struct Result {
-  Strided<char> out;   // (batch, row, head): the first byte of a row
-  Strided<float> lse;  // (batch, head, row)
+  StridedView<char> out;   // (batch, row, head): the first byte of a row
+  StridedView<float> lse;  // (batch, head, row)
 };
 
 struct MergeParams {

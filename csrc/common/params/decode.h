@@ -5,17 +5,18 @@
 
 namespace fae {
 
-struct Weight;
+struct SoftmaxState;
 
-// The pieces of items that the decode kernel leaves for the join kernel. See DecodeLine::slot_of.
-struct PieceSlots {
-  Weight* weights;  // (slot, row)
-  float* means;     // (slot, row, column of out)
+// The pieces of items that the decode kernel leaves for the join kernel. See
+// StreamKSchedule::slot_of.
+struct SplitPartials {
+  SoftmaxState* weights;  // (slot, row)
+  float* o_partial;       // (slot, row, column of out)
   int rows;
 };
 
 // What decode/prefetch.cuh prefetches. A run is rows of K, or of V, that lie side by side.
-struct HeadStart {
+struct KvPrefetch {
   // At most one of so many parts of a sequence is fetched. More would hold up the first loads of
   // the blocks that read the rest.
   static constexpr int kParts = 4;
@@ -23,9 +24,9 @@ struct HeadStart {
   int runs;
   int run_heads;
   int run_slots;
-  Divisor runs_across;  // the heads
-  Divisor runs_along;   // the slots of one sequence
-  bool heeds_lengths;   // and not only the capacity
+  FastDivmod runs_across;  // the heads
+  FastDivmod runs_along;   // the slots of one sequence
+  bool heeds_lengths;      // and not only the capacity
 };
 
 }  // namespace fae

@@ -11,20 +11,20 @@ namespace fae {
 
 // The last three are forward passes: few queries against a cache, any number against a cache, and
 // e4m3 queries.
-enum class Pass { forward, backward, decode, prefill, fp8 };
+enum class Pass { forward, backward, decode, forward_cache, fp8 };
 
 struct ForwardParams {
   DType dtype;
-  Geometry geometry;
+  BatchLayout layout;
   Window window;
   ScoreParams score;
   DropoutParams dropout;
   Schedule schedule;
-  Rows q, k, v, out;
-  Strided<float> lse;  // (batch, head, start + row); optional in the forward pass
-  Strided<float const> sinks;
+  TensorView q, k, v, out;
+  StridedView<float> lse;  // (batch, head, start + row); optional in the forward pass
+  StridedView<float const> sinks;
   int* error_word;
-  bool overlap_launches;  // sm90: each kernel may start while the one before it ends
+  bool use_pdl;  // sm90: each kernel may start while the one before it ends
 };
 
 }  // namespace fae

@@ -15,18 +15,18 @@ namespace fae {
 // Room in the workspace for the transposed values of a few KV heads. See
 // kernels/sm90/forward/fp8/vt_cache.cuh. The KV heads of a batch are counted through, and take the
 // slots in turn.
-struct ValueSlots {
+struct VtCache {
   // Over all laps so far.
   struct Progress {
-    int strips_written;
-    int items_done;
+    int chunks_written;
+    int work_tiles_done;
   };
 
-  int count;       // 0 if each item transposes its own values
-  int tiles_each;  // of one KV head
-  int items_each;  // that read one KV head
+  int count;            // 0 if each item transposes its own values
+  int tiles_each;       // of one KV head
+  int work_tiles_each;  // that read one KV head
   uint16_t* tiles;
-  int* next_strip;  // to be claimed
+  int* next_chunk;  // to be claimed
   Progress* progress;
 
   FAE_PORTABLE bool are_used() const { return count > 0; }
@@ -35,17 +35,17 @@ struct ValueSlots {
 // `dtype` is that of out.
 struct InferenceParams : ForwardParams {
   bool is_cache;
-  int e4m3_inputs;  // 0; 2 for k and v; 3 for q too
+  Fp8Inputs fp8_inputs;
   Descale q_descale, k_descale, v_descale;
-  Strided<float const> score_offsets;  // only with e4m3 q: (batch, head, row), added to q.k
+  StridedView<float const> score_offsets;  // only with e4m3 q: (batch, head, row), added to q.k
   PageTable k_pages, v_pages;
-  Strided<int const> first_slot;
-  DecodeLine line;
-  PieceSlots slots;
-  HeadStart head_start;
-  ValueSlots value_slots;
+  StridedView<int const> first_slot;
+  StreamKSchedule stream_k;
+  SplitPartials slots;
+  KvPrefetch kv_prefetch;
+  VtCache vt_cache;
 
-  FAE_PORTABLE CacheGeometry cache_geometry() const { return {geometry, first_slot}; }
+  FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot}; }
 
   // `row` counts from the sequence's start, and may lie past its end.
   FAE_PORTABLE float score_offset(Sequence const& sequence, int head, int row) const {
@@ -55,7 +55,7 @@ struct InferenceParams : ForwardParams {
 };
 
 // What a row of the kernel table receives, for kernels that serve both passes.
-template <class Row>
-using ParamsOf = std::conditional_t<Row::kPass == Pass::forward, ForwardParams, InferenceParams>;
+template <class Cfg>
+using ParamsOf = std::conditional_t<Cfg::kPass == Pass::forward, ForwardParams, InferenceParams>;
 
 }  // namespace fae

@@ -29,12 +29,12 @@ struct Hadamard {
 // q, k or v. Its heads go in sets. Each set has `slots` thread blocks, and each of those takes at
 // most one block of tokens.
 struct QuantizeJob {
-  Rows from, to;
-  Strided<float> descales;  // (batch, head, block)
-  int blocks;               // that `descales` has for each sequence
+  TensorView from, to;
+  StridedView<float> descales;  // (batch, head, block)
+  int blocks;                   // that `descales` has for each sequence
   int slots;
-  int heads_together;
-  Divisor by_sets, by_blocks;
+  int l2_swizzle_heads;
+  FastDivmod by_sets, by_blocks;
 
   FAE_PORTABLE int thread_blocks() const { return slots * by_sets.value; }
 };
@@ -52,18 +52,18 @@ struct KeyMeans {
 
 struct QuantizeParams {
   // Each thread block checks this many packed sequences' offsets for itself, with one load a
-  // thread. For more, a kernel before them does it once, and leaves its answer in `rooms_valid`.
+  // thread. For more, a kernel before them does it once, and leaves its answer in `extents_valid`.
   static constexpr int kFewSequences = 512;
 
   DType dtype;
-  Geometry geometry;
+  BatchLayout layout;
   QuantizeJob q, k, v;
   Hadamard hadamard;
   int* error_word;
-  bool overlap_launches;
-  int* rooms_valid;
+  bool use_pdl;
+  int* extents_valid;
   // Without these, the keys keep their mean. (batch, head, row), as the lse.
-  Strided<float> score_offsets;
+  StridedView<float> score_offsets;
   KeyMeans key_means;
 };
 
@@ -71,7 +71,7 @@ struct QuantizeParams {
 // `batch`. Each sequence adds a slot for its last, partial block. The rows before the first
 // sequence count as sequence -1, and those after the last as one more.
 FAE_PORTABLE int first_packed_slot(int batch, int row) {
-  return div_down(row, FAE_FP8_BLOCK) + batch + 1;
+  return floor_div(row, FAE_FP8_BLOCK) + batch + 1;
 }
 
 cudaError_t launch_key_mean(QuantizeParams const& params, cudaStream_t stream);

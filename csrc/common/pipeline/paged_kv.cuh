@@ -10,13 +10,13 @@
 namespace fae {
 
 // The rows of a box, or 0 for a cache that must go row by row. A box starts where the swizzle does.
-inline int cache_box_rows(Rows const& tensor, PageTable const& table, int tile_rows) {
+inline int cache_box_rows(TensorView const& tensor, PageTable const& table, int tile_rows) {
   int const rows = table.is_paged() ? std::gcd(table.page_slots.value, tile_rows) : tile_rows;
   return tensor.data && rows % 8 == 0 ? rows : 0;
 }
 
 template <class Tile>
-cudaError_t init_for_boxes(TileMap<Tile>& map, Rows const& tensor, int box_rows) {
+cudaError_t init_for_boxes(TileMap<Tile>& map, TensorView const& tensor, int box_rows) {
   map.rows = tensor;
   return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
 }
@@ -66,13 +66,13 @@ class BoxWalk {
 
   // Brings `full` all of the tile's bytes. Those of bad pages count too, or the other block of a
   // pair could run laps ahead of this one.
-  FAE_DEVICE void load(Tile& tile, Barrier& full, Receivers receivers) const {
+  FAE_DEVICE void load(Tile& tile, Barrier& full, MulticastMask receivers) const {
     if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos(tile, full, receivers);
     if (!is_in_tile()) return;
     if (mine_.missing != kBadPage) return map_.load_box(tile, row(), full, mine_, receivers);
     int const bytes = box_rows_ * (Tile::kBytes / Tile::kRows);
     full.complete_transaction(bytes);
-    if (receivers == Receivers::pair)
+    if (receivers == MulticastMask::pair)
       full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
   }
 
@@ -93,7 +93,7 @@ class BoxWalk {
 
   FAE_DEVICE Range keys_below(int end) const {
     int const first = end - (lane_index() + 1) * box_rows_;
-    return {greater(first, first_key_), first + box_rows_};
+    return {max(first, first_key_), first + box_rows_};
   }
 
   // Of this lane's box.
@@ -102,7 +102,7 @@ class BoxWalk {
 
   // A tile waits for this chain of copies. With pages of 16, prefill takes 5% more clocks if each
   // lane starts its own box, and 15% more if one lane fetches them singly (H200).
-  FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full, Receivers receivers) const {
+  FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full, MulticastMask receivers) const {
 #pragma unroll 1
     for (int end = Tile::kRows, lane = holder_; end > 0; end -= 2 * box_rows_, lane += 2) {
       Box const later = box_in(lane), earlier = box_in(lane + 1);
@@ -140,15 +140,16 @@ FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
 
 template <class Tile, int kStages, class AfterTile>
 FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
-                                   Range tiles, Tile* stages, Cursor<kStages>& ring, Pairing pair,
-                                   AfterTile after_tile) {
+                                   Range tiles, Tile* stages, PipelineState<kStages>& pipeline,
+                                   KvMulticast pair, AfterTile after_tile) {
   BoxWalk<Tile> boxes(rows, map, box_rows, tiles);
-  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
     boxes.go_to(tile);
-    Tile& to = stages[ring.wait_empty()];
+    Tile& to = stages[pipeline.wait_empty()];
     boxes.fill_bad_pages(to);
-    expect_bytes(ring.full(), Tile::kBytes);
-    pair.fill(ring, [&](Receivers receivers) { boxes.load(to, ring.full(), receivers); });
+    expect_bytes(pipeline.full(), Tile::kBytes);
+    pair.fill(pipeline,
+              [&](MulticastMask receivers) { boxes.load(to, pipeline.full(), receivers); });
     after_tile(tile);
   }
 }
@@ -156,13 +157,13 @@ FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& m
 // By cp.async, so a reader needs fence_async_proxy() before the tensor cores may read a stage.
 template <class Tile, int kStages, class AfterTile>
 FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stages,
-                                  Cursor<kStages>& ring, AfterTile after_tile) {
+                                  PipelineState<kStages>& pipeline, AfterTile after_tile) {
   // The pages of each run of rows are looked up while the run before it is copied.
   constexpr int kRunRows = Tile::kRows % 32 == 0 ? 32 : 16;
   int key = tiles.end * Tile::kRows - kRunRows + lane_index() % kRunRows;
   int page = rows.page_of(key);
-  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
-    uint32_t const address = cute::cast_smem_ptr_to_uint(stages + ring.wait_empty());
+  for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
+    uint32_t const address = cute::cast_smem_ptr_to_uint(stages + pipeline.wait_empty());
 #pragma unroll 1
     for (int row = Tile::kRows - kRunRows; row >= 0; row -= kRunRows) {
       uint16_t const* located = rows.locate(key, page);
@@ -171,7 +172,7 @@ FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stag
       start_cache_copy<Tile, kRunRows>(located, rows.cols(), address, row);
     }
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                     cute::cast_smem_ptr_to_uint(&ring.full()))
+                     cute::cast_smem_ptr_to_uint(&pipeline.full()))
                  : "memory");
     after_tile(tile);
   }
@@ -184,12 +185,12 @@ struct NothingAfterTile {
 // By whichever of the two `box_rows` allows. Only boxes are shared by a pair.
 template <class Tile, int kStages, class AfterTile = NothingAfterTile>
 FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
-                             Range tiles, Tile* stages, Cursor<kStages>& ring, Pairing pair = {},
-                             AfterTile after_tile = {}) {
+                             Range tiles, Tile* stages, PipelineState<kStages>& pipeline,
+                             KvMulticast pair = {}, AfterTile after_tile = {}) {
   if (box_rows == 0) {
-    stream_cache_rows(rows, tiles, stages, ring, after_tile);
+    stream_cache_rows(rows, tiles, stages, pipeline, after_tile);
   } else {
-    stream_cache_boxes(rows, map, box_rows, tiles, stages, ring, pair, after_tile);
+    stream_cache_boxes(rows, map, box_rows, tiles, stages, pipeline, pair, after_tile);
   }
 }
 

@@ -24,7 +24,7 @@ struct alignas(1024) SwizzledTile {
 
   // Before the swizzle, which the hardware applies to addresses.
   static FAE_DEVICE constexpr int offset(int row, int col) {
-    return (div_down(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
+    return (floor_div(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
   }
 };
 

@@ -15,7 +15,8 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 
 }  // namespace
 
-cudaError_t encode_tensor_map(CUtensorMap& map, Rows const& rows, int box_rows, int box_cols) {
+cudaError_t encode_tensor_map(CUtensorMap& map, TensorView const& rows, int box_rows,
+                              int box_cols) {
   static auto const encoder = find_encoder();
   if (!encoder) return cudaErrorCallRequiresNewerDriver;
 

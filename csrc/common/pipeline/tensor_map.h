@@ -17,6 +17,6 @@ namespace fae {
 inline constexpr int kOffsetAxisBits = 30;  // each of the two axes takes this much of offset / 16
 
 // `box_cols` is 16, 32 or 64, and sets the swizzle.
-cudaError_t encode_tensor_map(CUtensorMap& map, Rows const& rows, int box_rows, int box_cols);
+cudaError_t encode_tensor_map(CUtensorMap& map, TensorView const& rows, int box_rows, int box_cols);
 
 }  // namespace fae

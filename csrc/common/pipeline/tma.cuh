@@ -41,17 +41,17 @@ struct Box {
 };
 
 // A load may fill the same place in both blocks of a pair.
-enum class Receivers { block, pair };
+enum class MulticastMask { block, pair };
 
 // Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
 // as zeros, and is not stored.
 template <class Tile>
 struct TileMap {
   CUtensorMap map;
-  Rows rows;
+  TensorView rows;
 
   // An empty tensor has no address, but a map needs one; it borrows that of `stand_in`.
-  cudaError_t init(Rows const& tensor, Rows const& stand_in) {
+  cudaError_t init(TensorView const& tensor, TensorView const& stand_in) {
     rows = tensor;
     if (!rows.data) rows.data = stand_in.data;
     return encode_tensor_map(map, rows, Tile::kRows, Tile::kPanelCols);
@@ -71,18 +71,18 @@ struct TileMap {
     Box const box = locate(from);
     if (is_elected_lane()) {
       full.arrive_and_expect_tx(Tile::kBytes);
-      load_box(tile, 0, full, box, Receivers::block, reuse, first_col);
+      load_box(tile, 0, full, box, MulticastMask::block, reuse, first_col);
     }
   }
 
   // By one lane, into the tile from `row` on. The receivers' barriers must expect the bytes.
-  FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, Receivers receivers,
+  FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, MulticastMask receivers,
                            Reuse reuse = Reuse::EVICT_NORMAL, int first_col = 0) const {
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
 #pragma unroll
     for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
       uint16_t* const to = tile.values + Tile::offset(row, col);
-      if (receivers == Receivers::pair) {
+      if (receivers == MulticastMask::pair) {
         cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(reuse), to,
                                                first_col + col, box.missing, box.low, box.high);
       } else {

@@ -10,14 +10,14 @@
 
 namespace fae {
 
-class ItemCounter {
+class WorkCounter {
   using Word = unsigned long long;
 
  public:
   static constexpr int kMostAtOnce = 4;  // items that a block draws
 
-  FAE_DEVICE explicit ItemCounter(Schedule const& schedule)
-      : schedule_(schedule), word_(&schedule.queue->item_counter) {}
+  FAE_DEVICE explicit WorkCounter(Schedule const& schedule)
+      : schedule_(schedule), word_(&schedule.queue->work_counter) {}
 
   // These two are for a whole warp.
 
@@ -75,7 +75,7 @@ class ItemCounter {
   FAE_DEVICE bool is_count(Word word) const {
     Count const count = decode(word);
     uint32_t const blocks = schedule_.blocks;
-    return count.items <= schedule_.max_items + kMostAtOnce * blocks && count.blocks < blocks;
+    return count.items <= schedule_.max_work_tiles + kMostAtOnce * blocks && count.blocks < blocks;
   }
 
   Schedule const& schedule_;

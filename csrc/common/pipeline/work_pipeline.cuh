@@ -10,81 +10,83 @@ namespace fae {
 // `Item::describe` fills an item from a Work, which it keeps as `work`. If there is an
 // `Item::kLanes`, that many lanes call it together. Up to `Item::kBatch` are claimed at once; if
 // that is more than one, `Item::is_short` says of which.
-template <class Item>
-struct ItemFeed {
+template <class WorkInfo>
+struct WorkPipeline {
   // The math warps hold two items where they overlap, and the loads may run two more ahead.
-  static constexpr int kStages = Item::kBatch > 1 ? 8 : 4;
-  static_assert(Item::kBatch + 3 <= kStages && Item::kBatch <= ItemCounter::kMostAtOnce);
+  static constexpr int kStages = WorkInfo::kBatch > 1 ? 8 : 4;
+  static_assert(WorkInfo::kBatch + 3 <= kStages && WorkInfo::kBatch <= WorkCounter::kMostAtOnce);
   static constexpr int kEnd = -1;  // as `work.tile`
   static constexpr int kLanes = [] {
-    if constexpr (requires { Item::kLanes; }) return Item::kLanes;
+    if constexpr (requires { WorkInfo::kLanes; }) return WorkInfo::kLanes;
     return 1;
   }();
 
-  Item items[kStages];
-  Ring<kStages> ring;
+  WorkInfo items[kStages];
+  Pipeline<kStages> pipeline;
   int items_left;  // in the schedule, at the last claim. The leader has no register for it.
 
   FAE_DEVICE void init(int following_warps) {
-    ring.init(1, following_warps);
+    pipeline.init(1, following_warps);
     items_left = 0;
   }
 };
 
-template <class Item>
-class ItemReader {
+template <class WorkInfo>
+class WorkReader {
  public:
-  FAE_DEVICE Item const& current() const { return feed_.items[stage_of(taken_ - 1)]; }
-  FAE_DEVICE Item const& previous() const { return feed_.items[stage_of(taken_ - 2)]; }
+  FAE_DEVICE WorkInfo const& current() const { return work_pipeline_.items[stage_of(taken_ - 1)]; }
+  FAE_DEVICE WorkInfo const& previous() const { return work_pipeline_.items[stage_of(taken_ - 2)]; }
   FAE_DEVICE uint32_t before_current() const { return taken_ - 1; }  // how many items
 
  protected:
-  using Feed = ItemFeed<Item>;
+  using Feed = WorkPipeline<WorkInfo>;
 
-  FAE_DEVICE explicit ItemReader(Feed& feed) : feed_(feed) {}
+  FAE_DEVICE explicit WorkReader(Feed& work_pipeline) : work_pipeline_(work_pipeline) {}
 
   static FAE_DEVICE int stage_of(uint32_t nth) { return nth % Feed::kStages; }
-  FAE_DEVICE Cursor<Feed::kStages> at(uint32_t nth) const {
-    return Cursor(feed_.ring, nth / Feed::kStages % 2, stage_of(nth));
+  FAE_DEVICE PipelineState<Feed::kStages> at(uint32_t nth) const {
+    return PipelineState(work_pipeline_.pipeline, nth / Feed::kStages % 2, stage_of(nth));
   }
   FAE_DEVICE bool take() {
     ++taken_;
     return uniform(current().work.tile) != Feed::kEnd;
   }
 
-  Feed& feed_;
+  Feed& work_pipeline_;
   uint32_t taken_ = 0;
 };
 
 // By a whole warp. Returns the first of `count` numbers that no other block gets.
-FAE_DEVICE int draw_from(int* counter, int count) {
+FAE_DEVICE int fetch_next_work(int* counter, int count) {
   int first = 0;
   if (lane_index() == 0) first = atomicAdd(counter, count);
   return uniform(first);
 }
 
-FAE_DEVICE int draw_from(ItemCounter const& counter, int count) { return counter.draw(count); }
+FAE_DEVICE int fetch_next_work(WorkCounter const& counter, int count) {
+  return counter.draw(count);
+}
 
 // Two paired blocks draw together: block 0 does it for both, once block 1 has asked.
-struct PairedDraws {
+struct ClusterFetch {
   Barrier heard;
   int first;
 
   FAE_DEVICE void init() { heard.init(1); }
 
-  // As `draw_from`, with every second item for this block. `lap` is the parity of the number of
-  // earlier draws.
+  // As `fetch_next_work`, with every second item for this block. `phase` is the parity of the
+  // number of earlier draws.
   template <class Counter>
-  FAE_DEVICE int draw(Counter counter, int count, uint32_t lap) {
+  FAE_DEVICE int draw(Counter counter, int count, uint32_t phase) {
     int const rank = cute::block_rank_in_cluster();
     int drawn = 0;
     if (rank == 0) {
-      drawn = draw_from(counter, 2 * count);
+      drawn = fetch_next_work(counter, 2 * count);
     } else if (is_elected_lane()) {
       heard.arrive_and_expect_tx(sizeof(first));
       heard.arrive(0u);
     }
-    spin_until([&] { return heard.try_wait(lap); });
+    spin_until([&] { return heard.try_wait(phase); });
     if (rank == 1) {
       drawn = first;
     } else if (is_elected_lane()) {
@@ -97,45 +99,47 @@ struct PairedDraws {
 };
 
 // A forward block's draws, whether it is paired or not.
-class ItemDraws {
+class WorkFetcher {
  public:
-  FAE_DEVICE ItemDraws(Schedule const& schedule, PairedDraws& paired)
-      : schedule_(schedule), paired_(paired) {}
+  FAE_DEVICE WorkFetcher(Schedule const& schedule, ClusterFetch& multicast)
+      : schedule_(schedule), paired_(multicast) {}
 
   // The blocks of a pair take turns at the longer of their two tiles, which gains up to 1% (H200).
   FAE_DEVICE int draw(int count) {
-    ItemCounter const counter(schedule_);
-    if (!schedule_.paired) return draw_from(counter, count);
-    uint32_t const lap = draws_++ % 2;
-    return paired_.draw(counter, count, lap) ^ lap;
+    WorkCounter const counter(schedule_);
+    if (!schedule_.multicast) return fetch_next_work(counter, count);
+    uint32_t const phase = draws_++ % 2;
+    return paired_.draw(counter, count, phase) ^ phase;
   }
 
  private:
   Schedule const& schedule_;
-  PairedDraws& paired_;
+  ClusterFetch& paired_;
   uint32_t draws_ = 0;
 };
 
-template <class Item>
-class ItemLeader : public ItemReader<Item> {
+template <class WorkInfo>
+class WorkProducer : public WorkReader<WorkInfo> {
  public:
-  FAE_DEVICE explicit ItemLeader(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
+  FAE_DEVICE explicit WorkProducer(WorkPipeline<WorkInfo>& work_pipeline)
+      : WorkReader<WorkInfo>(work_pipeline) {}
 
   // False at the end.
   template <class Params>
   FAE_DEVICE bool next(Params const& params) {
-    return next(params,
-                [&](int count, bool) { return draw_from(ItemCounter(params.schedule), count); });
+    return next(params, [&](int count, bool) {
+      return fetch_next_work(WorkCounter(params.schedule), count);
+    });
   }
 
-  // `draw(count, is_early)` stands for `draw_from`.
+  // `draw(count, is_early)` stands for `fetch_next_work`.
   template <class Params, class Draw>
   FAE_DEVICE bool next(Params const& params, Draw draw) {
     Schedule const& schedule = params.schedule;
     int const early = items_to_claim_early(schedule);
     if (claimed_ - this->taken_ <= (early > 0 ? 1 : 0)) claim(params, early, draw);
     if (this->take()) return true;
-    if (schedule.queue) ItemCounter(schedule).retire();
+    if (schedule.queue) WorkCounter(schedule).retire();
     return false;
   }
 
@@ -145,30 +149,30 @@ class ItemLeader : public ItemReader<Item> {
   // are claimed early and several at once, but fewer as the end nears, as in guided
   // self-scheduling.
   FAE_DEVICE int items_to_claim_early(Schedule const& schedule) const {
-    constexpr int kFewRounds = 4;  // 1 or 2 are no faster (H200)
+    constexpr int kFewWaves = 4;  // 1 or 2 are no faster (H200)
     // The two blocks of a pair differ by one item, which an even divisor hides.
-    int const rounds = div_down(greater(this->feed_.items_left - 1, 0), schedule.blocks);
-    bool const pays = rounds >= kFewRounds && Item::is_short(this->current().work);
-    return uniform(pays ? lesser(1 + rounds / kFewRounds, Item::kBatch) : 0);
+    int const waves = floor_div(max(this->work_pipeline_.items_left - 1, 0), schedule.blocks);
+    bool const pays = waves >= kFewWaves && WorkInfo::is_short(this->current().work);
+    return uniform(pays ? min(1 + waves / kFewWaves, WorkInfo::kBatch) : 0);
   }
 
   template <class Params, class Draw>
   FAE_DEVICE void claim(Params const& params, int early, Draw draw) {
     Schedule const& schedule = params.schedule;
-    constexpr int kLanes = ItemFeed<Item>::kLanes;
-    int const count = greater(early, 1);
-    int const nth = div_down(lane_index(), kLanes);
-    int const index = schedule.queue ? draw(count, early > 0) + (nth << schedule.paired)
+    constexpr int kLanes = WorkPipeline<WorkInfo>::kLanes;
+    int const count = max(early, 1);
+    int const nth = floor_div(lane_index(), kLanes);
+    int const index = schedule.queue ? draw(count, early > 0) + (nth << schedule.multicast)
                                      : blockIdx.x + claimed_ * schedule.blocks;
-    int const items_left = schedule.items(params.geometry) - index;
-    if (lane_index() == 0) this->feed_.items_left = items_left;
+    int const items_left = schedule.items(params.layout) - index;
+    if (lane_index() == 0) this->work_pipeline_.items_left = items_left;
     for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
     if (nth < count) {
-      Item& slot = this->feed_.items[this->stage_of(claimed_ + nth)];
+      WorkInfo& slot = this->work_pipeline_.items[this->stage_of(claimed_ + nth)];
       if (items_left > 0) {
-        slot.describe(params, schedule.work(params.geometry, index));
+        slot.describe(params, schedule.work(params.layout, index));
       } else {
-        slot.work.tile = ItemFeed<Item>::kEnd;
+        slot.work.tile = WorkPipeline<WorkInfo>::kEnd;
       }
     }
     __syncwarp();
@@ -180,10 +184,11 @@ class ItemLeader : public ItemReader<Item> {
   uint32_t claimed_ = 0;
 };
 
-template <class Item>
-class ItemFollower : public ItemReader<Item> {
+template <class WorkInfo>
+class WorkConsumer : public WorkReader<WorkInfo> {
  public:
-  FAE_DEVICE explicit ItemFollower(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
+  FAE_DEVICE explicit WorkConsumer(WorkPipeline<WorkInfo>& work_pipeline)
+      : WorkReader<WorkInfo>(work_pipeline) {}
 
   // False at the end.
   FAE_DEVICE bool next() {

@@ -8,7 +8,7 @@ namespace fae {
 
 // An optional small tensor with any strides.
 template <class T>
-struct Strided {
+struct StridedView {
   T* data;
   int64_t strides[3];
 
@@ -24,8 +24,8 @@ struct Span {
   int len;
 };
 
-// Whether a count is from 0 to `room`, which is not negative.
-FAE_PORTABLE bool fits(int count, int room) { return unsigned(count) <= unsigned(room); }
+// Whether a count is from 0 to `extent`, which is not negative.
+FAE_PORTABLE bool fits(int count, int extent) { return unsigned(count) <= unsigned(extent); }
 
 struct Sequence {
   int batch;
@@ -35,7 +35,7 @@ struct Sequence {
 
 // q, k, v, out or a gradient: rows of `cols` contiguous 16-bit words. A word of an e4m3 tensor
 // holds two values, so its `cols` and strides are half those that the caller gave.
-struct Rows {
+struct TensorView {
   uint16_t* data;
   int64_t batch_stride;  // 0 when packed, where a sequence's start does that job
   int64_t row_stride;
@@ -51,45 +51,46 @@ struct Rows {
 };
 
 // The queries or the keys of a batch.
-struct Side {
+struct SeqlenInfo {
   int rows;  // of each batch entry when dense; of the whole tensor when packed
   int heads;
-  Strided<int const> offsets;  // cu_seqlens
-  Strided<int const> used;     // seqused
+  StridedView<int const> cu_seqlens;
+  StridedView<int const> seqused;
 
   // Whether the room of sequence `batch` lies inside the tensor. The rooms are trusted only once
   // this holds for all of them.
-  FAE_PORTABLE bool room_is_valid(int batch) const {
-    return !offsets || (0 <= offsets(batch) && offsets(batch) <= offsets(batch + 1) &&
-                        offsets(batch + 1) <= rows);
+  FAE_PORTABLE bool extent_is_valid(int batch) const {
+    return !cu_seqlens || (0 <= cu_seqlens(batch) && cu_seqlens(batch) <= cu_seqlens(batch + 1) &&
+                           cu_seqlens(batch + 1) <= rows);
   }
 
   // The rows set aside for a sequence, of which it may use only the first few.
-  FAE_PORTABLE Span room(int batch) const {
-    return offsets ? Span{offsets(batch), offsets(batch + 1) - offsets(batch)} : Span{0, rows};
+  FAE_PORTABLE Span extent(int batch) const {
+    return cu_seqlens ? Span{cu_seqlens(batch), cu_seqlens(batch + 1) - cu_seqlens(batch)}
+                      : Span{0, rows};
   }
 
   FAE_PORTABLE Span span(int batch) const {
-    Span const all = room(batch);
-    return {all.start, used ? used(batch) : all.len};
+    Span const all = extent(batch);
+    return {all.start, seqused ? seqused(batch) : all.len};
   }
 
-  FAE_PORTABLE bool used_is_valid(int batch) const {
-    return fits(span(batch).len, room(batch).len);
+  FAE_PORTABLE bool seqused_is_valid(int batch) const {
+    return fits(span(batch).len, extent(batch).len);
   }
 };
 
-struct Geometry {
+struct BatchLayout {
   int batch;
   int group;  // query heads per KV head
-  Side q;
-  Side k;
+  SeqlenInfo q;
+  SeqlenInfo k;
   int unused_length;  // the seqused_k of an unused row: kUnusedRow in a KV cache, and otherwise 0
 
   // A sequence with a bad seqused counts as empty; the prepare kernel fills its rows with NaN.
-  FAE_PORTABLE bool is_valid(int b) const { return q.used_is_valid(b) & k.used_is_valid(b); }
+  FAE_PORTABLE bool is_valid(int b) const { return q.seqused_is_valid(b) & k.seqused_is_valid(b); }
   FAE_PORTABLE fae_index_error fault(int b) const {
-    return q.used_is_valid(b) ? FAE_BAD_SEQUSED_K : FAE_BAD_SEQUSED_Q;
+    return q.seqused_is_valid(b) ? FAE_BAD_SEQUSED_K : FAE_BAD_SEQUSED_Q;
   }
   FAE_PORTABLE Sequence sequence(int b) const {
     return is_valid(b) ? Sequence{b, q.span(b), k.span(b)} : Sequence{b, {0, 0}, {0, 0}};

@@ -29,8 +29,8 @@ struct PageList {
 
 // One of the two tensors of a cache. Its Rows take the page in place of the batch.
 struct PageTable {
-  Strided<int const> ids;  // (batch, nth page)
-  Divisor page_slots;      // the same for K and V
+  StridedView<int const> ids;  // (batch, nth page)
+  FastDivmod page_slots;       // the same for K and V
   int pages;
   fae_index_error bad_id;
 
@@ -53,13 +53,13 @@ inline constexpr int kUnusedRow = -1;
 inline constexpr int kFailedAppend = INT_MIN;
 
 // `k.rows` is the number of slots that a sequence has, and `k.used` is where its keys end.
-struct CacheGeometry : Geometry {
-  Strided<int const> first_slot;  // cache_leftpad
+struct CacheLayout : BatchLayout {
+  StridedView<int const> first_slot;  // cache_leftpad
 
   FAE_PORTABLE bool is_valid(int b) const { return look_up(b).is_valid; }
   FAE_PORTABLE fae_index_error fault(int b) const {
-    if (Geometry::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
-    return k.used && k.used(b) == kFailedAppend ? FAE_INDEX_OK : Geometry::fault(b);
+    if (BatchLayout::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
+    return k.seqused && k.seqused(b) == kFailedAppend ? FAE_INDEX_OK : BatchLayout::fault(b);
   }
   FAE_PORTABLE Sequence sequence(int b) const {
     auto const [sequence, is_valid] = look_up(b);
@@ -78,9 +78,9 @@ struct CacheGeometry : Geometry {
     Span const keys = k.span(b);
     int const padding = first_slot ? first_slot(b) : 0;
     bool const is_unused = keys.len == unused_length;
-    bool const keys_fit = k.used_is_valid(b) & fits(padding, keys.len);
+    bool const keys_fit = k.seqused_is_valid(b) & fits(padding, keys.len);
     return {{b, queries, {keys.start + padding, is_unused ? 0 : keys.len - padding}},
-            bool(q.used_is_valid(b) & (is_unused | keys_fit))};
+            bool(q.seqused_is_valid(b) & (is_unused | keys_fit))};
   }
 };
 

@@ -20,8 +20,8 @@ struct Window {
 
 // The tiles that a block of rows meets.
 struct TileRanges {
-  Range visible;  // hold a score that counts
-  Range uncut;    // hold no other, and so need no mask
+  Range visible;     // hold a score that counts
+  Range full_tiles;  // hold no other, and so need no mask
 };
 
 class Mask {
@@ -47,21 +47,21 @@ class Mask {
 
   // From the first key that any of these queries sees to the last.
   FAE_PORTABLE Range keys_of_any(int first_query, int queries) const {
-    int const last_query = lesser(first_query + queries, q_len_) - 1;
-    return {keys_of(lesser(first_query, last_query)).begin, keys_of(last_query).end};
+    int const last_query = min(first_query + queries, q_len_) - 1;
+    return {keys_of(min(first_query, last_query)).begin, keys_of(last_query).end};
   }
 
   // Rows past the last query are never stored, so they need no mask.
   FAE_PORTABLE TileRanges key_tiles(int first_query, int queries, int tile_keys) const {
-    int const last_query = lesser(first_query + queries, q_len_) - 1;
-    return tiles_between(keys_of(lesser(first_query, last_query)), keys_of(last_query), tile_keys);
+    int const last_query = min(first_query + queries, q_len_) - 1;
+    return tiles_between(keys_of(min(first_query, last_query)), keys_of(last_query), tile_keys);
   }
 
   // Rows past the last key would add to dq, so they do need one.
   FAE_PORTABLE TileRanges query_tiles(int first_key, int keys, int tile_queries) const {
-    int const last_key = lesser(first_key + keys, k_len_) - 1;
+    int const last_key = min(first_key + keys, k_len_) - 1;
     TileRanges tiles = tiles_between(queries_of(first_key), queries_of(last_key), tile_queries);
-    if (first_key + keys > k_len_) tiles.uncut = {0, 0};
+    if (first_key + keys > k_len_) tiles.full_tiles = {0, 0};
     return tiles;
   }
 
@@ -71,13 +71,13 @@ class Mask {
     Range const near = {at - before, at + after + 1};
     if (__builtin_expect(window_.chunk == 0, true)) return near;
     if (at < 0) return {0, 0};
-    int const chunk_begin = div_down(at, window_.chunk) * window_.chunk;
+    int const chunk_begin = floor_div(at, window_.chunk) * window_.chunk;
     return near.clamped({chunk_begin, chunk_begin + window_.chunk});
   }
 
   static FAE_PORTABLE TileRanges tiles_between(Range first_row, Range last_row, int tile) {
-    return {.visible = {div_down(first_row.begin, tile), div_up(last_row.end, tile)},
-            .uncut = {div_up(last_row.begin, tile), div_down(first_row.end, tile)}};
+    return {.visible = {floor_div(first_row.begin, tile), ceil_div(last_row.end, tile)},
+            .full_tiles = {ceil_div(last_row.begin, tile), floor_div(first_row.end, tile)}};
   }
 
   Window window_;

@@ -10,22 +10,23 @@ namespace fae {
 enum class Path { plain, general };
 
 // From a raw product x = q.k, the score is
-//     unit * (cap(prescale * x) - slope / unit * distance),
-// where cap is tanh if `capped`. Softmax folds `unit` into its exponent, so a plain call, whose
-// prescale is 1, spends nothing here. `unit` is positive, which keeps the order of the scores.
+//     exp_scale * (cap(prescale * x) - slope / exp_scale * distance),
+// where cap is tanh if `capped`. Softmax folds `exp_scale` into its exponent, so a plain call,
+// whose prescale is 1, spends nothing here. `exp_scale` is positive, which keeps the order of the
+// scores.
 struct ScoreParams {
   float scale;  // the caller's softmax_scale
   float prescale;
-  float unit;
-  float unit_log2;  // unit * log2(e)
+  float exp_scale;
+  float exp_scale_log2;  // exp_scale * log2(e)
   bool capped;
-  Strided<float const> slopes;  // (batch, head)
+  StridedView<float const> slopes;  // (batch, head)
 };
 
 struct DropoutParams {
   uint32_t threshold;  // a 16-bit draw below this drops its entry; 0: no dropout
   float keep_scale;    // 1 / (1 - p)
-  Strided<int64_t const> rng_state;
+  StridedView<int64_t const> rng_state;
 };
 
 }  // namespace fae

@@ -9,8 +9,8 @@ namespace fae {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-inline constexpr int kGroupThreads = 128;  // a warpgroup
-inline constexpr int kGroupWarps = 4;
+inline constexpr int kWarpgroupThreads = 128;  // a warpgroup
+inline constexpr int kWarpgroupWarps = 4;
 inline constexpr int kMaxSmemBytes = 227 * 1024;
 
 // The shuffle tells ptxas that the value is the same in every lane. It can then keep addresses and

@@ -23,7 +23,7 @@ FAE_DEVICE void spin_until(Ready ready) {
 
 // Blocks take turns at a tile of dq through a counter in global memory. One thread calls these;
 // a barrier must order the other threads' additions after the first and before the second.
-FAE_DEVICE void wait_for_turn(int const* counter, int turn) {
+FAE_DEVICE void semaphore_wait(int const* counter, int turn) {
   spin_until([&] {
     int now;
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
@@ -31,29 +31,29 @@ FAE_DEVICE void wait_for_turn(int const* counter, int turn) {
   });
 }
 
-FAE_DEVICE void end_turn(int* counter) {
+FAE_DEVICE void semaphore_release(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-// With ForwardParams::overlap_launches a kernel may start before the one ahead of it has ended.
+// With ForwardParams::use_pdl a kernel may start before the one ahead of it has ended.
 
-FAE_DEVICE void wait_for_previous_kernel() {
+FAE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // It starts once every block has called this, or ended.
-FAE_DEVICE void let_next_kernel_start() {
+FAE_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 // Most kernels call this before they touch global memory.
-FAE_DEVICE void wait_for_earlier_kernels() {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+FAE_DEVICE void pdl_wait_and_launch_dependents() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 // A later kernel of a call may instead read the inputs after this, since the first has waited for

@@ -6,36 +6,36 @@
 namespace fae {
 
 // On sm90, two blocks share each item of such a head.
-constexpr bool is_wide_head(int head_dim) { return head_dim > 128; }
+constexpr bool needs_two_ctas(int head_dim) { return head_dim > 128; }
 
 // A block that holds one tile of keys meets each query tile that sees them, once for each query
 // head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
 // dO and dq in L2 and hardly wait for each other's turn at dq:
 // - Query tiles go last to first. Under a causal mask, key tiles that start together are then at
 //   the same place. But they end one after the other, and so the next ones start apart. If those go
-//   first to last (`rises`), each joins the others at its diagonal, and all end together again.
+//   first to last (`ascending`), each joins the others at its diagonal, and all end together again.
 // - With heads innermost, walks of different lengths stay in step. But in a sliding window,
 //   neighbours start a tile apart, and that order multiplies the distance: a window of 1024 with
 //   groups of 4 runs at 320 TFLOP/s with it, and at 416 without (sm90 kernel, H200).
-class BackwardWalk {
+class BackwardLoop {
  public:
-  FAE_PORTABLE BackwardWalk(Mask const& mask, Work const& work, int group, int splits, int tile_q,
-                            int tile_kv, bool heads_innermost, bool rises = false)
-      : heads_innermost_(heads_innermost), rises_(rises) {
+  FAE_PORTABLE BackwardLoop(Mask const& mask, WorkTile const& work, int group, int splits,
+                            int tile_q, int tile_kv, bool heads_innermost, bool ascending = false)
+      : heads_innermost_(heads_innermost), ascending_(ascending) {
     Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
     lap_steps_ = heads_innermost_ ? group : q_tiles.size();
     steps_left_ = q_tiles.size() * group;
     int lap = 0;
     in_lap_ = 0;
     if (splits > 1 && steps_left_ > 0) {
-      int const per_split = div_up(steps_left_, splits);
+      int const per_split = ceil_div(steps_left_, splits);
       int const skipped = work.split * per_split;
       steps_left_ = clamp(steps_left_ - skipped, 0, per_split);
-      lap = div_down(skipped, lap_steps_);
+      lap = floor_div(skipped, lap_steps_);
       in_lap_ = skipped - lap * lap_steps_;
     }
     int const passed = heads_innermost_ ? lap : in_lap_;
-    q_tile_ = rises ? q_tiles.begin + passed : q_tiles.end - 1 - passed;
+    q_tile_ = ascending ? q_tiles.begin + passed : q_tiles.end - 1 - passed;
     head_ = work.head * group + (heads_innermost_ ? in_lap_ : lap);
   }
 
@@ -50,13 +50,13 @@ class BackwardWalk {
     int const inner = ends_lap ? 1 - lap_steps_ : 1;
     if (ends_lap) in_lap_ = 0;
     int const passed = heads_innermost_ ? ends_lap : inner;
-    q_tile_ += rises_ ? passed : -passed;
+    q_tile_ += ascending_ ? passed : -passed;
     head_ += heads_innermost_ ? inner : ends_lap;
   }
 
  private:
   bool heads_innermost_;
-  bool rises_;
+  bool ascending_;
   int lap_steps_;  // of the inner loop
   int in_lap_;
   int steps_left_;
@@ -66,22 +66,24 @@ class BackwardWalk {
 
 // How many key tiles come before `kv_tile` among those that add to this query tile's dq. All
 // of them are earlier items, so waiting for them cannot deadlock if items are claimed in order.
-FAE_PORTABLE int dq_turn(Mask const& mask, int q_tile, int kv_tile, int tile_q, int tile_kv) {
+FAE_PORTABLE int dq_write_rank(Mask const& mask, int q_tile, int kv_tile, int tile_q, int tile_kv) {
   return kv_tile - mask.key_tiles(q_tile * tile_q, tile_q, tile_kv).visible.begin;
 }
 
 // The query tiles at which a key tile does other than add to dq_acc: it stores if it has the first
 // turn, and finishes if it has the last, as far as the call asks for either.
-class DqEnds {
+class DqWriters {
  public:
-  DqEnds() = default;
-  FAE_PORTABLE DqEnds(BackwardParams const& params, Work const& work, int tile_q, int tile_kv) {
+  DqWriters() = default;
+  FAE_PORTABLE DqWriters(BackwardParams const& params, WorkTile const& work, int tile_q,
+                         int tile_kv) {
     auto const q_tiles_of = [&](int tile) {
       Mask const mask(params.window, work.sequence);
       return mask.query_tiles(tile * tile_kv, tile_kv, tile_q).visible;
     };
-    if (params.first_turn_stores) stores_from_ = work.tile > 0 ? q_tiles_of(work.tile - 1).end : 0;
-    if (params.last_turn_finishes) {
+    if (params.first_writer_stores)
+      stores_from_ = work.tile > 0 ? q_tiles_of(work.tile - 1).end : 0;
+    if (params.last_writer_finishes) {
       bool const has_next = (work.tile + 1) * tile_kv < work.sequence.k.len;
       finishes_below_ = has_next ? q_tiles_of(work.tile + 1).begin : kMaxRows;
     }
@@ -92,7 +94,7 @@ class DqEnds {
 
   // Whether another key tile may wait for this one's turn to end.
   FAE_PORTABLE bool is_awaited(BackwardParams const& params, int q_tile) const {
-    bool const all_are = params.dq_order == DqOrder::fixed || params.last_turn_finishes;
+    bool const all_are = params.dq_order == DqOrder::deterministic || params.last_writer_finishes;
     return !finishes(q_tile) && (all_are || stores(q_tile));
   }
 

@@ -9,29 +9,29 @@
 namespace fae {
 
 // A tile of keys, in two halves.
-struct ListedItem {
+struct BackwardWork {
   static constexpr int kHalves = 2;
   static constexpr int kEnd = -1;  // as `work.tile`, past the last item
 
-  Work work;
-  BackwardWalk walk;
-  DqEnds dq_ends;
+  WorkTile work;
+  BackwardLoop walk;
+  DqWriters dq_writers;
   TileRanges q_tiles[kHalves];
 
   FAE_PORTABLE void describe(BackwardParams const& params, int index) {
     Schedule const& schedule = params.schedule;
-    Geometry const& geometry = params.geometry;
-    if (index >= schedule.items(geometry)) {
+    BatchLayout const& layout = params.layout;
+    if (index >= schedule.items(layout)) {
       work.tile = kEnd;
       return;
     }
-    work = schedule.work(geometry, index);
+    work = schedule.work(layout, index);
     int const tile_q = params.items.tile_q, tile_kv = schedule.tile_rows;
     Mask const mask(params.window, work.sequence);
-    bool const rises = params.walks_alternate && schedule.round_of(geometry, work) % 2;
-    walk = BackwardWalk(mask, work, geometry.group, schedule.splits, tile_q, tile_kv,
-                        !mask.slides(), rises);
-    dq_ends = DqEnds(params, work, tile_q, tile_kv);
+    bool const ascending = params.loops_alternate && schedule.wave_of(layout, work) % 2;
+    walk = BackwardLoop(mask, work, layout.group, schedule.splits, tile_q, tile_kv, !mask.slides(),
+                        ascending);
+    dq_writers = DqWriters(params, work, tile_q, tile_kv);
     int const half_keys = tile_kv / kHalves;
     for (int half = 0; half < kHalves; ++half) {
       q_tiles[half] = mask.query_tiles(work.tile * tile_kv + half * half_keys, half_keys, tile_q);

@@ -24,7 +24,7 @@ struct Accumulator {
 
   // Sequence b, whose rows begin at `start`, owns the slabs from here on.
   FAE_PORTABLE int first_slab(int b, int start) const {
-    return div_down(start, kSlabRows) + b * slabs_each;
+    return floor_div(start, kSlabRows) + b * slabs_each;
   }
 
   FAE_PORTABLE int64_t slab_index(int head, int slab, int part = 0) const {
@@ -38,7 +38,7 @@ struct Accumulator {
   FAE_PORTABLE int64_t floats() const { return slab_index(0, 0, parts) * (kSlabRows * cols); }
 };
 
-// In what order the key tiles add to a tile of dq_acc (see dq_turn).
-enum class DqOrder { any, first_leads, fixed };
+// In what order the key tiles add to a tile of dq_acc (see dq_write_rank).
+enum class DqOrder { atomic, first_stores, deterministic };
 
 }  // namespace fae

@@ -30,13 +30,13 @@ struct PackedRows {
   };
 
   // `row` counts from the item's first.
-  FAE_PORTABLE Query query(int row, Divisor group) const {
+  FAE_PORTABLE Query query(int row, FastDivmod group) const {
     int const token = group.quotient(rows.begin + row);
     return {token, (kv_head - token) * group.value + rows.begin + row};
   }
 };
 
-struct Piece {
+struct KvSplit {
   PackedRows item;
   Range keys;      // that any of the item's queries sees
   Range kv_tiles;  // of this piece
@@ -49,7 +49,7 @@ struct Piece {
 };
 
 // One sequence's items, which are all equally long.
-struct Stretch {
+struct SequenceWork {
   // Starting and ending an item takes about as long as this many key tiles.
   static constexpr int kOverheadTiles = 1;
 
@@ -64,8 +64,8 @@ struct Stretch {
 };
 
 // The line, cut into shares that differ by at most 1. If it is too short, the last are empty.
-struct EvenShares {
-  Divisor count;
+struct CtaRanges {
+  FastDivmod count;
   int length;  // of the line
 
   FAE_PORTABLE Range operator[](int share) const { return {begin(share), begin(share + 1)}; }
@@ -76,7 +76,7 @@ struct EvenShares {
  private:
   FAE_PORTABLE int begin(int share) const {
     int const each = count.quotient(length);
-    if (each == 0) return lesser(share, length);
+    if (each == 0) return min(share, length);
     return share * each + count.quotient(share * (length - each * count.value));
   }
 
@@ -86,60 +86,62 @@ struct EvenShares {
 };
 
 // The host makes sure that the line is no longer than kMaxRows.
-struct DecodeLine {
-  Divisor shares;  // 0: the call has no decode kernel
-  int gang_bits;   // a gang has 2 to this power heads
-  Divisor group;
+struct StreamKSchedule {
+  FastDivmod shares;      // 0: the call has no decode kernel
+  int head_cluster_log2;  // a gang has 2 to this power heads
+  FastDivmod group;
   int most_queries;  // sequences with more are left to the prefill kernel
-  int most_pieces;   // of an item, not counting those without keys
+  int max_splits;    // of an item, not counting those without keys
   int tile_rows;
   int tile_keys;
 
-  FAE_PORTABLE int blocks() const { return shares.value << gang_bits; }
-  FAE_PORTABLE int share_of(int block) const { return block >> gang_bits; }
-  FAE_PORTABLE int member_of(int block) const { return block & ((1 << gang_bits) - 1); }
+  FAE_PORTABLE int blocks() const { return shares.value << head_cluster_log2; }
+  FAE_PORTABLE int range_of(int block) const { return block >> head_cluster_log2; }
+  FAE_PORTABLE int member_of(int block) const { return block & ((1 << head_cluster_log2) - 1); }
 
   // Of the workspace, for a piece that is not whole.
   FAE_PORTABLE int slot_of(int share, int member, bool opens_item) const {
-    return 2 * ((share << gang_bits) + member) + opens_item;
+    return 2 * ((share << head_cluster_log2) + member) + opens_item;
   }
 
   FAE_PORTABLE bool takes(Sequence const& sequence) const { return sequence.q.len <= most_queries; }
 
-  FAE_PORTABLE Stretch stretch(Geometry const& g, Window window, Sequence const& sequence) const {
-    int const row_tiles = takes(sequence) ? div_up(sequence.q.len * g.group, tile_rows) : 0;
+  FAE_PORTABLE SequenceWork sequence_work(BatchLayout const& layout, Window window,
+                                          Sequence const& sequence) const {
+    int const row_tiles = takes(sequence) ? ceil_div(sequence.q.len * layout.group, tile_rows) : 0;
     Range const keys = Mask(window, sequence).keys_of_any(0, sequence.q.len);
-    Range const kv_tiles = {div_down(keys.begin, tile_keys), div_up(keys.end, tile_keys)};
-    return {sequence, row_tiles, row_tiles * (g.k.heads >> gang_bits), keys, kv_tiles};
+    Range const kv_tiles = {floor_div(keys.begin, tile_keys), ceil_div(keys.end, tile_keys)};
+    return {sequence, row_tiles, row_tiles * (layout.k.heads >> head_cluster_log2), keys, kv_tiles};
   }
 
   // Calls `visit` with each piece that `share` has of a stretch which lies at `offset` in the line.
   // A piece of more than kSegment tiles is visited once for each segment. As a loop inside `visit`,
   // that would make the compiler hoist much work ahead of a piece's first load.
   template <int kSegment = kMaxRows, class Visit>
-  FAE_PORTABLE void for_each_piece(Stretch const& stretch, int offset, Range share, int member,
-                                   Visit visit) const {
-    Sequence const& sequence = stretch.sequence;
-    int const length = stretch.item_length();
-    int index = share.begin >= offset + length ? div_down(share.begin - offset, length) : 0;
-    for (int tiles_done = 0; index < stretch.items; index += tiles_done == 0) {
+  FAE_PORTABLE void for_each_split(SequenceWork const& sequence_work, int offset, Range share,
+                                   int member, Visit visit) const {
+    Sequence const& sequence = sequence_work.sequence;
+    int const length = sequence_work.item_length();
+    int index = share.begin >= offset + length ? floor_div(share.begin - offset, length) : 0;
+    for (int tiles_done = 0; index < sequence_work.items; index += tiles_done == 0) {
       Range const place = Range{0, length}.shifted(offset + index * length);
       if (place.begin >= share.end) return;
-      int gang = index;
-      if (__builtin_expect(stretch.row_tiles > 1, false)) gang = div_down(index, stretch.row_tiles);
-      int const first_row = (index - gang * stretch.row_tiles) * tile_rows;
-      Range const rows = {first_row, lesser(first_row + tile_rows, sequence.q.len * group.value)};
-      Range const tiles = cut(stretch.kv_tiles, share.shifted(-place.begin));
+      int head_cluster = index;
+      if (__builtin_expect(sequence_work.row_tiles > 1, false))
+        head_cluster = floor_div(index, sequence_work.row_tiles);
+      int const first_row = (index - head_cluster * sequence_work.row_tiles) * tile_rows;
+      Range const rows = {first_row, min(first_row + tile_rows, sequence.q.len * group.value)};
+      Range const tiles = cut(sequence_work.kv_tiles, share.shifted(-place.begin));
       bool const goes_on = kSegment < kMaxRows && tiles.size() - tiles_done > kSegment;
       int const first_tile = tiles.begin + tiles_done;
-      visit(Piece{.item = {sequence, (gang << gang_bits) + member, rows},
-                  .keys = stretch.keys,
-                  .kv_tiles = {first_tile, goes_on ? first_tile + kSegment : tiles.end},
-                  .opens_item = place.begin >= share.begin,
-                  .is_whole = place.begin >= share.begin && place.end <= share.end,
-                  .place = place,
-                  .follows_segment = tiles_done > 0,
-                  .precedes_segment = goes_on});
+      visit(KvSplit{.item = {sequence, (head_cluster << head_cluster_log2) + member, rows},
+                    .keys = sequence_work.keys,
+                    .kv_tiles = {first_tile, goes_on ? first_tile + kSegment : tiles.end},
+                    .opens_item = place.begin >= share.begin,
+                    .is_whole = place.begin >= share.begin && place.end <= share.end,
+                    .place = place,
+                    .follows_segment = tiles_done > 0,
+                    .precedes_segment = goes_on});
       tiles_done = goes_on ? tiles_done + kSegment : 0;
     }
   }
@@ -148,11 +150,11 @@ struct DecodeLine {
   // The item's tiles that lie in a share, which is counted from the item's start.
   FAE_PORTABLE Range cut(Range kv_tiles, Range share) const {
     int const tiles = kv_tiles.size();
-    Range taken = share.shifted(-Stretch::kOverheadTiles).clamped({0, tiles});
-    if (__builtin_expect(most_pieces < tiles, false)) {
-      int const step = div_up(tiles, most_pieces);
+    Range taken = share.shifted(-SequenceWork::kOverheadTiles).clamped({0, tiles});
+    if (__builtin_expect(max_splits < tiles, false)) {
+      int const step = ceil_div(tiles, max_splits);
       auto const rounded = [&](int tile) {
-        return tile == tiles ? tiles : lesser(div_down(tile + step / 2, step) * step, tiles);
+        return tile == tiles ? tiles : min(floor_div(tile + step / 2, step) * step, tiles);
       };
       taken = {rounded(taken.begin), rounded(taken.end)};
     }

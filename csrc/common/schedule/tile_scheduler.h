@@ -12,7 +12,7 @@
 
 namespace fae {
 
-struct Work {
+struct WorkTile {
   Sequence sequence;
   int head;  // a query head in the forward pass, a KV head in the backward pass
   int tile;  // counted from the sequence's start
@@ -23,11 +23,11 @@ struct Work {
 struct WorkQueue {
   static constexpr unsigned long long kZeroCount = 0x6a09e667f3bcc908;
 
-  unsigned long long item_counter = kZeroCount;  // forward only: see pipeline/work_counter.cuh
-  int next_item;                                 // backward only: backward_start zeroes it
+  unsigned long long work_counter = kZeroCount;  // forward only: see pipeline/work_counter.cuh
+  int next_work;                                 // backward only: backward_preprocess zeroes it
   int tiles;                                     // ragged only: of all sequences, for one head
-  int rooms_are_valid;                           // ragged only: 0 if cu_seqlens is unusable
-  int spared_blocks;  // ragged only: the last so many leave their SMs to decode (sm_partition.h)
+  int extents_are_valid;                         // ragged only: 0 if cu_seqlens is unusable
+  int sms_for_decode;  // ragged only: the last so many leave their SMs to decode (sm_partition.h)
 };
 
 // A ragged batch's sequences follow the WorkQueue, longest first.
@@ -40,17 +40,17 @@ struct Schedule {
   static constexpr int kMostBlocks = 1024;
 
   bool over_keys;  // the backward pass
-  bool ragged;     // lengths are known only on the device
+  bool varlen;     // lengths are known only on the device
   int tile_rows;
   int splits;  // items that share one tile
-  int heads_together;
-  int merged_items;  // about this many, at the end, are merged across heads
-  int max_items;     // exact unless ragged
-  int blocks;        // of a persistent kernel: at most one per SM
-  bool paired;       // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
-  WorkQueue* queue;  // null if every item has a block of its own
-  // Forward only. An item has the same rows of 2^abreast_log2 heads, all of one KV head.
-  int abreast_log2;
+  int l2_swizzle_heads;
+  int merged_work_tiles;  // about this many, at the end, are merged across heads
+  int max_work_tiles;     // exact unless ragged
+  int blocks;             // of a persistent kernel: at most one per SM
+  bool multicast;         // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
+  WorkQueue* queue;       // null if every item has a block of its own
+  // Forward only. An item has the same rows of 2^packed_heads_log2 heads, all of one KV head.
+  int packed_heads_log2;
   // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
   bool pairs_tiles;
   bool pairs_heads;
@@ -60,55 +60,56 @@ struct Schedule {
   }
 
   // These two count as one the heads and the tiles that an item, or a pair, takes together.
-  FAE_PORTABLE int heads(Geometry const& g) const {
-    return over_keys ? g.k.heads : g.q.heads >> heads_log2();
+  FAE_PORTABLE int heads(BatchLayout const& layout) const {
+    return over_keys ? layout.k.heads : layout.q.heads >> heads_log2();
   }
 
   FAE_PORTABLE int tiles(Sequence const& s) const {
-    return div_up(over_keys ? s.k.len : s.q.len, tile_rows << pairs_tiles);
+    return ceil_div(over_keys ? s.k.len : s.q.len, tile_rows << pairs_tiles);
   }
 
-  FAE_PORTABLE int items(Geometry const& g) const {
-    return ragged ? queue->tiles * heads(g) * splits << pairs_heads : max_items;
+  FAE_PORTABLE int items(BatchLayout const& layout) const {
+    return varlen ? queue->tiles * heads(layout) * splits << pairs_heads : max_work_tiles;
   }
 
   // For 0 <= item < items(g).
-  FAE_PORTABLE Work work(Geometry const& g, int item) const {
+  FAE_PORTABLE WorkTile work(BatchLayout const& layout, int item) const {
     int const twins = pairs_tiles || pairs_heads;
     int const second = item & twins;
-    Work work = shared_work(g, item >> twins);
+    WorkTile work = shared_work(layout, item >> twins);
     work.head <<= heads_log2();
     if (pairs_tiles) {
       work.tile = 2 * work.tile + second;
     } else {
-      work.head += second << abreast_log2;
+      work.head += second << packed_heads_log2;
     }
     return work;
   }
 
   // How many times the items before this one in its set would fill all blocks. For a dense backward
   // pass without splits.
-  FAE_PORTABLE int round_of(Geometry const& g, Work const& work) const {
-    int const head = work.sequence.batch * heads(g) + work.head;
-    HeadSet const set = set_of(head, g.batch * heads(g), tiles(work.sequence));
-    return div_down(work.tile * set.heads + head - set.first, blocks);
+  FAE_PORTABLE int wave_of(BatchLayout const& layout, WorkTile const& work) const {
+    int const head = work.sequence.batch * heads(layout) + work.head;
+    HeadSet const set = set_of(head, layout.batch * heads(layout), tiles(work.sequence));
+    return floor_div(work.tile * set.heads + head - set.first, blocks);
   }
 
  private:
-  FAE_PORTABLE int heads_log2() const { return abreast_log2 + pairs_heads; }
+  FAE_PORTABLE int heads_log2() const { return packed_heads_log2 + pairs_heads; }
 
-  FAE_PORTABLE Work shared_work(Geometry const& g, int item) const {
-    if (ragged) {
+  FAE_PORTABLE WorkTile shared_work(BatchLayout const& layout, int item) const {
+    if (varlen) {
       QueuedSequence const* list = queued();
-      int const items_per_tile = heads(g) * splits;
-      QueuedSequence const& entry = list[last_at_most(g.batch, div_down(item, items_per_tile),
+      int const items_per_tile = heads(layout) * splits;
+      QueuedSequence const& entry = list[last_at_most(layout.batch, floor_div(item, items_per_tile),
                                                       [&](int i) { return list[i].first_tile; })];
-      return place(entry.sequence, heads(g), item - entry.first_tile * items_per_tile);
+      return place(entry.sequence, heads(layout), item - entry.first_tile * items_per_tile);
     }
     // Equal sequences are ordered as one sequence with all their heads.
-    Work work = place({0, {0, g.q.rows}, {0, g.k.rows}}, g.batch * heads(g), item);
-    work.sequence.batch = div_down(work.head, heads(g));
-    work.head -= work.sequence.batch * heads(g);
+    WorkTile work =
+        place({0, {0, layout.q.rows}, {0, layout.k.rows}}, layout.batch * heads(layout), item);
+    work.sequence.batch = floor_div(work.head, heads(layout));
+    work.head -= work.sequence.batch * heads(layout);
     return work;
   }
 
@@ -118,21 +119,21 @@ struct Schedule {
   };
 
   FAE_PORTABLE HeadSet set_of(int head, int heads, int items_per_head) const {
-    int const last_heads = lesser(heads, div_up(merged_items, items_per_head));
-    int const last_set = div_down(heads - last_heads, heads_together) * heads_together;
-    int const first = lesser(div_down(head, heads_together) * heads_together, last_set);
-    return {first, first < last_set ? heads_together : heads - last_set};
+    int const last_heads = min(heads, ceil_div(merged_work_tiles, items_per_head));
+    int const last_set = floor_div(heads - last_heads, l2_swizzle_heads) * l2_swizzle_heads;
+    int const first = min(floor_div(head, l2_swizzle_heads) * l2_swizzle_heads, last_set);
+    return {first, first < last_set ? l2_swizzle_heads : heads - last_set};
   }
 
-  FAE_PORTABLE Work place(Sequence const& sequence, int heads, int item) const {
+  FAE_PORTABLE WorkTile place(Sequence const& sequence, int heads, int item) const {
     int const per_head = tiles(sequence) * splits;
-    auto const [set, set_heads] = set_of(div_down(item, per_head), heads, per_head);
+    auto const [set, set_heads] = set_of(floor_div(item, per_head), heads, per_head);
     int const within = item - set * per_head;
-    int const rank = div_down(within, set_heads);
+    int const rank = floor_div(within, set_heads);
     int const head = set + within - rank * set_heads;
     // Under a causal mask, late queries and early keys have the most to do. The deterministic
     // backward pass also relies on key tiles starting in rising order.
-    int const nth = div_down(rank, splits);
+    int const nth = floor_div(rank, splits);
     return {sequence, head, over_keys ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
   }
 };

@@ -23,7 +23,7 @@ FAE_DEVICE T opaque(T value) {
 }
 
 // Where a warp's fragment begins, in rows and columns of its sequence. Both are multiples of 16.
-struct Corner {
+struct TileCoord {
   int row;
   int col;
 
@@ -124,7 +124,7 @@ struct FragmentFlags {
   // The bits of the lane's values that lie less than `cols` columns after its first.
   static FAE_DEVICE Word before(int cols) {
     cols = clamp(cols, 0, kCols);
-    int const count = cols / 8 * 2 + lesser(cols % 8, 2);
+    int const count = cols / 8 * 2 + min(cols % 8, 2);
     return count >= int(8 * sizeof(Word)) ? ~Word(0) : (Word(1) << count) - 1;
   }
 

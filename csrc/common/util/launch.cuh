@@ -14,7 +14,7 @@ struct LaunchShape {
   int threads;
   int smem_bytes = 0;
   int cluster_blocks = 1;
-  bool overlap = false;  // only for kernels that call wait_for_earlier_kernels()
+  bool use_pdl = false;  // only for kernels that call pdl_wait_and_launch_dependents()
 };
 
 inline constexpr uint64_t kNoContext = 0;
@@ -54,7 +54,7 @@ cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) 
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (shape.overlap) {
+  if (shape.use_pdl) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -19,21 +19,21 @@ inline constexpr float kLn2 = 0.6931471805599453f;
 // Sequence lengths stay below this, so a position plus a window or a chunk fits in an int.
 inline constexpr int kMaxRows = (1 << 30) - (1 << 10);
 
-FAE_PORTABLE constexpr int lesser(int a, int b) { return a < b ? a : b; }
-FAE_PORTABLE constexpr int greater(int a, int b) { return a > b ? a : b; }
-FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return lesser(greater(x, low), high); }
+FAE_PORTABLE constexpr int min(int a, int b) { return a < b ? a : b; }
+FAE_PORTABLE constexpr int max(int a, int b) { return a > b ? a : b; }
+FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 // For x >= 0. Unsigned, so that a constant power of two becomes one shift.
-FAE_PORTABLE constexpr int div_down(int x, int y) { return int(unsigned(x) / unsigned(y)); }
-FAE_PORTABLE constexpr int div_up(int x, int y) { return div_down(x + y - 1, y); }
+FAE_PORTABLE constexpr int floor_div(int x, int y) { return int(unsigned(x) / unsigned(y)); }
+FAE_PORTABLE constexpr int ceil_div(int x, int y) { return floor_div(x + y - 1, y); }
 
 // Divides numbers below 2^31 by one that is fixed at run time, with a product and a shift.
-struct Divisor {
+struct FastDivmod {
   int value;
   int shift;
   uint32_t multiplier;
 
-  static Divisor of(int value) {
+  static FastDivmod of(int value) {
     int shift = 31;
     while (int64_t(1) << (shift - 31) < value) ++shift;
     return {value, shift, uint32_t(((uint64_t(1) << shift) + value - 1) / value)};
@@ -48,7 +48,7 @@ struct Range {
   int begin;
   int end;
 
-  FAE_PORTABLE int size() const { return greater(end - begin, 0); }
+  FAE_PORTABLE int size() const { return max(end - begin, 0); }
   FAE_PORTABLE bool empty() const { return end <= begin; }
   FAE_PORTABLE bool contains(int i) const { return begin <= i && i < end; }
   FAE_PORTABLE Range shifted(int by) const { return {begin + by, end + by}; }

@@ -41,7 +41,7 @@ FAE_DEVICE fae_index_error fault(AppendParams const& p, int batch) {
   if (!fits(keys, p.k.tokens)) return FAE_BAD_SEQUSED_Q;
   if (length + keys > p.slots) return FAE_CACHE_IS_FULL;
   if (!fits(first_slot(p, batch), length)) return FAE_BAD_CACHE_LEFTPAD;
-  int const turned = greater(keys, p.q_advances ? queries : lesser(queries, 1));
+  int const turned = max(keys, p.q_advances ? queries : min(queries, 1));
   bool const passes_table =
       p.rotary.channels > 0 && turned > 0 && length + turned > p.rotary.positions;
   return passes_table ? FAE_ROTARY_IS_SHORT : FAE_INDEX_OK;
@@ -115,7 +115,7 @@ FAE_DEVICE void turn_query(AppendParams const& p, int batch, int token) {
 
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, 8) append(__grid_constant__ AppendParams const p) {
-  wait_for_earlier_kernels();
+  pdl_wait_and_launch_dependents();
   if (blockIdx.y == kLengths) return write_lengths(p);
   int const tokens = blockIdx.y == kQueries ? p.q.tokens : p.k.tokens;
   for (int64_t i = blockIdx.x; i < int64_t(p.batch) * tokens; i += gridDim.x) {
@@ -134,7 +134,7 @@ cudaError_t launch_append(AppendParams const& p, cudaStream_t stream) {
   int64_t const tokens = int64_t(p.batch) * std::max({p.k.tokens, p.q.tokens, 1});
   LaunchShape const shape = {.blocks = dim3(std::min<int64_t>(tokens, kMaxBlocks), kJobs),
                              .threads = kThreads,
-                             .overlap = p.overlap_launches};
+                             .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<append<DType::fp16>>(shape, stream, p)
                                 : launch<append<DType::bf16>>(shape, stream, p);
 }

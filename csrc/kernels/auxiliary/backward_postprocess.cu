@@ -16,7 +16,7 @@ constexpr int kWarps = kThreads / 32;
 
 struct Conversion {
   Accumulator from;
-  Rows to;
+  TensorView to;
   float scale;
   bool of_keys;
 
@@ -27,9 +27,9 @@ struct Conversion {
 
 // One row of the grid for each gradient.
 struct Conversions {
-  Geometry geometry;
+  BatchLayout layout;
   Window window;
-  WorkQueue const* ragged_queue;  // null for a dense batch
+  WorkQueue const* varlen_queue;  // null for a dense batch
   Conversion each[3];
 };
 
@@ -68,19 +68,19 @@ struct Share {
 
 // A warp converts one slab of one head, or every fourth run of 32 columns of it. False if the lane
 // has no row.
-FAE_DEVICE bool find_share(Geometry const& geometry, Conversion const& job, unsigned warp,
+FAE_DEVICE bool find_share(BatchLayout const& layout, Conversion const& job, unsigned warp,
                            Share& share) {
   Accumulator const& from = job.from;
   share.first_block = warp % job.warps_per_slab() * 4 + lane_index() % 4;
   share.slab = warp / job.warps_per_slab() / from.heads;
   share.head = warp / job.warps_per_slab() % from.heads;
 
-  Side const& side = job.of_keys ? geometry.k : geometry.q;
-  auto const first_slab = [&](int b) { return from.first_slab(b, side.room(b).start); };
-  int const batch = side.offsets ? last_at_most(geometry.batch, share.slab, first_slab)
-                                 : share.slab / from.slabs_each;
+  SeqlenInfo const& seqlens = job.of_keys ? layout.k : layout.q;
+  auto const first_slab = [&](int b) { return from.first_slab(b, seqlens.extent(b).start); };
+  int const batch = seqlens.cu_seqlens ? last_at_most(layout.batch, share.slab, first_slab)
+                                       : share.slab / from.slabs_each;
   if (batch < 0) return false;
-  share.sequence = geometry.sequence(batch);
+  share.sequence = layout.sequence(batch);
   share.span = job.of_keys ? share.sequence.k : share.sequence.q;
   share.row = (share.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
   return share.row < share.span.len;
@@ -101,7 +101,7 @@ FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const&
   // in a sequence.
   Mask const mask(window, sequence);
   bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
-                           !job.of_keys && mask.keys_of(lesser(row + 8, span.len - 1)).empty()};
+                           !job.of_keys && mask.keys_of(min(row + 8, span.len - 1)).empty()};
 
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
@@ -133,11 +133,11 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversions const all) {
   Conversion const& job = all.each[blockIdx.y];
   int64_t const warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / 32;
-  wait_for_earlier_kernels();
-  if (warp >= job.warps() || (all.ragged_queue && !all.ragged_queue->rooms_are_valid)) return;
+  pdl_wait_and_launch_dependents();
+  if (warp >= job.warps() || (all.varlen_queue && !all.varlen_queue->extents_are_valid)) return;
   // The last sequences go first: they were written last, and may still be in L2.
   Share share;
-  if (find_share(all.geometry, job, job.warps() - 1 - warp, share))
+  if (find_share(all.layout, job, job.warps() - 1 - warp, share))
     convert_share<kDType>(all.window, job, share);
   __syncwarp();
   discard_share(job, share);
@@ -147,11 +147,11 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
 // share those of one sequence, a warp taking one head of one query at a time.
 __global__ void __launch_bounds__(kThreads)
     zero_blank_dq(__grid_constant__ BackwardParams const p) {
-  wait_for_earlier_kernels();
-  if (p.schedule.ragged && !p.schedule.queue->rooms_are_valid) return;
-  Sequence const sequence = p.geometry.sequence(blockIdx.x);
+  pdl_wait_and_launch_dependents();
+  if (p.schedule.varlen && !p.schedule.queue->extents_are_valid) return;
+  Sequence const sequence = p.layout.sequence(blockIdx.x);
   Mask const mask(p.window, sequence);
-  int const heads = p.geometry.q.heads;
+  int const heads = p.layout.q.heads;
   for (int64_t nth = blockIdx.y * kWarps + threadIdx.x / 32;; nth += gridDim.y * kWarps) {
     int const row = nth / heads;
     if (row >= sequence.q.len || !mask.keys_of(row).empty()) return;
@@ -163,12 +163,12 @@ __global__ void __launch_bounds__(kThreads)
 // A block sums one head, in a fixed order: the sink is a key whose value is 0.
 __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
   __shared__ float warp_sums[kWarps];
-  wait_for_earlier_kernels();
+  pdl_wait_and_launch_dependents();
   int const head = blockIdx.x;
-  Side const& queries = p.geometry.q;
+  SeqlenInfo const& queries = p.layout.q;
   float const sink = p.sinks(head);
   float sum = 0.f;
-  int64_t const rows = int64_t(queries.offsets ? 1 : p.geometry.batch) * queries.rows;
+  int64_t const rows = int64_t(queries.cu_seqlens ? 1 : p.layout.batch) * queries.rows;
   for (int64_t i = threadIdx.x; i < rows; i += kThreads) {
     int const batch = i / queries.rows;
     int const row = i % queries.rows;
@@ -186,25 +186,25 @@ __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ Backwar
 }
 
 bool may_have_blank_queries(BackwardParams const& p) {
-  Sequence const dense = {0, {0, p.geometry.q.rows}, {0, p.geometry.k.rows}};
-  return p.schedule.ragged || Mask(p.window, dense).keys_of(0).empty();
+  Sequence const dense = {0, {0, p.layout.q.rows}, {0, p.layout.k.rows}};
+  return p.schedule.varlen || Mask(p.window, dense).keys_of(0).empty();
 }
 
 cudaError_t launch_zero_blank_dq(BackwardParams const& p, cudaStream_t stream) {
-  if (!p.last_turn_finishes || p.dq_acc.floats() == 0 || p.geometry.batch == 0 ||
+  if (!p.last_writer_finishes || p.dq_acc.floats() == 0 || p.layout.batch == 0 ||
       !may_have_blank_queries(p))
     return cudaSuccess;
   constexpr int kBlocks = 512;  // enough to keep the memory busy
-  return launch<zero_blank_dq>({.blocks = dim3(p.geometry.batch, div_up(kBlocks, p.geometry.batch)),
+  return launch<zero_blank_dq>({.blocks = dim3(p.layout.batch, ceil_div(kBlocks, p.layout.batch)),
                                 .threads = kThreads,
-                                .overlap = p.overlap_launches},
+                                .use_pdl = p.use_pdl},
                                stream, p);
 }
 
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
-  Conversions all = {p.geometry, p.window, p.schedule.ragged ? p.schedule.queue : nullptr, {}};
+  Conversions all = {p.layout, p.window, p.schedule.varlen ? p.schedule.queue : nullptr, {}};
   int count = 0;
-  if (!p.last_turn_finishes) all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false};
+  if (!p.last_writer_finishes) all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false};
   if (p.schedule.splits > 1) {
     all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true};
     all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true};
@@ -214,21 +214,20 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   if (warps == 0) return cudaSuccess;
   LaunchShape const shape = {.blocks = dim3((warps + kWarps - 1) / kWarps, count),
                              .threads = kThreads,
-                             .overlap = p.overlap_launches};
+                             .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<convert<DType::fp16>>(shape, stream, all)
                                 : launch<convert<DType::bf16>>(shape, stream, all);
 }
 
 }  // namespace
 
-cudaError_t launch_backward_finish(BackwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
   if (cudaError_t const error = launch_zero_blank_dq(params, stream)) return error;
-  if (!params.dsinks || params.geometry.q.heads == 0) return cudaSuccess;
-  return launch<sum_dsinks>({.blocks = dim3(params.geometry.q.heads),
-                             .threads = kThreads,
-                             .overlap = params.overlap_launches},
-                            stream, params);
+  if (!params.dsinks || params.layout.q.heads == 0) return cudaSuccess;
+  return launch<sum_dsinks>(
+      {.blocks = dim3(params.layout.q.heads), .threads = kThreads, .use_pdl = params.use_pdl},
+      stream, params);
 }
 
 }  // namespace fae

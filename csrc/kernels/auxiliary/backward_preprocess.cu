@@ -48,7 +48,7 @@ struct Shares {
 };
 
 FAE_PORTABLE int64_t turn_count(BackwardParams const& p) {
-  return p.dq_turns ? p.turns_of(p.dq_acc.heads, 0) - p.dq_turns : 0;
+  return p.dq_semaphores ? p.semaphores_of(p.dq_acc.heads, 0) - p.dq_semaphores : 0;
 }
 
 // For rows of at most kLines cache lines.
@@ -56,14 +56,14 @@ template <DType kDType, int kLines>
 FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int block) {
   constexpr int kRows = rows_per_lane(kLines);
   // Heads are innermost, as they usually are in memory.
-  int const head = unsigned(block) % p.geometry.q.heads;
-  int const row_block = unsigned(block) / p.geometry.q.heads;
+  int const head = unsigned(block) % p.layout.q.heads;
+  int const row_block = unsigned(block) / p.layout.q.heads;
   int const batch = row_block / shares.row_blocks;
   auto const row_of = [&](int nth) {
     return (row_block % shares.row_blocks * kRows + nth) * kRowsAtOnce +
            int(threadIdx.x) / kLanesPerRow;
   };
-  wait_for_earlier_kernels();
+  pdl_wait_and_launch_dependents();
 
   uint4 out[kRows][kLines] = {}, dout[kRows][kLines] = {};
 #pragma unroll
@@ -71,7 +71,7 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
     int const nth = i / kLines, line = i % kLines;
     int const row = row_of(nth);
     int const col = line * kLineCols + 8 * (threadIdx.x % kLanesPerRow);
-    if (row < p.geometry.q.rows && col < p.out.cols) {
+    if (row < p.layout.q.rows && col < p.out.cols) {
       out[nth][line] = __ldcs(reinterpret_cast<uint4 const*>(p.out.at(batch, row, head) + col));
       dout[nth][line] = *reinterpret_cast<uint4 const*>(p.dout.at(batch, row, head) + col);
     }
@@ -79,7 +79,7 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
 
   zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, block,
              shares.dq_vectors);
-  zero_share(p.dq_turns, turn_count(p), block, shares.turns);
+  zero_share(p.dq_semaphores, turn_count(p), block, shares.turns);
 
 #pragma unroll
   for (int nth = 0; nth < kRows; ++nth) {
@@ -88,7 +88,7 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
     for (int line = 0; line < kLines; ++line) delta += dot<kDType>(out[nth][line], dout[nth][line]);
     delta = quad_sum(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
     int const row = row_of(nth);
-    if (row < p.geometry.q.rows && threadIdx.x % kLanesPerRow == 0) {
+    if (row < p.layout.q.rows && threadIdx.x % kLanesPerRow == 0) {
       p.delta(batch, head, row) = p.dlse ? delta - p.dlse(batch, head, row) : delta;
     }
   }
@@ -97,44 +97,43 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
 // Only the sm90 kernels have a list.
 FAE_DEVICE void start_queue(BackwardParams const& p) {
   int const index = blockIdx.x * kThreads + threadIdx.x;
-  wait_for_earlier_kernels();
-  if (index == 0) p.schedule.queue->next_item = 0;
-  if (p.items.first && index <= p.schedule.max_items) p.items.first[index].describe(p, index);
+  pdl_wait_and_launch_dependents();
+  if (index == 0) p.schedule.queue->next_work = 0;
+  if (p.items.first && index <= p.schedule.max_work_tiles) p.items.first[index].describe(p, index);
 }
 
 template <DType kDType, int kLines>
 __global__ void __launch_bounds__(kThreads)
-    backward_start(__grid_constant__ BackwardParams const p, Shares const shares) {
+    backward_preprocess(__grid_constant__ BackwardParams const p, Shares const shares) {
   int const block = blockIdx.x - shares.list_blocks;
   block < 0 ? start_queue(p) : start_rows<kDType, kLines>(p, shares, block);
 }
 
 template <int kLines>
 cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
-  Side const& queries = params.geometry.q;
-  int const row_blocks = div_up(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
+  SeqlenInfo const& queries = params.layout.q;
+  int const row_blocks = ceil_div(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
   int64_t const blocks =
-      int64_t(queries.offsets ? 1 : params.geometry.batch) * row_blocks * queries.heads;
-  int const listed = params.items.first ? params.schedule.max_items : 0;
-  int const list_blocks = params.schedule.queue ? div_up(listed + 1, kThreads) : 0;
+      int64_t(queries.cu_seqlens ? 1 : params.layout.batch) * row_blocks * queries.heads;
+  int const listed = params.items.first ? params.schedule.max_work_tiles : 0;
+  int const list_blocks = params.schedule.queue ? ceil_div(listed + 1, kThreads) : 0;
   if (list_blocks + blocks == 0) return cudaSuccess;
   auto const share = [&](int64_t count) {
     return blocks > 0 ? int((count + blocks - 1) / blocks) : 0;
   };
   // Whole cache lines, so that no two blocks write to one.
-  int const dq_vectors = params.first_turn_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
+  int const dq_vectors = params.first_writer_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
   Shares const shares = {list_blocks, row_blocks, dq_vectors, share(turn_count(params))};
-  LaunchShape const shape = {.blocks = dim3(list_blocks + blocks),
-                             .threads = kThreads,
-                             .overlap = params.overlap_launches};
+  LaunchShape const shape = {
+      .blocks = dim3(list_blocks + blocks), .threads = kThreads, .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16
-             ? launch<backward_start<DType::fp16, kLines>>(shape, stream, params, shares)
-             : launch<backward_start<DType::bf16, kLines>>(shape, stream, params, shares);
+             ? launch<backward_preprocess<DType::fp16, kLines>>(shape, stream, params, shares)
+             : launch<backward_preprocess<DType::bf16, kLines>>(shape, stream, params, shares);
 }
 
 }  // namespace
 
-cudaError_t launch_backward_start(BackwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_t stream) {
   if (params.out.cols <= kLineCols) return launch_for_lines<1>(params, stream);
   if (params.out.cols <= 2 * kLineCols) return launch_for_lines<2>(params, stream);
   return launch_for_lines<4>(params, stream);

@@ -35,8 +35,9 @@ FAE_DEVICE bool is_worth_taking_off(float square_of_mean, float mean_of_squares,
 }
 
 // Empty if the index tensors are bad, which the quantiser reports.
-FAE_DEVICE Span keys_of(Geometry const& g, int batch) {
-  return g.k.room_is_valid(batch) && g.k.used_is_valid(batch) ? g.k.span(batch) : Span{0, 0};
+FAE_DEVICE Span keys_of(BatchLayout const& layout, int batch) {
+  return layout.k.extent_is_valid(batch) && layout.k.seqused_is_valid(batch) ? layout.k.span(batch)
+                                                                             : Span{0, 0};
 }
 
 // A block takes one head of one sequence. A warp takes a key, and a lane eight of its channels.
@@ -44,17 +45,17 @@ template <DType kDType>
 __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeParams const p) {
   __shared__ float sums_of_warps[kWarps][KeyMeans::kMaxCols];
   __shared__ float scratch[2][kWarps];
-  wait_for_earlier_kernels();
-  int const batch = blockIdx.x / p.geometry.k.heads, head = blockIdx.x % p.geometry.k.heads;
+  pdl_wait_and_launch_dependents();
+  int const batch = blockIdx.x / p.layout.k.heads, head = blockIdx.x % p.layout.k.heads;
   int const warp = threadIdx.x / 32, col = lane_index() * Channels::kCount;
-  Span const keys = keys_of(p.geometry, batch);
-  int const samples = lesser(keys.len, kSamples);
+  Span const keys = keys_of(p.layout, batch);
+  int const samples = min(keys.len, kSamples);
 
   uint4 chunks[kSamples / kWarps] = {};
 #pragma unroll
   for (int i = 0; i < kSamples / kWarps; ++i) {
     int const nth = i * kWarps + warp;
-    int const row = keys.start + int64_t(nth) * greater(keys.len, kSamples) / kSamples;
+    int const row = keys.start + int64_t(nth) * max(keys.len, kSamples) / kSamples;
     if (nth < samples && col < p.k.from.cols) {
       chunks[i] = *reinterpret_cast<uint4 const*>(p.k.from.at(batch, row, head) + col);
     }
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
   }
 #pragma unroll
   for (int c = 0; c < Channels::kCount; ++c) sums_of_warps[warp][col + c] = sums.v[c];
-  float const weight = 1.f / greater(samples, 1);
+  float const weight = 1.f / max(samples, 1);
   float const mean_of_squares = block_total(squares, scratch[0]) * weight;
 
   // From here on a thread has one channel.
@@ -92,10 +93,9 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
 }  // namespace
 
 cudaError_t launch_key_mean(QuantizeParams const& p, cudaStream_t stream) {
-  int const blocks = p.geometry.batch * p.geometry.k.heads;
+  int const blocks = p.layout.batch * p.layout.k.heads;
   if (blocks == 0) return cudaSuccess;
-  LaunchShape const shape = {
-      .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
+  LaunchShape const shape = {.blocks = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<key_mean<DType::fp16>>(shape, stream, p)
                                 : launch<key_mean<DType::bf16>>(shape, stream, p);
 }

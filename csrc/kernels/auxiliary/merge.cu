@@ -47,7 +47,7 @@ FAE_DEVICE void merge_row(MergeParams const& params, int batch, int row, int hea
     for (int index = 0; index < params.count; ++index) {
       Result const& part = params.parts[index];
       float4 const mean = load_quad(&part.out(batch, row, head), quad, params.part_dtype);
-      total = joined({total, {Weight::of_lse(part.lse(batch, head, row)), mean}}, kLog2E);
+      total = combined({total, {SoftmaxState::of_lse(part.lse(batch, head, row)), mean}}, kLog2E);
     }
     store_quad(&params.merged.out(batch, row, head), quad, params.merged_dtype, total.mean);
   }

@@ -13,19 +13,19 @@ namespace {
 constexpr int kThreads = 512;
 
 // Leaves out of the queue what the decode kernel takes.
-struct PrefillGeometry : CacheGeometry {
-  DecodeLine line;
+struct PrefillLayout : CacheLayout {
+  StreamKSchedule stream_k;
   Window window;
 
   FAE_DEVICE Sequence sequence(int b) const {
-    Sequence const sequence = CacheGeometry::sequence(b);
-    return line.takes(sequence) ? Sequence{b, {0, 0}, {0, 0}} : sequence;
+    Sequence const sequence = CacheLayout::sequence(b);
+    return stream_k.takes(sequence) ? Sequence{b, {0, 0}, {0, 0}} : sequence;
   }
 };
 
 template <class Sequences>
 struct Preparation {
-  Sequences geometry;
+  Sequences layout;
   Schedule schedule;
   Results of_queries;
   Results of_keys;
@@ -47,16 +47,16 @@ __device__ void sort_sequences(Preparation<Sequences> const& p) {
   };
   places[threadIdx.x] = 0;
   __syncthreads();
-  for (int b = threadIdx.x; b < p.geometry.batch; b += kThreads) {
-    if (!p.geometry.is_valid(b)) p.report(p.geometry.fault(b));
-    atomicAdd(&places[bucket_of(p.geometry.sequence(b))], 1);
+  for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
+    if (!p.layout.is_valid(b)) p.report(p.layout.fault(b));
+    atomicAdd(&places[bucket_of(p.layout.sequence(b))], 1);
   }
   __syncthreads();
   int sequences = 0;
   places[threadIdx.x] = sum_before<kThreads>(places[threadIdx.x], sequences);
   __syncthreads();
-  for (int b = threadIdx.x; b < p.geometry.batch; b += kThreads) {
-    Sequence const sequence = p.geometry.sequence(b);
+  for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
+    Sequence const sequence = p.layout.sequence(b);
     p.schedule.queued()[atomicAdd(&places[bucket_of(sequence)], 1)].sequence = sequence;
   }
   __syncthreads();
@@ -66,8 +66,8 @@ __device__ void sort_sequences(Preparation<Sequences> const& p) {
 template <class Sequences>
 __device__ int number_tiles(Preparation<Sequences> const& p) {
   int tiles = 0;
-  for (int first = 0; first < p.geometry.batch; first += kThreads) {
-    bool const exists = first + threadIdx.x < p.geometry.batch;
+  for (int first = 0; first < p.layout.batch; first += kThreads) {
+    bool const exists = first + threadIdx.x < p.layout.batch;
     QueuedSequence* entry = p.schedule.queued() + first + threadIdx.x;
     int const earlier = tiles;
     int const before = sum_before<kThreads>(exists ? p.schedule.tiles(entry->sequence) : 0, tiles);
@@ -76,64 +76,65 @@ __device__ int number_tiles(Preparation<Sequences> const& p) {
   return tiles;
 }
 
-__device__ int spared_blocks(Preparation<Geometry> const&, int) { return 0; }
+__device__ int sms_for_decode(Preparation<BatchLayout> const&, int) { return 0; }
 
-__device__ int spared_blocks(Preparation<PrefillGeometry> const& p, int tiles) {
-  PrefillGeometry const& g = p.geometry;
-  if (g.line.blocks() == 0) return 0;
-  MixedLoad mine, all;
-  for (int b = threadIdx.x; b < g.batch; b += kThreads) {
-    mine.add(g, g.window, g.line, g.CacheGeometry::sequence(b));
+__device__ int sms_for_decode(Preparation<PrefillLayout> const& p, int tiles) {
+  PrefillLayout const& layout = p.layout;
+  if (layout.stream_k.blocks() == 0) return 0;
+  PrefillDecodeSplit mine, all;
+  for (int b = threadIdx.x; b < layout.batch; b += kThreads) {
+    mine.add(layout, layout.window, layout.stream_k, layout.CacheLayout::sequence(b));
   }
   sum_before<kThreads>(mine.prefill, all.prefill);
   sum_before<kThreads>(mine.decode, all.decode);
-  return all.spared_blocks(p.schedule.blocks, tiles * g.q.heads >> p.schedule.abreast_log2);
+  return all.sms_for_decode(p.schedule.blocks,
+                            tiles * layout.q.heads >> p.schedule.packed_heads_log2);
 }
 
 template <class Sequences>
 __global__ void __launch_bounds__(kThreads)
     prepare(__grid_constant__ Preparation<Sequences> const p) {
-  wait_for_earlier_kernels();
+  pdl_wait_and_launch_dependents();
   auto const report = [&](fae_index_error error) { p.report(error); };
-  bool const rooms_valid = rooms_are_valid<kThreads>(p.geometry, report);
+  bool const extents_valid = extents_are_valid<kThreads>(p.layout, report);
   if (blockIdx.x > 0) {
-    fill_gaps<kThreads>(p.geometry, p.geometry.q, p.of_queries, rooms_valid, 1);
-    fill_gaps<kThreads>(p.geometry, p.geometry.k, p.of_keys, rooms_valid, 1);
+    fill_padding<kThreads>(p.layout, p.layout.q, p.of_queries, extents_valid, 1);
+    fill_padding<kThreads>(p.layout, p.layout.k, p.of_keys, extents_valid, 1);
     return;
   }
-  WorkQueue queue = {.rooms_are_valid = rooms_valid};
-  if (rooms_valid) {
+  WorkQueue queue = {.extents_are_valid = extents_valid};
+  if (extents_valid) {
     sort_sequences(p);
     queue.tiles = number_tiles(p);
-    queue.spared_blocks = spared_blocks(p, queue.tiles);
+    queue.sms_for_decode = sms_for_decode(p, queue.tiles);
   }
   if (threadIdx.x == 0) *p.schedule.queue = queue;
 }
 
 template <class Sequences>
-cudaError_t launch_prepare(ForwardParams const& params, Sequences const& g, int rows_each,
+cudaError_t launch_prepare(ForwardParams const& params, Sequences const& layout, int rows_each,
                            Results const& of_queries, Results const& of_keys, cudaStream_t stream) {
-  int const fill_blocks = blocks_to_fill(g, rows_each);
+  int const fill_blocks = blocks_to_fill(layout, rows_each);
   return launch<prepare<Sequences>>(
-      {.blocks = dim3(1 + fill_blocks), .threads = kThreads, .overlap = params.overlap_launches},
-      stream, Preparation<Sequences>{g, params.schedule, of_queries, of_keys, params.error_word});
+      {.blocks = dim3(1 + fill_blocks), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
+      Preparation<Sequences>{layout, params.schedule, of_queries, of_keys, params.error_word});
 }
 
 }  // namespace
 
 cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream) {
-  Geometry const& g = params.geometry;
+  BatchLayout const& layout = params.layout;
   Results const results = {{params.out}, params.lse};
   if (!params.is_cache) {
-    return launch_prepare(params, g, g.q.rows, results, {}, stream);
+    return launch_prepare(params, layout, layout.q.rows, results, {}, stream);
   }
-  PrefillGeometry const sequences = {params.cache_geometry(), params.line, params.window};
-  return launch_prepare(params, sequences, g.q.rows, results, {}, stream);
+  PrefillLayout const sequences = {params.cache_layout(), params.stream_k, params.window};
+  return launch_prepare(params, sequences, layout.q.rows, results, {}, stream);
 }
 
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream) {
-  Geometry const& g = params.geometry;
-  return launch_prepare(params, g, greater(g.q.rows, g.k.rows), {{params.dq}},
+  BatchLayout const& layout = params.layout;
+  return launch_prepare(params, layout, max(layout.q.rows, layout.k.rows), {{params.dq}},
                         {{params.dk, params.dv}}, stream);
 }
 

@@ -33,7 +33,7 @@ struct TokenBlock {
 struct Work {
   enum class Of { q, k, v } tensor;
   QuantizeJob const& job;
-  Side const& side;
+  SeqlenInfo const& seqlens;
   bool is_rotated;
   Range heads;
   int slot;
@@ -45,58 +45,60 @@ FAE_DEVICE Work find_work(QuantizeParams const& p) {
   int const first_of_v = first_of_k + p.k.thread_blocks();
   bool const is_q = blockIdx.x < first_of_k, is_v = blockIdx.x >= first_of_v;
   QuantizeJob const& job = is_q ? p.q : is_v ? p.v : p.k;
-  Side const& side = is_q ? p.geometry.q : p.geometry.k;
+  SeqlenInfo const& seqlens = is_q ? p.layout.q : p.layout.k;
   int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
   int const slot = job.by_sets.quotient(place);
-  int const head = (place - slot * job.by_sets.value) * job.heads_together;
-  Range const heads = {head, lesser(head + job.heads_together, side.heads)};
+  int const head = (place - slot * job.by_sets.value) * job.l2_swizzle_heads;
+  Range const heads = {head, min(head + job.l2_swizzle_heads, seqlens.heads)};
   return {is_q   ? Work::Of::q
           : is_v ? Work::Of::v
                  : Work::Of::k,
           job,
-          side,
+          seqlens,
           !is_v && p.hadamard.channels > 0,
           heads,
           slot};
 }
 
-FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span room, int length, bool is_valid) {
+FAE_DEVICE TokenBlock block_of_room(int batch, int index, Span extent, int length, bool is_valid) {
   int const before = index * kTokens;
   return {.batch = batch,
           .index = index,
-          .first_row = room.start + before,
-          .rows = room.len - before,
+          .first_row = extent.start + before,
+          .rows = extent.len - before,
           .used = length - before,
           .is_valid = is_valid};
 }
 
-FAE_DEVICE TokenBlock find_block(Geometry const& g, Work const& work, bool rooms_valid) {
-  Side const& side = work.side;
-  if (!rooms_valid) {
-    int const index = lesser(work.slot, div_up(side.rows, kTokens));
-    return block_of_room(-1, index, {0, side.rows}, 0, false);
+FAE_DEVICE TokenBlock find_block(BatchLayout const& layout, Work const& work, bool extents_valid) {
+  SeqlenInfo const& seqlens = work.seqlens;
+  if (!extents_valid) {
+    int const index = min(work.slot, ceil_div(seqlens.rows, kTokens));
+    return block_of_room(-1, index, {0, seqlens.rows}, 0, false);
   }
   int batch, index;
-  if (side.offsets) {
-    auto const start = [&](int b) { return b < 0 ? 0 : b > g.batch ? side.rows : side.offsets(b); };
+  if (seqlens.cu_seqlens) {
+    auto const start = [&](int b) {
+      return b < 0 ? 0 : b > layout.batch ? seqlens.rows : seqlens.cu_seqlens(b);
+    };
     auto const first_slot = [&](int b) { return first_packed_slot(b, start(b)); };
-    batch = last_at_most(g.batch + 1, work.slot, first_slot);
+    batch = last_at_most(layout.batch + 1, work.slot, first_slot);
     index = work.slot - first_slot(batch);
-    if (batch < 0 || batch == g.batch) {
+    if (batch < 0 || batch == layout.batch) {
       return block_of_room(batch, index, {start(batch), start(batch + 1) - start(batch)}, 0, true);
     }
   } else {
     batch = work.job.by_blocks.quotient(work.slot);
     index = work.slot - batch * work.job.blocks;
   }
-  bool const is_valid = g.is_valid(batch);
-  return block_of_room(batch, index, side.room(batch), is_valid ? side.span(batch).len : 0,
+  bool const is_valid = layout.is_valid(batch);
+  return block_of_room(batch, index, seqlens.extent(batch), is_valid ? seqlens.span(batch).len : 0,
                        is_valid);
 }
 
 // Those past a sequence's last token, which no block of tokens writes.
 FAE_DEVICE void fill_descales(Work const& work, int batch, bool is_valid) {
-  int const first = is_valid ? div_up(work.side.span(batch).len, kTokens) : 0;
+  int const first = is_valid ? ceil_div(work.seqlens.span(batch).len, kTokens) : 0;
 #pragma unroll 1
   for (int block = first + threadIdx.x; block < work.job.blocks; block += kThreads) {
 #pragma unroll 1
@@ -120,8 +122,8 @@ FAE_DEVICE float block_max(float x, int head) {
 FAE_DEVICE uint16_t const* mean_for(QuantizeParams const& p, Work const& work, TokenBlock block,
                                     int head) {
   if (!p.score_offsets || work.tensor == Work::Of::v || block.used <= 0) return nullptr;
-  int const kv_head = work.tensor == Work::Of::q ? div_down(head, p.geometry.group) : head;
-  int const nth_head = block.batch * p.geometry.k.heads + kv_head;
+  int const kv_head = work.tensor == Work::Of::q ? floor_div(head, p.layout.group) : head;
+  int const nth_head = block.batch * p.layout.k.heads + kv_head;
   return p.key_means.is_used[nth_head] ? p.key_means.of(nth_head) : nullptr;
 }
 
@@ -131,7 +133,7 @@ FAE_DEVICE void quantize_heads(QuantizeParams const& p, Work const& work, TokenB
   static_assert(kThreads == kTokens * Row::kLanes);
   extern __shared__ uint4 dynamic_smem[];
   auto& inbox = reinterpret_cast<typename Row::Inbox&>(dynamic_smem);
-  Rows const &from = work.job.from, &to = work.job.to;
+  TensorView const &from = work.job.from, &to = work.job.to;
   int const token = threadIdx.x / Row::kLanes;
   int const row = block.first_row + token;
   auto const start_load = [&](int head) {
@@ -165,35 +167,36 @@ FAE_DEVICE void quantize_heads(QuantizeParams const& p, Work const& work, TokenB
 
 // By a whole thread block.
 FAE_DEVICE bool check_rooms(QuantizeParams const& p) {
-  return rooms_are_valid<kThreads>(p.geometry, [&](fae_index_error error) {
+  return extents_are_valid<kThreads>(p.layout, [&](fae_index_error error) {
     if (p.error_word && blockIdx.x == 0) *p.error_word = error;
   });
 }
 
 __global__ void __launch_bounds__(kThreads)
     check_rooms_once(__grid_constant__ QuantizeParams const p) {
-  wait_for_earlier_kernels();
+  pdl_wait_and_launch_dependents();
   bool const valid = check_rooms(p);
-  if (threadIdx.x == 0) *p.rooms_valid = valid;
+  if (threadIdx.x == 0) *p.extents_valid = valid;
 }
 
 // A second thread block on the SM fills the first one's waits, if its registers fit.
 template <DType kDType, int kCols>
 __global__ void __launch_bounds__(kThreads, kCols <= 128 ? 2 : 1)
     quantize(__grid_constant__ QuantizeParams const p) {
-  wait_for_earlier_kernels();
-  Geometry const& g = p.geometry;
+  pdl_wait_and_launch_dependents();
+  BatchLayout const& layout = p.layout;
   Work const work = find_work(p);
   auto const report = [&](fae_index_error error) {
     if (p.error_word && work.heads.begin == 0) *p.error_word = error;
   };
-  bool const rooms_valid = p.rooms_valid ? *p.rooms_valid : !g.q.offsets || check_rooms(p);
-  if (int const batch = work.slot; batch < g.batch) {
-    if (rooms_valid && !g.is_valid(batch) && threadIdx.x == 0) report(g.fault(batch));
-    fill_descales(work, batch, rooms_valid && g.is_valid(batch));
+  bool const extents_valid =
+      p.extents_valid ? *p.extents_valid : !layout.q.cu_seqlens || check_rooms(p);
+  if (int const batch = work.slot; batch < layout.batch) {
+    if (extents_valid && !layout.is_valid(batch) && threadIdx.x == 0) report(layout.fault(batch));
+    fill_descales(work, batch, extents_valid && layout.is_valid(batch));
   }
 
-  TokenBlock block = find_block(g, work, rooms_valid);
+  TokenBlock block = find_block(layout, work, extents_valid);
   if (block.rows <= 0) return;
   if (block.used > 0 && block.index >= work.job.blocks) {
     block.is_valid = false;
@@ -221,12 +224,11 @@ cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cud
 cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
   int const blocks = p.q.thread_blocks() + p.k.thread_blocks() + p.v.thread_blocks();
   if (blocks == 0) return cudaSuccess;
-  if (p.rooms_valid) {
-    LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .overlap = p.overlap_launches};
+  if (p.extents_valid) {
+    LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .use_pdl = p.use_pdl};
     if (cudaError_t const error = launch<check_rooms_once>(one, stream, p)) return error;
   }
-  LaunchShape const shape = {
-      .blocks = dim3(blocks), .threads = kThreads, .overlap = p.overlap_launches};
+  LaunchShape const shape = {.blocks = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch_for_head_size<DType::fp16>(p, shape, stream)
                                 : launch_for_head_size<DType::bf16>(p, shape, stream);
 }

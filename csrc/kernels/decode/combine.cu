@@ -16,7 +16,7 @@ constexpr int kThreads = 2 * kSlotThreads;
 constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
 
 // Over the lanes whose indices differ only from bit `low_bits` up.
-FAE_DEVICE Partial joined_across_lanes(Partial const& mine, int low_bits, float c) {
+FAE_DEVICE Partial combined_across_lanes(Partial const& mine, int low_bits, float c) {
   auto const reduce = [&](float value, auto combine) {
 #pragma unroll
     for (int bit = 1; bit < 5; ++bit) {
@@ -28,10 +28,9 @@ FAE_DEVICE Partial joined_across_lanes(Partial const& mine, int low_bits, float 
   auto const sum = [&](float value) {
     return reduce(value, [](float a, float b) { return a + b; });
   };
-  float const reference =
-      reduce(mine.weight.reference, [](float a, float b) { return fmaxf(a, b); });
-  float const own_sum = mine.sum_at(reference, c);
-  Partial added = {{reference, sum(own_sum)}};
+  float const row_max = reduce(mine.weight.row_max, [](float a, float b) { return fmaxf(a, b); });
+  float const own_sum = mine.sum_at(row_max, c);
+  Partial added = {{row_max, sum(own_sum)}};
   mine.add_to(added, own_sum);
   auto const [x, y, z, w] = added.mean;
   return {added.weight, {sum(x), sum(y), sum(z), sum(w)}};
@@ -41,99 +40,101 @@ FAE_DEVICE Partial joined_across_lanes(Partial const& mine, int low_bits, float 
 // the last piece without its sum, which is quicker than a branch.
 FAE_DEVICE Partial gather_some(InferenceParams const& params, Range shares, Quad quad, int share,
                                int step) {
-  DecodeLine const& line = params.line;
+  StreamKSchedule const& stream_k = params.stream_k;
   Partial parts[kLoadsAtOnce];
 #pragma unroll
   for (int i = 0; i < kLoadsAtOnce; ++i, share += step) {
-    int const slot = line.slot_of(lesser(share, shares.end - 1), line.member_of(blockIdx.x),
-                                  i == 0 && share == shares.begin);
+    int const slot = stream_k.slot_of(min(share, shares.end - 1), stream_k.member_of(blockIdx.x),
+                                      i == 0 && share == shares.begin);
     parts[i] = SlotQuad(params, slot, quad).load();
     if (share >= shares.end) parts[i].weight.sum = 0.f;
   }
-  return joined(parts, params.score.unit_log2);
+  return combined(parts, params.score.exp_scale_log2);
 }
 
 FAE_DEVICE Partial gather(InferenceParams const& params, Range shares, Quad quad, int share,
                           int step) {
-  wait_for_previous_kernel();
+  pdl_wait();
   Partial total = gather_some(params, shares, quad, share, step);
 #pragma unroll 1
   while (__builtin_expect((share += kLoadsAtOnce * step) < shares.end, false)) {
-    total = joined({total, gather_some(params, shares, quad, share, step)}, params.score.unit_log2);
+    total = combined({total, gather_some(params, shares, quad, share, step)},
+                     params.score.exp_scale_log2);
   }
   return total;
 }
 
 // A team of lanes takes one Quad, and its members take different pieces.
 template <DType kDType>
-FAE_DEVICE void join_pieces(InferenceParams const& params, PackedRows const& item, Range shares) {
-  int const pieces = shares.size();
+FAE_DEVICE void combine_splits(InferenceParams const& params, PackedRows const& item,
+                               Range shares) {
+  int const splits = shares.size();
   // A warp has at least two teams, so that a piece is read in whole sectors.
-  int const team_bits = greater(5 - bits_for(div_up(pieces, kLoadsAtOnce)), 1);
+  int const team_bits = max(5 - bits_for(ceil_div(splits, kLoadsAtOnce)), 1);
   int const quad_bits = bits_for(params.out.cols / 4);
   int const quads = item.rows.size() << quad_bits;
-  int const warp =
-      threadIdx.x % kSlotThreads / 32 * pieces + params.line.share_of(blockIdx.x) - shares.begin;
+  int const warp = threadIdx.x % kSlotThreads / 32 * splits + params.stream_k.range_of(blockIdx.x) -
+                   shares.begin;
   int const member = lane_index() >> team_bits;
   int const team = lane_index() - (member << team_bits);
 
 #pragma unroll 1
   for (int first = warp << team_bits; first < quads;
-       first += kSlotThreads / 32 * pieces << team_bits) {
+       first += kSlotThreads / 32 * splits << team_bits) {
     Quad quad = Quad::at(first + team, quad_bits);
     bool const exists = first + team < quads && quad.col < params.out.cols;
     if (!exists) quad = {};
     ResultQuad const result(params, item, quad);
     Partial total = gather(params, shares, quad, shares.begin + member, 32 >> team_bits);
-    if (team_bits < 5) total = joined_across_lanes(total, team_bits, params.score.unit_log2);
+    if (team_bits < 5) total = combined_across_lanes(total, team_bits, params.score.exp_scale_log2);
     if (member == 0 && exists) result.store<kDType>(total, params.score);
   }
 }
 
 FAE_DEVICE void check_and_fill(InferenceParams const& params) {
-  CacheGeometry const geometry = params.cache_geometry();
-  bool const reports = params.error_word && blockIdx.x == params.line.blocks();
+  CacheLayout const layout = params.cache_layout();
+  bool const reports = params.error_word && blockIdx.x == params.stream_k.blocks();
   auto const report = [&](fae_index_error error) {
     if (reports && error != FAE_INDEX_OK) *params.error_word = error;
   };
-  bool const rooms_valid = rooms_are_valid<kThreads>(geometry, report);
-  for (int b = threadIdx.x; reports && rooms_valid && b < geometry.batch; b += kThreads) {
-    if (!geometry.is_valid(b)) report(geometry.fault(b));
+  bool const extents_valid = extents_are_valid<kThreads>(layout, report);
+  for (int b = threadIdx.x; reports && extents_valid && b < layout.batch; b += kThreads) {
+    if (!layout.is_valid(b)) report(layout.fault(b));
   }
-  fill_gaps<kThreads>(geometry, geometry.q, {{params.out}, params.lse}, rooms_valid,
-                      params.line.blocks());
+  fill_padding<kThreads>(layout, layout.q, {{params.out}, params.lse}, extents_valid,
+                         params.stream_k.blocks());
 }
 
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    join(__grid_constant__ InferenceParams const params) {
+    combine(__grid_constant__ InferenceParams const params) {
   see_inputs();
-  let_next_kernel_start();
-  if (blockIdx.x < params.line.blocks()) {
+  pdl_launch_dependents();
+  if (blockIdx.x < params.stream_k.blocks()) {
     PackedRows item;
     Range shares = {};
-    for_each_own_piece<kThreads>(params, params.line, [&](Piece const& piece, EvenShares all) {
-      if (piece.is_whole || piece.opens_item != (threadIdx.x >= kSlotThreads)) return;
-      item = piece.item;
-      shares = all.meeting(piece.place);
+    for_each_own_split<kThreads>(params, params.stream_k, [&](KvSplit const& split, CtaRanges all) {
+      if (split.is_whole || split.opens_item != (threadIdx.x >= kSlotThreads)) return;
+      item = split.item;
+      shares = all.meeting(split.place);
     });
-    if (!shares.empty()) join_pieces<kDType>(params, item, shares);
+    if (!shares.empty()) combine_splits<kDType>(params, item, shares);
   } else {
     check_and_fill(params);
   }
-  wait_for_previous_kernel();
+  pdl_wait();
 }
 
 }  // namespace
 
-cudaError_t launch_join(InferenceParams const& params, cudaStream_t stream) {
-  bool const fills = params.schedule.ragged && !params.schedule.queue;
-  int const fill_blocks = fills ? blocks_to_fill(params.geometry, params.geometry.q.rows) : 0;
-  LaunchShape const shape = {.blocks = dim3(params.line.blocks() + fill_blocks),
+cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream) {
+  bool const fills = params.schedule.varlen && !params.schedule.queue;
+  int const fill_blocks = fills ? blocks_to_fill(params.layout, params.layout.q.rows) : 0;
+  LaunchShape const shape = {.blocks = dim3(params.stream_k.blocks() + fill_blocks),
                              .threads = kThreads,
-                             .overlap = params.overlap_launches};
-  return params.dtype == DType::fp16 ? launch<join<DType::fp16>>(shape, stream, params)
-                                     : launch<join<DType::bf16>>(shape, stream, params);
+                             .use_pdl = params.use_pdl};
+  return params.dtype == DType::fp16 ? launch<combine<DType::fp16>>(shape, stream, params)
+                                     : launch<combine<DType::bf16>>(shape, stream, params);
 }
 
 }  // namespace fae

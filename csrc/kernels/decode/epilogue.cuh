@@ -25,7 +25,7 @@ class SlotQuad {
   FAE_DEVICE SlotQuad(InferenceParams const& params, int slot, Quad quad) : quad_(quad) {
     unsigned const row = slot * params.slots.rows + quad.row;
     weight_ = params.slots.weights + row;
-    mean_ = reinterpret_cast<float4*>(params.slots.means + (row * params.out.cols + quad.col));
+    mean_ = reinterpret_cast<float4*>(params.slots.o_partial + (row * params.out.cols + quad.col));
   }
 
   FAE_DEVICE Partial load() const { return {*weight_, *mean_}; }
@@ -37,7 +37,7 @@ class SlotQuad {
 
  private:
   Quad quad_;
-  Weight* weight_;
+  SoftmaxState* weight_;
   float4* mean_;
 };
 
@@ -45,7 +45,7 @@ class SlotQuad {
 class ResultQuad {
  public:
   FAE_DEVICE ResultQuad(InferenceParams const& params, PackedRows const& item, Quad quad) {
-    auto const [token, head] = item.query(quad.row, params.line.group);
+    auto const [token, head] = item.query(quad.row, params.stream_k.group);
     int const batch = item.sequence.batch;
     int const row = item.sequence.q.start + token;
     out_ = reinterpret_cast<uint2*>(params.out.at(batch, row, head) + quad.col);
@@ -56,7 +56,7 @@ class ResultQuad {
   // `total` is over all the row's keys.
   template <DType kDType>
   FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {
-    float lse = total.weight.lse(score.unit);
+    float lse = total.weight.lse(score.exp_scale);
     float factor = 1.f;
     add_sink(sink_, lse, factor);
     *out_ = {pack_pair<kDType>(total.mean.x * factor, total.mean.y * factor),

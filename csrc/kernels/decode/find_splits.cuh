@@ -9,76 +9,79 @@ namespace fae {
 
 // The first stretch that reaches into a block's share of the line.
 struct LineStart {
-  Stretch stretch;
+  SequenceWork sequence_work;
   int offset;
 };
 
-FAE_DEVICE Stretch stretch_of(InferenceParams const& params, DecodeLine const& line, int batch) {
-  return line.stretch(params.geometry, params.window, params.cache_geometry().sequence(batch));
+FAE_DEVICE SequenceWork sequence_work_of(InferenceParams const& params,
+                                         StreamKSchedule const& stream_k, int batch) {
+  return stream_k.sequence_work(params.layout, params.window,
+                                params.cache_layout().sequence(batch));
 }
 
 // These two return the line's length, which is 0 if cu_seqlens_q is unusable.
 
 // One sequence needs no sum over the block, which saves 0.5 us (H200).
-FAE_DEVICE int measure_alone(InferenceParams const& params, DecodeLine const& line,
+FAE_DEVICE int measure_alone(InferenceParams const& params, StreamKSchedule const& stream_k,
                              LineStart& start) {
-  start = {stretch_of(params, line, 0), 0};
-  return params.geometry.q.room_is_valid(0) ? start.stretch.length() : 0;
+  start = {sequence_work_of(params, stream_k, 0), 0};
+  return params.layout.q.extent_is_valid(0) ? start.sequence_work.length() : 0;
 }
 
 // Each thread takes a run of sequences.
 template <int kThreads>
-FAE_DEVICE int measure_together(InferenceParams const& params, DecodeLine const& line,
+FAE_DEVICE int measure_together(InferenceParams const& params, StreamKSchedule const& stream_k,
                                 LineStart& start) {
   __shared__ LineStart found;
-  Geometry const& geometry = params.geometry;
-  int const run = div_up(geometry.batch, kThreads);
-  Range const mine = Range{0, run}.shifted(threadIdx.x * run).clamped({0, geometry.batch});
-  Stretch stretch = {};
+  BatchLayout const& layout = params.layout;
+  int const run = ceil_div(layout.batch, kThreads);
+  Range const mine = Range{0, run}.shifted(threadIdx.x * run).clamped({0, layout.batch});
+  SequenceWork sequence_work = {};
   unsigned length = 0;  // bad offsets may make it wrap
-  bool rooms_valid = true;
+  bool extents_valid = true;
 #pragma unroll 1
   for (int batch = mine.begin; batch < mine.end; ++batch) {
-    stretch = stretch_of(params, line, batch);
-    rooms_valid &= geometry.q.room_is_valid(batch);
-    length += stretch.length();
+    sequence_work = sequence_work_of(params, stream_k, batch);
+    extents_valid &= layout.q.extent_is_valid(batch);
+    length += sequence_work.length();
   }
   unsigned total = 0;
   unsigned const run_offset = sum_before<kThreads>(length, total);
 
-  unsigned const begin = EvenShares{line.shares, int(total)}[line.share_of(blockIdx.x)].begin;
-  if (rooms_valid && begin - run_offset < length) {
-    unsigned offset = run_offset + length - stretch.length();
-    while (__builtin_expect(offset > begin && stretch.sequence.batch > mine.begin, false)) {
-      stretch = stretch_of(params, line, stretch.sequence.batch - 1);
-      offset -= stretch.length();
+  unsigned const begin =
+      CtaRanges{stream_k.shares, int(total)}[stream_k.range_of(blockIdx.x)].begin;
+  if (extents_valid && begin - run_offset < length) {
+    unsigned offset = run_offset + length - sequence_work.length();
+    while (__builtin_expect(offset > begin && sequence_work.sequence.batch > mine.begin, false)) {
+      sequence_work = sequence_work_of(params, stream_k, sequence_work.sequence.batch - 1);
+      offset -= sequence_work.length();
     }
-    found = {stretch, int(offset)};
+    found = {sequence_work, int(offset)};
   }
-  rooms_valid = __syncthreads_and(rooms_valid);
+  extents_valid = __syncthreads_and(extents_valid);
   start = found;
-  return rooms_valid ? total : 0;
+  return extents_valid ? total : 0;
 }
 
-// By the whole block. `visit` gets each piece and the EvenShares.
+// By the whole block. `visit` gets each piece and the CtaRanges.
 template <int kThreads, int kSegment = kMaxRows, class Visit>
-FAE_DEVICE void for_each_own_piece(InferenceParams const& params, DecodeLine const& line,
+FAE_DEVICE void for_each_own_split(InferenceParams const& params, StreamKSchedule const& stream_k,
                                    Visit visit) {
   LineStart start;
-  int const length = params.geometry.batch == 1 ? measure_alone(params, line, start)
-                                                : measure_together<kThreads>(params, line, start);
+  int const length = params.layout.batch == 1 ? measure_alone(params, stream_k, start)
+                                              : measure_together<kThreads>(params, stream_k, start);
   // The reduction proves to ptxas that a warp stays together.
-  EvenShares const shares = {line.shares, __reduce_max_sync(kWholeWarp, length)};
-  Range const mine = shares[line.share_of(blockIdx.x)];
+  CtaRanges const shares = {stream_k.shares, __reduce_max_sync(kWholeWarp, length)};
+  Range const mine = shares[stream_k.range_of(blockIdx.x)];
   if (mine.empty()) return;
 
-  auto [stretch, offset] = start;
+  auto [sequence_work, offset] = start;
   while (true) {
-    line.for_each_piece<kSegment>(stretch, offset, mine, line.member_of(blockIdx.x),
-                                  [&](Piece const& piece) { visit(piece, shares); });
-    offset += stretch.length();
+    stream_k.for_each_split<kSegment>(sequence_work, offset, mine, stream_k.member_of(blockIdx.x),
+                                      [&](KvSplit const& split) { visit(split, shares); });
+    offset += sequence_work.length();
     if (offset >= mine.end) return;
-    stretch = stretch_of(params, line, stretch.sequence.batch + 1);
+    sequence_work = sequence_work_of(params, stream_k, sequence_work.sequence.batch + 1);
   }
 }
 

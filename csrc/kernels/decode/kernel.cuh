@@ -27,51 +27,51 @@
 
 namespace fae::sm80 {
 
-template <class Row>
-struct DecodeLayout {
-  static constexpr int kWarps = Row::kTileQ / kBlock;
+template <class Cfg>
+struct DecodeConfig {
+  static constexpr int kWarps = Cfg::kTileQ / kBlock;
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kChannelsPerWord = Row::kE4m3Inputs > 0 ? 2 : 1;
+  static constexpr int kChannelsPerWord = Cfg::kFp8Inputs != Fp8Inputs::none ? 2 : 1;
 
   // With these, a block of the join kernel fits beside two of this one. Without that room, a call
   // over 1024 keys takes a fifth longer (H200). Wider heads would spill.
-  static constexpr int kRegisters = Row::kHeadDim <= 128 ? 224 : 255;
+  static constexpr int kRegisters = Cfg::kHeadDim <= 128 ? 224 : 255;
 
-  using KTile = SharedTile<Row::kTileKv, Row::kHeadDim / kChannelsPerWord>;
-  using VTile = SharedTile<Row::kTileKv, Row::kHeadDimV / kChannelsPerWord>;
+  using KTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDim / kChannelsPerWord>;
+  using VTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDimV / kChannelsPerWord>;
 
   // The warps' results take the room of the stages.
   static constexpr int kStageBytes = KTile::kBytes + VTile::kBytes;
-  static constexpr int kBytes = greater(Row::kStages * kStageBytes, sizeof(WarpResults<Row>));
-  static_assert(kBytes < Row::kSmemKb * 1024);
+  static constexpr int kBytes = max(Cfg::kStages * kStageBytes, sizeof(WarpResults<Cfg>));
+  static_assert(kBytes < Cfg::kSmemKb * 1024);
 };
 
 // A thread's results over the earlier segments of a very long piece (attention/promotion.cuh). As a
 // union, it starts without a value.
-template <class Row>
+template <class Cfg>
 union PromotedQuads {
-  Partial quads[Row::kTileQ * Row::kHeadDimV / 4 / DecodeLayout<Row>::kThreads];
+  Partial quads[Cfg::kTileQ * Cfg::kHeadDimV / 4 / DecodeConfig<Cfg>::kThreads];
 
   FAE_DEVICE PromotedQuads() {}
 };
 
-template <class Row>
-class DecodePiece {
-  using Layout = DecodeLayout<Row>;
-  using KTile = typename Layout::KTile;
-  using VTile = typename Layout::VTile;
-  using Loads = DecodeLoads<KTile, VTile, Layout::kWarps>;
+template <class Cfg>
+class DecodeSplit {
+  using Config = DecodeConfig<Cfg>;
+  using KTile = typename Config::KTile;
+  using VTile = typename Config::VTile;
+  using Loads = DecodeLoads<KTile, VTile, Config::kWarps>;
 
  public:
-  FAE_DEVICE DecodePiece(InferenceParams const& params, Piece const& piece)
+  FAE_DEVICE DecodeSplit(InferenceParams const& params, KvSplit const& split)
       : params_(params),
-        piece_(piece),
+        split_(split),
         warp_(warp_index()),
-        row_bits_(bits_for(div_up(piece.item.rows.size(), kBlock))) {}
+        row_bits_(bits_for(ceil_div(split.item.rows.size(), kBlock))) {}
 
-  FAE_DEVICE void run(PromotedQuads<Row>& promoted) const {
-    Range const tiles = piece_.kv_tiles;
-    Loads loads(params_, piece_);
+  FAE_DEVICE void run(PromotedQuads<Cfg>& promoted) const {
+    Range const tiles = split_.kv_tiles;
+    Loads loads(params_, split_);
     auto const load = [&](int tile) {
       if (tile < tiles.end) loads.load_next({stage_of(tile)}, {stage_of(tile) + KTile::kBytes});
       cute::cp_async_fence();
@@ -79,115 +79,115 @@ class DecodePiece {
 
     // The join kernel takes 3 us to get ready, and its start slows this one's. So it starts at once
     // only beside a piece that is shorter.
-    if (tiles.size() <= 1) let_next_kernel_start();
+    if (tiles.size() <= 1) pdl_launch_dependents();
     // Loads return in order, so Q's go before most of the tiles.
     load(tiles.begin);
-    DecodeRows<Row> rows(params_, piece_.item, first_row());
+    DecodeRows<Cfg> rows(params_, split_.item, first_row());
 #pragma unroll 1
-    for (int tile = tiles.begin + 1; tile < tiles.begin + Row::kStages - 1; ++tile) load(tile);
+    for (int tile = tiles.begin + 1; tile < tiles.begin + Cfg::kStages - 1; ++tile) load(tile);
     rows.prepare_queries();
-    let_next_kernel_start();
+    pdl_launch_dependents();
 #pragma unroll 1
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      rows.start_tile(tile * Row::kTileKv, tile == tiles.begin);
-      cute::cp_async_wait<Row::kStages - 2>();
+      rows.start_tile(tile * Cfg::kTileKv, tile == tiles.begin);
+      cute::cp_async_wait<Cfg::kStages - 2>();
       __syncthreads();
-      load(tile + Row::kStages - 1);
-      if (first_row() < piece_.item.rows.size()) attend(rows, tile);
+      load(tile + Cfg::kStages - 1);
+      if (first_row() < split_.item.rows.size()) attend(rows, tile);
     }
 
     __syncthreads();
-    rows.hand_over(results(), warp_ * kBlock, piece_.item.rows.size() - first_row());
+    rows.hand_over(results(), warp_ * kBlock, split_.item.rows.size() - first_row());
     __syncthreads();
-    join_warps(promoted);
+    combine_warps(promoted);
     __syncthreads();  // before the next piece's loads
   }
 
  private:
   static FAE_DEVICE uint32_t stage_of(unsigned tile) {
-    return dynamic_shared_memory() + tile % Row::kStages * Layout::kStageBytes;
+    return dynamic_shared_memory() + tile % Cfg::kStages * Config::kStageBytes;
   }
-  static FAE_DEVICE WarpResults<Row>& results() {
-    return shared_at<WarpResults<Row>>(dynamic_shared_memory());
+  static FAE_DEVICE WarpResults<Cfg>& results() {
+    return shared_at<WarpResults<Cfg>>(dynamic_shared_memory());
   }
 
   FAE_DEVICE int first_row() const { return (warp_ & ((1 << row_bits_) - 1)) * kBlock; }
 
-  FAE_DEVICE void attend(DecodeRows<Row>& rows, int tile) const {
-    constexpr int kKeys = DecodeRows<Row>::kKeys;
+  FAE_DEVICE void attend(DecodeRows<Cfg>& rows, int tile) const {
+    constexpr int kKeys = DecodeRows<Cfg>::kKeys;
 #pragma unroll 1
-    for (int key = (warp_ >> row_bits_) * kKeys; key < Row::kTileKv;
-         key += Layout::kWarps * kKeys >> row_bits_) {
-      rows.attend(tile * Row::kTileKv + key, KTile{stage_of(tile) + key * KTile::kRowBytes},
+    for (int key = (warp_ >> row_bits_) * kKeys; key < Cfg::kTileKv;
+         key += Config::kWarps * kKeys >> row_bits_) {
+      rows.attend(tile * Cfg::kTileKv + key, KTile{stage_of(tile) + key * KTile::kRowBytes},
                   VTile{stage_of(tile) + KTile::kBytes + key * VTile::kRowBytes});
     }
   }
 
-  FAE_DEVICE void join_warps(PromotedQuads<Row>& promoted) const {
-    DecodeLine const& line = params_.line;
-    constexpr int kQuadBits = std::countr_zero(Row::kHeadDimV / 4u);
+  FAE_DEVICE void combine_warps(PromotedQuads<Cfg>& promoted) const {
+    StreamKSchedule const& stream_k = params_.stream_k;
+    constexpr int kQuadBits = std::countr_zero(Cfg::kHeadDimV / 4u);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < piece_.item.rows.size() << kQuadBits; i += Layout::kThreads) {
+    for (int i = threadIdx.x; i < split_.item.rows.size() << kQuadBits; i += Config::kThreads) {
       Quad const quad = Quad::at(i, kQuadBits);
       if (quad.col >= params_.out.cols) break;
-      Partial parts[Layout::kWarps];
+      Partial parts[Config::kWarps];
 #pragma unroll
-      for (int nth = 0; nth < Layout::kWarps; ++nth) {
+      for (int nth = 0; nth < Config::kWarps; ++nth) {
         int const row = quad.row + (nth * kBlock << row_bits_);
-        if (row >= Row::kTileQ) continue;
+        if (row >= Cfg::kTileQ) continue;
         parts[nth] = {results().weights[row],
-                      reinterpret_cast<float4&>(results().means[row][quad.col])};
+                      reinterpret_cast<float4&>(results().o_partial[row][quad.col])};
       }
-      Partial total = joined(parts, params_.score.unit_log2);
-      if (__builtin_expect(piece_.follows_segment | piece_.precedes_segment, false)) {
-        Partial& so_far = promoted.quads[unsigned(i) / Layout::kThreads];
-        if (piece_.follows_segment) total = joined({so_far, total}, params_.score.unit_log2);
+      Partial total = combined(parts, params_.score.exp_scale_log2);
+      if (__builtin_expect(split_.follows_segment | split_.precedes_segment, false)) {
+        Partial& so_far = promoted.quads[unsigned(i) / Config::kThreads];
+        if (split_.follows_segment) total = combined({so_far, total}, params_.score.exp_scale_log2);
         so_far = total;
-        if (piece_.precedes_segment) continue;
+        if (split_.precedes_segment) continue;
       }
-      if (piece_.is_whole) {
-        ResultQuad(params_, piece_.item, quad).store<Row::kDType>(total, params_.score);
+      if (split_.is_whole) {
+        ResultQuad(params_, split_.item, quad).store<Cfg::kDType>(total, params_.score);
       } else {
-        int const slot =
-            line.slot_of(line.share_of(blockIdx.x), line.member_of(blockIdx.x), piece_.opens_item);
+        int const slot = stream_k.slot_of(stream_k.range_of(blockIdx.x),
+                                          stream_k.member_of(blockIdx.x), split_.opens_item);
         SlotQuad(params_, slot, quad).store(total);
       }
     }
   }
 
   InferenceParams const& params_;
-  Piece const& piece_;
+  KvSplit const& split_;
   int warp_;
   int row_bits_;  // 2 to this power warps divide the rows
 };
 
-template <class Row>
-__global__ void __maxnreg__(DecodeLayout<Row>::kRegisters)
+template <class Cfg>
+__global__ void __maxnreg__(DecodeConfig<Cfg>::kRegisters)
     decode_kernel(__grid_constant__ InferenceParams const params) {
   // After a prefill kernel, decode takes each SM as that leaves it, and need only end later.
-  bool const follows_prefill = params.schedule.max_items > 0;
-  follows_prefill ? see_inputs() : wait_for_previous_kernel();
+  bool const follows_prefill = params.schedule.max_work_tiles > 0;
+  follows_prefill ? see_inputs() : pdl_wait();
   // In a small batch, the first warp alone has lengths to read.
-  if (threadIdx.x >= DecodeLayout<Row>::kThreads - 32) take_head_start(params);
+  if (threadIdx.x >= DecodeConfig<Cfg>::kThreads - 32) prefetch_kv(params);
 
-  DecodeLine line = params.line;
-  line.tile_rows = Row::kTileQ;  // as constants, they cost no division
-  line.tile_keys = Row::kTileKv;
-  PromotedQuads<Row> promoted;
-  for_each_own_piece<DecodeLayout<Row>::kThreads, kSegmentTiles<Row::kTileKv>>(
-      params, line,
-      [&](Piece const& piece, EvenShares) { DecodePiece<Row>(params, piece).run(promoted); });
+  StreamKSchedule stream_k = params.stream_k;
+  stream_k.tile_rows = Cfg::kTileQ;  // as constants, they cost no division
+  stream_k.tile_keys = Cfg::kTileKv;
+  PromotedQuads<Cfg> promoted;
+  for_each_own_split<DecodeConfig<Cfg>::kThreads, kSegmentTiles<Cfg::kTileKv>>(
+      params, stream_k,
+      [&](KvSplit const& split, CtaRanges) { DecodeSplit<Cfg>(params, split).run(promoted); });
   // One block waits for all, and the others make room.
-  if (follows_prefill && blockIdx.x == gridDim.x - 1) wait_for_previous_kernel();
+  if (follows_prefill && blockIdx.x == gridDim.x - 1) pdl_wait();
 }
 
-template <class Row>
+template <class Cfg>
 cudaError_t launch_decode(InferenceParams const& params, cudaStream_t stream) {
-  using Layout = DecodeLayout<Row>;
-  return launch<decode_kernel<Row>>({.blocks = dim3(params.line.blocks()),
-                                     .threads = Layout::kThreads,
-                                     .smem_bytes = Layout::kBytes,
-                                     .overlap = params.overlap_launches},
+  using Config = DecodeConfig<Cfg>;
+  return launch<decode_kernel<Cfg>>({.blocks = dim3(params.stream_k.blocks()),
+                                     .threads = Config::kThreads,
+                                     .smem_bytes = Config::kBytes,
+                                     .use_pdl = params.use_pdl},
                                     stream, params);
 }
 

@@ -14,10 +14,10 @@ class DecodeLoads {
  public:
   static constexpr int kWarpRows = KTile::kRows / kWarps;
 
-  FAE_DEVICE DecodeLoads(InferenceParams const& params, Piece const& piece)
-      : k_(head_of(params, params.k, params.k_pages, piece)),
-        v_(head_of(params, params.v, params.v_pages, piece)),
-        key_(piece.kv_tiles.begin * KTile::kRows + first_row() + lane_index() % kWarpRows) {
+  FAE_DEVICE DecodeLoads(InferenceParams const& params, KvSplit const& split)
+      : k_(head_of(params, params.k, params.k_pages, split)),
+        v_(head_of(params, params.v, params.v_pages, split)),
+        key_(split.kv_tiles.begin * KTile::kRows + first_row() + lane_index() % kWarpRows) {
     look_up();
   }
 
@@ -34,11 +34,11 @@ class DecodeLoads {
  private:
   static FAE_DEVICE int first_row() { return threadIdx.x / 32 * kWarpRows; }
 
-  static FAE_DEVICE CacheRows head_of(InferenceParams const& params, Rows const& tensor,
-                                      PageTable const& table, Piece const& piece) {
-    Range const tiles = piece.kv_tiles;
-    Range const seen = piece.keys.clamped({tiles.begin * KTile::kRows, tiles.end * KTile::kRows});
-    return {tensor, table, params.error_word, piece.item.sequence, piece.item.kv_head, seen};
+  static FAE_DEVICE CacheRows head_of(InferenceParams const& params, TensorView const& tensor,
+                                      PageTable const& table, KvSplit const& split) {
+    Range const tiles = split.kv_tiles;
+    Range const seen = split.keys.clamped({tiles.begin * KTile::kRows, tiles.end * KTile::kRows});
+    return {tensor, table, params.error_word, split.item.sequence, split.item.kv_head, seen};
   }
 
   FAE_DEVICE void look_up() {
@@ -71,8 +71,8 @@ class DecodeLoads {
 // A decode block needs about 3 us to find its keys and get its loads under way, and the memory
 // would idle meanwhile. So the blocks first ask L2 for the first slots of every sequence, which
 // some block will read later. That saves 4 us a call (H200).
-FAE_DEVICE void prefetch_run(Rows const& tensor, PageTable const& table, int batch, Place place,
-                             int head, int rows) {
+FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, int batch,
+                             Place place, int head, int rows) {
 #if __CUDA_ARCH__ >= 900
   int const page = table.pages_of(batch).page_at(place);
   if (!table.has(page)) return;
@@ -82,15 +82,15 @@ FAE_DEVICE void prefetch_run(Rows const& tensor, PageTable const& table, int bat
 }
 
 // By one warp of each block, a run to a lane.
-FAE_DEVICE void take_head_start(InferenceParams const& params) {
-  HeadStart const& start = params.head_start;
+FAE_DEVICE void prefetch_kv(InferenceParams const& params) {
+  KvPrefetch const& start = params.kv_prefetch;
   int const run = lane_index() * gridDim.x + blockIdx.x;
   if (run >= start.runs) return;
   int const along = start.runs_across.quotient(run);
   int const head = (run - along * start.runs_across.value) * start.run_heads;
   int const batch = start.runs_along.quotient(along);
   int const slot = (along - batch * start.runs_along.value) * start.run_slots;
-  if (start.heeds_lengths && slot >= params.geometry.k.used(batch) / HeadStart::kParts) return;
+  if (start.heeds_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts) return;
   Place const place = params.k_pages.place_of(slot);
   int const rows = start.run_heads * start.run_slots;
   prefetch_run(params.k, params.k_pages, batch, place, head, rows);

@@ -10,23 +10,24 @@
 namespace fae::sm80 {
 
 // What the warps of a block have found, row by row, for the block to join.
-template <class Row>
+template <class Cfg>
 struct WarpResults {
-  float means[Row::kTileQ][Row::kHeadDimV + 8];  // padded, so that a warp's rows meet no bank twice
-  Weight weights[Row::kTileQ];
+  float o_partial[Cfg::kTileQ]
+                 [Cfg::kHeadDimV + 8];  // padded, so that a warp's rows meet no bank twice
+  SoftmaxState weights[Cfg::kTileQ];
 };
 
-template <class Row>
+template <class Cfg>
 class DecodeRows {
-  static constexpr bool kE4m3 = Row::kE4m3Inputs > 0;
+  static constexpr bool kE4m3 = Cfg::kFp8Inputs != Fp8Inputs::none;
   // Of the products. Widening e4m3 to bf16 takes three times the instructions, more than a step can
   // spare.
-  static constexpr DType kDType = kE4m3 ? DType::fp16 : Row::kDType;
-  static_assert(!kE4m3 || FAE_FP8_BLOCK % Row::kTileKv == 0);
+  static constexpr DType kDType = kE4m3 ? DType::fp16 : Cfg::kDType;
+  static_assert(!kE4m3 || FAE_FP8_BLOCK % Cfg::kTileKv == 0);
 
  public:
   // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
-  static constexpr int kKeys = greater(Row::kTileKv / (Row::kTileQ / kBlock), kBlock);
+  static constexpr int kKeys = max(Cfg::kTileKv / (Cfg::kTileQ / kBlock), kBlock);
 
   // Starts to load Q. Rows past the item's end repeat its last, and are not used.
   FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
@@ -36,11 +37,11 @@ class DecodeRows {
     PackedRows::Query mine[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const row = lesser(Corner{first_row, 0}.lane_row(half), item.rows.size() - 1);
-      mine[half] = item.query(row, params.line.group);
+      int const row = min(TileCoord{first_row, 0}.lane_row(half), item.rows.size() - 1);
+      mine[half] = item.query(row, params.stream_k.group);
       load_query(params.q.at(batch, queries.start + mine[half].token, mine[half].head), half);
     }
-    uncut_ = mask.key_tiles(0, queries.len, kKeys).uncut;
+    full_tiles_ = mask.key_tiles(0, queries.len, kKeys).full_tiles;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       auto const [token, head] = mine[half];
@@ -55,8 +56,8 @@ class DecodeRows {
 
   // Waits for Q.
   FAE_DEVICE void prepare_queries() {
-    if constexpr (kE4m3 && Row::kDType == DType::bf16) {
-      if (params_.e4m3_inputs == 2) q_descales_ = {narrow_query(0), narrow_query(1)};
+    if constexpr (kE4m3 && Cfg::kDType == DType::bf16) {
+      if (params_.fp8_inputs == Fp8Inputs::kv) q_descales_ = {narrow_query(0), narrow_query(1)};
     }
   }
 
@@ -76,57 +77,57 @@ class DecodeRows {
   template <class KTile, class VTile>
   FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
     Product<kDType, 1, kKeys> product;
-    product.template add<Row::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
+    product.template add<Cfg::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
     Fragment<kKeys>& scores = product[0];
     if constexpr (kE4m3) {
       scores.scale_rows({q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
     }
-    int const lane_key = Corner{0, first_key}.lane_col();
+    int const lane_key = TileCoord{0, first_key}.lane_col();
     ScoreChange::apply_by_row(params_.score, scores, slopes_,
                               {float(positions_[0] - lane_key), float(positions_[1] - lane_key)});
-    if (!uncut_.contains(div_down(first_key, kKeys))) {
+    if (!full_tiles_.contains(floor_div(first_key, kKeys))) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) {
         if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
       }
     }
-    Fragment<kKeys> probs = weigh(scores, first_key);
+    Fragment<kKeys> probs = softmax_step(scores, first_key);
     if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
   }
 
   // Into `results` from `first_row` on. Only the first `rows` are wanted.
-  FAE_DEVICE void hand_over(WarpResults<Row>& results, int first_row, int rows) const {
+  FAE_DEVICE void hand_over(WarpResults<Cfg>& results, int first_row, int rows) const {
     int const quad_lane = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
-      int const row = Corner{first_row, 0}.lane_row(half);
-      Weight weight;
+      int const row = TileCoord{first_row, 0}.lane_row(half);
+      SoftmaxState weight;
       float const factor =
           softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
       if (quad_lane == 0) results.weights[row] = weight;
 #pragma unroll
-      for (int col = 0; col < Row::kHeadDimV; col += kBlock) {
+      for (int col = 0; col < Cfg::kHeadDimV; col += kBlock) {
         float const* o = out_[0].v + col / 2 + 2 * half;
-        float* means = results.means[row] + col;
+        float* o_partial = results.o_partial[row] + col;
         if constexpr (kE4m3) {
-          reinterpret_cast<float4*>(means)[quad_lane] = {o[0] * factor, o[4] * factor,
-                                                         o[1] * factor, o[5] * factor};
+          reinterpret_cast<float4*>(o_partial)[quad_lane] = {o[0] * factor, o[4] * factor,
+                                                             o[1] * factor, o[5] * factor};
         } else {
-          reinterpret_cast<float2*>(means)[quad_lane] = {o[0] * factor, o[1] * factor};
-          reinterpret_cast<float2*>(means + 8)[quad_lane] = {o[4] * factor, o[5] * factor};
+          reinterpret_cast<float2*>(o_partial)[quad_lane] = {o[0] * factor, o[1] * factor};
+          reinterpret_cast<float2*>(o_partial + 8)[quad_lane] = {o[4] * factor, o[5] * factor};
         }
       }
     }
   }
 
  private:
-  FAE_DEVICE Fragment<kKeys> weigh(Fragment<kKeys> scores, int first_key) {
+  FAE_DEVICE Fragment<kKeys> softmax_step(Fragment<kKeys> scores, int first_key) {
     if (has_reference_ && softmax_.has_limits()) {
       Fragment<kKeys> probs = scores;
-      RowPair const sums = softmax_.attempt(probs, params_.score);
+      RowPair const sums = softmax_.try_without_max(probs, params_.score);
       if (__all_sync(kWholeWarp, softmax_.in_range(sums))) {
         softmax_.accept(sums);
         return probs;
@@ -159,11 +160,11 @@ class DecodeRows {
     int const lane = lane_index() % 4;
     auto const word = [&](int index) { return 2 * index < params_.q.cols ? words[index] : 0; };
 #pragma unroll
-    for (int block = 0; block < Row::kHeadDim / kBlock; ++block) {
+    for (int block = 0; block < Cfg::kHeadDim / kBlock; ++block) {
       uint2 pairs;
       if (!kE4m3) {
         pairs = {word(8 * block + lane), word(8 * block + 4 + lane)};
-      } else if (params_.e4m3_inputs == 3) {
+      } else if (params_.fp8_inputs == Fp8Inputs::qkv) {
         pairs = widen_e4m3<kDType>(word(4 * block + lane));
       } else {
         pairs = {word(8 * block + 2 * lane), word(8 * block + 2 * lane + 1)};
@@ -183,7 +184,7 @@ class DecodeRows {
       float2 const pair = unpack_pair<DType::bf16>(words[i]);
       largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
     }
-    int const exponent = greater((__float_as_int(quad_max(largest)) >> 23) - 127 - 14, -126);
+    int const exponent = max((__float_as_int(quad_max(largest)) >> 23) - 127 - 14, -126);
     float const scale = __int_as_float((127 - exponent) << 23);
 #pragma unroll
     for (int i = half; i < q_.slabs[0].kSize; i += 2) {
@@ -195,14 +196,14 @@ class DecodeRows {
 
   InferenceParams const& params_;
   PackedRows const& item_;
-  Range uncut_;  // in steps
+  Range full_tiles_;  // in steps
   bool has_reference_ = false;
-  PackedSlabs<1, Row::kHeadDim> q_;
+  PackedSlabs<1, Cfg::kHeadDim> q_;
   Range keys_[2];
   int positions_[2];
   RowPair slopes_;
   Softmax<kDType> softmax_;
-  Product<kDType, 1, Row::kHeadDimV> out_;
+  Product<kDType, 1, Cfg::kHeadDimV> out_;
 
   // Only for e4m3.
   RowPair q_descales_;

@@ -19,9 +19,9 @@
 namespace fae::sm100::hw {
 
 // As on Hopper. The model's versions can dawdle, or leave out a wait.
-using fae::Cursor;
 using fae::fence_async_proxy;
 using fae::launch;
+using fae::PipelineState;
 using fae::wait_bulk_reads;
 
 // With bit 85 of a map set, Blackwell's TMA may touch any of the 128 KB after the tensor's start

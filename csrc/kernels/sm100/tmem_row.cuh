@@ -50,7 +50,7 @@ struct FloatRow {
   }
 
   // NaN is passed over.
-  FAE_DEVICE float max() const {
+  FAE_DEVICE float maximum() const {
     float chains[4] = {(*this)[0], (*this)[1], (*this)[2], (*this)[3]};
 #pragma unroll
     for (int col = 4; col < kCols; ++col) chains[col % 4] = fmaxf(chains[col % 4], (*this)[col]);
@@ -60,7 +60,7 @@ struct FloatRow {
   // By selection, never by arithmetic, so that a NaN is replaced too. Testing a word's bits
   // compiles to R2P, which costs far less than comparing each column.
   FAE_DEVICE void fill_outside(Range kept, float filler) {
-    auto const bits_before = [](int col) { return __funnelshift_lc(~0u, 0, greater(col, 0)); };
+    auto const bits_before = [](int col) { return __funnelshift_lc(~0u, 0, max(col, 0)); };
 #pragma unroll
     for (int first = 0; first < kCols; first += 32) {
       uint32_t const bits = bits_before(kept.end - first) & ~bits_before(kept.begin - first);

@@ -13,24 +13,24 @@ namespace fae::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
-inline constexpr int kGroupRows = 64;  // of one wgmma; each of the group's warps gets 16
+inline constexpr int kWarpgroupRows = 64;  // of one wgmma; each of the group's warps gets 16
 
-// Which of a tile's axes an MMA sums over.
-enum class Sum { over_cols, over_rows };
+// Which of a tile's axes an MMA sums over: the columns of a K-major operand, or the rows of an
+// MN-major one.
+using gmma::Major;
 
 // Part of a tile as an operand of wgmma, from some row and column on.
-template <class Tile, Sum kSum>
+template <class Tile, Major kMajor_>
 struct Operand {
-  static constexpr gmma::Major kMajor = kSum == Sum::over_cols ? gmma::Major::K : gmma::Major::MN;
-  static constexpr int kDepth = kSum == Sum::over_cols ? Tile::kCols : Tile::kRows;
+  static constexpr Major kMajor = kMajor_;
+  static constexpr int kDepth = kMajor == Major::K ? Tile::kCols : Tile::kRows;
 
   cute::GmmaDescriptor first;
 
   // For the 16 terms of the sum from 16 * k on. The address is the low word, in units of 16 bytes.
   FAE_DEVICE uint64_t descriptor(int k) const {
     cute::GmmaDescriptor moved = first;
-    moved.reg32_[0] +=
-        (kSum == Sum::over_cols ? Tile::offset(0, 16 * k) : Tile::offset(16 * k, 0)) / 8;
+    moved.reg32_[0] += (kMajor == Major::K ? Tile::offset(0, 16 * k) : Tile::offset(16 * k, 0)) / 8;
     return moved.desc_;
   }
 };
@@ -44,17 +44,17 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   using ByteSwizzle = typename Base::ByteSwizzle;
 
   // kExtent is the MMA's extent along the axis that it does not sum over.
-  template <Sum kSum, int kExtent>
-  FAE_DEVICE Operand<Tile, kSum> operand(int row = 0, int col = 0) const {
+  template <Major kMajor, int kExtent>
+  FAE_DEVICE Operand<Tile, kMajor> operand(int row = 0, int col = 0) const {
     using namespace cute;
-    using Panels = Shape<Int<kPanelCols>, Int<div_up(kExtent, kPanelCols)>>;
+    using Panels = Shape<Int<kPanelCols>, Int<ceil_div(kExtent, kPanelCols)>>;
     using PanelStrides = Stride<_1, Int<kRows * kPanelCols>>;
-    using Slice = conditional_t<kSum == Sum::over_cols,
+    using Slice = conditional_t<kMajor == Major::K,
                                 Layout<Shape<Int<kExtent>, _16>, Stride<Int<kPanelCols>, _1>>,
                                 Layout<Shape<Panels, _16>, Stride<PanelStrides, Int<kPanelCols>>>>;
     auto const slice =
         make_tensor(make_smem_ptr(values + offset(row, col), ByteSwizzle{}), Slice{});
-    return {gmma::make_gmma_desc<Operand<Tile, kSum>::kMajor>(slice)};
+    return {gmma::make_gmma_desc<kMajor>(slice)};
   }
 
   // A warp's 16 rows from `row` on, as the A operand of an MMA that sums over columns.
@@ -87,9 +87,9 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane) {
     int const lane_bytes = ByteSwizzle{}(2 * offset(lane % 16, lane / 16 * 8));
     int const within_panel = 16 * k % kPanelCols;
-    char* corner =
+    char* coord =
         reinterpret_cast<char*>(values + offset(row, col) + offset(0, 16 * k - within_panel));
-    return *reinterpret_cast<cute::uint128_t*>(corner + (lane_bytes ^ 2 * within_panel));
+    return *reinterpret_cast<cute::uint128_t*>(coord + (lane_bytes ^ 2 * within_panel));
   }
 };
 

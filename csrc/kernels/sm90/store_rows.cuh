@@ -40,15 +40,15 @@ struct alignas(16) StoreStage {
   }
 };
 
-// `corner` is counted from the start of `span`. Nothing is written past the span or the head size.
+// `coord` is counted from the start of `span`. Nothing is written past the span or the head size.
 template <DType kDType, int kCols, int kBlocks>
 FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
-                           StoreStage<kBlocks>& stage, Rows const& to, int batch, Span span,
-                           int head, Corner corner) {
+                           StoreStage<kBlocks>& stage, TensorView const& to, int batch, Span span,
+                           int head, TileCoord coord) {
   using Vector = typename StoreStage<kBlocks>::Vector;
   constexpr int kPieceCols = 8 * kBlocks;
   constexpr int kPieces = kCols / kPieceCols;
-  int const col = corner.col + lane_index() % 4 * (kPieceCols / 4);
+  int const col = coord.col + lane_index() % 4 * (kPieceCols / 4);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     Vector runs[kPieces];
@@ -62,12 +62,12 @@ FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
       }
       runs[piece] = stage.regroup(words);
     }
-    int const row = corner.lane_row(half);
+    int const row = coord.lane_row(half);
     uint16_t* const first = to.at(batch, span.start + row, head) + col;
-    int const room = row < span.len ? to.cols - col : 0;
+    int const extent = row < span.len ? to.cols - col : 0;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      if (piece * kPieceCols < room) {
+      if (piece * kPieceCols < extent) {
         *reinterpret_cast<Vector*>(first + piece * kPieceCols) = runs[piece];
       }
     }

@@ -1,6 +1,6 @@
 // Asynchronous warpgroup MMAs, on CuTe's atoms.
 //
-// Between `start_mmas` and the `finish_mmas` that retires them, nothing else may touch their
+// Between `wgmma_issue` and the `wgmma_wait` that retires them, nothing else may touch their
 // accumulators. If anything could, ptxas runs every MMA of the kernel synchronously.
 #pragma once
 
@@ -63,7 +63,7 @@ FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, boo
 
 // Stops the compiler from moving a use of these registers across this point.
 template <class Registers>
-FAE_DEVICE void pin(Registers& registers) {
+FAE_DEVICE void fence_operands(Registers& registers) {
 #pragma unroll
   for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
 }
@@ -81,31 +81,31 @@ FAE_DEVICE void compute_now(uint32_t word) {
 // A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass
 // it once at the start.
 template <int kGroups>
-class Turns {
+class PingPong {
  public:
   static FAE_DEVICE void wait(int group) { of(group).sync(); }
   static FAE_DEVICE void pass(int group) { of(group + 1 == kGroups ? 0 : group + 1).arrive(); }
 
  private:
-  static FAE_DEVICE NamedBarrier of(int group) { return {1 + group, 2 * kGroupThreads}; }
+  static FAE_DEVICE NamedBarrier of(int group) { return {1 + group, 2 * kWarpgroupThreads}; }
 };
 
-enum class Into { fresh, sum };
+enum class Accumulate { no, yes };
 
 // Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
 // `a` is an Operand or a PackedFragment.
 template <auto kDType, int kWidth, class A, class B>
-FAE_DEVICE void start_mmas(Into into, Fragment<kWidth>& result, A&& a, B const& b) {
+FAE_DEVICE void wgmma_issue(Accumulate accumulate, Fragment<kWidth>& result, A&& a, B const& b) {
   using Atoms = detail::Atoms<kDType, kWidth>;
   using Left = std::remove_reference_t<A>;
   constexpr bool kFromRegisters = std::is_same_v<Left, PackedFragment<B::kDepth>>;
   constexpr auto kEach = std::make_index_sequence<Fragment<kWidth>::kSize>{};
-  if constexpr (kFromRegisters) pin(a);
-  pin(result);
+  if constexpr (kFromRegisters) fence_operands(a);
+  fence_operands(result);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < B::kDepth / 16; ++k) {
-    bool const add = into == Into::sum || k > 0;
+    bool const add = accumulate == Accumulate::yes || k > 0;
     if constexpr (kFromRegisters) {
       detail::issue<typename Atoms::template FromRegisters<B::kMajor>>(
           result, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
@@ -121,9 +121,9 @@ FAE_DEVICE void start_mmas(Into into, Fragment<kWidth>& result, A&& a, B const& 
 
 // Waits until only the kLater newest groups still run. `results` are those of the others.
 template <int kLater, class... Results>
-FAE_DEVICE void finish_mmas(Results&... results) {
+FAE_DEVICE void wgmma_wait(Results&... results) {
   cute::warpgroup_wait<kLater>();
-  (pin(results), ...);
+  (fence_operands(results), ...);
 }
 
 }  // namespace fae::sm90

@@ -64,10 +64,10 @@ __global__ void read_both_ways(uint32_t const* words, uint64_t descriptor, float
     cute::warpgroup_wait<0>();
     (cute::warpgroup_fence_operand(sums[kIndex]), ...);
   }(std::make_index_sequence<kWidth / 2>{});
-  fae::Corner const corner = {int(threadIdx.x / 32 * 16), 0};
+  fae::TileCoord const coord = {int(threadIdx.x / 32 * 16), 0};
 #pragma unroll
   for (int i = 0; i < kWidth / 2; ++i) {
-    by_wgmma[corner.lane_row(fae::half_of(i)) * kWidth + corner.lane_col() + fae::col_of(i)] =
+    by_wgmma[coord.lane_row(fae::half_of(i)) * kWidth + coord.lane_col() + fae::col_of(i)] =
         sums[i];
   }
 }

@@ -49,18 +49,18 @@ static __device__ __noinline__ void run_mma(Order const order, uint32_t (*cells)
   for (int col = 0; col < instruction.cols; col += 8) {
     uint32_t const b[] = {shared.word(col + group, 4 * member),
                           shared.word(col + group, 16 + 4 * member)};
-    float2* const corner = reinterpret_cast<float2*>(&cells[group][order.sum + col + 2 * member]);
+    float2* const coord = reinterpret_cast<float2*>(&cells[group][order.sum + col + 2 * member]);
     float2 sums[kLanes / 8] = {};
     if (order.adds) {
 #pragma unroll
-      for (int i = 0; i < kLanes / 8; ++i) sums[i] = corner[8 * i * kCols / 2];
+      for (int i = 0; i < kLanes / 8; ++i) sums[i] = coord[8 * i * kCols / 2];
     }
 #pragma unroll
     for (int i = 0; i < kLanes / 16; ++i) {
       multiply(instruction.format, sums[2 * i], sums[2 * i + 1], a[i], b);
     }
 #pragma unroll
-    for (int i = 0; i < kLanes / 8; ++i) corner[8 * i * kCols / 2] = sums[i];
+    for (int i = 0; i < kLanes / 8; ++i) coord[8 * i * kCols / 2] = sums[i];
   }
 }
 

@@ -11,8 +11,8 @@ namespace fae::sm100 {
 inline constexpr int kQueryTiles = 2;  // in flight, of kMmaRows rows each
 
 // The first warp of each role.
-inline constexpr int kCorrectionWarp = kQueryTiles * kGroupWarps;  // softmax comes before
-inline constexpr int kMmaWarp = kCorrectionWarp + kGroupWarps;
+inline constexpr int kCorrectionWarp = kQueryTiles * kWarpgroupWarps;  // softmax comes before
+inline constexpr int kMmaWarp = kCorrectionWarp + kWarpgroupWarps;
 inline constexpr int kKeyWarp = kMmaWarp + 1;
 inline constexpr int kQueryWarp = kMmaWarp + 2;
 inline constexpr int kSpareWarp = kMmaWarp + 3;
@@ -33,27 +33,27 @@ struct TensorMemory {
   FAE_DEVICE uint32_t out(int tile) const { return base + (kQueryTiles + tile) * kSlotCols; }
 
   FAE_DEVICE TensorMemory lanes_of(int warp) const {
-    return {base + (32 * (unsigned(warp) % kGroupWarps) << 16)};
+    return {base + (32 * (unsigned(warp) % kWarpgroupWarps) << 16)};
   }
 };
 
-template <class Row>
-struct ForwardBlock {
-  static constexpr bool kIsE4m3 = Row::kE4m3Inputs == 3;
+template <class Cfg>
+struct ForwardConfig {
+  static constexpr bool kIsE4m3 = Cfg::kFp8Inputs == Fp8Inputs::qkv;
   static constexpr Element kElement = kIsE4m3                      ? Element::e4m3
-                                      : Row::kDType == DType::fp16 ? Element::fp16
+                                      : Cfg::kDType == DType::fp16 ? Element::fp16
                                                                    : Element::bf16;
-  static_assert(Row::kTileQ == kQueryTiles * kMmaRows);
-  static_assert(Row::kTileKv % kRunCols == 0 && Row::kTileKv <= TensorMemory::kSlotCols);
-  static_assert(Row::kHeadDimV % kRunCols == 0 && Row::kHeadDimV <= TensorMemory::kSlotCols);
-  static_assert(!kIsE4m3 || (FAE_FP8_BLOCK % Row::kTileKv == 0 && FAE_FP8_BLOCK == kMmaRows),
+  static_assert(Cfg::kTileQ == kQueryTiles * kMmaRows);
+  static_assert(Cfg::kTileKv % kRunCols == 0 && Cfg::kTileKv <= TensorMemory::kSlotCols);
+  static_assert(Cfg::kHeadDimV % kRunCols == 0 && Cfg::kHeadDimV <= TensorMemory::kSlotCols);
+  static_assert(!kIsE4m3 || (FAE_FP8_BLOCK % Cfg::kTileKv == 0 && FAE_FP8_BLOCK == kMmaRows),
                 "a tile must have one descale");
 
   template <int kRows, int kValues>
   using InputTile = SwizzledTile<kRows, kValues * bytes_of(kElement) / 2>;
-  using QTile = InputTile<kMmaRows, Row::kHeadDim>;
-  using KTile = InputTile<Row::kTileKv, Row::kHeadDim>;
-  using VTile = InputTile<Row::kTileKv, Row::kHeadDimV>;
+  using QTile = InputTile<kMmaRows, Cfg::kHeadDim>;
+  using KTile = InputTile<Cfg::kTileKv, Cfg::kHeadDim>;
+  using VTile = InputTile<Cfg::kTileKv, Cfg::kHeadDimV>;
   using OutTile = SwizzledTile<32, kRunCols>;  // one warp's
 
   struct Maps {
@@ -63,60 +63,61 @@ struct ForwardBlock {
     TileMap<OutTile> out;
   };
 
-  struct Item {
+  struct WorkInfo {
     static constexpr int kBatch = 4;
     // No later item of the schedule has more keys.
-    static FAE_DEVICE bool is_short(Work const& work) { return work.sequence.k.len <= 256; }
+    static FAE_DEVICE bool is_short(WorkTile const& work) { return work.sequence.k.len <= 256; }
 
-    Work work;
+    WorkTile work;
     int kv_head;
     Range kv_tiles;  // every role walks them from last to first
 
-    FAE_DEVICE void describe(ForwardParams const& params, Work const& claimed) {
+    FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& claimed) {
       work = claimed;
-      kv_head = div_down(claimed.head, params.geometry.group);
+      kv_head = floor_div(claimed.head, params.layout.group);
       Mask const mask(params.window, claimed.sequence);
-      Range const visible = mask.key_tiles(first_row(0), Row::kTileQ, Row::kTileKv).visible;
+      Range const visible = mask.key_tiles(first_row(0), Cfg::kTileQ, Cfg::kTileKv).visible;
       // An item that sees no key takes one step, fully masked, so that no role has a special case.
-      kv_tiles = {visible.begin, greater(visible.end, visible.begin + 1)};
+      kv_tiles = {visible.begin, max(visible.end, visible.begin + 1)};
     }
 
-    FAE_DEVICE int first_row(int tile) const { return work.tile * Row::kTileQ + tile * kMmaRows; }
+    FAE_DEVICE int first_row(int tile) const { return work.tile * Cfg::kTileQ + tile * kMmaRows; }
 
     FAE_DEVICE TileRows queries(int row) const {
       return {work.sequence.batch, work.sequence.q, work.head, row};
     }
     FAE_DEVICE TileRows keys(int kv_tile) const {
-      return {work.sequence.batch, work.sequence.k, kv_head, kv_tile * Row::kTileKv};
+      return {work.sequence.batch, work.sequence.k, kv_head, kv_tile * Cfg::kTileKv};
     }
   };
 
-  struct Shared {
+  struct SharedStorage {
     QTile q[kQueryTiles];
-    KTile k[Row::kKStages];
-    VTile v[Row::kVStages];
-    OutTile out[kGroupWarps][Row::kOutStages];
+    KTile k[Cfg::kKStages];
+    VTile v[Cfg::kVStages];
+    OutTile out[kWarpgroupWarps][Cfg::kOutStages];
     float factors[kQueryTiles][kMmaRows];
-    Ring<1> q_ring[kQueryTiles];
-    Ring<Row::kKStages> k_ring;
-    Ring<Row::kVStages> v_ring;
-    Ring<1> score_ring[kQueryTiles];
-    Ring<1> factor_ring[kQueryTiles];
-    Ring<1> out_ring[kQueryTiles];
-    ItemFeed<Item> feed;
+    Pipeline<1> q_pipeline[kQueryTiles];
+    Pipeline<Cfg::kKStages> k_pipeline;
+    Pipeline<Cfg::kVStages> v_pipeline;
+    Pipeline<1> score_pipeline[kQueryTiles];
+    Pipeline<1> factor_pipeline[kQueryTiles];
+    Pipeline<1> out_pipeline[kQueryTiles];
+    WorkPipeline<WorkInfo> work_pipeline;
     TensorMemory tensor_memory;
 
     // TMA and a commit each arrive once.
     FAE_DEVICE void init() {
       for (int tile = 0; tile < kQueryTiles; ++tile) {
-        q_ring[tile].init(1, 1);
-        score_ring[tile].init(1, kGroupWarps);
-        factor_ring[tile].init(kGroupWarps, kGroupWarps);
-        out_ring[tile].init(1, kGroupWarps);
+        q_pipeline[tile].init(1, 1);
+        score_pipeline[tile].init(1, kWarpgroupWarps);
+        factor_pipeline[tile].init(kWarpgroupWarps, kWarpgroupWarps);
+        out_pipeline[tile].init(1, kWarpgroupWarps);
       }
-      k_ring.init(1, 1);
-      v_ring.init(1, 1);
-      feed.init(kMmaWarp + 2);  // softmax and correction, and the warps for the MMAs and for Q
+      k_pipeline.init(1, 1);
+      v_pipeline.init(1, 1);
+      work_pipeline.init(kMmaWarp +
+                         2);  // softmax and correction, and the warps for the MMAs and for Q
     }
   };
 };

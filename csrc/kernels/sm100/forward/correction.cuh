@@ -8,45 +8,45 @@
 
 namespace fae::sm100 {
 
-template <class Row>
+template <class Cfg>
 class ForwardCorrection {
-  using Block = ForwardBlock<Row>;
-  using OutTile = typename Block::OutTile;
+  using Config = ForwardConfig<Cfg>;
+  using OutTile = typename Config::OutTile;
   using Run = FloatRow<kRunCols>;
-  using Promoted = PromotedRow<Row::kHeadDimV>;
-  static constexpr unsigned kSegment = kSegmentTiles<Row::kTileKv>;
+  using Promoted = PromotedRow<Cfg::kHeadDimV>;
+  static constexpr unsigned kSegment = kSegmentTiles<Cfg::kTileKv>;
 
  public:
-  FAE_DEVICE ForwardCorrection(TileMap<OutTile> const& map, typename Block::Shared& shared,
+  FAE_DEVICE ForwardCorrection(TileMap<OutTile> const& map, typename Config::SharedStorage& shared,
                                TensorMemory memory, int warp)
       : map_(map), shared_(shared), memory_(memory.lanes_of(warp)), warp_(warp - kCorrectionWarp) {}
 
   FAE_DEVICE void run() {
     map_.prefetch_descriptor();
     Promoted promoted[kQueryTiles];
-    for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
+    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
       auto const& item = items.current();
       int const steps = uniform(item.kv_tiles.size());
       for (steps_done_ = 1; steps_done_ <= steps; ++steps_done_) {
 #pragma unroll 1
         for (int tile = 0; tile < kQueryTiles; ++tile)
           correct(item, tile, steps_done_ == steps, promoted[tile]);
-        lap_ ^= 1;
+        phase_ ^= 1;
       }
     }
     hw::wait_bulk_reads();  // shared memory must outlast them
   }
 
  private:
-  FAE_DEVICE void correct(typename Block::Item const& item, int tile, bool ends_item,
+  FAE_DEVICE void correct(typename Config::WorkInfo const& item, int tile, bool ends_item,
                           Promoted& promoted) {
-    hw::Cursor<1> factor_ring(shared_.factor_ring[tile], lap_);
-    factor_ring.wait_full();
+    hw::PipelineState<1> factor_pipeline(shared_.factor_pipeline[tile], phase_);
+    factor_pipeline.wait_full();
     float const factor = shared_.factors[tile][32 * warp_ + lane_index()];
-    factor_ring.release();
+    factor_pipeline.release();
 
-    hw::Cursor<1> out_ring(shared_.out_ring[tile], lap_);
-    out_ring.wait_full();
+    hw::PipelineState<1> out_pipeline(shared_.out_pipeline[tile], phase_);
+    out_pipeline.wait_full();
     hw::fence_after_sync();
     if (has_promoted()) promoted.scale(factor);
     if (ends_item) {
@@ -58,7 +58,7 @@ class ForwardCorrection {
     }
     hw::wait_stores();
     hw::fence_before_sync();
-    out_ring.release();
+    out_pipeline.release();
   }
 
   FAE_DEVICE Run load_scaled(int tile, int col, float factor) const {
@@ -70,7 +70,7 @@ class ForwardCorrection {
 
   FAE_DEVICE void rescale(int tile, float factor) const {
 #pragma unroll 1
-    for (int col = 0; col < Row::kHeadDimV; col += kRunCols) {
+    for (int col = 0; col < Cfg::kHeadDimV; col += kRunCols) {
       hw::start_store(memory_.out(tile) + col, load_scaled(tile, col, factor).runs[0]);
     }
   }
@@ -85,7 +85,7 @@ class ForwardCorrection {
 
   FAE_DEVICE void promote(int tile, float factor, Promoted& promoted) const {
 #pragma unroll 1
-    for (int col = 0; col < Row::kHeadDimV; col += kRunCols) {
+    for (int col = 0; col < Cfg::kHeadDimV; col += kRunCols) {
       promoted.keep(load_total(tile, col, factor, promoted), col);
       hw::start_store(memory_.out(tile) + col, hw::Cells<kRunCols>{});
     }
@@ -95,10 +95,10 @@ class ForwardCorrection {
   // Through shared memory, since a warp's threads lie a whole row apart in the output.
   FAE_DEVICE void store_output(int tile, float factor, Promoted const& promoted, TileRows to) {
 #pragma unroll 1
-    for (int col = 0; col < Row::kHeadDimV; col += kRunCols) {
+    for (int col = 0; col < Cfg::kHeadDimV; col += kRunCols) {
       Run const run = load_total(tile, col, factor, promoted);
-      OutTile& stage = shared_.out[warp_][stores_++ % Row::kOutStages];
-      hw::wait_bulk_reads<Row::kOutStages - 1>();
+      OutTile& stage = shared_.out[warp_][stores_++ % Cfg::kOutStages];
+      hw::wait_bulk_reads<Cfg::kOutStages - 1>();
       __syncwarp();
       write(run, stage);
       hw::fence_async_proxy();
@@ -108,7 +108,7 @@ class ForwardCorrection {
   }
 
   static FAE_DEVICE void write(Run const& run, OutTile& stage) {
-    auto const word = [&](int col) { return pack_pair<Row::kDType>(run[col], run[col + 1]); };
+    auto const word = [&](int col) { return pack_pair<Cfg::kDType>(run[col], run[col + 1]); };
 #pragma unroll
     for (int col = 0; col < kRunCols; col += 8) {
       int const byte = typename OutTile::ByteSwizzle{}(2 * OutTile::offset(lane_index(), col));
@@ -118,10 +118,10 @@ class ForwardCorrection {
   }
 
   TileMap<OutTile> const& map_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   TensorMemory const memory_;
   int const warp_;  // among the correction warps
-  uint32_t lap_ = 0;
+  uint32_t phase_ = 0;
   uint32_t stores_ = 0;
   int steps_done_;  // of this item, with the current one
 };

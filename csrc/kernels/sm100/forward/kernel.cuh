@@ -41,45 +41,45 @@ FAE_DEVICE TensorMemory allocate_tensor_memory(TensorMemory& slot, int warp) {
   return {uint32_t(uniform(slot.base))};
 }
 
-template <class Row>
+template <class Cfg>
 __global__ void __launch_bounds__(kThreads, 1)
     forward(__grid_constant__ InferenceParams const params,
-            __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
-  auto& shared = start_block<typename ForwardBlock<Row>::Shared>(params.schedule);
+            __grid_constant__ typename ForwardConfig<Cfg>::Maps const maps) {
+  auto& shared = start_cta<typename ForwardConfig<Cfg>::SharedStorage>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
   TensorMemory const memory = allocate_tensor_memory(shared.tensor_memory, warp);
   if (warp < kCorrectionWarp) {
     hw::take_registers<kSoftmaxRegisters>();
-    ForwardSoftmax<Row>(params, shared, memory, warp).run();
+    ForwardSoftmax<Cfg>(params, shared, memory, warp).run();
   } else if (warp < kMmaWarp) {
     hw::keep_registers<kCorrectionRegisters>();
-    ForwardCorrection<Row>(maps.out, shared, memory, warp).run();
+    ForwardCorrection<Cfg>(maps.out, shared, memory, warp).run();
   } else {
     hw::keep_registers<kOtherRegisters>();
-    ForwardCopy<Row> const copy = {params, maps, shared};
+    ForwardProducer<Cfg> const copy = {params, maps, shared};
     if (warp == kKeyWarp) copy.load_keys_and_values();
     if (warp == kQueryWarp) copy.load_queries();
     if (warp == kSpareWarp) hw::run_spare_warp();
     if (warp == kMmaWarp) {
-      ForwardMma<Row>(shared, memory).run();
+      ForwardMma<Cfg>(shared, memory).run();
       hw::fence_after_sync();
       hw::deallocate(memory.base, TensorMemory::kCols);
     }
   }
 }
 
-template <class Row>
+template <class Cfg>
 cudaError_t launch_forward(InferenceParams const& params, cudaStream_t stream) {
-  using Block = ForwardBlock<Row>;
-  typename Block::Maps maps = {};
+  using Config = ForwardConfig<Cfg>;
+  typename Config::Maps maps = {};
   if (cudaError_t const error = maps.q.init(params.q, params.q)) return error;
   if (cudaError_t const error = maps.k.init(params.k, params.q)) return error;
   if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
   for (CUtensorMap* map : {&maps.q.map, &maps.k.map, &maps.v.map, &maps.out.map}) hw::confine(*map);
-  return hw::launch<forward<Row>>({.blocks = dim3(params.schedule.blocks),
+  return hw::launch<forward<Cfg>>({.blocks = dim3(params.schedule.blocks),
                                    .threads = kThreads,
-                                   .smem_bytes = sizeof(typename Block::Shared)},
+                                   .smem_bytes = sizeof(typename Config::SharedStorage)},
                                   stream, params, maps);
 }
 

@@ -9,23 +9,23 @@
 
 namespace fae::sm100 {
 
-template <class Row>
+template <class Cfg>
 class RowEdits {
-  using Block = ForwardBlock<Row>;
-  static constexpr int kKeys = Row::kTileKv;
-  static constexpr bool kGeneral = Row::kPath == Path::general;
+  using Config = ForwardConfig<Cfg>;
+  static constexpr int kKeys = Cfg::kTileKv;
+  static constexpr bool kGeneral = Cfg::kPath == Path::general;
 
  public:
-  FAE_DEVICE RowEdits(InferenceParams const& params, typename Block::Item const& item, int row)
+  FAE_DEVICE RowEdits(InferenceParams const& params, typename Config::WorkInfo const& item, int row)
       : params_(params), item_(item) {
-    Work const& work = item.work;
+    WorkTile const& work = item.work;
     Mask const mask(params.window, work.sequence);
     visible_ = mask.keys_of(row);
     if constexpr (kGeneral) {
       position_ = mask.position(row);
       slope_ = ScoreChange::slope_of(params.score, work.sequence.batch, work.head);
     }
-    if constexpr (Block::kIsE4m3) {
+    if constexpr (Config::kIsE4m3) {
       q_descale_ = descale(params.q_descale, item.queries(row));
       offset_ = params.score_offset(work.sequence, work.head, row);
     }
@@ -34,14 +34,14 @@ class RowEdits {
   // Call this while QK runs.
   FAE_DEVICE void move_to(int kv_tile) {
     first_key_ = kv_tile * kKeys;
-    if constexpr (Block::kIsE4m3) {
+    if constexpr (Config::kIsE4m3) {
       k_descale_ = descale(params_.k_descale, item_.keys(kv_tile));
       v_descale_ = descale(params_.v_descale, item_.keys(kv_tile));
     }
   }
 
   FAE_DEVICE void apply(FloatRow<kKeys>& scores) const {
-    if constexpr (Block::kIsE4m3) scores.scale_and_add(q_descale_ * k_descale_, offset_);
+    if constexpr (Config::kIsE4m3) scores.scale_and_add(q_descale_ * k_descale_, offset_);
     if constexpr (kGeneral) change(scores);
     Range const kept = visible_.shifted(-first_key_);
     if (__any_sync(kWholeWarp, kept.begin > 0 || kept.end < kKeys)) {
@@ -55,7 +55,7 @@ class RowEdits {
   // O is summed in units of the v_descale of the latest tile that the row sees, which leaves all of
   // e4m3's range to P. Returns the factor that brings O to the new unit.
   FAE_DEVICE float change_unit() {
-    if (!Block::kIsE4m3 || seen() == 0) return 1.f;
+    if (!Config::kIsE4m3 || seen() == 0) return 1.f;
     // A descale under 2^-64 of an earlier one is raised to that, so that O cannot overflow.
     least_unit_ = fmaxf(least_unit_, 0x1p-64f * fabsf(v_descale_));
     float const before = unit_;
@@ -92,7 +92,7 @@ class RowEdits {
   }
 
   InferenceParams const& params_;
-  typename Block::Item const& item_;
+  typename Config::WorkInfo const& item_;
   Range visible_;
   int first_key_ = 0;
   int position_ = 0;

@@ -13,10 +13,10 @@
 
 namespace fae::sm100 {
 
-template <class Row>
+template <class Cfg>
 class RowSoftmax {
-  static constexpr Element kElement = ForwardBlock<Row>::kElement;
-  using Rule = RescaleRule<Row::kDType>;
+  static constexpr Element kElement = ForwardConfig<Cfg>::kElement;
+  using Rule = RescaleRule<Cfg::kDType>;
 
   // e4m3 has so little range that the reference follows every rise, with its P near the top. It
   // also follows a tile down, or the faint keys behind a sink would all round to 0.
@@ -26,7 +26,7 @@ class RowSoftmax {
   static constexpr float kMostFallLog2 = 24;  // below the row's maximum, so that O cannot overflow
 
  public:
-  using Scores = FloatRow<Row::kTileKv>;
+  using Scores = FloatRow<Cfg::kTileKv>;
   using Probs = hw::Cells<kRunCols * bytes_of(kElement) / 4>;  // of one run
 
   FAE_DEVICE explicit RowSoftmax(ScoreParams const& params) : params_(params) {}
@@ -36,17 +36,17 @@ class RowSoftmax {
   // Moves the reference if these scores need it. Returns the factor for what was accumulated so
   // far, which is otherwise exactly 1.
   FAE_DEVICE float admit(Scores& scores) {
-    float const c = params_.unit_log2;
-    float highest = scores.max();
-    has_moved_ = (highest - reference_) * c > hw::rescale_threshold(threshold_log2_);
+    float const c = params_.exp_scale_log2;
+    float highest = scores.maximum();
+    has_moved_ = (highest - row_max_) * c > hw::rescale_threshold(threshold_log2_);
     if (kIsE4m3 && highest > -kInfinity) {
       maximum_ = fmaxf(maximum_, highest);
       highest = fmaxf(highest, maximum_ - kMostFallLog2 / c);
-      has_moved_ |= (reference_ - highest) * c > kLeastFallLog2;
+      has_moved_ |= (row_max_ - highest) * c > kLeastFallLog2;
     }
-    Origin const earlier = origin();
-    if (has_moved_) reference_ = highest;
-    Origin const moved = origin();
+    ExpOffset const earlier = origin();
+    if (has_moved_) row_max_ = highest;
+    ExpOffset const moved = origin();
     addend_ = -moved.offset;
     if (__any_sync(kWholeWarp, moved.shift != 0.f)) scores.add(-moved.shift);
     float const factor = has_moved_ ? moved.factor_from(earlier, c) : 1.f;
@@ -62,9 +62,9 @@ class RowSoftmax {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       float2 const x = hw::multiply_add(scores.pair(run * kRunCols + 2 * i),
-                                        both(params_.unit_log2), both(addend_));
+                                        both(params_.exp_scale_log2), both(addend_));
       // Spread evenly, so that both kinds of unit stay busy.
-      bool const by_polynomial = i * Row::kPolynomialPairs % kPairs < Row::kPolynomialPairs;
+      bool const by_polynomial = i * Cfg::kPolynomialPairs % kPairs < Cfg::kPolynomialPairs;
       pairs[i] = by_polynomial ? polynomial_exp2(x) : float2{exp2f(x.x), exp2f(x.y)};
       tile_sums_ = hw::add(tile_sums_, pairs[i]);
     }
@@ -76,7 +76,7 @@ class RowSoftmax {
     float const tile_sum = tile_sums_.x + tile_sums_.y;
     sum_ += tile_sum;
     if (!kIsE4m3 && has_moved_) {
-      float const slope = Rule::template limit_slope<Row::kTileKv>(seen);
+      float const slope = Rule::template limit_slope<Cfg::kTileKv>(seen);
       float const limit = fmaf(slope, tile_sum, Rule::limit_intercept(slope));
       threshold_log2_ = log2f(fmaxf(limit, Rule::kReferenceP)) - kLiftLog2;
     }
@@ -88,15 +88,15 @@ class RowSoftmax {
   };
 
   FAE_DEVICE Result finish(float sink) const {
-    float const excess_log2 = origin().exponent_of(reference_, params_.unit_log2);
-    Result result = {Weight{reference_, sum_ * exp2f(-excess_log2)}.lse(params_.unit),
+    float const excess_log2 = origin().exponent_of(row_max_, params_.exp_scale_log2);
+    Result result = {SoftmaxState{row_max_, sum_ * exp2f(-excess_log2)}.lse(params_.exp_scale),
                      sum_ == 0.f ? 0.f : 1.f / sum_};
     add_sink(sink, result.lse, result.factor);
     return result;
   }
 
  private:
-  FAE_DEVICE Origin origin() const { return {reference_, params_.unit_log2, kLiftLog2}; }
+  FAE_DEVICE ExpOffset origin() const { return {row_max_, params_.exp_scale_log2, kLiftLog2}; }
 
   // The first column takes a cell's lowest bits.
   static FAE_DEVICE Probs pack(float2 const (&pairs)[kRunCols / 2]) {
@@ -107,21 +107,21 @@ class RowSoftmax {
         float2 const low = pairs[2 * i], high = pairs[2 * i + 1];
         probs.v[i] = pack_e4m3(low.x, low.y, high.x, high.y);
       } else {
-        probs.v[i] = pack_pair<Row::kDType>(pairs[i].x, pairs[i].y);
+        probs.v[i] = pack_pair<Cfg::kDType>(pairs[i].x, pairs[i].y);
       }
     }
     return probs;
   }
 
   ScoreParams const& params_;
-  float reference_ = -FLT_MAX;  // finite, so that a masked score minus it is -inf and not NaN
+  float row_max_ = -FLT_MAX;    // finite, so that a masked score minus it is -inf and not NaN
   float threshold_log2_ = 0.f;  // by how much a score must pass the reference to move it
   float maximum_ = -FLT_MAX;    // only for e4m3
   float sum_ = 0.f;
 
   // Of the latest tile.
   bool has_moved_;
-  float addend_;      // p = exp2(score * unit_log2 + addend), after any shift
+  float addend_;      // p = exp2(score * exp_scale_log2 + addend), after any shift
   float2 tile_sums_;  // of the even and the odd columns
 };
 

@@ -6,27 +6,27 @@
 
 namespace fae::sm100 {
 
-template <class Row>
+template <class Cfg>
 class ForwardSoftmax {
-  using Block = ForwardBlock<Row>;
-  using Item = typename Block::Item;
-  using Softmax = RowSoftmax<Row>;
+  using Config = ForwardConfig<Cfg>;
+  using WorkInfo = typename Config::WorkInfo;
+  using Softmax = RowSoftmax<Cfg>;
 
  public:
-  FAE_DEVICE ForwardSoftmax(InferenceParams const& params, typename Block::Shared& shared,
+  FAE_DEVICE ForwardSoftmax(InferenceParams const& params, typename Config::SharedStorage& shared,
                             TensorMemory memory, int warp)
       : params_(params),
         shared_(shared),
         memory_(memory.lanes_of(warp)),
-        tile_(div_down(warp, kGroupWarps)),
-        score_ring_(shared.score_ring[tile_]),
-        factor_ring_(shared.factor_ring[tile_]) {}
+        tile_(floor_div(warp, kWarpgroupWarps)),
+        score_pipeline_(shared.score_pipeline[tile_]),
+        factor_pipeline_(shared.factor_pipeline[tile_]) {}
 
   FAE_DEVICE void run() {
-    for (ItemFollower items(shared_.feed); items.next(); items.release_current()) {
-      Item const& item = items.current();
+    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
+      WorkInfo const& item = items.current();
       int const row = item.first_row(tile_) + row_in_tile();
-      RowEdits<Row> edits(params_, item, row);
+      RowEdits<Cfg> edits(params_, item, row);
       Softmax softmax(params_.score);
       int const first = uniform(item.kv_tiles.begin), last = uniform(item.kv_tiles.end) - 1;
       for (int kv_tile = last; kv_tile >= first; --kv_tile) {
@@ -38,9 +38,9 @@ class ForwardSoftmax {
   }
 
  private:
-  FAE_DEVICE void step(Softmax& softmax, RowEdits<Row>& edits, bool opens_item) {
+  FAE_DEVICE void step(Softmax& softmax, RowEdits<Cfg>& edits, bool opens_item) {
     typename Softmax::Scores scores;
-    score_ring_.wait_full();
+    score_pipeline_.wait_full();
     hw::fence_after_sync();
     scores.load(memory_.scores(tile_));
     edits.apply(scores);
@@ -52,18 +52,18 @@ class ForwardSoftmax {
 
 #pragma unroll
     for (int run = 0; run < scores.kRuns; ++run) {
-      constexpr int kCells = kRunCols * bytes_of(Block::kElement) / 4;
+      constexpr int kCells = kRunCols * bytes_of(Config::kElement) / 4;
       hw::start_store(memory_.probs(tile_) + run * kCells, softmax.exponentiate(scores, run));
     }
     hw::wait_stores();
     hw::fence_before_sync();
-    score_ring_.release();
+    score_pipeline_.release();
     softmax.accept(edits.seen());
   }
 
-  FAE_DEVICE void finish(Softmax const& softmax, float unit, Work const& work, int row) {
+  FAE_DEVICE void finish(Softmax const& softmax, float unit, WorkTile const& work, int row) {
     auto const result = softmax.finish(params_.sinks ? params_.sinks(work.head) : -kInfinity);
-    factor_ring_.wait_empty();
+    factor_pipeline_.wait_empty();
     send(result.factor * unit);
     Span const queries = work.sequence.q;
     if (params_.lse && row < queries.len) {
@@ -73,17 +73,17 @@ class ForwardSoftmax {
 
   FAE_DEVICE void send(float factor) {
     shared_.factors[tile_][row_in_tile()] = factor;
-    factor_ring_.publish();
+    factor_pipeline_.publish();
   }
 
   static FAE_DEVICE int row_in_tile() { return threadIdx.x % kMmaRows; }
 
   InferenceParams const& params_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   TensorMemory const memory_;
   int const tile_;
-  hw::Cursor<1> score_ring_;
-  hw::Cursor<1> factor_ring_;
+  hw::PipelineState<1> score_pipeline_;
+  hw::PipelineState<1> factor_pipeline_;
 };
 
 }  // namespace fae::sm100

@@ -6,28 +6,28 @@
 
 namespace fae::sm80 {
 
-template <class Row>
-struct BackwardLayout {
-  static constexpr int kThreads = 32 * Row::kWarps;
+template <class Cfg>
+struct BackwardConfig {
+  static constexpr int kThreads = 32 * Cfg::kWarps;
 
-  using KTile = SharedTile<Row::kTileKv, Row::kHeadDim>;
-  using VTile = SharedTile<Row::kTileKv, Row::kHeadDimV>;
-  using QTile = SharedTile<Row::kTileQ, Row::kHeadDim>;
-  using DoutTile = SharedTile<Row::kTileQ, Row::kHeadDimV>;
-  using ScoreTile = SharedTile<Row::kTileKv, Row::kTileQ>;
-  using Stats = RowStats<Row::kTileQ>;
+  using KTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDim>;
+  using VTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDimV>;
+  using QTile = SharedTile<Cfg::kTileQ, Cfg::kHeadDim>;
+  using DoutTile = SharedTile<Cfg::kTileQ, Cfg::kHeadDimV>;
+  using ScoreTile = SharedTile<Cfg::kTileKv, Cfg::kTileQ>;
+  using Stats = RowStats<Cfg::kTileQ>;
 
   static constexpr int kStageBytes = QTile::kBytes + DoutTile::kBytes;
   static constexpr int kKOffset = 0;
   static constexpr int kVOffset = kKOffset + KTile::kBytes;
   static constexpr int kStagesOffset = kVOffset + VTile::kBytes;
-  static constexpr int kProbsOffset = kStagesOffset + Row::kQStages * kStageBytes;
+  static constexpr int kProbsOffset = kStagesOffset + Cfg::kQStages * kStageBytes;
   static constexpr int kDscoresOffset = kProbsOffset + ScoreTile::kBytes;
   static constexpr int kStatsOffset = kDscoresOffset + ScoreTile::kBytes;
   static constexpr int kWorkOffset = kStatsOffset + sizeof(Stats);
-  static constexpr int kBytes = kWorkOffset + sizeof(Work);
-  static_assert(Row::kQStages == 1 || Row::kQStages == 2);
-  static_assert(kBytes <= Row::kSmemKb * 1024);
+  static constexpr int kBytes = kWorkOffset + sizeof(WorkTile);
+  static_assert(Cfg::kQStages == 1 || Cfg::kQStages == 2);
+  static_assert(kBytes <= Cfg::kSmemKb * 1024);
 
   uint32_t base = dynamic_shared_memory();
 
@@ -39,7 +39,7 @@ struct BackwardLayout {
   FAE_DEVICE ScoreTile dscores() const { return {base + kDscoresOffset}; }
   FAE_DEVICE Stats& stats() const { return shared_at<Stats>(base + kStatsOffset); }
   // Here because the main loop has no registers to spare for it.
-  FAE_DEVICE Work& work() const { return shared_at<Work>(base + kWorkOffset); }
+  FAE_DEVICE WorkTile& work() const { return shared_at<WorkTile>(base + kWorkOffset); }
 };
 
 }  // namespace fae::sm80

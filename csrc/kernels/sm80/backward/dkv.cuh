@@ -9,19 +9,19 @@ namespace fae::sm80 {
 
 // The first half of the warps holds dV and the second half dK. Against a share of both, that makes
 // a warp's one product twice as large, and saves a third of its reads.
-template <class Row>
-class KeyGradient {
-  using Layout = BackwardLayout<Row>;
-  static constexpr unsigned kHalf = Row::kWarps / 2;
-  using Grid = WarpGrid<Row::kTileKv, Row::kHeadDim, kHalf>;
+template <class Cfg>
+class DkvAccumulator {
+  using Config = BackwardConfig<Cfg>;
+  static constexpr unsigned kHalf = Cfg::kWarps / 2;
+  using Grid = WarpGrid<Cfg::kTileKv, Cfg::kHeadDim, kHalf>;
   // A narrower dV is split as dK is, and uses the first columns of the same registers.
   static constexpr int kDkCols = Grid::kCols;
-  static constexpr int kDvCols = Row::kHeadDimV / Grid::kAcross;
+  static constexpr int kDvCols = Cfg::kHeadDimV / Grid::kAcross;
   static_assert(Grid::kDown * Grid::kAcross == kHalf);
   static_assert(kDvCols % kBlock == 0 && kDvCols <= kDkCols);
 
  public:
-  FAE_DEVICE explicit KeyGradient(int warp) : warp_(warp) {}
+  FAE_DEVICE explicit DkvAccumulator(int warp) : warp_(warp) {}
 
   FAE_DEVICE bool holds_dk() const { return warp_ >= kHalf; }
 
@@ -31,17 +31,17 @@ class KeyGradient {
         rows_as<Operand::a>(holds_dk() ? shared_.dscores() : shared_.probs(), share().row);
     if constexpr (kDvCols == kDkCols) {
       auto const b = holds_dk() ? shared_.q(stage) : shared_.dout(stage);
-      sum_.template add<Row::kTileQ>(a, cols_as<Operand::b>(b, share().col));
+      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(b, share().col));
     } else if (holds_dk()) {
-      sum_.template add<Row::kTileQ>(a, cols_as<Operand::b>(shared_.q(stage), share().col));
+      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(shared_.q(stage), share().col));
     } else {
-      sum_.template add<Row::kTileQ, kDvCols>(
+      sum_.template add<Cfg::kTileQ, kDvCols>(
           a, cols_as<Operand::b>(shared_.dout(stage), share().col));
     }
   }
 
   // By the whole block.
-  FAE_DEVICE void store(BackwardParams const& params, Work const& work) const {
+  FAE_DEVICE void store(BackwardParams const& params, WorkTile const& work) const {
     if (params.schedule.splits == 1) {
       store_gradients(params, work);
     } else if (holds_dk()) {
@@ -52,9 +52,9 @@ class KeyGradient {
   }
 
  private:
-  FAE_DEVICE Corner share() const {
-    Corner const of_dk = Grid::corner(warp_ % kHalf);
-    return {of_dk.row, holds_dk() ? of_dk.col : div_down(of_dk.col, kDkCols) * kDvCols};
+  FAE_DEVICE TileCoord share() const {
+    TileCoord const of_dk = Grid::coord(warp_ % kHalf);
+    return {of_dk.row, holds_dk() ? of_dk.col : floor_div(of_dk.col, kDkCols) * kDvCols};
   }
 
   template <int kCols>
@@ -66,9 +66,9 @@ class KeyGradient {
   }
 
   template <int kCols>
-  FAE_DEVICE void store_part(Accumulator const& acc, Work const& work) const {
+  FAE_DEVICE void store_part(Accumulator const& acc, WorkTile const& work) const {
     Span const keys = work.sequence.k;
-    int const first_row = work.tile * Row::kTileKv + share().row;
+    int const first_row = work.tile * Cfg::kTileKv + share().row;
     int const first_slab = acc.first_slab(work.sequence.batch, keys.start) + first_row / kBlock;
     float* const blocks = acc.slab(work.head, first_slab, work.split) + share().col * kBlock;
 #pragma unroll
@@ -79,7 +79,7 @@ class KeyGradient {
   }
 
   // Through the rooms of K and V, so that global memory is written in whole rows.
-  FAE_DEVICE void store_gradients(BackwardParams const& params, Work const& work) const {
+  FAE_DEVICE void store_gradients(BackwardParams const& params, WorkTile const& work) const {
     __syncthreads();  // the last dQ is still reading K
     if (holds_dk()) {
       stage<kDkCols>(shared_.k(), params.score.scale);
@@ -88,9 +88,9 @@ class KeyGradient {
     }
     __syncthreads();
     auto const [batch, queries, keys] = work.sequence;
-    GlobalTiles<typename Layout::KTile, Layout::kThreads> const dk(params.dk, batch, keys,
+    GlobalTiles<typename Config::KTile, Config::kThreads> const dk(params.dk, batch, keys,
                                                                    work.head);
-    GlobalTiles<typename Layout::VTile, Layout::kThreads> const dv(params.dv, batch, keys,
+    GlobalTiles<typename Config::VTile, Config::kThreads> const dv(params.dv, batch, keys,
                                                                    work.head);
     dk.store(work.tile, shared_.k());
     dv.store(work.tile, shared_.v());
@@ -102,13 +102,13 @@ class KeyGradient {
     for (int slab = 0; slab < Grid::kSlabs; ++slab) {
       Fragment<kCols> values = first_cols<kCols>(slab);
       values.scale_rows({scale, scale});
-      tile.store(pack<Row::kDType>(values), {share().row + slab * kBlock, share().col});
+      tile.store(pack<Cfg::kDType>(values), {share().row + slab * kBlock, share().col});
     }
   }
 
-  Layout shared_;
+  Config shared_;
   unsigned warp_;
-  Product<Row::kDType, Grid::kSlabs, kDkCols> sum_;
+  Product<Cfg::kDType, Grid::kSlabs, kDkCols> sum_;
 };
 
 }  // namespace fae::sm80

@@ -30,35 +30,35 @@
 
 namespace fae::sm80 {
 
-template <class Row>
-class BackwardBlock {
-  using Layout = BackwardLayout<Row>;
-  static constexpr DType kDType = Row::kDType;
-  static constexpr int kTileQ = Row::kTileQ;
-  static constexpr int kTileKv = Row::kTileKv;
-  static constexpr bool kTwoStages = Row::kQStages == 2;
+template <class Cfg>
+class BackwardCta {
+  using Config = BackwardConfig<Cfg>;
+  static constexpr DType kDType = Cfg::kDType;
+  static constexpr int kTileQ = Cfg::kTileQ;
+  static constexpr int kTileKv = Cfg::kTileKv;
+  static constexpr bool kTwoStages = Cfg::kQStages == 2;
 
-  using ScoreGrid = WarpGrid<kTileKv, kTileQ, Row::kWarps>;
-  using DqGrid = WarpGrid<kTileQ, Row::kHeadDim, Row::kWarps>;
+  using ScoreGrid = WarpGrid<kTileKv, kTileQ, Cfg::kWarps>;
+  using DqGrid = WarpGrid<kTileQ, Cfg::kHeadDim, Cfg::kWarps>;
   using DqTerms = Product<kDType, DqGrid::kSlabs, DqGrid::kCols>;
 
  public:
-  FAE_DEVICE BackwardBlock(BackwardParams const& params, Work const& work)
+  FAE_DEVICE BackwardCta(BackwardParams const& params, WorkTile const& work)
       : params_(params),
         work_(work),
         mask_(params.window, work.sequence),
         warp_(warp_index()),
-        uncut_q_tiles_(mask_.query_tiles(first_own_key(), ScoreGrid::kRows, kTileQ).uncut),
+        full_q_tiles_(mask_.query_tiles(first_own_key(), ScoreGrid::kRows, kTileQ).full_tiles),
         gradient_(warp_) {}
 
   FAE_DEVICE void run() {
     // Heads are always innermost: a choice would take registers that the widest rows lack.
-    BackwardWalk next(mask_, work_, params_.geometry.group, params_.schedule.splits, kTileQ,
-                      kTileKv, true);
+    BackwardLoop next(mask_, work_, params_.layout.group, params_.schedule.splits, kTileQ, kTileKv,
+                      true);
     if (!next.done()) start(next);
 #pragma unroll 1
-    for (int stage = 0; !next.done(); stage = (stage + 1) % Row::kQStages) {
-      BackwardWalk const now = next;
+    for (int stage = 0; !next.done(); stage = (stage + 1) % Cfg::kQStages) {
+      BackwardLoop const now = next;
       next.advance();
       step(now, next, stage);
     }
@@ -66,7 +66,7 @@ class BackwardBlock {
   }
 
  private:
-  FAE_DEVICE void start(BackwardWalk const& first) const {
+  FAE_DEVICE void start(BackwardLoop const& first) const {
     load_keys(params_.k, shared_.k());
     load_keys(params_.v, shared_.v());
     if (gradient_.holds_dk()) {
@@ -77,7 +77,7 @@ class BackwardBlock {
     if (warp_ == 0) shared_.stats().store(fetch_stats(first));
   }
 
-  FAE_DEVICE void step(BackwardWalk const& now, BackwardWalk const& next, int stage) {
+  FAE_DEVICE void step(BackwardLoop const& now, BackwardLoop const& next, int stage) {
     bool const dk_warp_loads = !next.done() && gradient_.holds_dk();
     bool const dv_warp_loads = !next.done() && !gradient_.holds_dk();
     bool const loads_stats = !next.done() && warp_ == 0;
@@ -87,7 +87,7 @@ class BackwardBlock {
     if (ScoreGrid::employs(warp_)) differentiate_softmax(now, stage);
 
     __syncthreads();
-    typename Layout::Stats::Fetched stats;
+    typename Config::Stats::Fetched stats;
     if (loads_stats) stats = fetch_stats(next);
     if (kTwoStages && dv_warp_loads) load_queries(params_.dout, next, shared_.dout(1 - stage));
     gradient_.add_step(stage);
@@ -104,47 +104,47 @@ class BackwardBlock {
   }
 
   template <class Tile>
-  FAE_DEVICE void load_keys(Rows const& tensor, Tile tile) const {
-    GlobalTiles<Tile, Layout::kThreads>(tensor, work_.sequence.batch, work_.sequence.k, work_.head)
+  FAE_DEVICE void load_keys(TensorView const& tensor, Tile tile) const {
+    GlobalTiles<Tile, Config::kThreads>(tensor, work_.sequence.batch, work_.sequence.k, work_.head)
         .load(work_.tile, tile);
   }
 
   // By one half of the warps.
   template <class Tile>
-  FAE_DEVICE void load_queries(Rows const& tensor, BackwardWalk const& at, Tile tile) const {
-    GlobalTiles<Tile, Layout::kThreads / 2>(tensor, work_.sequence.batch, work_.sequence.q,
+  FAE_DEVICE void load_queries(TensorView const& tensor, BackwardLoop const& at, Tile tile) const {
+    GlobalTiles<Tile, Config::kThreads / 2>(tensor, work_.sequence.batch, work_.sequence.q,
                                             at.head())
         .load(at.q_tile(), tile);
   }
 
-  FAE_DEVICE auto fetch_stats(BackwardWalk const& at) const {
+  FAE_DEVICE auto fetch_stats(BackwardLoop const& at) const {
     return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
   }
 
   // Of this warp's share of S'.
   FAE_DEVICE int first_own_key() const {
-    return work_.tile * kTileKv + ScoreGrid::corner(warp_).row;
+    return work_.tile * kTileKv + ScoreGrid::coord(warp_).row;
   }
 
   // Leaves P' and dS' in shared memory.
-  FAE_DEVICE void differentiate_softmax(BackwardWalk const& at, int stage) const {
+  FAE_DEVICE void differentiate_softmax(BackwardLoop const& at, int stage) const {
     constexpr int kSlabs = ScoreGrid::kSlabs;
     constexpr int kCols = ScoreGrid::kCols;
-    Corner const share = ScoreGrid::corner(warp_);
+    TileCoord const share = ScoreGrid::coord(warp_);
     Product<kDType, kSlabs, kCols> scores, dprobs;
-    scores.template add<Row::kHeadDim>(rows_as<Operand::a>(shared_.k(), share.row),
+    scores.template add<Cfg::kHeadDim>(rows_as<Operand::a>(shared_.k(), share.row),
                                        rows_as<Operand::b>(shared_.q(stage), share.col));
-    dprobs.template add<Row::kHeadDimV>(rows_as<Operand::a>(shared_.v(), share.row),
+    dprobs.template add<Cfg::kHeadDimV>(rows_as<Operand::a>(shared_.v(), share.row),
                                         rows_as<Operand::b>(shared_.dout(stage), share.col));
 
-    bool const cut = !uncut_q_tiles_.contains(at.q_tile());
+    bool const cut = !full_q_tiles_.contains(at.q_tile());
     PackedSlabs<kSlabs, kCols> probs, dscores;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      Corner const corner = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + share.col};
+      TileCoord const coord = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + share.col};
       auto const& stats = shared_.stats();
-      SoftmaxGradient<kDType, Row::kPath, kCols> softmax(params_, stats.has_large_lse);
-      softmax.place(mask_, work_.sequence.batch, at.head(), corner, cut);
+      SoftmaxGradient<kDType, Cfg::kPath, kCols> softmax(params_, stats.has_large_lse);
+      softmax.place(mask_, work_.sequence.batch, at.head(), coord, cut);
       probs.slabs[slab] = softmax.probabilities(
           scores[slab], stats.template lse_of<kCols>(share.col, lane_index()));
       dscores.slabs[slab] = softmax.score_gradient(
@@ -154,27 +154,29 @@ class BackwardBlock {
     dscores.store(shared_.dscores(), share);
   }
 
-  FAE_DEVICE void add_to_dq(BackwardWalk const& at) const {
-    Corner const share = DqGrid::corner(warp_);
+  FAE_DEVICE void add_to_dq(BackwardLoop const& at) const {
+    TileCoord const share = DqGrid::coord(warp_);
     DqTerms terms;
     if (DqGrid::employs(warp_)) {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), share.row),
                                   cols_as<Operand::b>(shared_.k(), share.col));
     }
-    if (params_.dq_order == DqOrder::fixed) {
+    if (params_.dq_order == DqOrder::deterministic) {
       if (threadIdx.x == 0) {
-        wait_for_turn(turn_counter(at), dq_turn(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
+        semaphore_wait(turn_counter(at),
+                       dq_write_rank(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
       }
       __syncthreads();
     }
     if (DqGrid::employs(warp_)) add_atomically(terms, at, share);
-    if (params_.dq_order == DqOrder::fixed) {
+    if (params_.dq_order == DqOrder::deterministic) {
       __syncthreads();
-      if (threadIdx.x == 0) end_turn(turn_counter(at));
+      if (threadIdx.x == 0) semaphore_release(turn_counter(at));
     }
   }
 
-  FAE_DEVICE void add_atomically(DqTerms const& terms, BackwardWalk const& at, Corner share) const {
+  FAE_DEVICE void add_atomically(DqTerms const& terms, BackwardLoop const& at,
+                                 TileCoord share) const {
     int const rows_left = work_.sequence.q.len - at.q_tile() * kTileQ - share.row;
     float* const sums = params_.dq_acc.slab(at.head(), first_dq_slab(at) + share.row / kBlock) +
                         share.col * kBlock + lane_index();
@@ -183,56 +185,56 @@ class BackwardBlock {
       if (slab * kBlock >= rows_left) break;  // the next slab is another sequence's
 #pragma unroll
       for (int i = 0; i < terms[slab].kSize; ++i) {
-        atomicAdd(sums + slab * kBlock * Row::kHeadDim + 32 * i, terms[slab][i]);
+        atomicAdd(sums + slab * kBlock * Cfg::kHeadDim + 32 * i, terms[slab][i]);
       }
     }
   }
 
-  FAE_DEVICE int first_dq_slab(BackwardWalk const& at) const {
+  FAE_DEVICE int first_dq_slab(BackwardLoop const& at) const {
     return params_.dq_acc.first_slab(work_.sequence.batch, work_.sequence.q.start) +
            at.q_tile() * (kTileQ / kBlock);
   }
 
-  FAE_DEVICE int* turn_counter(BackwardWalk const& at) const {
-    return params_.turns_of(at.head(), first_dq_slab(at));
+  FAE_DEVICE int* turn_counter(BackwardLoop const& at) const {
+    return params_.semaphores_of(at.head(), first_dq_slab(at));
   }
 
   BackwardParams const& params_;
-  Work const& work_;
-  Layout shared_;
+  WorkTile const& work_;
+  Config shared_;
   Mask mask_;
   int warp_;
-  Range uncut_q_tiles_;
-  KeyGradient<Row> gradient_;
+  Range full_q_tiles_;
+  DkvAccumulator<Cfg> gradient_;
 };
 
 // By one thread. Returns false if no item is left.
-FAE_DEVICE bool claim_work(BackwardParams const& params, Work& work) {
+FAE_DEVICE bool claim_work(BackwardParams const& params, WorkTile& work) {
   // A deterministic block waits for earlier items, so those must have started. Only a counter
   // promises that.
-  int const item = params.dq_order == DqOrder::fixed
-                       ? atomicAdd(&params.schedule.queue->next_item, 1)
+  int const item = params.dq_order == DqOrder::deterministic
+                       ? atomicAdd(&params.schedule.queue->next_work, 1)
                        : blockIdx.x;
-  if (item >= params.schedule.items(params.geometry)) return false;
-  work = params.schedule.work(params.geometry, item);
+  if (item >= params.schedule.items(params.layout)) return false;
+  work = params.schedule.work(params.layout, item);
   return true;
 }
 
-template <class Row>
-__global__ void __launch_bounds__(BackwardLayout<Row>::kThreads, 1)
+template <class Cfg>
+__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
     backward_kernel(__grid_constant__ BackwardParams const params) {
-  Work& work = BackwardLayout<Row>().work();
+  WorkTile& work = BackwardConfig<Cfg>().work();
   if (__syncthreads_or(threadIdx.x == 0 && claim_work(params, work))) {
-    BackwardBlock<Row>(params, work).run();
+    BackwardCta<Cfg>(params, work).run();
   }
 }
 
-template <class Row>
+template <class Cfg>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
-  using Layout = BackwardLayout<Row>;
-  return launch<backward_kernel<Row>>({.blocks = dim3(params.schedule.max_items),
-                                       .threads = Layout::kThreads,
-                                       .smem_bytes = Layout::kBytes},
+  using Config = BackwardConfig<Cfg>;
+  return launch<backward_kernel<Cfg>>({.blocks = dim3(params.schedule.max_work_tiles),
+                                       .threads = Config::kThreads,
+                                       .smem_bytes = Config::kBytes},
                                       stream, params);
 }
 

@@ -18,47 +18,47 @@
 
 namespace fae::sm80 {
 
-template <class Row>
-__global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerSm)
-    forward_kernel(__grid_constant__ ParamsOf<Row> const params) {
-  using Layout = ForwardLayout<Row>;
-  constexpr int kThreads = Layout::kThreads;
+template <class Cfg>
+__global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerSm)
+    forward_kernel(__grid_constant__ ParamsOf<Cfg> const params) {
+  using Config = ForwardConfig<Cfg>;
+  constexpr int kThreads = Config::kThreads;
 
-  if (int(blockIdx.x) >= params.schedule.items(params.geometry)) return;
-  Work const work = params.schedule.work(params.geometry, blockIdx.x);
+  if (int(blockIdx.x) >= params.schedule.items(params.layout)) return;
+  WorkTile const work = params.schedule.work(params.layout, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
-  int const kv_head = div_down(work.head, params.geometry.group);
+  int const kv_head = floor_div(work.head, params.layout.group);
   Mask const mask(params.window, work.sequence);
-  Range const kv_tiles = mask.key_tiles(work.tile * Row::kTileQ, Row::kTileQ, Row::kTileKv).visible;
+  Range const kv_tiles = mask.key_tiles(work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv).visible;
 
   uint32_t const shared = dynamic_shared_memory();
-  typename Layout::QTile const q_tile = {shared + Layout::kQOffset};
-  typename Layout::KTile const k_tile = {shared + Layout::kKOffset};
-  typename Layout::VTile const v_tile = {shared + Layout::kVOffset};
-  typename Layout::OutTile const out_tile = {q_tile.address};
-  GlobalTiles<typename Layout::QTile, kThreads> const q(params.q, batch, queries, work.head);
-  KeyTiles<Row, typename Layout::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.end - 1);
-  KeyTiles<Row, typename Layout::VTile, Holds::values> v(params, work, kv_head, kv_tiles.end - 1);
+  typename Config::QTile const q_tile = {shared + Config::kQOffset};
+  typename Config::KTile const k_tile = {shared + Config::kKOffset};
+  typename Config::VTile const v_tile = {shared + Config::kVOffset};
+  typename Config::OutTile const out_tile = {q_tile.address};
+  GlobalTiles<typename Config::QTile, kThreads> const q(params.q, batch, queries, work.head);
+  KeyTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.end - 1);
+  KeyTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.end - 1);
 
   bool lse_only = false;
-  if constexpr (Row::kE4m3Inputs > 0) lse_only = params.e4m3_inputs == 3;
+  if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) lse_only = params.fp8_inputs == Fp8Inputs::qkv;
 
   if (!kv_tiles.empty()) {
     if (!lse_only) q.load(work.tile, q_tile);
     k.load(kv_tiles.end - 1, k_tile);
   }
-  QueryRows<Row> rows(params, work, mask, q_tile);
+  QueryRows<Cfg> rows(params, work, mask, q_tile);
   if (lse_only) rows.load_widened_q();
-  if constexpr (Row::kQInRegisters) {
+  if constexpr (Cfg::kQInRegisters) {
     finish_loads();
     rows.move_q_to_registers();
   }
 
   auto const step = [&](int kv_tile) {
-    typename QueryRows<Row>::Probabilities probs;
+    typename QueryRows<Cfg>::Probabilities probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
-    if (rows.sees(kv_tile)) rows.weigh(kv_tile, k_tile, probs);
+    if (rows.sees(kv_tile)) rows.softmax_step(kv_tile, k_tile, probs);
 
     finish_loads();
     if (kv_tile > kv_tiles.begin) k.load(kv_tile - 1, k_tile);
@@ -66,8 +66,8 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
   };
 
   // Segments end at fixed keys (attention/promoted_rows.cuh).
-  constexpr unsigned kSegment = kSegmentTiles<Row::kTileKv>;
-  typename QueryRows<Row>::Promoted promoted;
+  constexpr unsigned kSegment = kSegmentTiles<Cfg::kTileKv>;
+  typename QueryRows<Cfg>::Promoted promoted;
   bool has_promoted = false;
 #pragma unroll 1
   for (int kv_tile = kv_tiles.end; kv_tile > kv_tiles.begin;) {
@@ -81,20 +81,20 @@ __global__ void __launch_bounds__(ForwardLayout<Row>::kThreads, Row::kBlocksPerS
   }
   if (has_promoted) rows.add_promoted(promoted);
 
-  if constexpr (Row::kQInRegisters) __syncthreads();  // V is still being read in the output's room
+  if constexpr (Cfg::kQInRegisters) __syncthreads();  // V is still being read in the output's room
   rows.finish(out_tile);
   if (lse_only) return;
   __syncthreads();
-  GlobalTiles<typename Layout::OutTile, kThreads>(params.out, batch, queries, work.head)
+  GlobalTiles<typename Config::OutTile, kThreads>(params.out, batch, queries, work.head)
       .store(work.tile, out_tile);
 }
 
-template <class Row>
-cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
-  using Layout = ForwardLayout<Row>;
-  return launch<forward_kernel<Row>>({.blocks = dim3(params.schedule.max_items),
-                                      .threads = Layout::kThreads,
-                                      .smem_bytes = Layout::kBytes},
+template <class Cfg>
+cudaError_t launch_forward(ParamsOf<Cfg> const& params, cudaStream_t stream) {
+  using Config = ForwardConfig<Cfg>;
+  return launch<forward_kernel<Cfg>>({.blocks = dim3(params.schedule.max_work_tiles),
+                                      .threads = Config::kThreads,
+                                      .smem_bytes = Config::kBytes},
                                      stream, params);
 }
 

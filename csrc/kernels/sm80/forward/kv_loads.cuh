@@ -63,34 +63,35 @@ class CacheTiles {
 
 enum class Holds { keys, values };
 
-template <class Row, class Tile, Holds kHolds, Pass = Row::kPass>
-struct KeyTiles : GlobalTiles<Tile, 32 * Row::kWarps> {
-  FAE_DEVICE KeyTiles(ForwardParams const& params, Work const& work, int kv_head, int)
-      : GlobalTiles<Tile, 32 * Row::kWarps>(kHolds == Holds::keys ? params.k : params.v,
+template <class Cfg, class Tile, Holds kHolds, Pass = Cfg::kPass>
+struct KeyTiles : GlobalTiles<Tile, 32 * Cfg::kWarps> {
+  FAE_DEVICE KeyTiles(ForwardParams const& params, WorkTile const& work, int kv_head, int)
+      : GlobalTiles<Tile, 32 * Cfg::kWarps>(kHolds == Holds::keys ? params.k : params.v,
                                             work.sequence.batch, work.sequence.k, kv_head) {}
 };
 
-template <class Row, class Tile, Holds kHolds>
-class KeyTiles<Row, Tile, kHolds, Pass::prefill> {
+template <class Cfg, class Tile, Holds kHolds>
+class KeyTiles<Cfg, Tile, kHolds, Pass::forward_cache> {
  public:
-  FAE_DEVICE KeyTiles(InferenceParams const& params, Work const& work, int kv_head, int last_tile)
+  FAE_DEVICE KeyTiles(InferenceParams const& params, WorkTile const& work, int kv_head,
+                      int last_tile)
       : tiles_(
             {kHolds == Holds::keys ? params.k : params.v,
              kHolds == Holds::keys ? params.k_pages : params.v_pages, params.error_word,
              work.sequence, kv_head,
-             Mask(params.window, work.sequence).keys_of_any(work.tile * Row::kTileQ, Row::kTileQ)},
+             Mask(params.window, work.sequence).keys_of_any(work.tile * Cfg::kTileQ, Cfg::kTileQ)},
             last_tile) {}
 
   FAE_DEVICE void load(int tile_index, Tile tile) {
-    if constexpr (Row::kE4m3Inputs > 0) {
-      tiles_.template load_widened<Row::kDType>(tile_index, tile);
+    if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) {
+      tiles_.template load_widened<Cfg::kDType>(tile_index, tile);
     } else {
       tiles_.load(tile_index, tile);
     }
   }
 
  private:
-  CacheTiles<Tile, Row::kWarps, -1> tiles_;
+  CacheTiles<Tile, Cfg::kWarps, -1> tiles_;
 };
 
 }  // namespace fae::sm80

@@ -7,26 +7,26 @@
 
 namespace fae::sm90 {
 
-template <auto kKernel, class Block>
+template <auto kKernel, class Config>
 cudaError_t launch_blocks(BackwardParams const& params, cudaStream_t stream) {
-  typename Block::Maps maps;
+  typename Config::Maps maps;
   for (cudaError_t const error : maps.init(params)) {
     if (error) return error;
   }
-  return launch<kKernel>({.blocks = dim3(Block::kPerItem * params.schedule.blocks),
-                          .threads = Block::kThreads,
-                          .smem_bytes = sizeof(typename Block::Shared),
-                          .cluster_blocks = Block::kPerItem,
-                          .overlap = params.overlap_launches},
+  return launch<kKernel>({.blocks = dim3(Config::kPerItem * params.schedule.blocks),
+                          .threads = Config::kThreads,
+                          .smem_bytes = sizeof(typename Config::SharedStorage),
+                          .cluster_blocks = Config::kPerItem,
+                          .use_pdl = params.use_pdl},
                          stream, params, maps);
 }
 
-template <class Row>
+template <class Cfg>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
-  if constexpr (is_wide_head(Row::kHeadDim)) {
-    return launch_blocks<wide_backward<Row>, WideBlock<Row>>(params, stream);
+  if constexpr (needs_two_ctas(Cfg::kHeadDim)) {
+    return launch_blocks<backward_two_cta<Cfg>, TwoCtaConfig<Cfg>>(params, stream);
   } else {
-    return launch_blocks<backward<Row>, BackwardBlock<Row>>(params, stream);
+    return launch_blocks<backward<Cfg>, BackwardConfig<Cfg>>(params, stream);
   }
 }
 

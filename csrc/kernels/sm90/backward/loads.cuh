@@ -6,44 +6,44 @@
 namespace fae::sm90 {
 
 // For one whole warp. The kernels differ in where dO goes, so that is left to them.
-template <class Row, class Block>
+template <class Cfg, class Config>
 class QueryLoader {
  public:
-  FAE_DEVICE QueryLoader(BackwardParams const& params, typename Block::Maps const& maps,
-                         typename Block::Shared& shared)
-      : params_(params), maps_(maps), shared_(shared), ring_(shared.q_ring) {
+  FAE_DEVICE QueryLoader(BackwardParams const& params, typename Config::Maps const& maps,
+                         typename Config::SharedStorage& shared)
+      : params_(params), maps_(maps), shared_(shared), pipeline_(shared.q_pipeline) {
     maps.q.prefetch_descriptor();
     maps.dout.prefetch_descriptor();
   }
 
   // Waits for a stage, and starts to load Q. Returns the step's rows.
-  FAE_DEVICE TileRows start(BackwardItem<Row> const& item, BackwardWalk const& step) {
+  FAE_DEVICE TileRows start(BackwardWorkTile<Cfg> const& item, BackwardLoop const& step) {
     TileRows const rows = item.queries(step);
-    if (item.dq_ends.stores(step.q_tile())) {  // no other key tile has brought them into L2
+    if (item.dq_writers.stores(step.q_tile())) {  // no other key tile has brought them into L2
       maps_.q.prefetch(rows);
       maps_.dout.prefetch(rows);
     }
-    stats_ = fetch_stats<Row::kTileQ>(params_, item.work.sequence, rows.head, rows.first_row);
-    int const stage = ring_.wait_empty();
-    maps_.q.load(shared_.q[stage], ring_.full(), rows);
+    stats_ = fetch_stats<Cfg::kTileQ>(params_, item.work.sequence, rows.head, rows.first_row);
+    int const stage = pipeline_.wait_empty();
+    maps_.q.load(shared_.q[stage], pipeline_.full(), rows);
     return rows;
   }
 
   // At that stage, until `finish`.
-  FAE_DEVICE Cursor<Row::kQStages> const& ring() const { return ring_; }
+  FAE_DEVICE PipelineState<Cfg::kQStages> const& pipeline() const { return pipeline_; }
 
   // Waits for the statistics.
   FAE_DEVICE void finish() {
-    shared_.stats[ring_.stage()].store(stats_);
-    ring_.publish();
+    shared_.stats[pipeline_.stage()].store(stats_);
+    pipeline_.publish();
   }
 
  private:
   BackwardParams const& params_;
-  typename Block::Maps const& maps_;
-  typename Block::Shared& shared_;
-  Cursor<Row::kQStages> ring_;
-  FetchedStats<Row::kTileQ> stats_;
+  typename Config::Maps const& maps_;
+  typename Config::SharedStorage& shared_;
+  PipelineState<Cfg::kQStages> pipeline_;
+  FetchedStats<Cfg::kTileQ> stats_;
 };
 
 }  // namespace fae::sm90

@@ -9,24 +9,25 @@ namespace fae::sm90 {
 template <DType kDType, int kQueries, class KeyTile, class QueryTile>
 FAE_DEVICE void start_key_by_query(Fragment<kQueries>& result, KeyTile const& keys,
                                    QueryTile const& queries, int first_key = 0) {
-  start_mmas<kDType>(Into::fresh, result,
-                     keys.template operand<Sum::over_cols, kGroupRows>(first_key),
-                     queries.template operand<Sum::over_cols, kQueries>());
+  wgmma_issue<kDType>(Accumulate::no, result,
+                      keys.template operand<Major::K, kWarpgroupRows>(first_key),
+                      queries.template operand<Major::K, kQueries>());
 }
 
 // dV += P' dO, or dK += dS' Q.
 template <DType kDType, int kCols, class QueryTile>
-FAE_DEVICE void start_key_sum(Fragment<kCols>& sum, PackedFragment<QueryTile::kRows>& factor,
-                              QueryTile const& queries) {
-  start_mmas<kDType>(Into::sum, sum, factor, queries.template operand<Sum::over_rows, kCols>());
+FAE_DEVICE void issue_dkv(Fragment<kCols>& sum, PackedFragment<QueryTile::kRows>& factor,
+                          QueryTile const& queries) {
+  wgmma_issue<kDType>(Accumulate::yes, sum, factor, queries.template operand<Major::MN, kCols>());
 }
 
-// dS K over all the keys of these tiles: the part of it that begins at `corner`.
+// dS K over all the keys of these tiles: the part of it that begins at `coord`.
 template <DType kDType, int kCols, class ScoreTile, class KeyTile>
-FAE_DEVICE void start_dq_terms(Into into, Fragment<kCols>& dq, ScoreTile const& dscores,
-                               KeyTile const& keys, Corner corner) {
-  start_mmas<kDType>(into, dq, dscores.template operand<Sum::over_rows, kGroupRows>(0, corner.row),
-                     keys.template operand<Sum::over_rows, kCols>(0, corner.col));
+FAE_DEVICE void start_dq_terms(Accumulate accumulate, Fragment<kCols>& dq, ScoreTile const& dscores,
+                               KeyTile const& keys, TileCoord coord) {
+  wgmma_issue<kDType>(accumulate, dq,
+                      dscores.template operand<Major::MN, kWarpgroupRows>(0, coord.row),
+                      keys.template operand<Major::MN, kCols>(0, coord.col));
 }
 
 }  // namespace fae::sm90

@@ -12,72 +12,74 @@ namespace fae::sm90 {
 // How the helping warps of both backward kernels come by a block's items.
 // The warp that claims a block's items, and copies each from the list to the feed. It should claim
 // late, since claiming early spoils the balance.
-template <class Item>
-class ItemClaimer : public ItemReader<Item> {
-  static constexpr int kWords = sizeof(Item) / sizeof(int);
-  static_assert(sizeof(Item) == sizeof(ListedItem) && kWords <= 32);
-  static_assert(Item::kEnd == ItemFeed<Item>::kEnd);
+template <class WorkInfo>
+class ListedWorkProducer : public WorkReader<WorkInfo> {
+  static constexpr int kWords = sizeof(WorkInfo) / sizeof(int);
+  static_assert(sizeof(WorkInfo) == sizeof(BackwardWork) && kWords <= 32);
+  static_assert(WorkInfo::kEnd == WorkPipeline<WorkInfo>::kEnd);
 
  public:
-  FAE_DEVICE explicit ItemClaimer(ItemFeed<Item>& feed) : ItemReader<Item>(feed) {}
+  FAE_DEVICE explicit ListedWorkProducer(WorkPipeline<WorkInfo>& work_pipeline)
+      : WorkReader<WorkInfo>(work_pipeline) {}
 
   // False at the end.
   FAE_DEVICE bool next(BackwardParams const& params) {
-    return next(params, draw_from(&params.schedule.queue->next_item, 1));
+    return next(params, fetch_next_work(&params.schedule.queue->next_work, 1));
   }
 
   // For an index that the caller has drawn.
   FAE_DEVICE bool next(BackwardParams const& params, int index) {
-    auto const* listed = params.items.first + lesser(index, params.schedule.max_items);
-    int const nth = lesser(lane_index(), kWords - 1);
+    auto const* listed = params.items.first + min(index, params.schedule.max_work_tiles);
+    int const nth = min(lane_index(), kWords - 1);
     int const word = reinterpret_cast<int const*>(listed)[nth];
     auto slot = this->at(this->taken_);
-    reinterpret_cast<int*>(&this->feed_.items[slot.wait_empty()])[nth] = word;
+    reinterpret_cast<int*>(&this->work_pipeline_.items[slot.wait_empty()])[nth] = word;
     slot.publish();
     return this->take();
   }
 };
 
 // Follows a block's items, and calls `visit(item, q_tile, turns)` with each step's counters.
-template <class Item, class Visit>
-FAE_DEVICE void for_each_step(BackwardParams const& params, ItemFeed<Item>& feed, Visit visit) {
-  for (ItemFollower items(feed); items.next(); items.release_current()) {
-    Item const item = items.current();  // in registers, as shared memory is slow while MMAs run
-    for (BackwardWalk walk = item.walk; !walk.done(); walk.advance()) {
+template <class WorkInfo, class Visit>
+FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInfo>& work_pipeline,
+                              Visit visit) {
+  for (WorkConsumer items(work_pipeline); items.next(); items.release_current()) {
+    WorkInfo const item = items.current();  // in registers, as shared memory is slow while MMAs run
+    for (BackwardLoop walk = item.walk; !walk.done(); walk.advance()) {
       int const slab = item.first_slab(params, walk.q_tile());
-      visit(item, walk.q_tile(), params.turns_of(walk.head(), slab));
+      visit(item, walk.q_tile(), params.semaphores_of(walk.head(), slab));
     }
   }
 }
 
-inline constexpr int kKeyHalves = ListedItem::kHalves;
-static_assert(kKeyHalves <= BackwardParams::kTurnsPerTile);
+inline constexpr int kKeyHalves = BackwardWork::kHalves;
+static_assert(kKeyHalves <= BackwardParams::kSemaphoresPerTile);
 
-template <class Row>
-struct BackwardItem : ListedItem {
-  static_assert(Row::kTileKv == kKeyHalves * kGroupRows);
-  using Stats = RowStats<Row::kTileQ, 4>;
-  using Softmax = SoftmaxGradient<Row::kDType, Row::kPath, Row::kTileQ>;
+template <class Cfg>
+struct BackwardWorkTile : BackwardWork {
+  static_assert(Cfg::kTileKv == kKeyHalves * kWarpgroupRows);
+  using Stats = RowStats<Cfg::kTileQ, 4>;
+  using Softmax = SoftmaxGradient<Cfg::kDType, Cfg::kPath, Cfg::kTileQ>;
 
-  static constexpr int kTileSlabs = Row::kTileQ / Accumulator::kSlabRows;
-  static constexpr int kBatch = 1;  // for ItemFeed: items are claimed one by one
+  static constexpr int kTileSlabs = Cfg::kTileQ / Accumulator::kSlabRows;
+  static constexpr int kBatch = 1;  // for WorkPipeline: items are claimed one by one
 
-  FAE_DEVICE int key(int in_tile) const { return work.tile * Row::kTileKv + in_tile; }
+  FAE_DEVICE int key(int in_tile) const { return work.tile * Cfg::kTileKv + in_tile; }
 
   FAE_DEVICE TileRows keys(int in_tile = 0) const {
     return {work.sequence.batch, work.sequence.k, work.head, key(in_tile)};
   }
-  FAE_DEVICE TileRows queries(BackwardWalk const& at, int in_tile = 0) const {
-    return {work.sequence.batch, work.sequence.q, at.head(), at.q_tile() * Row::kTileQ + in_tile};
+  FAE_DEVICE TileRows queries(BackwardLoop const& at, int in_tile = 0) const {
+    return {work.sequence.batch, work.sequence.q, at.head(), at.q_tile() * Cfg::kTileQ + in_tile};
   }
 
   // For a warp's 16 keys. An uncut step of a plain kernel reads nothing of the item, since a load
   // from shared memory takes some 400 clocks while MMAs run.
-  FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, BackwardWalk const& at,
+  FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, BackwardLoop const& at,
                         int first_key, bool cut) const {
-    if (Row::kPath == Path::general || cut) {
+    if (Cfg::kPath == Path::general || cut) {
       softmax.place(Mask(params.window, work.sequence), work.sequence.batch, at.head(),
-                    {key(first_key), at.q_tile() * Row::kTileQ}, cut);
+                    {key(first_key), at.q_tile() * Cfg::kTileQ}, cut);
     }
   }
 
@@ -89,10 +91,10 @@ struct BackwardItem : ListedItem {
 
   // How many key tiles must have ended their turn at a step's dq before this one may begin.
   FAE_DEVICE int turns_before(BackwardParams const& params, int q_tile) const {
-    if (params.dq_order == DqOrder::any || dq_ends.stores(q_tile)) return 0;
-    if (params.dq_order == DqOrder::first_leads && !dq_ends.finishes(q_tile)) return 1;
-    return dq_turn(Mask(params.window, work.sequence), q_tile, work.tile, Row::kTileQ,
-                   Row::kTileKv);
+    if (params.dq_order == DqOrder::atomic || dq_writers.stores(q_tile)) return 0;
+    if (params.dq_order == DqOrder::first_stores && !dq_writers.finishes(q_tile)) return 1;
+    return dq_write_rank(Mask(params.window, work.sequence), q_tile, work.tile, Cfg::kTileQ,
+                         Cfg::kTileKv);
   }
 
   // If the walk is split, each part leaves its sums for the last pass. For a warp's 16 keys.
@@ -101,7 +103,7 @@ struct BackwardItem : ListedItem {
                              int first_key) const {
     Sequence const& sequence = work.sequence;
     int const slab = parts.first_slab(sequence.batch, sequence.k.start) +
-                     div_down(key(first_key), Accumulator::kSlabRows);
+                     floor_div(key(first_key), Accumulator::kSlabRows);
     if (key(first_key) < sequence.k.len) store_blocks(sum, parts.slab(work.head, slab, work.split));
     __syncwarp();
   }

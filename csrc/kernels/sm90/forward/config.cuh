@@ -7,53 +7,53 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-struct ForwardBlock : ForwardRoles<Row> {
-  using ForwardRoles<Row>::kMathGroups;
-  using ForwardRoles<Row>::kMathWarps;
-  static constexpr bool kReadsCache = Row::kPass == Pass::prefill;
+template <class Cfg>
+struct ForwardConfig : ForwardRoles<Cfg> {
+  using ForwardRoles<Cfg>::kConsumers;
+  using ForwardRoles<Cfg>::kConsumerWarps;
+  static constexpr bool kReadsCache = Cfg::kPass == Pass::forward_cache;
 
-  using QTile = Tile<kGroupRows, Row::kHeadDim>;
-  using KTile = Tile<Row::kTileKv, Row::kHeadDim>;
-  using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
-  using OutTile = Tile<kGroupRows, Row::kHeadDimV>;
+  using QTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
+  using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim>;
+  using VTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV>;
+  using OutTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
 
   struct Maps : InputMaps<QTile, KTile, VTile> {
     TileMap<OutTile> out;
   };
 
-  using Item = ForwardItem<Row>;
+  using WorkInfo = ForwardWorkTile<Cfg>;
 
   // With wide heads the groups share one tile for their outputs.
-  static constexpr int kSpareBytes = kMaxSmemBytes - Row::kQStages * kMathGroups * QTile::kBytes -
-                                     Row::kKStages * KTile::kBytes - Row::kVStages * VTile::kBytes;
-  static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kMathGroups ? kMathGroups : 1;
+  static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -
+                                     Cfg::kKStages * KTile::kBytes - Cfg::kVStages * VTile::kBytes;
+  static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kConsumers ? kConsumers : 1;
 
-  struct Shared {
-    QTile q[kMathGroups][Row::kQStages];
-    KTile k[Row::kKStages];
-    VTile v[Row::kVStages];
+  struct SharedStorage {
+    QTile q[kConsumers][Cfg::kQStages];
+    KTile k[Cfg::kKStages];
+    VTile v[Cfg::kVStages];
     OutTile out[kOutTiles];
-    Ring<Row::kQStages> q_ring[kMathGroups];
-    Ring<Row::kKStages> k_ring;
-    Ring<Row::kVStages> v_ring;
-    Ring<1> out_ring[kMathGroups];
-    Barrier peer_has_room[greater(Row::kKStages, Row::kVStages)];  // see Pairing
-    PairedDraws draws;
+    Pipeline<Cfg::kQStages> q_pipeline[kConsumers];
+    Pipeline<Cfg::kKStages> k_pipeline;
+    Pipeline<Cfg::kVStages> v_pipeline;
+    Pipeline<1> out_pipeline[kConsumers];
+    Barrier peer_empty[max(Cfg::kKStages, Cfg::kVStages)];  // see Pairing
+    ClusterFetch draws;
     Barrier item_nearly_loaded;  // from K's warp to the one that claims: a phase for each item
-    ItemFeed<Item> feed;
+    WorkPipeline<WorkInfo> work_pipeline;
 
     FAE_DEVICE void init() {
-      for (int group = 0; group < kMathGroups; ++group) {
-        q_ring[group].init(1, kGroupWarps);
-        out_ring[group].init(kGroupWarps, 1);
+      for (int group = 0; group < kConsumers; ++group) {
+        q_pipeline[group].init(1, kWarpgroupWarps);
+        out_pipeline[group].init(kWarpgroupWarps, 1);
       }
-      k_ring.init(kReadsCache ? kCacheWriters : 1, kMathWarps);
-      v_ring.init(kReadsCache ? kCacheWriters : 1, kMathWarps);
-      for (Barrier& barrier : peer_has_room) barrier.init(1);
+      k_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
+      v_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
+      for (Barrier& barrier : peer_empty) barrier.init(1);
       draws.init();
       item_nearly_loaded.init(1);
-      feed.init(kMathWarps + 3);  // and the warps for K, V and the output
+      work_pipeline.init(kConsumerWarps + 3);  // and the warps for K, V and the output
     }
   };
 };

@@ -11,28 +11,28 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-class ForwardMath {
-  using Block = ForwardBlock<Row>;
-  using Probs = typename ForwardProducts<Row>::Probs;
-  using Scores = Fragment<Row::kTileKv>;
-  using Weights = ForwardWeights<Row>;
-  static constexpr int kKeys = Row::kTileKv;
+template <class Cfg>
+class ForwardConsumer {
+  using Config = ForwardConfig<Cfg>;
+  using Probs = typename ForwardProducts<Cfg>::Probs;
+  using Scores = Fragment<Cfg::kTileKv>;
+  using Weights = ForwardSoftmax<Cfg>;
+  static constexpr int kKeys = Cfg::kTileKv;
   static constexpr unsigned kSegment = kSegmentTiles<kKeys>;
 
  public:
-  using Promoted = PromotedRows<Row::kDType, Row::kHeadDimV>;
+  using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>;
 
   // `warp` counts the math warps.
-  FAE_DEVICE ForwardMath(ForwardParams const& params, typename Block::Shared& shared, int warp,
-                         bool keys_need_fence, Promoted& promoted)
+  FAE_DEVICE ForwardConsumer(ForwardParams const& params, typename Config::SharedStorage& shared,
+                             int warp, bool keys_need_fence, Promoted& promoted)
       : params_(params),
         shared_(shared),
         promoted_(promoted),
         warp_(warp),
-        group_(div_down(warp, kGroupWarps)),
-        items_(shared.feed),
-        out_ring_(shared.out_ring[group_], /*lap=*/group_ >= Block::kOutTiles),
+        group_(floor_div(warp, kWarpgroupWarps)),
+        items_(shared.work_pipeline),
+        out_pipeline_(shared.out_pipeline[group_], /*phase=*/group_ >= Config::kOutTiles),
         products_(shared, group_, keys_need_fence) {}
 
   FAE_DEVICE void run() {
@@ -41,10 +41,10 @@ class ForwardMath {
     while (true) {
       // With no branch between tanh and exp, all else runs in the shadow of the unit that does
       // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
-      if (ScoreEdits<Row>::only_cap(params_.score)) {
-        steady_steps</*kOnlyCap=*/true>();
+      if (ScoreEdits<Cfg>::only_cap(params_.score)) {
+        unmasked_steps</*kOnlyCap=*/true>();
       } else {
-        steady_steps</*kOnlyCap=*/false>();
+        unmasked_steps</*kOnlyCap=*/false>();
       }
       bool const opens_item = kv_tile_ == first_kv_tile_;
       if (__builtin_expect(has_promoted_ | ends_segment(), false)) sum_long_rows(opens_item);
@@ -55,7 +55,7 @@ class ForwardMath {
       }
       bool const is_wide = seen_.end > kv_tile_ * kKeys + Weights::kFirstKeys;
       RowPair const out_factor =
-          sees_tile() ? careful_step(opens_item, is_wide) : idle_step(opens_item);
+          sees_tile() ? masked_step(opens_item, is_wide) : skip_step(opens_item);
       if (opens_item) store_previous_item(out_factor);
     }
     products_.start_last_pv();
@@ -72,8 +72,8 @@ class ForwardMath {
   FAE_DEVICE void opening_step() {
     Scores scores;
     products_.take_first_turn(scores);
-    ScoreEdits<Row> const edits = prepare_edits(/*cut=*/true);
-    finish_mmas<0>(scores);
+    ScoreEdits<Cfg> const edits = prepare_edits(/*cut=*/true);
+    wgmma_wait<0>(scores);
     release_keys();
     edits.apply(scores);
     weights().weigh_alone(scores, edits.limit_slopes());
@@ -83,7 +83,7 @@ class ForwardMath {
   }
 
   // For a tile of which the group sees nothing.
-  FAE_DEVICE RowPair idle_step(bool opens_item) {
+  FAE_DEVICE RowPair skip_step(bool opens_item) {
     products_.take_turn_without_qk();
     release_keys();
     RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
@@ -93,13 +93,13 @@ class ForwardMath {
   }
 
   // Masks if need be, and finds the maximum.
-  FAE_DEVICE RowPair careful_step(bool opens_item, bool is_wide) {
-    WarpRows const rows = items_.current().rows_of(warp_);
+  FAE_DEVICE RowPair masked_step(bool opens_item, bool is_wide) {
+    WarpRows const rows = items_.current().view_of(warp_);
     Range const seen_by_all = items_.current().keys_of_all[group_].shifted(-kv_tile_ * kKeys);
     Scores scores;
     products_.template take_turn<Probs::maybe>(scores);
     int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
-    ScoreEdits<Row> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
+    ScoreEdits<Cfg> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
     RowPair out_factor = {};
     if (opens_item) {
       out_factor = close_previous_item();
@@ -119,8 +119,8 @@ class ForwardMath {
   // No mask. Each warp decides for itself whether to speculate, while it waits for QK. The MMAs
   // start in one place, as a group's warps must run the same ones.
   template <bool kOnlyCap>
-  FAE_DEVICE void steady_steps() {
-    int const last_tile = uniform(greater(steady_.begin, kv_tile_ / kSegment * kSegment));
+  FAE_DEVICE void unmasked_steps() {
+    int const last_tile = uniform(max(steady_.begin, kv_tile_ / kSegment * kSegment));
     if (kv_tile_ > steady_.end) return;
     while (kv_tile_ > last_tile) speculate_until_search<kOnlyCap>(last_tile);
   }
@@ -142,7 +142,7 @@ class ForwardMath {
         }
         offset = weights().steady_offset();
       }
-      ScoreEdits<Row> const edits = take_steady_scores<kOnlyCap>(scores);
+      ScoreEdits<Cfg> const edits = take_steady_scores<kOnlyCap>(scores);
       in_range = weights().try_to_weigh(scores, offset);
       edits.drop(products_.probs);
     } while (in_range & (kv_tile_ > last_tile));
@@ -155,15 +155,15 @@ class ForwardMath {
   // A row that has no limit moves with any rise, which says nothing of its scores.
   template <bool kOnlyCap>
   FAE_DEVICE void search(Scores& scores, bool has_limits) {
-    ScoreEdits<Row> const edits = take_steady_scores<kOnlyCap>(scores);
+    ScoreEdits<Cfg> const edits = take_steady_scores<kOnlyCap>(scores);
     bool const moved = weights().template weigh_steadily</*kPvRuns=*/true>(scores);
     if (moved && has_limits) speculation_.note_excess_or_sink(kv_tile_);
     edits.drop(products_.probs);
   }
 
   template <bool kOnlyCap>
-  FAE_DEVICE ScoreEdits<Row> take_steady_scores(Scores& scores) {
-    ScoreEdits<Row> const edits = prepare_edits(/*cut=*/false);
+  FAE_DEVICE ScoreEdits<Cfg> take_steady_scores(Scores& scores) {
+    ScoreEdits<Cfg> const edits = prepare_edits(/*cut=*/false);
     products_.template finish_qk<Probs::some>(scores);
     release_keys();
     kOnlyCap ? edits.apply_cap(scores) : edits.apply(scores);
@@ -180,7 +180,7 @@ class ForwardMath {
   // As a member, it would point into this object, and so keep all of it out of registers.
   FAE_DEVICE Weights weights() { return {params_, products_, softmax_}; }
 
-  FAE_DEVICE ScoreEdits<Row> prepare_edits(bool cut) const {
+  FAE_DEVICE ScoreEdits<Cfg> prepare_edits(bool cut) const {
     return {params_, items_.current(), int(warp_), kv_tile_, cut};
   }
 
@@ -216,7 +216,7 @@ class ForwardMath {
 
   // Returns the factors that turn its O into the output.
   FAE_DEVICE RowPair close_previous_item() {
-    WarpRows const rows = items_.previous().rows_of(warp_);
+    WarpRows const rows = items_.previous().view_of(warp_);
     RowPair const factor = softmax_.finish(params_, rows.work, rows.first_row);
     softmax_ = {};
     return factor;
@@ -224,22 +224,22 @@ class ForwardMath {
 
   FAE_DEVICE void store_previous_item(RowPair factor) {
     auto const write = [&](auto const& out) {
-      shared_.out[group_ % Block::kOutTiles].write(pack<Row::kDType>(out, factor), row_in_group(),
-                                                   0, fresh_lane_index());
+      shared_.out[group_ % Config::kOutTiles].write(pack<Cfg::kDType>(out, factor), row_in_group(),
+                                                    0, fresh_lane_index());
     };
-    out_ring_.wait_empty();
+    out_pipeline_.wait_empty();
     if (__builtin_expect(has_promoted_, false)) {
       write(promoted_.plus(products_.out_or_zero()));
       has_promoted_ = false;
     } else {
       write(products_.out);
     }
-    out_ring_.publish();
+    out_pipeline_.publish();
     items_.release_previous();
     products_.forget_out();
   }
 
-  FAE_DEVICE int row_in_group() const { return warp_ % kGroupWarps * 16; }
+  FAE_DEVICE int row_in_group() const { return warp_ % kWarpgroupWarps * 16; }
 
   // Or the addresses made from the lane's index would stay in registers between items, and spill.
   static FAE_DEVICE int fresh_lane_index() {
@@ -249,14 +249,14 @@ class ForwardMath {
   }
 
   ForwardParams const& params_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   Promoted& promoted_;
   unsigned const warp_;
   int const group_;
-  ItemFollower<typename Block::Item> items_;
-  Cursor<1> out_ring_;
-  ForwardProducts<Row> products_;
-  Softmax<Row::kDType> softmax_;
+  WorkConsumer<typename Config::WorkInfo> items_;
+  PipelineState<1> out_pipeline_;
+  ForwardProducts<Cfg> products_;
+  Softmax<Cfg::kDType> softmax_;
   Speculation speculation_;
   int has_promoted_ = false;  // in this item
 

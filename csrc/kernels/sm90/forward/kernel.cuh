@@ -29,46 +29,46 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-__global__ void __launch_bounds__(ForwardBlock<Row>::kThreads, 1)
-    forward(__grid_constant__ ParamsOf<Row> const params,
-            __grid_constant__ typename ForwardBlock<Row>::Maps const maps) {
-  using Block = ForwardBlock<Row>;
-  auto& shared = start_block<typename Block::Shared>(params.schedule);
-  if constexpr (Block::kReadsCache) {
-    bool const is_mixed = params.line.blocks() > 0;
-    if (is_mixed && blockIdx.x + params.schedule.queue->spared_blocks >= gridDim.x) {
-      if (uniform(threadIdx.x / 32) == 0) ItemCounter(params.schedule).retire();
+template <class Cfg>
+__global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
+    forward(__grid_constant__ ParamsOf<Cfg> const params,
+            __grid_constant__ typename ForwardConfig<Cfg>::Maps const maps) {
+  using Config = ForwardConfig<Cfg>;
+  auto& shared = start_cta<typename Config::SharedStorage>(params.schedule);
+  if constexpr (Config::kReadsCache) {
+    bool const is_mixed = params.stream_k.blocks() > 0;
+    if (is_mixed && blockIdx.x + params.schedule.queue->sms_for_decode >= gridDim.x) {
+      if (uniform(threadIdx.x / 32) == 0) WorkCounter(params.schedule).retire();
       return;
     }
   }
   int const warp = uniform(threadIdx.x / 32);
-  if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<Block::kCopyRegisters>();
-    ForwardCopy<Row> const copy = {params, maps, shared};
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    ForwardProducer<Cfg> const copy = {params, maps, shared};
     if (warp == 0) copy.load_keys();
     if (warp == 1) copy.load_values();
     if (warp == 2) copy.claim_items();
     if (warp == 3) copy.store_outputs();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
-    bool const keys_need_fence = Block::kReadsCache && maps.go_by_rows();
-    typename ForwardMath<Row>::Promoted promoted;
-    ForwardMath<Row>(params, shared, warp - kGroupWarps, keys_need_fence, promoted).run();
+    cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
+    bool const keys_need_fence = Config::kReadsCache && maps.go_by_rows();
+    typename ForwardConsumer<Cfg>::Promoted promoted;
+    ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, keys_need_fence, promoted).run();
   }
 }
 
-template <class Row>
-cudaError_t launch_forward(ParamsOf<Row> const& params, cudaStream_t stream) {
-  using Block = ForwardBlock<Row>;
-  typename Block::Maps maps = {};
-  if constexpr (Block::kReadsCache) {
+template <class Cfg>
+cudaError_t launch_forward(ParamsOf<Cfg> const& params, cudaStream_t stream) {
+  using Config = ForwardConfig<Cfg>;
+  typename Config::Maps maps = {};
+  if constexpr (Config::kReadsCache) {
     if (cudaError_t const error = maps.init_for_cache(params)) return error;
   } else {
     if (cudaError_t const error = maps.init(params)) return error;
   }
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
-  return launch<forward<Row>>(launch_shape_of<Block>(params), stream, params, maps);
+  return launch<forward<Cfg>>(launch_shape_of<Config>(params), stream, params, maps);
 }
 
 }  // namespace fae::sm90

@@ -35,39 +35,39 @@ struct InputMaps {
 // Starts to load a tile of keys or values by TMA, once the ring's stage is empty.
 template <class Tile, int kStages>
 FAE_DEVICE void fill_stage(TileMap<Tile> const& map, TileRows rows, Tile* stages,
-                           Cursor<kStages> const& ring, Pairing pair) {
-  Tile& tile = stages[ring.wait_empty()];
-  if (is_elected_lane()) ring.full().arrive_and_expect_tx(Tile::kBytes);
-  pair.fill(ring, [&](Receivers receivers) {
+                           PipelineState<kStages> const& pipeline, KvMulticast pair) {
+  Tile& tile = stages[pipeline.wait_empty()];
+  if (is_elected_lane()) pipeline.full().arrive_and_expect_tx(Tile::kBytes);
+  pair.fill(pipeline, [&](MulticastMask receivers) {
     // Here, so that the other block of a pair is spared it, which gains 1% (H200).
     Box const box = map.locate(rows);
-    if (is_elected_lane()) map.load_box(tile, 0, ring.full(), box, receivers);
+    if (is_elected_lane()) map.load_box(tile, 0, pipeline.full(), box, receivers);
   });
 }
 
 // Those of the current item, for each math group once its buffer is empty.
-template <class Tile, class Items, class Shared>
-FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, Shared& shared) {
+template <class Tile, class Items, class SharedStorage>
+FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, SharedStorage& shared) {
 #pragma unroll 1
-  for (int group = 0; group < items.current().kMathGroups; ++group) {
-    Cursor const ring = nth_use(shared.q_ring[group], items.before_current());
+  for (int group = 0; group < items.current().kConsumers; ++group) {
+    PipelineState const pipeline = nth_use(shared.q_pipeline[group], items.before_current());
     Box const box = map.locate(items.current().queries(group));
-    Tile& tile = shared.q[group][ring.wait_empty()];
+    Tile& tile = shared.q[group][pipeline.wait_empty()];
     // A warp that takes Q into registers releases it while its ldmatrix may still be queued, and a
     // load can overtake that when K and V are pouring in.
     fence_async_proxy();
     if (is_elected_lane()) {
-      ring.full().arrive_and_expect_tx(Tile::kBytes);
-      map.load_box(tile, 0, ring.full(), box, Receivers::block, Reuse::EVICT_FIRST);
+      pipeline.full().arrive_and_expect_tx(Tile::kBytes);
+      map.load_box(tile, 0, pipeline.full(), box, MulticastMask::block, Reuse::EVICT_FIRST);
     }
   }
 }
 
 // Into L2, for buffers that come free less than a step before they are needed.
-template <class Tile, class Item>
-FAE_DEVICE void prefetch_queries(TileMap<Tile> const& map, Item const& item) {
+template <class Tile, class WorkInfo>
+FAE_DEVICE void prefetch_queries(TileMap<Tile> const& map, WorkInfo const& item) {
 #pragma unroll 1
-  for (int group = 0; group < Item::kMathGroups; ++group) map.prefetch(item.queries(group));
+  for (int group = 0; group < WorkInfo::kConsumers; ++group) map.prefetch(item.queries(group));
 }
 
 }  // namespace fae::sm90

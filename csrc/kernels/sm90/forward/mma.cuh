@@ -7,7 +7,7 @@
 namespace fae::sm90 {
 
 // A ring's tiles as operands. A stage's descriptor takes one addition, since a step waits for it.
-template <class Tile, Sum kSum, int kExtent>
+template <class Tile, Major kTileMajor, int kExtent>
 class StageOperands {
  public:
   FAE_DEVICE explicit StageOperands(Tile const* stages)
@@ -21,7 +21,7 @@ class StageOperands {
   }
 
  private:
-  FAE_DEVICE auto first() const { return stages_->template operand<kSum, kExtent>(); }
+  FAE_DEVICE auto first() const { return stages_->template operand<kTileMajor, kExtent>(); }
 
   Tile const* stages_;
   uint32_t first_word_;
@@ -38,14 +38,14 @@ struct Terms {
   FAE_DEVICE uint64_t descriptor(int k) const { return whole.descriptor(kBegin / 16 + k); }
 };
 
-template <class Row>
+template <class Cfg>
 class ForwardProducts {
-  using Block = ForwardBlock<Row>;
-  using Turn = Turns<Block::kMathGroups>;
-  using Scores = Fragment<Row::kTileKv>;
-  static constexpr int kKeys = Row::kTileKv;
+  using Config = ForwardConfig<Cfg>;
+  using Turn = PingPong<Config::kConsumers>;
+  using Scores = Fragment<Cfg::kTileKv>;
+  static constexpr int kKeys = Cfg::kTileKv;
   // With more groups the turn is scarce, so the wait for V stands before it.
-  static constexpr bool kWaitsForBoth = Block::kMathGroups > 2;
+  static constexpr bool kWaitsForBoth = Config::kConsumers > 2;
 
  public:
   // Whether the step before is known to have left a P.
@@ -54,30 +54,31 @@ class ForwardProducts {
   // part of P sooner. The short PV of head size 64 is better left whole (H200), and a general step
   // has other work to do first.
   static constexpr int kEarlyKeys =
-      Row::kHeadDimV > 64 && Row::kPath == Path::plain ? kKeys / 2 : 0;
+      Cfg::kHeadDimV > 64 && Cfg::kPath == Path::plain ? kKeys / 2 : 0;
 
-  PackedFragment<Row::kTileKv> probs;
-  Fragment<Row::kHeadDimV> out;
+  PackedFragment<Cfg::kTileKv> probs;
+  Fragment<Cfg::kHeadDimV> out;
   int has_probs = true;  // false after a step without keys; a bool would not be a uniform register
 
-  FAE_DEVICE ForwardProducts(typename Block::Shared& shared, int group, bool keys_need_fence)
+  FAE_DEVICE ForwardProducts(typename Config::SharedStorage& shared, int group,
+                             bool keys_need_fence)
       : shared_(shared),
         group_(group),
         keys_need_fence_(keys_need_fence),
-        q_ring_(shared.q_ring[group]),
-        k_ring_(shared.k_ring),
-        v_ring_(shared.v_ring),
+        q_pipeline_(shared.q_pipeline[group]),
+        k_pipeline_(shared.k_pipeline),
+        v_pipeline_(shared.v_pipeline),
         keys_(shared.k),
         values_(shared.v) {
-    if (group == Block::kMathGroups - 1) Turn::pass(group);
+    if (group == Config::kConsumers - 1) Turn::pass(group);
   }
 
   // `first_row` is the warp's, counted from the group's.
   FAE_DEVICE void take_queries(int first_row, int lane) {
-    int const stage = q_ring_.wait_full();
-    if constexpr (Row::kQInRegisters) {
+    int const stage = q_pipeline_.wait_full();
+    if constexpr (Cfg::kQInRegisters) {
       q_ = shared_.q[group_][stage].read(first_row, lane);
-      q_ring_.release();
+      q_pipeline_.release();
     }
   }
 
@@ -85,7 +86,7 @@ class ForwardProducts {
   // turns, head size 64 is a fifth slower (H200).
 
   FAE_DEVICE void take_first_turn(Scores& scores) {
-    k_ring_.wait_full();
+    k_pipeline_.wait_full();
     fence_if_needed();
     Turn::wait(group_);
     start_qk(scores);
@@ -102,7 +103,7 @@ class ForwardProducts {
   }
 
   FAE_DEVICE void start_last_pv() {
-    v_ring_.wait_full();
+    v_pipeline_.wait_full();
     fence_if_needed();
     start_pv<Probs::maybe>();
   }
@@ -110,20 +111,20 @@ class ForwardProducts {
   // After `take_turn<kProbs>`.
   template <Probs kProbs>
   FAE_DEVICE void finish_qk(Scores& scores) {
-    finish_mmas<is_split(kProbs) ? 2 : 1>(scores);
+    wgmma_wait<is_split(kProbs) ? 2 : 1>(scores);
   }
 
   // Once QK has ended.
   FAE_DEVICE void release_keys(bool ends_item) {
-    k_ring_.release();
-    k_ring_.pin();
-    if constexpr (!Row::kQInRegisters) {
-      q_ring_.release_if(ends_item);
-      q_ring_.pin();
+    k_pipeline_.release();
+    k_pipeline_.pin();
+    if constexpr (!Cfg::kQInRegisters) {
+      q_pipeline_.release_if(ends_item);
+      q_pipeline_.pin();
     }
   }
 
-  FAE_DEVICE void finish_early_pv() { finish_mmas<1>(); }
+  FAE_DEVICE void finish_early_pv() { wgmma_wait<1>(); }
 
   FAE_DEVICE void pin_early_probs() {
 #pragma unroll
@@ -131,22 +132,22 @@ class ForwardProducts {
   }
 
   FAE_DEVICE void finish_pv() {
-    finish_mmas<0>(out);
-    v_ring_.release();
-    v_ring_.pin();
+    wgmma_wait<0>(out);
+    v_pipeline_.release();
+    v_pipeline_.pin();
   }
 
   // The next PV overwrites `out`.
-  FAE_DEVICE void forget_out() { next_pv_ = Into::fresh; }
+  FAE_DEVICE void forget_out() { next_pv_ = Accumulate::no; }
 
   // The sum since then, for a caller that does not know whether there has been a PV.
   struct OutOrZero {
-    Fragment<Row::kHeadDimV> const& out;
+    Fragment<Cfg::kHeadDimV> const& out;
     bool is_zero;
 
     FAE_DEVICE float operator[](int i) const { return is_zero ? 0.f : out[i]; }
   };
-  FAE_DEVICE OutOrZero out_or_zero() const { return {out, next_pv_ == Into::fresh}; }
+  FAE_DEVICE OutOrZero out_or_zero() const { return {out, next_pv_ == Accumulate::no}; }
 
  private:
   static FAE_DEVICE constexpr bool is_split(Probs probs) {
@@ -156,48 +157,49 @@ class ForwardProducts {
   template <Probs kProbs, class StartQk>
   FAE_DEVICE void take_turn_with(StartQk start_qk) {
     if constexpr (kWaitsForBoth) {
-      spin_until([&] { return k_ring_.is_full() & v_ring_.is_full(); });
+      spin_until([&] { return k_pipeline_.is_full() & v_pipeline_.is_full(); });
       fence_if_needed();
     } else {
-      k_ring_.wait_full();
+      k_pipeline_.wait_full();
       if (__builtin_expect(keys_need_fence_, false)) {
         // One fence then serves both tiles, and stands outside the turn.
-        v_ring_.wait_full();
+        v_pipeline_.wait_full();
         fence_async_proxy();
       }
     }
     Turn::wait(group_);
     start_qk();
-    if constexpr (!kWaitsForBoth) v_ring_.wait_full();
+    if constexpr (!kWaitsForBoth) v_pipeline_.wait_full();
     start_pv<kProbs>();
     Turn::pass(group_);
   }
 
   FAE_DEVICE void start_qk(Scores& scores) {
-    auto const k = keys_[k_ring_.stage()];
-    if constexpr (Row::kQInRegisters) {
-      start_mmas<Row::kDType>(Into::fresh, scores, q_, k);
+    auto const k = keys_[k_pipeline_.stage()];
+    if constexpr (Cfg::kQInRegisters) {
+      wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q_, k);
     } else {
-      auto q = shared_.q[group_][q_ring_.stage()].template operand<Sum::over_cols, kGroupRows>();
+      auto q = shared_.q[group_][q_pipeline_.stage()].template operand<Major::K, kWarpgroupRows>();
       asm volatile("" : "+r"(q.first.reg32_[0]));  // or all its descriptors are kept, and spill
-      start_mmas<Row::kDType>(Into::fresh, scores, q, k);
+      wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q, k);
     }
   }
 
   template <Probs kProbs>
   FAE_DEVICE void start_pv() {
     if (kProbs == Probs::some || __builtin_expect(has_probs, true)) {
-      auto v = values_[v_ring_.stage()];
+      auto v = values_[v_pipeline_.stage()];
       if constexpr (is_split(kProbs)) {
         auto early = probs_of<0, kEarlyKeys>();
         auto late = probs_of<kEarlyKeys, kKeys>();
-        pin(late);
-        start_mmas<Row::kDType>(next_pv_, out, early, Terms<0, kEarlyKeys, decltype(v)>{v});
-        start_mmas<Row::kDType>(Into::sum, out, late, Terms<kEarlyKeys, kKeys, decltype(v)>{v});
+        fence_operands(late);
+        wgmma_issue<Cfg::kDType>(next_pv_, out, early, Terms<0, kEarlyKeys, decltype(v)>{v});
+        wgmma_issue<Cfg::kDType>(Accumulate::yes, out, late,
+                                 Terms<kEarlyKeys, kKeys, decltype(v)>{v});
       } else {
-        start_mmas<Row::kDType>(next_pv_, out, probs, v);
+        wgmma_issue<Cfg::kDType>(next_pv_, out, probs, v);
       }
-      next_pv_ = Into::sum;
+      next_pv_ = Accumulate::yes;
     } else {
       // An empty group of MMAs, so that the waits count as always.
       cute::warpgroup_arrive();
@@ -217,16 +219,16 @@ class ForwardProducts {
     if (keys_need_fence_) fence_async_proxy();
   }
 
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   int const group_;
   bool const keys_need_fence_;  // K and V come by cp.async, which is an ordinary write
-  Cursor<Row::kQStages> q_ring_;
-  Cursor<Row::kKStages> k_ring_;
-  Cursor<Row::kVStages> v_ring_;
-  StageOperands<typename Block::KTile, Sum::over_cols, Row::kTileKv> keys_;
-  StageOperands<typename Block::VTile, Sum::over_rows, Row::kHeadDimV> values_;
-  Into next_pv_ = Into::fresh;
-  PackedFragment<Row::kHeadDim> q_;  // only if kQInRegisters
+  PipelineState<Cfg::kQStages> q_pipeline_;
+  PipelineState<Cfg::kKStages> k_pipeline_;
+  PipelineState<Cfg::kVStages> v_pipeline_;
+  StageOperands<typename Config::KTile, Major::K, Cfg::kTileKv> keys_;
+  StageOperands<typename Config::VTile, Major::MN, Cfg::kHeadDimV> values_;
+  Accumulate next_pv_ = Accumulate::no;
+  PackedFragment<Cfg::kHeadDim> q_;  // only if kQInRegisters
 };
 
 }  // namespace fae::sm90

@@ -5,41 +5,42 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-struct ForwardCopy {
-  using Block = ForwardBlock<Row>;
-  using Item = typename Block::Item;
+template <class Cfg>
+struct ForwardProducer {
+  using Config = ForwardConfig<Cfg>;
+  using WorkInfo = typename Config::WorkInfo;
   // The next item is claimed when this many tiles of K are left to load.
   static constexpr int kTilesPerClaim = 3;
 
-  ParamsOf<Row> const& params;
-  typename Block::Maps const& maps;
-  typename Block::Shared& shared;
+  ParamsOf<Cfg> const& params;
+  typename Config::Maps const& maps;
+  typename Config::SharedStorage& shared;
 
   FAE_DEVICE void load_keys() const {
-    stream(Kv::keys, maps.k, shared.k, Cursor(shared.k_ring), [&](Range tiles, int tile) {
-      if (tile == lesser(tiles.begin + kTilesPerClaim, tiles.end - 1))
-        arrive_as_warp(shared.item_nearly_loaded);
-    });
+    stream(Kv::keys, maps.k, shared.k, PipelineState(shared.k_pipeline),
+           [&](Range tiles, int tile) {
+             if (tile == min(tiles.begin + kTilesPerClaim, tiles.end - 1))
+               arrive_as_warp(shared.item_nearly_loaded);
+           });
   }
 
   FAE_DEVICE void load_values() const {
-    stream(Kv::values, maps.v, shared.v, Cursor(shared.v_ring), [](Range, int) {});
+    stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](Range, int) {});
   }
 
   // This warp also loads the items' queries.
   FAE_DEVICE void claim_items() const {
     maps.q.prefetch_descriptor();
-    ItemLeader items(shared.feed);
-    ItemDraws draws(params.schedule, shared.draws);
+    WorkProducer items(shared.work_pipeline);
+    WorkFetcher draws(params.schedule, shared.draws);
     auto const draw = [&](int count, bool is_early) {
       // For the sake of the balance, an item waits until the one before is nearly loaded.
-      uint32_t const lap = items.before_current() % 2;
-      if (!is_early) spin_until([&] { return shared.item_nearly_loaded.try_wait(lap); });
+      uint32_t const phase = items.before_current() % 2;
+      if (!is_early) spin_until([&] { return shared.item_nearly_loaded.try_wait(phase); });
       return draws.draw(count);
     };
     while (items.next(params, draw)) {
-      if constexpr (Row::kQStages == 1 && !Row::kQInRegisters)
+      if constexpr (Cfg::kQStages == 1 && !Cfg::kQInRegisters)
         prefetch_queries(maps.q, items.current());
       load_queries(maps.q, items, shared);
       if (items.before_current() == 0) first_queries_started().arrive();
@@ -48,16 +49,18 @@ struct ForwardCopy {
 
   FAE_DEVICE void store_outputs() const {
     maps.out.prefetch_descriptor();
-    uint32_t lap = 0;
-    for (ItemFollower items(shared.feed); items.next(); items.release_current(), lap ^= 1) {
+    uint32_t phase = 0;
+    for (WorkConsumer items(shared.work_pipeline); items.next();
+         items.release_current(), phase ^= 1) {
 #pragma unroll 1
-      for (int group = 0; group < Block::kMathGroups; ++group) {
-        Cursor(shared.out_ring[group], lap).wait_full();
+      for (int group = 0; group < Config::kConsumers; ++group) {
+        PipelineState(shared.out_pipeline[group], phase).wait_full();
         fence_async_proxy();
-        maps.out.store(shared.out[group % Block::kOutTiles], items.current().queries(group));
+        maps.out.store(shared.out[group % Config::kOutTiles], items.current().queries(group));
         wait_bulk_reads();
         // To the group that writes this tile next.
-        Cursor(shared.out_ring[(group + Block::kOutTiles) % Block::kMathGroups]).release();
+        PipelineState(shared.out_pipeline[(group + Config::kOutTiles) % Config::kConsumers])
+            .release();
       }
     }
     wait_bulk_writes();
@@ -67,32 +70,32 @@ struct ForwardCopy {
   // V's warp starts after this, or the first Q would queue behind a whole ring of V. That gains 2%
   // in a call of 20 us (H200). The barriers before it are the math groups' turns.
   static FAE_DEVICE NamedBarrier first_queries_started() {
-    return {.id = 1 + Block::kMathGroups, .threads = 2 * 32};
+    return {.id = 1 + Config::kConsumers, .threads = 2 * 32};
   }
 
   // All of K or V, for every item.
   template <class Tile, int kStages, class AfterTile>
-  FAE_DEVICE void stream(Kv which, TileMap<Tile> const& map, Tile* stages, Cursor<kStages> ring,
-                         AfterTile after_tile) const {
+  FAE_DEVICE void stream(Kv which, TileMap<Tile> const& map, Tile* stages,
+                         PipelineState<kStages> pipeline, AfterTile after_tile) const {
     if (!maps.go_by_rows()) map.prefetch_descriptor();
-    Pairing const pair(params.schedule, shared.peer_has_room, which);
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
-      Item const& item = items.current();
+    KvMulticast const pair(params.schedule, shared.peer_empty, which);
+    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
+      WorkInfo const& item = items.current();
       Range const tiles = item.kv_tiles;
       if (which == Kv::values && items.before_current() == 0) first_queries_started().sync();
-      if constexpr (Block::kReadsCache) {
-        stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, ring, pair,
+      if constexpr (Config::kReadsCache) {
+        stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, pipeline, pair,
                      [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {
         TileRows rows = item.keys(0);  // to read the item for each tile would cost 1% (H200)
-        for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ring.advance()) {
+        for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
           rows.first_row = tile * Tile::kRows;
-          fill_stage(map, rows, stages, ring, pair);
+          fill_stage(map, rows, stages, pipeline, pair);
           after_tile(tiles, tile);
         }
       }
     }
-    if constexpr (Block::kReadsCache) finish_cache_streams();
+    if constexpr (Config::kReadsCache) finish_cache_streams();
   }
 };
 

@@ -27,13 +27,13 @@ FAE_DEVICE RowPair best_bits(Fragment<kKeys> const& scores, Better better) {
 // Each row's maximum; but some other score of a row whose scores are all negative.
 template <int kKeys>
 FAE_DEVICE RowPair max_unless_negative(Fragment<kKeys> const& scores) {
-  return best_bits(scores, [](int a, int b) { return max(a, b); });
+  return best_bits(scores, [](int a, int b) { return ::max(a, b); });
 }
 
 template <int kKeys>
 FAE_DEVICE void correct_negative_rows(Fragment<kKeys> const& scores, RowPair& highest) {
   if (!__any_sync(kWholeWarp, signbit(highest[0]) || signbit(highest[1]))) return;
-  RowPair const if_negative = best_bits(scores, [](unsigned a, unsigned b) { return min(a, b); });
+  RowPair const if_negative = best_bits(scores, [](unsigned a, unsigned b) { return ::min(a, b); });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (signbit(highest[half])) highest[half] = if_negative[half];

@@ -8,31 +8,31 @@
 namespace fae::sm90 {
 
 // Construct this while QK runs. It works out all that does not depend on the scores.
-template <class Row>
+template <class Cfg>
 class ScoreEdits {
-  using RowSoftmax = Softmax<Row::kDType>;
-  static constexpr int kKeys = Row::kTileKv;
-  static constexpr bool kGeneral = Row::kPath == Path::general;
+  using RowSoftmax = Softmax<Cfg::kDType>;
+  static constexpr int kKeys = Cfg::kTileKv;
+  static constexpr bool kGeneral = Cfg::kPath == Path::general;
 
  public:
-  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardItem<Row> const& item, int warp,
+  FAE_DEVICE ScoreEdits(ForwardParams const& params, ForwardWorkTile<Cfg> const& item, int warp,
                         int kv_tile, bool cut)
-      : ScoreEdits(params, item.rows_of(warp), kv_tile, cut) {}
+      : ScoreEdits(params, item.view_of(warp), kv_tile, cut) {}
 
   FAE_DEVICE ScoreEdits(ForwardParams const& params, WarpRows const& rows, int kv_tile, bool cut)
       : params_(params), cut_(cut) {
-    Work const& work = rows.work;
+    WorkTile const& work = rows.work;
     Mask const mask(params.window, work.sequence);
-    Corner const corner = {rows.first_row, kv_tile * kKeys};
+    TileCoord const coord = {rows.first_row, kv_tile * kKeys};
     if (kGeneral && params.score.slopes) {
       slope_ = rows.slope;
-      distance_ = ScoreChange::first_distance<RowsAre::queries>(mask, corner);
+      distance_ = ScoreChange::first_distance<RowsAre::queries>(mask, coord);
     }
     if (drops()) {
       kept_ = Dropout(params.dropout, work.sequence.batch, work.head)
-                  .kept<kKeys, RowsAre::queries>(corner);
+                  .kept<kKeys, RowsAre::queries>(coord);
     }
-    if (cut) find_visible(params.window, work.sequence, corner);
+    if (cut) find_visible(params.window, work.sequence, coord);
   }
 
   FAE_DEVICE void apply(Fragment<kKeys>& scores) const { apply(scores, params_.score); }
@@ -72,20 +72,20 @@ class ScoreEdits {
 
  private:
   // Most masks only end a row's keys. Saying so spares half of the work, and all branches.
-  FAE_DEVICE void find_visible(Window window, Sequence const& sequence, Corner corner) {
+  FAE_DEVICE void find_visible(Window window, Sequence const& sequence, TileCoord coord) {
     if (__builtin_expect(window.left != Window::kUnbounded || window.chunk != 0, false)) {
       Mask const mask(window, sequence);
-      visible_ = visible_scores<kKeys, RowsAre::queries>(mask, corner);
-      limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(mask, corner);
+      visible_ = visible_scores<kKeys, RowsAre::queries>(mask, coord);
+      limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(mask, coord);
       return;
     }
     Mask const mask({Window::kUnbounded, window.right, 0}, sequence);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const end = mask.keys_of(corner.lane_row(half)).end;
-      visible_.rows[half] = FragmentFlags<kKeys>::before(end - corner.lane_col());
+      int const end = mask.keys_of(coord.lane_row(half)).end;
+      visible_.rows[half] = FragmentFlags<kKeys>::before(end - coord.lane_col());
       limit_slopes_[half] =
-          RescaleRule<Row::kDType>::template limit_slope<kKeys>(lesser(end - corner.col, kKeys));
+          RescaleRule<Cfg::kDType>::template limit_slope<kKeys>(min(end - coord.col, kKeys));
     }
   }
 

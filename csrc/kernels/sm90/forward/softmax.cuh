@@ -9,29 +9,29 @@
 namespace fae::sm90 {
 
 // Each way of weighing leaves P in the products, and no MMA running.
-template <class Row>
-class ForwardWeights {
-  using Products = ForwardProducts<Row>;
-  using Scores = Fragment<Row::kTileKv>;
-  using RowSoftmax = Softmax<Row::kDType>;
-  static constexpr int kKeys = Row::kTileKv;
+template <class Cfg>
+class ForwardSoftmax {
+  using Products = ForwardProducts<Cfg>;
+  using Scores = Fragment<Cfg::kTileKv>;
+  using RowSoftmax = Softmax<Cfg::kDType>;
+  static constexpr int kKeys = Cfg::kTileKv;
 
  public:
   // `weigh_carefully` has two halves, and may skip the second.
   static constexpr int kFirstKeys = kKeys / 2;
 
-  FAE_DEVICE ForwardWeights(ForwardParams const& params, Products& products, RowSoftmax& softmax)
+  FAE_DEVICE ForwardSoftmax(ForwardParams const& params, Products& products, RowSoftmax& softmax)
       : params_(params), products_(products), softmax_(softmax) {}
 
   // For an item's first edited scores, with no PV running.
   FAE_DEVICE void weigh_alone(Scores& scores, RowPair limit_slopes) {
     softmax_.update(scores, params_.score, limit_slopes, /*is_first=*/true);
-    products_.probs = pack<Row::kDType>(scores);
+    products_.probs = pack<Cfg::kDType>(scores);
   }
 
   // Masks the keys from `uncut_keys` on, and finds the maximum. Returns the factors for the output
   // so far.
-  FAE_DEVICE RowPair weigh_carefully(Scores& scores, ScoreEdits<Row> const& edits, int uncut_keys,
+  FAE_DEVICE RowPair weigh_carefully(Scores& scores, ScoreEdits<Cfg> const& edits, int uncut_keys,
                                      bool is_wide, bool is_first) {
     edits.change(scores, params_.score);
     RowPair highest;
@@ -76,12 +76,12 @@ class ForwardWeights {
                                                RowSoftmax::template limit_slopes<kKeys>());
     RowPair sums;
     // Half of the exponentials fit beside PV.
-    exponentiate<0, kKeys / 4>(scores, params_.score.unit_log2, move.offset, sums);
+    exponentiate<0, kKeys / 4>(scores, params_.score.exp_scale_log2, move.offset, sums);
     if constexpr (kPvRuns) {
       compute_now(__float_as_uint(sums[0] + sums[1]));
       products_.finish_pv();
     }
-    exponentiate<kKeys / 4, kKeys / 2>(scores, params_.score.unit_log2, move.offset, sums);
+    exponentiate<kKeys / 4, kKeys / 2>(scores, params_.score.exp_scale_log2, move.offset, sums);
     pack_probs<0, kKeys>(scores);
     softmax_.accept(sums, move);
     return rescale(products_.out, move.factor);
@@ -91,7 +91,7 @@ class ForwardWeights {
   // These three take keys kBegin to kEnd of the tile.
 
   template <int kBegin, int kEnd>
-  static FAE_DEVICE void search(Scores& scores, ScoreEdits<Row> const& edits, int uncut_keys,
+  static FAE_DEVICE void search(Scores& scores, ScoreEdits<Cfg> const& edits, int uncut_keys,
                                 RowPair& highest) {
     if (uncut_keys < kEnd) edits.template mask<kBegin, kEnd>(scores);
     find_highest<kBegin / 2, kEnd / 2>(scores, highest);
@@ -99,13 +99,13 @@ class ForwardWeights {
 
   template <int kBegin, int kEnd>
   FAE_DEVICE void make_probs(Scores& scores, RowPair offset, RowPair& sums) {
-    exponentiate<kBegin / 2, kEnd / 2>(scores, params_.score.unit_log2, offset, sums);
+    exponentiate<kBegin / 2, kEnd / 2>(scores, params_.score.exp_scale_log2, offset, sums);
     pack_probs<kBegin, kEnd>(scores);
   }
 
   template <int kBegin, int kEnd>
   FAE_DEVICE void pack_probs(Scores const& probs) {
-    auto const packed = pack<Row::kDType>(probs);
+    auto const packed = pack<Cfg::kDType>(probs);
 #pragma unroll
     for (int i = kBegin / 4; i < kEnd / 4; ++i) products_.probs.v[i] = packed.v[i];
   }
@@ -121,10 +121,10 @@ class ForwardWeights {
   // The running PV still reads the last P. So the first exponentials wait in spare registers, and
   // each part of P is written once PV is past it.
   FAE_DEVICE RowPair make_probs_beside_pv(Scores probs, RowPair offset) {
-    constexpr int kSpare = ForwardBlock<Row>::kMathGroups == 2 ? 12 : 8;  // more would spill
+    constexpr int kSpare = ForwardConfig<Cfg>::kConsumers == 2 ? 12 : 8;  // more would spill
     constexpr int kEarlyKeys = Products::kEarlyKeys;
-    constexpr int kBesidePv = greater(kSpare, kEarlyKeys / 2);
-    float const c = params_.score.unit_log2;
+    constexpr int kBesidePv = max(kSpare, kEarlyKeys / 2);
+    float const c = params_.score.exp_scale_log2;
     RowPair sums;
     exponentiate<0, kSpare>(probs, c, offset, sums);
     compute_now(__float_as_uint(sums[0] + sums[1]));
@@ -138,7 +138,7 @@ class ForwardWeights {
     products_.finish_pv();
     exponentiate<kBesidePv, Scores::kSize>(probs, c, offset, sums);
     pack_probs<kEarlyKeys, kKeys>(probs);
-    pin(products_.probs);
+    fence_operands(products_.probs);
     return sums;
   }
 

@@ -8,40 +8,40 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-struct BackwardBlock {
-  using Item = BackwardItem<Row>;
+template <class Cfg>
+struct BackwardConfig {
+  using WorkInfo = BackwardWorkTile<Cfg>;
   static constexpr int kPerItem = 1;  // blocks
-  static constexpr int kMathGroups = kKeyHalves;
-  static constexpr int kMathWarps = kMathGroups * kGroupWarps;
-  static constexpr int kThreads = (1 + kMathGroups) * kGroupThreads;
+  static constexpr int kConsumers = kKeyHalves;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
   // A general kernel changes S and dP before it subtracts their statistics.
-  static constexpr bool kMmasSubtract = Row::kPath == Path::plain;
-  using Stats = std::conditional_t<kMmasSubtract, StatsTile<Row::kTileQ>, typename Item::Stats>;
+  static constexpr bool kMmasSubtract = Cfg::kPath == Path::plain;
+  using Stats = std::conditional_t<kMmasSubtract, StatsTile<Cfg::kTileQ>, typename WorkInfo::Stats>;
   // The copying warps spill with 24 registers, so they get more unless a math group needs them.
-  static constexpr bool kMathIsTight = !kMmasSubtract && Row::kHeadDim > 96;
-  static constexpr int kMathRegisters = kMathIsTight ? 240 : 232;
-  static constexpr int kCopyRegisters = kMathIsTight ? 24 : 40;
+  static constexpr bool kConsumerIsTight = !kMmasSubtract && Cfg::kHeadDim > 96;
+  static constexpr int kConsumerRegisters = kConsumerIsTight ? 240 : 232;
+  static constexpr int kProducerRegisters = kConsumerIsTight ? 24 : 40;
 
   // With room for two tiles of K, an item's last dQ waits for the next item's first step, like any
   // other. The groups then never meet, which gains 2 to 4% on short calls at head size 64 (H200).
-  static constexpr bool kDqCrossesItems = Row::kKStages > 1;
+  static constexpr bool kDqCrossesItems = Cfg::kKStages > 1;
 
   // The groups divide a step's dQ by rows if it has 128, or else by columns.
-  static constexpr bool kDqByRows = Row::kTileQ == kMathGroups * kGroupRows;
-  static constexpr int kDqCols = kDqByRows ? Row::kHeadDim : Row::kHeadDim / kMathGroups;
-  static FAE_DEVICE Corner dq_corner(int group) {
-    return kDqByRows ? Corner{group * kGroupRows, 0} : Corner{0, group * kDqCols};
+  static constexpr bool kDqByRows = Cfg::kTileQ == kConsumers * kWarpgroupRows;
+  static constexpr int kDqCols = kDqByRows ? Cfg::kHeadDim : Cfg::kHeadDim / kConsumers;
+  static FAE_DEVICE TileCoord dq_coord(int group) {
+    return kDqByRows ? TileCoord{group * kWarpgroupRows, 0} : TileCoord{0, group * kDqCols};
   }
 
-  using QTile = Tile<Row::kTileQ, Row::kHeadDim>;
-  using DoutTile = Tile<Row::kTileQ, Row::kHeadDimV>;
-  using KTile = Tile<Row::kTileKv, Row::kHeadDim, panel_cols(kDqCols)>;
-  using VTile = Tile<Row::kTileKv, Row::kHeadDimV>;
-  using ScoreTile = Tile<Row::kTileKv, Row::kTileQ>;
-  static_assert(Row::kHeadDim == Row::kHeadDimV);
-  using KeySumTile = Tile<kGroupRows, Row::kHeadDim>;
+  using QTile = Tile<Cfg::kTileQ, Cfg::kHeadDim>;
+  using DoutTile = Tile<Cfg::kTileQ, Cfg::kHeadDimV>;
+  using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim, panel_cols(kDqCols)>;
+  using VTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV>;
+  using ScoreTile = Tile<Cfg::kTileKv, Cfg::kTileQ>;
+  static_assert(Cfg::kHeadDim == Cfg::kHeadDimV);
+  using KeySumTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
   using DqTile = Tile<Accumulator::kSlabRows, kDqCols>;
 
   struct Maps {
@@ -68,9 +68,9 @@ struct BackwardBlock {
   };
 
   // What a math group hands to its outbox warp: dQ at every step, and dK and dV at an item's end.
-  static constexpr int kKeySumsPerOutbox = kGroupWarps * sizeof(Slab) / sizeof(KeySumTile);
-  union Outbox {
-    Slab dq[kGroupWarps];
+  static constexpr int kKeySumsPerOutbox = kWarpgroupWarps * sizeof(Slab) / sizeof(KeySumTile);
+  union EpilogueStage {
+    Slab dq[kWarpgroupWarps];
     KeySumTile key_sums[kKeySumsPerOutbox];
   };
 
@@ -89,34 +89,35 @@ struct BackwardBlock {
 
   static constexpr int kAddedStages = 4;
 
-  struct Shared {
+  struct SharedStorage {
     // First, because memcheck takes an MMA to read twice the size of a StatsTile.
-    Stats stats[Row::kQStages];
-    Ring<Row::kKStages> k_ring;
-    Ring<1> v_ring;
-    Ring<Row::kQStages> q_ring;
-    Ring<Row::kOutStages> out_ring[kMathGroups];
+    Stats stats[Cfg::kQStages];
+    Pipeline<Cfg::kKStages> k_pipeline;
+    Pipeline<1> v_pipeline;
+    Pipeline<Cfg::kQStages> q_pipeline;
+    Pipeline<Cfg::kOutStages> out_pipeline[kConsumers];
     // Full when a stage of the outbox holds the other key tiles' sum of dQ.
-    Ring<Row::kOutStages> sum_ring[kMathGroups];
-    Ring<kAddedStages> added_ring;
-    ItemFeed<Item> feed;
-    KTile k[Row::kKStages];
+    Pipeline<Cfg::kOutStages> sum_pipeline[kConsumers];
+    Pipeline<kAddedStages> added_pipeline;
+    WorkPipeline<WorkInfo> work_pipeline;
+    KTile k[Cfg::kKStages];
     VTile v;
-    QTile q[Row::kQStages];
-    DoutTile dout[Row::kQStages];
+    QTile q[Cfg::kQStages];
+    DoutTile dout[Cfg::kQStages];
     ScoreTile dscores[2];  // of this step and of the one before
-    Outbox outbox[Row::kOutStages][kMathGroups];
+    EpilogueStage outbox[Cfg::kOutStages][kConsumers];
 
     FAE_DEVICE void init() {
-      k_ring.init(1, kMathWarps);
-      v_ring.init(1, kMathWarps);
-      q_ring.init(3, kMathWarps);  // Q, dO and the statistics
-      for (int group = 0; group < kMathGroups; ++group) {
-        out_ring[group].init(kGroupWarps, 1);
-        sum_ring[group].init(1, 1);
+      k_pipeline.init(1, kConsumerWarps);
+      v_pipeline.init(1, kConsumerWarps);
+      q_pipeline.init(3, kConsumerWarps);  // Q, dO and the statistics
+      for (int group = 0; group < kConsumers; ++group) {
+        out_pipeline[group].init(kWarpgroupWarps, 1);
+        sum_pipeline[group].init(1, 1);
       }
-      added_ring.init(kMathGroups, 1);
-      feed.init(kMathWarps + 1 + kMathGroups);  // and the ending warp and the outbox warps
+      added_pipeline.init(kConsumers, 1);
+      work_pipeline.init(kConsumerWarps + 1 +
+                         kConsumers);  // and the ending warp and the outbox warps
     }
   };
 };

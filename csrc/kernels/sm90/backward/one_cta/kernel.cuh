@@ -29,20 +29,20 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-__global__ void __launch_bounds__(BackwardBlock<Row>::kThreads, 1)
+template <class Cfg>
+__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
     backward(__grid_constant__ BackwardParams const params,
-             __grid_constant__ typename BackwardBlock<Row>::Maps const maps) {
-  auto& shared = start_block<typename BackwardBlock<Row>::Shared>(params.schedule);
+             __grid_constant__ typename BackwardConfig<Cfg>::Maps const maps) {
+  auto& shared = start_cta<typename BackwardConfig<Cfg>::SharedStorage>(params.schedule);
   int const warp = uniform(threadIdx.x / 32);
-  if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<BackwardBlock<Row>::kCopyRegisters>();
-    if (warp == 0) BackwardLoader<Row>(params, maps, shared).run();
-    if (warp == 1) end_turns<Row>(params, shared);
-    if (warp >= 2) BackwardOutbox<Row>(params, maps, shared, warp - 2).run();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<BackwardConfig<Cfg>::kProducerRegisters>();
+    if (warp == 0) BackwardProducer<Cfg>(params, maps, shared).run();
+    if (warp == 1) end_turns<Cfg>(params, shared);
+    if (warp >= 2) BackwardEpilogue<Cfg>(params, maps, shared, warp - 2).run();
   } else {
-    cutlass::arch::warpgroup_reg_alloc<BackwardBlock<Row>::kMathRegisters>();
-    BackwardMath<Row>(params, shared, warp - kGroupWarps).run();
+    cutlass::arch::warpgroup_reg_alloc<BackwardConfig<Cfg>::kConsumerRegisters>();
+    BackwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps).run();
   }
 }
 

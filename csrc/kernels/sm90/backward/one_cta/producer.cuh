@@ -6,23 +6,23 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-class BackwardLoader {
-  using Block = BackwardBlock<Row>;
-  using Item = typename Block::Item;
+template <class Cfg>
+class BackwardProducer {
+  using Config = BackwardConfig<Cfg>;
+  using WorkInfo = typename Config::WorkInfo;
 
  public:
-  FAE_DEVICE BackwardLoader(BackwardParams const& params, typename Block::Maps const& maps,
-                            typename Block::Shared& shared)
+  FAE_DEVICE BackwardProducer(BackwardParams const& params, typename Config::Maps const& maps,
+                              typename Config::SharedStorage& shared)
       : params_(params), maps_(maps), shared_(shared) {}
 
   // This warp runs furthest ahead, so it claims the items.
   FAE_DEVICE void run() {
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
-    for (ItemClaimer items(shared_.feed); items.next(params_);) {
-      Item const item = items.current();  // in registers: this warp has no time to spare
-      BackwardWalk walk = item.walk;
+    for (ListedWorkProducer items(shared_.work_pipeline); items.next(params_);) {
+      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
+      BackwardLoop walk = item.walk;
       if (walk.done()) continue;
       // Their buffers come free only just before they are needed, later than the first step's.
       maps_.k.prefetch(item.keys());
@@ -35,39 +35,39 @@ class BackwardLoader {
   }
 
  private:
-  FAE_DEVICE void load_queries(Item const& item, BackwardWalk const& step) {
+  FAE_DEVICE void load_queries(WorkInfo const& item, BackwardLoop const& step) {
     TileRows const rows = queries_.start(item, step);
-    maps_.dout.load(shared_.dout[queries_.ring().stage()], queries_.ring().full(), rows);
+    maps_.dout.load(shared_.dout[queries_.pipeline().stage()], queries_.pipeline().full(), rows);
     queries_.finish();
   }
 
   FAE_DEVICE void load_keys(TileRows rows) {
-    v_ring_.wait_empty();
-    maps_.v.load(shared_.v, v_ring_.full(), rows, Reuse::EVICT_FIRST);
-    v_ring_.advance();
-    int const stage = k_ring_.wait_empty();
-    maps_.k.load(shared_.k[stage], k_ring_.full(), rows, Reuse::EVICT_FIRST);
-    k_ring_.advance();
+    v_pipeline_.wait_empty();
+    maps_.v.load(shared_.v, v_pipeline_.full(), rows, Reuse::EVICT_FIRST);
+    v_pipeline_.advance();
+    int const stage = k_pipeline_.wait_empty();
+    maps_.k.load(shared_.k[stage], k_pipeline_.full(), rows, Reuse::EVICT_FIRST);
+    k_pipeline_.advance();
   }
 
   BackwardParams const& params_;
-  typename Block::Maps const& maps_;
-  typename Block::Shared& shared_;
-  QueryLoader<Row, Block> queries_{params_, maps_, shared_};
-  Cursor<Row::kKStages> k_ring_{shared_.k_ring};
-  Cursor<1> v_ring_{shared_.v_ring};
+  typename Config::Maps const& maps_;
+  typename Config::SharedStorage& shared_;
+  QueryLoader<Cfg, Config> queries_{params_, maps_, shared_};
+  PipelineState<Cfg::kKStages> k_pipeline_{shared_.k_pipeline};
+  PipelineState<1> v_pipeline_{shared_.v_pipeline};
 };
 
 // Ending a turn takes over half a step: in the outbox warps, that cost a tenth at causal N=4096
 // (H200). And this warp must wait for nothing else, or one block's delay would pass to the next.
-template <class Row>
+template <class Cfg>
 FAE_DEVICE void end_turns(BackwardParams const& params,
-                          typename BackwardBlock<Row>::Shared& shared) {
-  Cursor added(shared.added_ring);
-  for_each_step(params, shared.feed, [&](auto const& item, int q_tile, int* turns) {
-    if (!item.dq_ends.is_awaited(params, q_tile)) return;
+                          typename BackwardConfig<Cfg>::SharedStorage& shared) {
+  PipelineState added(shared.added_pipeline);
+  for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* turns) {
+    if (!item.dq_writers.is_awaited(params, q_tile)) return;
     added.wait_full();
-    if (is_elected_lane()) end_turn(turns);
+    if (is_elected_lane()) semaphore_release(turns);
     added.release();
   });
 }

@@ -31,11 +31,11 @@ struct alignas(16) StatsTile {
 #pragma unroll
     for (int i = 0; i < fetched.kPerLane; ++i) {
       float const lse = fetched.lse[i];
-      bool const keyless = lse == -kInfinity;
+      bool const fully_masked = lse == -kInfinity;
       rows[32 * i + lane_index()] = {is_large
-                                         ? as_bytes(keyless ? kInfinity : lse)
-                                         : as_terms(keyless ? kFar : -lse / fetched.score_unit),
-                                     as_finite_terms(keyless ? 0.f : -fetched.delta[i])};
+                                         ? as_bytes(fully_masked ? kInfinity : lse)
+                                         : as_terms(fully_masked ? kFar : -lse / fetched.exp_scale),
+                                     as_finite_terms(fully_masked ? 0.f : -fetched.delta[i])};
     }
     if (lane_index() == 0) has_large_lse = is_large;
     fence_async_proxy();
@@ -46,8 +46,8 @@ struct alignas(16) StatsTile {
   FAE_DEVICE void start_subtracting(Stat stat, Fragment<kRows>& products, int lane) const {
     uint32_t const ones = lane % 4 / 2 == int(stat) ? kPairOfOnes : 0;
     PackedFragment<16> picker = {{ones, ones, 0, 0}};
-    start_mmas<DType::bf16>(Into::sum, products, picker,
-                            Operand{cute::cast_smem_ptr_to_uint(rows)});
+    wgmma_issue<DType::bf16>(Accumulate::yes, products, picker,
+                             Operand{cute::cast_smem_ptr_to_uint(rows)});
   }
 
   // What those MMAs leave for SoftmaxGradient to subtract: nothing but a large lse.

@@ -9,24 +9,24 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-struct WideBlock {
-  using Item = BackwardItem<Row>;
-  static_assert(Row::kTileQ == kGroupRows && Row::kKStages == 1);
+template <class Cfg>
+struct TwoCtaConfig {
+  using WorkInfo = BackwardWorkTile<Cfg>;
+  static_assert(Cfg::kTileQ == kWarpgroupRows && Cfg::kKStages == 1);
   static constexpr int kPerItem = kKeyHalves;  // blocks
-  static constexpr int kMathWarps = 2 * kGroupWarps;
-  static constexpr int kThreads = 3 * kGroupThreads;
-  static constexpr int kDqCols = Row::kHeadDim / kKeyHalves;
+  static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kDqCols = Cfg::kHeadDim / kKeyHalves;
   // The groups share the block's columns of dQ as evenly as wide panels of K allow.
   static constexpr int kValueDqCols = kDqCols / 64 * 32;
-  static constexpr int kDoutStages = Row::kHeadDimV > 192 ? 1 : Row::kQStages;  // as room allows
+  static constexpr int kDoutStages = Cfg::kHeadDimV > 192 ? 1 : Cfg::kQStages;  // as room allows
 
-  using QTile = Tile<Row::kTileQ, Row::kHeadDim>;
-  using DoutTile = Tile<Row::kTileQ, Row::kHeadDimV>;
-  using KTile = Tile<kGroupRows, Row::kHeadDim, panel_cols(kValueDqCols)>;
-  using PeerKTile = Tile<kGroupRows, kDqCols>;
-  using VTile = Tile<kGroupRows, Row::kHeadDimV>;
-  using ScoreTile = Tile<kGroupRows, Row::kTileQ>;
+  using QTile = Tile<Cfg::kTileQ, Cfg::kHeadDim>;
+  using DoutTile = Tile<Cfg::kTileQ, Cfg::kHeadDimV>;
+  using KTile = Tile<kWarpgroupRows, Cfg::kHeadDim, panel_cols(kValueDqCols)>;
+  using PeerKTile = Tile<kWarpgroupRows, kDqCols>;
+  using VTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
+  using ScoreTile = Tile<kWarpgroupRows, Cfg::kTileQ>;
 
   struct Maps {
     TileMap<QTile> q;
@@ -43,60 +43,60 @@ struct WideBlock {
 
   // From a warp of the first group to the same warp of the second.
   union Weights {
-    float values[16 * Row::kTileQ];
+    float values[16 * Cfg::kTileQ];
     StoreStage<4> stage;  // for dV, between items
   };
 
-  struct Shared {
+  struct SharedStorage {
     KTile k;
     PeerKTile peer_k;  // the other block's keys, in this block's columns of dQ
     VTile v;
-    QTile q[Row::kQStages];
+    QTile q[Cfg::kQStages];
     DoutTile dout[kDoutStages];
     ScoreTile dscores[2];
     ScoreTile peer_dscores[2];
-    Weights weights[kGroupWarps];
-    StoreStage<2> store_stages[kGroupWarps];  // for dK
-    typename Item::Stats stats[Row::kQStages];
-    Ring<1> k_ring;
-    Ring<1> v_ring;
-    Ring<Row::kQStages> q_ring;
-    Ring<kDoutStages> dout_ring;
-    Ring<1> weights_ring;
-    Ring<2> dscores_ring;
-    Ring<1> dq_done_ring;
-    Ring<2> turn_ring;
-    Ring<2> added_ring;
-    ItemFeed<Item> feed;
-    PairedDraws draws;
+    Weights weights[kWarpgroupWarps];
+    StoreStage<2> store_stages[kWarpgroupWarps];  // for dK
+    typename WorkInfo::Stats stats[Cfg::kQStages];
+    Pipeline<1> k_pipeline;
+    Pipeline<1> v_pipeline;
+    Pipeline<Cfg::kQStages> q_pipeline;
+    Pipeline<kDoutStages> dout_pipeline;
+    Pipeline<1> weights_pipeline;
+    Pipeline<2> dscores_pipeline;
+    Pipeline<1> dq_done_pipeline;
+    Pipeline<2> turn_pipeline;
+    Pipeline<2> added_pipeline;
+    WorkPipeline<WorkInfo> work_pipeline;
+    ClusterFetch draws;
 
     FAE_DEVICE void init() {
-      k_ring.init(2, kMathWarps);  // both tiles
-      v_ring.init(1, kGroupWarps);
-      q_ring.init(2, kMathWarps);  // Q, and the statistics
-      dout_ring.init(1, kMathWarps);
-      weights_ring.init(kGroupWarps, kGroupWarps);
-      dscores_ring.init(kGroupWarps, 1);
-      dq_done_ring.init(kGroupWarps, 1);
-      turn_ring.init(1, 1);
-      added_ring.init(kMathWarps, 1);
+      k_pipeline.init(2, kConsumerWarps);  // both tiles
+      v_pipeline.init(1, kWarpgroupWarps);
+      q_pipeline.init(2, kConsumerWarps);  // Q, and the statistics
+      dout_pipeline.init(1, kConsumerWarps);
+      weights_pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
+      dscores_pipeline.init(kWarpgroupWarps, 1);
+      dq_done_pipeline.init(kWarpgroupWarps, 1);
+      turn_pipeline.init(1, 1);
+      added_pipeline.init(kConsumerWarps, 1);
       draws.init();
-      feed.init(kMathWarps + 3);  // and the helping warps but the first
+      work_pipeline.init(kConsumerWarps + 3);  // and the helping warps but the first
     }
   };
 
   // Which half of an item's keys this block has, and which half of the columns of dQ.
   static FAE_DEVICE int half() { return blockIdx.x % kKeyHalves; }
-  static FAE_DEVICE int first_key(int warp = 0) { return half() * kGroupRows + 16 * warp; }
+  static FAE_DEVICE int first_key(int warp = 0) { return half() * kWarpgroupRows + 16 * warp; }
 
   // A warp's rows of dK or dV go to the tensor, or to `parts` if the walk is split.
   template <int kCols, class Stage>
-  static FAE_DEVICE void store_key_sum(BackwardParams const& params, Item const& item, int warp,
+  static FAE_DEVICE void store_key_sum(BackwardParams const& params, WorkInfo const& item, int warp,
                                        Fragment<kCols> const& sum, float scale, Stage& stage,
-                                       Rows const& tensor, Accumulator const& parts) {
+                                       TensorView const& tensor, Accumulator const& parts) {
     if (params.schedule.splits > 1) return item.store_part(sum, parts, first_key(warp));
     TileRows const rows = item.keys(first_key(warp));
-    store_rows<Row::kDType>(sum, {scale, scale}, stage, tensor, rows.batch, rows.span, rows.head,
+    store_rows<Cfg::kDType>(sum, {scale, scale}, stage, tensor, rows.batch, rows.span, rows.head,
                             {rows.first_row, 0});
     __syncwarp();
   }

@@ -6,85 +6,86 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-class WideKeyMath {
-  using Block = WideBlock<Row>;
-  using Dq = WideDq<Row, Block::kValueDqCols, Block::kDqCols - Block::kValueDqCols>;
-  using PackedScores = PackedFragment<Row::kTileQ>;
-  static constexpr DType kDType = Row::kDType;
+template <class Cfg>
+class ConsumerDk {
+  using Config = TwoCtaConfig<Cfg>;
+  using Dq = DqReduce<Cfg, Config::kValueDqCols, Config::kDqCols - Config::kValueDqCols>;
+  using PackedScores = PackedFragment<Cfg::kTileQ>;
+  static constexpr DType kDType = Cfg::kDType;
 
  public:
   // `warp` counts within the group.
-  FAE_DEVICE WideKeyMath(BackwardParams const& params, typename Block::Shared& shared, int warp)
+  FAE_DEVICE ConsumerDk(BackwardParams const& params, typename Config::SharedStorage& shared,
+                        int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   FAE_DEVICE void run() {
     for (; items_.next(); items_.release_current()) {
       dk_.clear();
-      BackwardWalk walk = item().walk;
+      BackwardLoop walk = item().walk;
       if (!walk.done()) {
         dq_.begin_item(item());
-        v_ring_.wait_full();
-        k_ring_.wait_full();
+        v_pipeline_.wait_full();
+        k_pipeline_.wait_full();
         for (; !walk.done(); walk.advance()) step(walk);
-        v_ring_.release();
-        dq_.end_item(k_ring_, item());
+        v_pipeline_.release();
+        dq_.end_item(k_pipeline_, item());
       }
-      Block::store_key_sum(params_, item(), warp_, dk_, params_.score.scale,
-                           shared_.store_stages[warp_], params_.dk, params_.dk_acc);
+      Config::store_key_sum(params_, item(), warp_, dk_, params_.score.scale,
+                            shared_.store_stages[warp_], params_.dk, params_.dk_acc);
     }
   }
 
  private:
   // A block sends a step's dS only after both its groups have done the dQ of the step before. So
   // once that dS has come, the other stage is free in both blocks, and nobody needs to release it.
-  FAE_DEVICE void step(BackwardWalk const& walk) {
+  FAE_DEVICE void step(BackwardLoop const& walk) {
     PackedScores dscores = compute_dscores(walk);
     if (dq_.is_owed()) {
       typename Dq::Terms terms;
       dq_.start(terms);
       write_dscores(dscores);
-      start_key_sum<kDType>(dk_, dscores, shared_.q[q_ring_.stage()]);
-      dq_done_ring_.wait_full();
-      dq_done_ring_.advance();
-      finish_mmas<1>(terms);
+      issue_dkv<kDType>(dk_, dscores, shared_.q[q_pipeline_.stage()]);
+      dq_done_pipeline_.wait_full();
+      dq_done_pipeline_.advance();
+      wgmma_wait<1>(terms);
       send_dscores();
       dq_.deliver(terms, item());
-      finish_mmas<0>(dk_);
+      wgmma_wait<0>(dk_);
     } else {
-      start_key_sum<kDType>(dk_, dscores, shared_.q[q_ring_.stage()]);
+      issue_dkv<kDType>(dk_, dscores, shared_.q[q_pipeline_.stage()]);
       write_dscores(dscores);
       send_dscores();
-      finish_mmas<0>(dk_);
+      wgmma_wait<0>(dk_);
     }
-    q_ring_.release();
+    q_pipeline_.release();
     dq_.owe(walk);
   }
 
-  FAE_DEVICE PackedScores compute_dscores(BackwardWalk const& walk) {
-    Fragment<Row::kTileQ> dprobs, weights;
-    start_key_by_query<kDType>(dprobs, shared_.v, shared_.dout[dout_ring_.wait_full()]);
+  FAE_DEVICE PackedScores compute_dscores(BackwardLoop const& walk) {
+    Fragment<Cfg::kTileQ> dprobs, weights;
+    start_key_by_query<kDType>(dprobs, shared_.v, shared_.dout[dout_pipeline_.wait_full()]);
     // The lse and the mask are already in the weights.
-    typename Block::Item::Softmax softmax(params_, /*has_large_lse=*/false);
-    item().place(softmax, params_, walk, Block::first_key(warp_), /*cut=*/false);
-    auto const delta = shared_.stats[q_ring_.wait_full()].delta_of(0, lane_);
-    weights_ring_.wait_full();
+    typename Config::WorkInfo::Softmax softmax(params_, /*has_large_lse=*/false);
+    item().place(softmax, params_, walk, Config::first_key(warp_), /*cut=*/false);
+    auto const delta = shared_.stats[q_pipeline_.wait_full()].delta_of(0, lane_);
+    weights_pipeline_.wait_full();
     load_blocks(weights, shared_.weights[warp_].values, lane_);
-    finish_mmas<0>(dprobs);
-    dout_ring_.release();
+    wgmma_wait<0>(dprobs);
+    dout_pipeline_.release();
     PackedScores const dscores = softmax.score_gradient(weights, dprobs, delta);
-    weights_ring_.release();
+    weights_pipeline_.release();
     return dscores;
   }
 
   FAE_DEVICE void write_dscores(PackedScores const& dscores) {
-    shared_.dscores[dq_.dscores_ring().stage()].write(dscores, 16 * warp_, 0, lane_);
+    shared_.dscores[dq_.dscores_pipeline().stage()].write(dscores, 16 * warp_, 0, lane_);
   }
 
   FAE_DEVICE void send_dscores() {
-    constexpr int kCount = 16 * Row::kTileQ;
-    int const stage = dq_.dscores_ring().stage();
-    Barrier& full = dq_.dscores_ring().full();
+    constexpr int kCount = 16 * Cfg::kTileQ;
+    int const stage = dq_.dscores_pipeline().stage();
+    Barrier& full = dq_.dscores_pipeline().full();
     fence_async_proxy();
     __syncwarp();
     if (is_elected_lane()) {
@@ -98,18 +99,18 @@ class WideKeyMath {
   FAE_DEVICE auto const& item() const { return items_.current(); }
 
   BackwardParams const& params_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   unsigned const warp_;
   int const lane_ = kept_lane_index();
-  ItemFollower<typename Block::Item> items_{shared_.feed};
-  Cursor<1> k_ring_{shared_.k_ring};
-  Cursor<1> v_ring_{shared_.v_ring};
-  Cursor<Row::kQStages> q_ring_{shared_.q_ring};
-  Cursor<Block::kDoutStages> dout_ring_{shared_.dout_ring};
-  Cursor<1> weights_ring_{shared_.weights_ring};
-  Cursor<1> dq_done_ring_{shared_.dq_done_ring};
+  WorkConsumer<typename Config::WorkInfo> items_{shared_.work_pipeline};
+  PipelineState<1> k_pipeline_{shared_.k_pipeline};
+  PipelineState<1> v_pipeline_{shared_.v_pipeline};
+  PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};
+  PipelineState<Config::kDoutStages> dout_pipeline_{shared_.dout_pipeline};
+  PipelineState<1> weights_pipeline_{shared_.weights_pipeline};
+  PipelineState<1> dq_done_pipeline_{shared_.dq_done_pipeline};
   Dq dq_{params_, shared_, int(warp_), lane_};
-  Fragment<Row::kHeadDim> dk_;
+  Fragment<Cfg::kHeadDim> dk_;
 };
 
 }  // namespace fae::sm90

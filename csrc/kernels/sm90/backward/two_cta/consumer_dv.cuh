@@ -6,83 +6,84 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-class WideValueMath {
-  using Block = WideBlock<Row>;
-  using Dq = WideDq<Row, 0, Block::kValueDqCols>;
-  using PackedScores = PackedFragment<Row::kTileQ>;
-  static constexpr DType kDType = Row::kDType;
+template <class Cfg>
+class ConsumerDv {
+  using Config = TwoCtaConfig<Cfg>;
+  using Dq = DqReduce<Cfg, 0, Config::kValueDqCols>;
+  using PackedScores = PackedFragment<Cfg::kTileQ>;
+  static constexpr DType kDType = Cfg::kDType;
 
  public:
   // `warp` counts within the group.
-  FAE_DEVICE WideValueMath(BackwardParams const& params, typename Block::Shared& shared, int warp)
+  FAE_DEVICE ConsumerDv(BackwardParams const& params, typename Config::SharedStorage& shared,
+                        int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   FAE_DEVICE void run() {
     for (; items_.next(); items_.release_current()) {
       dv_.clear();
-      BackwardWalk walk = item().walk;
-      Range const uncut = item().q_tiles[Block::half()].uncut;
+      BackwardLoop walk = item().walk;
+      Range const full_tiles = item().q_tiles[Config::half()].full_tiles;
       dq_.begin_item(item());
-      if (!walk.done()) k_ring_.wait_full();
-      for (; !walk.done(); walk.advance()) step(walk, !uncut.contains(walk.q_tile()));
-      weights_ring_.wait_empty();
-      Block::store_key_sum(params_, item(), warp_, dv_, params_.dropout.keep_scale,
-                           shared_.weights[warp_].stage, params_.dv, params_.dv_acc);
-      if (dq_.is_owed()) dq_.end_item(k_ring_, item());
+      if (!walk.done()) k_pipeline_.wait_full();
+      for (; !walk.done(); walk.advance()) step(walk, !full_tiles.contains(walk.q_tile()));
+      weights_pipeline_.wait_empty();
+      Config::store_key_sum(params_, item(), warp_, dv_, params_.dropout.keep_scale,
+                            shared_.weights[warp_].stage, params_.dv, params_.dv_acc);
+      if (dq_.is_owed()) dq_.end_item(k_pipeline_, item());
     }
   }
 
  private:
-  FAE_DEVICE void step(BackwardWalk const& walk, bool cut) {
+  FAE_DEVICE void step(BackwardLoop const& walk, bool cut) {
     PackedScores probs = compute_probs(walk, cut);
     if (dq_.is_owed()) {
       typename Dq::Terms terms;
       dq_.start(terms);
-      start_key_sum<kDType>(dv_, probs, shared_.dout[dout_ring_.wait_full()]);
-      finish_mmas<1>(terms);
-      dq_done_ring_.publish();
+      issue_dkv<kDType>(dv_, probs, shared_.dout[dout_pipeline_.wait_full()]);
+      wgmma_wait<1>(terms);
+      dq_done_pipeline_.publish();
       dq_.deliver(terms, item());
-      finish_mmas<0>(dv_);
+      wgmma_wait<0>(dv_);
     } else {
-      start_key_sum<kDType>(dv_, probs, shared_.dout[dout_ring_.wait_full()]);
-      finish_mmas<0>(dv_);
+      issue_dkv<kDType>(dv_, probs, shared_.dout[dout_pipeline_.wait_full()]);
+      wgmma_wait<0>(dv_);
     }
-    dout_ring_.release();
+    dout_pipeline_.release();
     dq_.owe(walk);
   }
 
   // Also passes the weights of dS to the key group.
-  FAE_DEVICE PackedScores compute_probs(BackwardWalk const& walk, bool cut) {
-    int const stage = q_ring_.wait_full();
-    Fragment<Row::kTileQ> scores;
+  FAE_DEVICE PackedScores compute_probs(BackwardLoop const& walk, bool cut) {
+    int const stage = q_pipeline_.wait_full();
+    Fragment<Cfg::kTileQ> scores;
     start_key_by_query<kDType>(scores, shared_.k, shared_.q[stage]);
     auto const lse = shared_.stats[stage].lse_of(0, lane_);
-    typename Block::Item::Softmax softmax(params_, shared_.stats[stage].has_large_lse);
-    item().place(softmax, params_, walk, Block::first_key(warp_), cut);
-    finish_mmas<0>(scores);
+    typename Config::WorkInfo::Softmax softmax(params_, shared_.stats[stage].has_large_lse);
+    item().place(softmax, params_, walk, Config::first_key(warp_), cut);
+    wgmma_wait<0>(scores);
     PackedScores const probs = softmax.probabilities(scores, lse);
-    q_ring_.release();
-    weights_ring_.wait_empty();
+    q_pipeline_.release();
+    weights_pipeline_.wait_empty();
     store_blocks(scores, shared_.weights[warp_].values, lane_);
-    weights_ring_.publish();
+    weights_pipeline_.publish();
     return probs;
   }
 
   FAE_DEVICE auto const& item() const { return items_.current(); }
 
   BackwardParams const& params_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   unsigned const warp_;
   int const lane_ = kept_lane_index();
-  ItemFollower<typename Block::Item> items_{shared_.feed};
-  Cursor<1> k_ring_{shared_.k_ring};
-  Cursor<Row::kQStages> q_ring_{shared_.q_ring};
-  Cursor<Block::kDoutStages> dout_ring_{shared_.dout_ring};
-  Cursor<1> weights_ring_{shared_.weights_ring};
-  Cursor<1> dq_done_ring_{shared_.dq_done_ring};
+  WorkConsumer<typename Config::WorkInfo> items_{shared_.work_pipeline};
+  PipelineState<1> k_pipeline_{shared_.k_pipeline};
+  PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};
+  PipelineState<Config::kDoutStages> dout_pipeline_{shared_.dout_pipeline};
+  PipelineState<1> weights_pipeline_{shared_.weights_pipeline};
+  PipelineState<1> dq_done_pipeline_{shared_.dq_done_pipeline};
   Dq dq_{params_, shared_, int(warp_), lane_};
-  Fragment<Row::kHeadDimV> dv_;
+  Fragment<Cfg::kHeadDimV> dv_;
 };
 
 }  // namespace fae::sm90

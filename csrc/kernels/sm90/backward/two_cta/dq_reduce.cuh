@@ -9,54 +9,54 @@
 namespace fae::sm90 {
 
 // kFirstCol counts within the block's half of the columns.
-template <class Row, int kFirstCol, int kCols>
-class WideDq {
-  using Block = WideBlock<Row>;
-  using Item = typename Block::Item;
+template <class Cfg, int kFirstCol, int kCols>
+class DqReduce {
+  using Config = TwoCtaConfig<Cfg>;
+  using WorkInfo = typename Config::WorkInfo;
 
  public:
   using Terms = Fragment<kCols>;
 
   // `warp` counts within the group.
-  FAE_DEVICE WideDq(BackwardParams const& params, typename Block::Shared& shared, int warp,
-                    int lane)
+  FAE_DEVICE DqReduce(BackwardParams const& params, typename Config::SharedStorage& shared,
+                      int warp, int lane)
       : params_(params), shared_(shared), warp_(warp), lane_(lane) {}
 
-  FAE_DEVICE void begin_item(Item const& item) {
-    ends_ = item.dq_ends;
+  FAE_DEVICE void begin_item(WorkInfo const& item) {
+    ends_ = item.dq_writers;
     first_slab_ = uniform(item.first_slab(params_, 0)) + warp_;
     rows_ = uniform(item.work.sequence.q.len) - 16 * warp_;
     q_tile_ = -1;
   }
 
   // A step's dQ is computed in the next one, when the other block's dS has come.
-  FAE_DEVICE void owe(BackwardWalk const& step) {
+  FAE_DEVICE void owe(BackwardLoop const& step) {
     head_ = step.head();
     q_tile_ = step.q_tile();
   }
   FAE_DEVICE bool is_owed() const { return q_tile_ >= 0; }
 
   // Of the step that comes after those already started.
-  FAE_DEVICE Cursor<2> const& dscores_ring() const { return dscores_ring_; }
+  FAE_DEVICE PipelineState<2> const& dscores_pipeline() const { return dscores_pipeline_; }
 
   // Two groups of MMAs: dS K over this block's keys, and over the other's.
   FAE_DEVICE void start(Terms& terms) {
-    turn_ring_.wait_full();
-    turn_ring_.advance();
+    turn_pipeline_.wait_full();
+    turn_pipeline_.advance();
     if (ends_.finishes(q_tile_) && !ends_.stores(q_tile_) && has_rows()) {
       load_blocks(terms, sums(), lane_);
     } else {
       terms.clear();
     }
-    int const stage = dscores_ring_.wait_full();
-    dscores_ring_.advance();
-    start_dq_terms<Row::kDType>(Into::sum, terms, shared_.dscores[stage], shared_.k,
+    int const stage = dscores_pipeline_.wait_full();
+    dscores_pipeline_.advance();
+    start_dq_terms<Cfg::kDType>(Accumulate::yes, terms, shared_.dscores[stage], shared_.k,
                                 {0, first_col()});
-    start_dq_terms<Row::kDType>(Into::sum, terms, shared_.peer_dscores[stage], shared_.peer_k,
+    start_dq_terms<Cfg::kDType>(Accumulate::yes, terms, shared_.peer_dscores[stage], shared_.peer_k,
                                 {0, kFirstCol});
   }
 
-  FAE_DEVICE void deliver(Terms const& terms, Item const& item) {
+  FAE_DEVICE void deliver(Terms const& terms, WorkInfo const& item) {
     if (has_rows()) {
       if (ends_.finishes(q_tile_)) {
         store_finished(terms, item.work.sequence);
@@ -67,26 +67,26 @@ class WideDq {
         add_to_sums(terms);
       }
     }
-    added_ring_.publish();
+    added_pipeline_.publish();
   }
 
   // The dQ of an item's last step, which is the last use of its K.
-  FAE_DEVICE void end_item(Cursor<1>& k_ring, Item const& item) {
+  FAE_DEVICE void end_item(PipelineState<1>& k_pipeline, WorkInfo const& item) {
     Terms terms;
     start(terms);
-    finish_mmas<0>(terms);
-    k_ring.release();
+    wgmma_wait<0>(terms);
+    k_pipeline.release();
     deliver(terms, item);
   }
 
  private:
-  static FAE_DEVICE int first_col() { return Block::half() * Block::kDqCols + kFirstCol; }
+  static FAE_DEVICE int first_col() { return Config::half() * Config::kDqCols + kFirstCol; }
 
   // Slabs past the sequence's end belong to the next one.
-  FAE_DEVICE bool has_rows() const { return q_tile_ * Row::kTileQ < rows_; }
+  FAE_DEVICE bool has_rows() const { return q_tile_ * Cfg::kTileQ < rows_; }
 
   FAE_DEVICE float* sums() const {
-    return params_.dq_acc.slab(head_, first_slab_ + q_tile_ * kGroupWarps) +
+    return params_.dq_acc.slab(head_, first_slab_ + q_tile_ * kWarpgroupWarps) +
            first_col() * Accumulator::kSlabRows;
   }
 
@@ -101,30 +101,30 @@ class WideDq {
   }
 
   FAE_DEVICE void store_finished(Terms const& terms, Sequence const& sequence) const {
-    auto const packed = pack<Row::kDType>(terms, {params_.score.scale, params_.score.scale});
+    auto const packed = pack<Cfg::kDType>(terms, {params_.score.scale, params_.score.scale});
     int const col = first_col() + 2 * (lane_ & 3);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const row = q_tile_ * Row::kTileQ + (lane_ >> 2) + 8 * half;
+      int const row = q_tile_ * Cfg::kTileQ + (lane_ >> 2) + 8 * half;
       uint16_t* const first =
           params_.dq.at(sequence.batch, sequence.q.start + 16 * warp_ + row, head_) + col;
-      int const room = row < rows_ ? params_.dq.cols - col : 0;
+      int const extent = row < rows_ ? params_.dq.cols - col : 0;
 #pragma unroll
       for (int block = 0; block < kCols / 8; ++block) {
-        if (8 * block < room)
+        if (8 * block < extent)
           reinterpret_cast<uint32_t*>(first)[4 * block] = packed.v[2 * block + half];
       }
     }
   }
 
   BackwardParams const& params_;
-  typename Block::Shared& shared_;
+  typename Config::SharedStorage& shared_;
   int const warp_;
   int const lane_;
-  Cursor<2> dscores_ring_{shared_.dscores_ring};
-  Cursor<2> turn_ring_{shared_.turn_ring};
-  Cursor<2> added_ring_{shared_.added_ring};
-  DqEnds ends_;
+  PipelineState<2> dscores_pipeline_{shared_.dscores_pipeline};
+  PipelineState<2> turn_pipeline_{shared_.turn_pipeline};
+  PipelineState<2> added_pipeline_{shared_.added_pipeline};
+  DqWriters ends_;
   int first_slab_;  // the warp's, in the sequence's first query tile
   int rows_;        // of the sequence, from that slab on
   int head_;

@@ -26,26 +26,26 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-__global__ void __launch_bounds__(WideBlock<Row>::kThreads, 1)
-    wide_backward(__grid_constant__ BackwardParams const params,
-                  __grid_constant__ typename WideBlock<Row>::Maps const maps) {
-  auto& shared = start_block<typename WideBlock<Row>::Shared>(params.schedule);
+template <class Cfg>
+__global__ void __launch_bounds__(TwoCtaConfig<Cfg>::kThreads, 1)
+    backward_two_cta(__grid_constant__ BackwardParams const params,
+                     __grid_constant__ typename TwoCtaConfig<Cfg>::Maps const maps) {
+  auto& shared = start_cta<typename TwoCtaConfig<Cfg>::SharedStorage>(params.schedule);
   cute::cluster_sync();
   int const warp = uniform(threadIdx.x / 32);
-  if (warp < kGroupWarps) {
+  if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    WideCopy<Row> const copy = {params, maps, shared};
+    TwoCtaProducer<Cfg> const copy = {params, maps, shared};
     if (warp == 0) copy.load_queries();
     if (warp == 1) copy.load_keys();
     if (warp == 2) copy.await_turns();
     if (warp == 3) copy.end_turns();
-  } else if (warp < 2 * kGroupWarps) {
+  } else if (warp < 2 * kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    WideValueMath<Row>(params, shared, warp % kGroupWarps).run();
+    ConsumerDv<Cfg>(params, shared, warp % kWarpgroupWarps).run();
   } else {
     cutlass::arch::warpgroup_reg_alloc<232>();
-    WideKeyMath<Row>(params, shared, warp % kGroupWarps).run();
+    ConsumerDk<Cfg>(params, shared, warp % kWarpgroupWarps).run();
   }
   cute::cluster_sync();  // nothing is then on its way between the blocks
 }

@@ -7,25 +7,25 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-struct Fp8Block : ForwardRoles<Row> {
-  static_assert(FAE_FP8_BLOCK % kGroupRows == 0 && Row::kTileKv == FAE_FP8_BLOCK);
+template <class Cfg>
+struct Fp8Config : ForwardRoles<Cfg> {
+  static_assert(FAE_FP8_BLOCK % kWarpgroupRows == 0 && Cfg::kTileKv == FAE_FP8_BLOCK);
 
-  using ForwardRoles<Row>::kMathGroups;
-  using ForwardRoles<Row>::kMathWarps;
+  using ForwardRoles<Cfg>::kConsumers;
+  using ForwardRoles<Cfg>::kConsumerWarps;
   static constexpr int kTransposingWarps = 2;
 
   // Their columns are 16-bit words.
-  using QTile = Tile<kGroupRows, Row::kHeadDim / 2>;
-  using KTile = Tile<Row::kTileKv, Row::kHeadDim / 2>;
-  using RawTile = Tile<Row::kTileKv, Row::kHeadDimV / 2>;
-  using VTile = Tile<Row::kHeadDimV, Row::kTileKv / 2>;
+  using QTile = Tile<kWarpgroupRows, Cfg::kHeadDim / 2>;
+  using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim / 2>;
+  using RawTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV / 2>;
+  using VTile = Tile<Cfg::kHeadDimV, Cfg::kTileKv / 2>;
 
   // With slots, V is transposed in strips of channels. That leaves room for strips of the output.
-  static constexpr int kStrips = Row::kHeadDimV / Row::kStripCols;
-  using OutStrip = Tile<kGroupRows, Row::kStripCols>;
-  using RawStrip = Tile<Row::kTileKv, Row::kStripCols / 2>;
-  using VStrip = Tile<Row::kStripCols, Row::kTileKv / 2>;
+  static constexpr int kStrips = Cfg::kHeadDimV / Cfg::kStripCols;
+  using OutStrip = Tile<kWarpgroupRows, Cfg::kStripCols>;
+  using RawStrip = Tile<Cfg::kTileKv, Cfg::kStripCols / 2>;
+  using VStrip = Tile<Cfg::kStripCols, Cfg::kTileKv / 2>;
 
   struct Maps : InputMaps<QTile, KTile, RawTile> {
     // Only with slots.
@@ -35,41 +35,41 @@ struct Fp8Block : ForwardRoles<Row> {
     TileMap<OutStrip> out;
   };
 
-  using Item = ForwardItem<Row>;
+  using WorkInfo = ForwardWorkTile<Cfg>;
 
-  struct Shared {
-    QTile q[kMathGroups][Row::kQStages];
-    KTile k[Row::kKStages];
+  struct SharedStorage {
+    QTile q[kConsumers][Cfg::kQStages];
+    KTile k[Cfg::kKStages];
     union {
-      RawTile raw[Row::kRawStages];
+      RawTile raw[Cfg::kRawStages];
       struct {
         RawStrip raw;
         VStrip transposed;
         OutStrip out[kStrips];
       } strips;  // with slots
     };
-    VTile v[Row::kVStages];
-    TileDescales descales[Row::kKStages][kMathGroups];
-    Ring<Row::kQStages> q_ring[kMathGroups];
-    Ring<Row::kKStages> k_ring;
-    Ring<Row::kRawStages> raw_ring;
-    Ring<Row::kVStages> v_ring;
-    Ring<kStrips> out_ring[kMathGroups];
-    Barrier peer_has_room[greater(Row::kKStages,
-                                  greater(Row::kRawStages, Row::kVStages))];  // see Pairing
-    PairedDraws draws;
-    ItemFeed<Item> feed;
+    VTile v[Cfg::kVStages];
+    TileDescales descales[Cfg::kKStages][kConsumers];
+    Pipeline<Cfg::kQStages> q_pipeline[kConsumers];
+    Pipeline<Cfg::kKStages> k_pipeline;
+    Pipeline<Cfg::kRawStages> raw_pipeline;
+    Pipeline<Cfg::kVStages> v_pipeline;
+    Pipeline<kStrips> out_pipeline[kConsumers];
+    Barrier peer_empty[max(Cfg::kKStages, max(Cfg::kRawStages, Cfg::kVStages))];  // see Pairing
+    ClusterFetch draws;
+    WorkPipeline<WorkInfo> work_pipeline;
 
     FAE_DEVICE void init(bool is_cache, bool uses_slots) {
       int const copies = is_cache ? kCacheWriters : 1;
-      for (auto& ring : q_ring) ring.init(1, kGroupWarps);
-      for (auto& ring : out_ring) ring.init(kGroupWarps, 1);
-      k_ring.init(copies + 1, kMathWarps);  // and the descales
-      raw_ring.init(copies, kTransposingWarps);
-      v_ring.init(uses_slots ? 1 : kTransposingWarps, kMathWarps);
-      for (Barrier& barrier : peer_has_room) barrier.init(1);
+      for (auto& pipeline : q_pipeline) pipeline.init(1, kWarpgroupWarps);
+      for (auto& pipeline : out_pipeline) pipeline.init(kWarpgroupWarps, 1);
+      k_pipeline.init(copies + 1, kConsumerWarps);  // and the descales
+      raw_pipeline.init(copies, kTransposingWarps);
+      v_pipeline.init(uses_slots ? 1 : kTransposingWarps, kConsumerWarps);
+      for (Barrier& barrier : peer_empty) barrier.init(1);
       draws.init();
-      feed.init(kMathWarps + (uses_slots ? 2 : 3));  // and the copying warps that follow it
+      work_pipeline.init(kConsumerWarps +
+                         (uses_slots ? 2 : 3));  // and the copying warps that follow it
     }
   };
 };

@@ -39,18 +39,19 @@
 
 namespace fae::sm90 {
 
-template <class Row>
-__global__ void __launch_bounds__(Fp8Block<Row>::kThreads, 1)
+template <class Cfg>
+__global__ void __launch_bounds__(Fp8Config<Cfg>::kThreads, 1)
     fp8(__grid_constant__ InferenceParams const params,
-        __grid_constant__ typename Fp8Block<Row>::Maps const maps) {
-  using Block = Fp8Block<Row>;
-  bool const uses_slots = params.value_slots.are_used();
-  auto& shared = start_block<typename Block::Shared>(params.schedule, params.is_cache, uses_slots);
+        __grid_constant__ typename Fp8Config<Cfg>::Maps const maps) {
+  using Config = Fp8Config<Cfg>;
+  bool const uses_slots = params.vt_cache.are_used();
+  auto& shared =
+      start_cta<typename Config::SharedStorage>(params.schedule, params.is_cache, uses_slots);
   int const warp = uniform(threadIdx.x / 32);
-  if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<Block::kCopyRegisters>();
-    Fp8Copy<Row> const copy = {params, maps, shared};
-    Fp8Slots<Row> const slots = {params, maps, shared};
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    Fp8Producer<Cfg> const copy = {params, maps, shared};
+    Fp8Slots<Cfg> const slots = {params, maps, shared};
     if (warp == 0) copy.load_keys();
     if (uses_slots) {
       if (warp == 1) slots.load_values();
@@ -61,21 +62,21 @@ __global__ void __launch_bounds__(Fp8Block<Row>::kThreads, 1)
       if (warp >= 2) copy.transpose_values(warp - 2);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Block::kMathRegisters>();
-    Fp8Math<Row>(params, maps, shared, warp - kGroupWarps).run();
+    cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
+    Fp8Consumer<Cfg>(params, maps, shared, warp - kWarpgroupWarps).run();
   }
 }
 
-template <class Row>
+template <class Cfg>
 cudaError_t launch_fp8(InferenceParams const& params, cudaStream_t stream) {
-  using Block = Fp8Block<Row>;
-  typename Block::Maps maps = {};
+  using Config = Fp8Config<Cfg>;
+  typename Config::Maps maps = {};
   if (cudaError_t const error = params.is_cache ? maps.init_for_cache(params) : maps.init(params))
     return error;
-  if (params.value_slots.are_used()) {
-    if (cudaError_t const error = prepare_slots<Row>(params, maps, stream)) return error;
+  if (params.vt_cache.are_used()) {
+    if (cudaError_t const error = prepare_slots<Cfg>(params, maps, stream)) return error;
   }
-  return launch<fp8<Row>>(launch_shape_of<Block>(params), stream, params, maps);
+  return launch<fp8<Cfg>>(launch_shape_of<Config>(params), stream, params, maps);
 }
 
 }  // namespace fae::sm90

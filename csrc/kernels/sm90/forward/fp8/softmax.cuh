@@ -99,7 +99,7 @@ class TileSoftmax {
     RowPair const sink = sinks();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float lse = Weight{reference_[half], sums[half]}.lse(kLn2);
+      float lse = SoftmaxState{row_max_[half], sums[half]}.lse(kLn2);
       add_sink(sink[half], lse, factor[half]);
     }
     return factor;
@@ -120,7 +120,7 @@ class TileSoftmax {
   FAE_DEVICE TileScale scale_of(float c, RowPair level, RowPair descale) const {
     return {c,
             level,
-            {level[0] - reference_[0], level[1] - reference_[1]},
+            {level[0] - row_max_[0], level[1] - row_max_[1]},
             {descale[0] * gain_[0], descale[1] * gain_[1]}};
   }
 
@@ -138,7 +138,7 @@ class TileSoftmax {
   static FAE_DEVICE bool is_ordinary(RowPair highest, TileScale const& scale) {
     // As unsigned integers, negative floats and NaN lie above all others.
     auto const bits = [](float x) { return __float_as_uint(x); };
-    float const worst = __uint_as_float(max(bits(highest[0]), bits(highest[1])));
+    float const worst = __uint_as_float(::max(bits(highest[0]), bits(highest[1])));
     return (scale.c > 0.f) & (bits(worst * scale.c) < bits(kMaxOffset)) & !moves_any(scale);
   }
 
@@ -151,7 +151,7 @@ class TileSoftmax {
     for (int half = 0; half < 2; ++half) {
       if (moves_reference(scale, half)) {
         factor[half] = exp2f(-scale.rise[half]);
-        reference_[half] = level[half];
+        row_max_[half] = level[half];
         sum_[half] *= factor[half];
       }
       if (moves_gain(scale, half)) {
@@ -180,8 +180,8 @@ class TileSoftmax {
     for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[half_of(i)];
   }
 
-  RowPair reference_ = {-FLT_MAX, -FLT_MAX};  // finite, so that a masked tile gets the weight 0
-  RowPair sum_ = {0.f, 0.f};                  // this lane's share
+  RowPair row_max_ = {-FLT_MAX, -FLT_MAX};  // finite, so that a masked tile gets the weight 0
+  RowPair sum_ = {0.f, 0.f};                // this lane's share
   RowPair gain_ = {kMostGain, kMostGain};
   Fragment<kCols> out_;
 };

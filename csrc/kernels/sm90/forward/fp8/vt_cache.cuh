@@ -17,41 +17,42 @@
 
 namespace fae::sm90 {
 
-template <class Row>
+template <class Cfg>
 struct Fp8Slots {
-  using Block = Fp8Block<Row>;
-  static constexpr int kStrips = Block::kStrips;
+  using Config = Fp8Config<Cfg>;
+  static constexpr int kStrips = Config::kStrips;
 
   InferenceParams const& params;
-  typename Block::Maps const& maps;
-  typename Block::Shared& shared;
+  typename Config::Maps const& maps;
+  typename Config::SharedStorage& shared;
 
   FAE_DEVICE void write_strips() const {
-    for (uint32_t lap = 0;; lap ^= 1) {
-      int const index = draw_from(params.value_slots.next_strip, 1);
+    for (uint32_t phase = 0;; phase ^= 1) {
+      int const index = fetch_next_work(params.vt_cache.next_chunk, 1);
       if (!start_load(strip_at(index))) return;
-      Cursor(shared.raw_ring, lap).wait_full();
+      PipelineState(shared.raw_pipeline, phase).wait_full();
       transpose();
       write(strip_at(uniform(index)));
     }
   }
 
   FAE_DEVICE void load_values() const {
-    ValueSlots const& slots = params.value_slots;
+    VtCache const& slots = params.vt_cache;
     maps.slot_tiles.prefetch_descriptor();
-    Cursor ring(shared.v_ring);
-    Pairing const pair(params.schedule, shared.peer_has_room, Kv::values);
-    for (ItemFollower items(shared.feed); items.next(); items.release_current()) {
+    PipelineState pipeline(shared.v_pipeline);
+    KvMulticast const pair(params.schedule, shared.peer_empty, Kv::values);
+    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
       auto const& item = items.current();
-      Slot const slot = slot_of(item.work.sequence.batch * params.geometry.k.heads + item.kv_head);
-      ValueSlots::Progress& progress = slots.progress[slot.index];
-      wait_for_turn(&progress.strips_written, (slot.lap + 1) * slots.tiles_each * kStrips);
+      Slot const slot = slot_of(item.work.sequence.batch * params.layout.k.heads + item.kv_head);
+      VtCache::Progress& progress = slots.progress[slot.index];
+      semaphore_wait(&progress.chunks_written, (slot.phase + 1) * slots.tiles_each * kStrips);
       fence_bulk_copies();
-      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile, ring.advance()) {
-        fill_stage(maps.slot_tiles, slot.rows(tile), shared.v, ring, pair);
+      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin;
+           --tile, pipeline.advance()) {
+        fill_stage(maps.slot_tiles, slot.rows(tile), shared.v, pipeline, pair);
       }
-      wait_for_loads(ring);
-      count(progress.items_done);
+      wait_for_loads(pipeline);
+      count(progress.work_tiles_done);
     }
   }
 
@@ -64,41 +65,41 @@ struct Fp8Slots {
 
   struct Slot {
     int index;
-    int lap;
+    int phase;
 
     // A row is a channel of one tile.
     FAE_DEVICE TileRows rows(int tile, int first_channel = 0) const {
-      return {0, {tile * Row::kHeadDimV, Row::kHeadDimV}, index, first_channel};
+      return {0, {tile * Cfg::kHeadDimV, Cfg::kHeadDimV}, index, first_channel};
     }
   };
 
   FAE_DEVICE Slot slot_of(int nth_head) const {
-    int const lap = div_down(nth_head, params.value_slots.count);
-    return {nth_head - lap * params.value_slots.count, lap};
+    int const phase = floor_div(nth_head, params.vt_cache.count);
+    return {nth_head - phase * params.vt_cache.count, phase};
   }
 
   FAE_DEVICE Strip strip_at(int index) const {
-    int const tiles_each = params.value_slots.tiles_each;
-    int const nth_tile = div_down(index, kStrips);
-    int const nth_head = div_down(nth_tile, tiles_each);
+    int const tiles_each = params.vt_cache.tiles_each;
+    int const nth_tile = floor_div(index, kStrips);
+    int const nth_head = floor_div(nth_tile, tiles_each);
     return {nth_head, nth_tile - nth_head * tiles_each,
-            (index - nth_tile * kStrips) * Row::kStripCols};
+            (index - nth_tile * kStrips) * Cfg::kStripCols};
   }
 
   // False for a strip past the last.
   FAE_DEVICE bool start_load(Strip strip) const {
-    Side const& keys = params.geometry.k;
-    int const batch = div_down(strip.nth_head, keys.heads);
-    if (batch >= params.geometry.batch) return false;
+    SeqlenInfo const& keys = params.layout.k;
+    int const batch = floor_div(strip.nth_head, keys.heads);
+    if (batch >= params.layout.batch) return false;
     int const head = strip.nth_head - batch * keys.heads;
-    maps.v_strips.load(shared.strips.raw, Cursor(shared.raw_ring).full(),
-                       {batch, {0, keys.rows}, head, strip.tile * Row::kTileKv}, Reuse::EVICT_FIRST,
+    maps.v_strips.load(shared.strips.raw, PipelineState(shared.raw_pipeline).full(),
+                       {batch, {0, keys.rows}, head, strip.tile * Cfg::kTileKv}, Reuse::EVICT_FIRST,
                        strip.channel / 2);
     return true;
   }
 
   FAE_DEVICE void transpose() const {
-    using Half = Transposer<typename Block::RawStrip, typename Block::VStrip, Row::kTileKv / 2>;
+    using Half = Transposer<typename Config::RawStrip, typename Config::VStrip, Cfg::kTileKv / 2>;
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       Half(half).run(shared.strips.raw, shared.strips.transposed);
@@ -109,18 +110,18 @@ struct Fp8Slots {
 
   FAE_DEVICE void write(Strip strip) const {
     Slot const slot = slot_of(strip.nth_head);
-    ValueSlots::Progress& progress = params.value_slots.progress[slot.index];
-    wait_for_turn(&progress.items_done, slot.lap * params.value_slots.items_each);
+    VtCache::Progress& progress = params.vt_cache.progress[slot.index];
+    semaphore_wait(&progress.work_tiles_done, slot.phase * params.vt_cache.work_tiles_each);
     fence_bulk_copies();
     maps.slot_strips.store(shared.strips.transposed, slot.rows(strip.tile, strip.channel));
     wait_bulk_writes();
-    count(progress.strips_written);
+    count(progress.chunks_written);
   }
 
-  // Until the latest load into each stage has landed. `ring` stands at the oldest.
-  static FAE_DEVICE void wait_for_loads(Cursor<Row::kVStages> ring) {
-    for (int stage = 0; stage < Row::kVStages; ++stage, ring.advance()) {
-      spin_until([&] { return ring.full().try_wait(ring.lap() ^ 1); });
+  // Until the latest load into each stage has landed. `pipeline` stands at the oldest.
+  static FAE_DEVICE void wait_for_loads(PipelineState<Cfg::kVStages> pipeline) {
+    for (int stage = 0; stage < Cfg::kVStages; ++stage, pipeline.advance()) {
+      spin_until([&] { return pipeline.full().try_wait(pipeline.phase() ^ 1); });
     }
   }
 
@@ -128,32 +129,31 @@ struct Fp8Slots {
   static FAE_DEVICE void count(int& counter) {
     fence_bulk_copies();
     __syncwarp();
-    if (lane_index() == 0) end_turn(&counter);
+    if (lane_index() == 0) semaphore_release(&counter);
     __syncwarp();
   }
 };
 
-template <class Row>
-__global__ void clear_counters(ValueSlots const slots) {
-  wait_for_earlier_kernels();
-  if (threadIdx.x == 0) *slots.next_strip = 0;
+template <class Cfg>
+__global__ void clear_counters(VtCache const slots) {
+  pdl_wait_and_launch_dependents();
+  if (threadIdx.x == 0) *slots.next_chunk = 0;
   for (int slot = threadIdx.x; slot < slots.count; slot += blockDim.x) slots.progress[slot] = {};
 }
 
-template <class Row>
-cudaError_t prepare_slots(InferenceParams const& params, typename Fp8Block<Row>::Maps& maps,
+template <class Cfg>
+cudaError_t prepare_slots(InferenceParams const& params, typename Fp8Config<Cfg>::Maps& maps,
                           cudaStream_t stream) {
-  ValueSlots const& slots = params.value_slots;
+  VtCache const& slots = params.vt_cache;
   // As a tensor, with a head for each slot.
-  constexpr int kCols = Fp8Block<Row>::VTile::kCols;
-  int64_t const slot_words = int64_t(slots.tiles_each) * Row::kHeadDimV * kCols;
-  Rows const rows = {slots.tiles, 0, kCols, slot_words, kCols};
+  constexpr int kCols = Fp8Config<Cfg>::VTile::kCols;
+  int64_t const slot_words = int64_t(slots.tiles_each) * Cfg::kHeadDimV * kCols;
+  TensorView const rows = {slots.tiles, 0, kCols, slot_words, kCols};
   if (cudaError_t const error = maps.v_strips.init(params.v, params.q)) return error;
   if (cudaError_t const error = maps.slot_strips.init(rows, rows)) return error;
   if (cudaError_t const error = maps.slot_tiles.init(rows, rows)) return error;
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
-  return launch<clear_counters<Row>>({.threads = 32, .overlap = params.overlap_launches}, stream,
-                                     slots);
+  return launch<clear_counters<Cfg>>({.threads = 32, .use_pdl = params.use_pdl}, stream, slots);
 }
 
 }  // namespace fae::sm90

@@ -12,10 +12,10 @@ struct alignas(8) TileDescales {
 };
 
 // By a whole warp. Each lane looks up one of the next 32 tiles, and the queries of one math group.
-template <class Item>
+template <class WorkInfo>
 class DescaleWalk {
  public:
-  FAE_DEVICE DescaleWalk(InferenceParams const& params, Item const& item)
+  FAE_DEVICE DescaleWalk(InferenceParams const& params, WorkInfo const& item)
       : params_(params), item_(item), of_queries_(look_up_queries(lane_index())) {}
 
   // For each of the item's tiles, from the last to the first. It may read global memory, so call it
@@ -25,15 +25,15 @@ class DescaleWalk {
     if (holder_ == 0) mine_ = look_up_tile(tile - lane_index());
   }
 
-  FAE_DEVICE void write(TileDescales (&of_groups)[Item::kMathGroups]) const {
+  FAE_DEVICE void write(TileDescales (&of_groups)[WorkInfo::kConsumers]) const {
     TileDescales const descales = {of_queries_ * __shfl_sync(kWholeWarp, mine_.scores, holder_),
                                    __shfl_sync(kWholeWarp, mine_.values, holder_)};
-    if (lane_index() < Item::kMathGroups) of_groups[lane_index()] = descales;
+    if (lane_index() < WorkInfo::kConsumers) of_groups[lane_index()] = descales;
   }
 
  private:
   FAE_DEVICE float look_up_queries(int group) const {
-    if (group >= Item::kMathGroups) return 1.f;
+    if (group >= WorkInfo::kConsumers) return 1.f;
     TileRows const rows = item_.queries(group);
     return rows.first_row < rows.span.len ? look_up(params_.q_descale, rows) : 1.f;
   }
@@ -50,7 +50,7 @@ class DescaleWalk {
   }
 
   InferenceParams const& params_;
-  Item const& item_;
+  WorkInfo const& item_;
   float of_queries_;
   TileDescales mine_;
   int holder_ = -1;  // the lane that has the tile's

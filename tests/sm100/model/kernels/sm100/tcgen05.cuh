@@ -51,8 +51,8 @@ using model::require;
 using model::Site;
 
 template <int kStages>
-struct Cursor : fae::Cursor<kStages> {
-  using Real = fae::Cursor<kStages>;
+struct PipelineState : fae::PipelineState<kStages> {
+  using Real = fae::PipelineState<kStages>;
   using Real::Real;
 
   FAE_DEVICE int wait_empty(Site site = {}) const {
