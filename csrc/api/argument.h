@@ -6,13 +6,12 @@
 #include <initializer_list>
 #include <string>
 
-#include "common/util/math.h"
+#include "common/problem/geometry.h"
 #include "plan/error.h"
 
 namespace fae {
 
 inline constexpr fae_status kInvalid = FAE_INVALID_ARGUMENT;
-inline constexpr int kMaxHeadDim = 256;
 
 // Planning and workspace queries come before the caller has memory to point to.
 enum class Pointers { ignore, check };

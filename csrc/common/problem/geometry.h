@@ -6,6 +6,9 @@
 
 namespace fae {
 
+// The largest head size of q, k or v that the C API accepts.
+inline constexpr int kMaxHeadDim = 256;
+
 // An optional small tensor with any strides.
 template <class T>
 struct StridedView {
