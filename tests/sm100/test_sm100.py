@@ -1,10 +1,13 @@
 """What is particular to the sm100 kernel. The other test files run on it too, as a family."""
 
+import functools
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import simulator
 import torch
 from support import sm100
 from support.accuracy import assert_equal
@@ -99,6 +102,45 @@ class TestConditionalRescaling:
         assert least <= min(counts) <= max(counts) <= 8
 
 
+WRONG_RESULT = "elements are wrong"
+# What a kernel without one of its waits leaves in the output of a child process: the model's own
+# message, a wrong result, a fault that the GPU itself detects, or the timeout that ends a hang.
+BROKEN_KERNEL = re.compile(
+    rf"tcgen05 model: block \d+|{WRONG_RESULT}|\+ Timeout \+"
+    r"|CUDA error: (unspecified launch failure|an illegal|misaligned address)"
+)
+
+
+def run_in_a_child():
+    """Runs `test_a_busy_pipeline`. On a GPU, a trap or a hang would take this process with it."""
+    command = [sys.executable, "-m", "pytest", "--require-gpu", "--capture=no", "--tb=short"]
+    command += ["--timeout=30", "--timeout-method=thread", f"{__file__}::test_a_busy_pipeline"]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+    child = subprocess.run(
+        command, cwd=sm100.PROJECT, env=environment, capture_output=True, text=True, check=False
+    )
+    return child.returncode, child.stdout + child.stderr
+
+
+@functools.cache
+def assert_the_intact_kernel_passes_in_a_child():
+    status, output = run_in_a_child()
+    assert status == 0 and "1 passed" in output, output
+
+
+def kernel_broke(status, output):
+    assert status == 0 or BROKEN_KERNEL.search(output), f"the kernel is not at fault:\n{output}"
+    return status != 0
+
+
+def test_only_a_failure_of_the_kernel_counts_as_one():
+    assert kernel_broke(1, "tcgen05 model: block 0, warp 4: a column is not allocated")
+    assert not kernel_broke(0, "1 passed")
+    for output in ("ModuleNotFoundError: No module named 'torch'", "CUDA error: out of memory"):
+        with pytest.raises(AssertionError, match="not at fault"):
+            kernel_broke(1, output)
+
+
 class TestTheModelCanFail:
     """Without any one wait or fence of the kernel, `test_a_busy_pipeline` breaks."""
 
@@ -116,10 +158,12 @@ class TestTheModelCanFail:
             pytest.skip("takes a process for each wait on a GPU, and so needs --full")
         if not family.simulator and any(word in text for word in self.SIMULATOR_ONLY):
             pytest.skip("needs the simulator")
+        if not family.simulator:
+            assert_the_intact_kernel_passes_in_a_child()
         monkeypatch.setenv("FAE_MODEL_DROP", site)
         for seed in range(self.SEEDS):
             monkeypatch.setenv("FAE_MODEL_SEED", str(seed))
-            if self.breaks_here(family) if family.simulator else self.breaks_in_a_child():
+            if self.breaks_here(family) if family.simulator else kernel_broke(*run_in_a_child()):
                 return
         pytest.fail(f"nothing broke without {text}")
 
@@ -127,16 +171,9 @@ class TestTheModelCanFail:
     def breaks_here(family):
         try:
             busy_pipeline(family).check(backward=False)
-        except AssertionError as error:  # a wrong result, or the simulator's Fault
+        except AssertionError as error:
+            if not isinstance(error, simulator.Fault) and WRONG_RESULT not in str(error):
+                raise
             print(str(error)[:200])
             return True
         return False
-
-    @staticmethod
-    def breaks_in_a_child():
-        """On a GPU, a trap or a hang would take this process with it."""
-        command = [sys.executable, "-m", "pytest", "--require-gpu", "--timeout=30"]
-        command += ["--timeout-method=thread", f"{__file__}::test_a_busy_pipeline"]
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
-        child = subprocess.run(command, cwd=sm100.PROJECT, env=environment, check=False)
-        return child.returncode != 0
