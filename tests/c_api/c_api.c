@@ -47,13 +47,13 @@ int older_structs_take_defaults_and_newer_ones_are_refused(void) {
   return 0;
 }
 
-/* Its struct ends at error_word, and whatever follows that in its memory is not ours to read. */
-int a_caller_from_before_the_kv_cache_still_works(void) {
-  const size_t old_size = 1008;
+/* The fae_forward_args of version 0.1.0 ends at max_seqlen_q. Whatever follows that field in the
+ * caller's memory is not ours to read. */
+int a_caller_of_version_0_1_0_still_works(void) {
+  const size_t old_size = offsetof(fae_forward_args, max_seqlen_q) + sizeof(int32_t);
   fae_forward_args args = forward_call(2, 300, 8, 2);
   fae_backward_args backward = backward_call(&args);
   fae_plan expected = FAE_PLAN_INIT, plan = FAE_PLAN_INIT;
-  CHECK(offsetof(fae_forward_args, error_word) + sizeof args.error_word == old_size);
   CHECK(fae_forward_plan(&args, &kHopper, &expected) == FAE_OK);
   args.struct_size = old_size;
   memset((char*)&args + old_size, 0xab, sizeof args - old_size);

@@ -46,7 +46,7 @@ def callers(tmp_path_factory):
     [
         "plans_need_no_memory_and_no_gpu",
         "older_structs_take_defaults_and_newer_ones_are_refused",
-        "a_caller_from_before_the_kv_cache_still_works",
+        "a_caller_of_version_0_1_0_still_works",
         "bad_arguments_get_a_status_and_a_message",
         pytest.param("a_workspace_query_covers_smaller_calls", marks=pytest.mark.gpu),
         pytest.param("too_small_a_workspace_is_refused", marks=pytest.mark.gpu),
