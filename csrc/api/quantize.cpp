@@ -168,14 +168,14 @@ QuantizeJob job_of(Operand const& operand, int batch) {
   int const blocks = size_from_end(operand.descale, 1);
   int const slots = int(slots_of(operand.from, batch));
   int const heads = size_from_end(operand.from, 2);
-  int const l2_swizzle_heads = heads_per_thread_block(slots * heads);
+  int const heads_per_cta = heads_per_thread_block(slots * heads);
   return {.from = view_of(operand.from),
           .to = view_of(operand.to),
           .descales = strided<float>(operand.descale, 3),
           .blocks = blocks,
           .slots = slots,
-          .l2_swizzle_heads = l2_swizzle_heads,
-          .by_sets = FastDivmod::of(std::max(ceil_div(heads, l2_swizzle_heads), 1)),
+          .heads_per_cta = heads_per_cta,
+          .by_sets = FastDivmod::of(std::max(ceil_div(heads, heads_per_cta), 1)),
           .by_blocks = FastDivmod::of(std::max(blocks, 1))};
 }
 

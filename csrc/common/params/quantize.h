@@ -33,7 +33,7 @@ struct QuantizeJob {
   StridedView<float> descales;  // (batch, head, block)
   int blocks;                   // that `descales` has for each sequence
   int slots;
-  int l2_swizzle_heads;
+  int heads_per_cta;
   FastDivmod by_sets, by_blocks;
 
   FAE_PORTABLE int thread_blocks() const { return slots * by_sets.value; }

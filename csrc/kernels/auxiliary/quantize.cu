@@ -48,8 +48,8 @@ FAE_DEVICE Work find_work(QuantizeParams const& p) {
   SeqlenInfo const& seqlens = is_q ? p.layout.q : p.layout.k;
   int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
   int const slot = job.by_sets.quotient(place);
-  int const head = (place - slot * job.by_sets.value) * job.l2_swizzle_heads;
-  Range const heads = {head, min(head + job.l2_swizzle_heads, seqlens.heads)};
+  int const head = (place - slot * job.by_sets.value) * job.heads_per_cta;
+  Range const heads = {head, min(head + job.heads_per_cta, seqlens.heads)};
   return {is_q   ? Work::Of::q
           : is_v ? Work::Of::v
                  : Work::Of::k,
