@@ -37,7 +37,7 @@ struct {name} {{
 }};
 
 {signature} {{
-  return {arch}::{launcher}<{name}>(p, s);
+  return {namespace}::{launcher}<{name}>(p, s);
 }}
 """
 
@@ -122,7 +122,7 @@ def _definition(kernel: Kernel) -> str:
             for column, value in numbers.items()
         ),
         signature=_signature(kernel),
-        arch=kernel.row.arch,
+        namespace="decode" if kernel.row.pass_name == "decode" else kernel.row.arch,
         pass_name=_pass_enum(kernel),
         launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
     )

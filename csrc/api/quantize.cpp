@@ -102,7 +102,7 @@ void check_memory(fae_quantize_args const& args, void* workspace, size_t bytes) 
 int64_t slots_of(fae_tensor const& tensor, int batch) {
   if (size_from_end(tensor, 2) == 0) return 0;
   int const rows = size_from_end(tensor, 3);
-  return tensor.ndim == 3 ? first_packed_slot(batch + 1, rows)
+  return tensor.ndim == 3 ? first_varlen_tile(batch + 1, rows)
                           : int64_t(batch) * ceil_div(rows, FAE_FP8_BLOCK);
 }
 
@@ -119,16 +119,16 @@ fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
   }
   if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
   check_score_offsets(args.score_offsets, args.q, pointers).is_writable();
-  double thread_blocks = 0;
+  double ctas = 0;
   for (Operand const& operand : operands_of(args)) {
     check_results(operand, batch_of(args), pointers);
-    thread_blocks += double(slots_of(operand.from, batch_of(args))) * Shape(operand.from).heads();
+    ctas += double(slots_of(operand.from, batch_of(args))) * Shape(operand.from).heads();
   }
-  if (thread_blocks > INT_MAX) {
+  if (ctas > INT_MAX) {
     fail(FAE_UNSUPPORTED,
          "q, k and v have %.0f blocks of tokens in all their heads, and one call takes %d. Split "
          "the batch.",
-         thread_blocks, INT_MAX);
+         ctas, INT_MAX);
   }
   return args;
 }
@@ -173,9 +173,9 @@ QuantizeJob job_of(Operand const& operand, int batch) {
           .to = view_of(operand.to),
           .descales = strided<float>(operand.descale, 3),
           .blocks = blocks,
-          .slots = slots,
+          .token_tiles = slots,
           .heads_per_cta = heads_per_cta,
-          .by_sets = FastDivmod::of(std::max(ceil_div(heads, heads_per_cta), 1)),
+          .head_sets = FastDivmod::of(std::max(ceil_div(heads, heads_per_cta), 1)),
           .by_blocks = FastDivmod::of(std::max(blocks, 1))};
 }
 

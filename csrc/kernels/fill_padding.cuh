@@ -16,7 +16,7 @@ struct Results {
 };
 
 // Enough to keep up with the main kernel when most rows are padding.
-inline int blocks_to_fill(BatchLayout const& layout, int rows_each) {
+inline int ctas_to_fill(BatchLayout const& layout, int rows_each) {
   int64_t const rows = int64_t(layout.q.cu_seqlens ? 1 : layout.batch) * rows_each;
   return std::min<int64_t>((rows + 63) / 64, 128);
 }

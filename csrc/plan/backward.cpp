@@ -65,7 +65,7 @@ void alternate_walks(BackwardParams& p) {
   Schedule& schedule = p.schedule;
   int const tiles = ceil_div(p.layout.k.rows, schedule.tile_rows);
   p.loops_alternate = true;
-  schedule.l2_swizzle_heads = std::max(2 * schedule.blocks / tiles, 1);
+  schedule.l2_swizzle_heads = std::max(2 * schedule.ctas / tiles, 1);
   schedule.merged_work_tiles = schedule.l2_swizzle_heads * tiles;
 }
 

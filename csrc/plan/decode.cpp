@@ -66,11 +66,11 @@ KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
           .run_slots = run_slots,
           .runs_across = FastDivmod::of(across),
           .runs_along = FastDivmod::of(along),
-          .heeds_lengths = layout.k.seqused && slots > kLikelySlots};
+          .checks_lengths = layout.k.seqused && slots > kLikelySlots};
 }
 
 SplitPartials take_slots(WorkspaceAllocator& carver, size_t blocks, int rows, int cols) {
-  return {.weights = reinterpret_cast<SoftmaxState*>(carver.take<float>(2 * blocks * rows * 2)),
+  return {.states = reinterpret_cast<SoftmaxState*>(carver.take<float>(2 * blocks * rows * 2)),
           .o_partial = carver.take<float>(2 * blocks * rows * cols),
           .rows = rows};
 }
@@ -121,14 +121,14 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
   int const most_blocks = std::min<double>(blocks_per_sm * sms, items * longest_item);
   int const shares = most_blocks >> head_cluster_log2;
   int const blocks = shares << head_cluster_log2;
-  p.stream_k = {.shares = FastDivmod::of(shares),
+  p.stream_k = {.ranges = FastDivmod::of(shares),
                 .head_cluster_log2 = head_cluster_log2,
                 .group = FastDivmod::of(layout.group),
-                .most_queries = takes_all ? kMaxRows : most_queries,
+                .max_queries = takes_all ? kMaxRows : most_queries,
                 .max_splits = problem.num_splits > 0 ? problem.num_splits : kMaxRows,
                 .tile_rows = kernel.tile_q,
                 .tile_keys = kernel.tile_kv};
-  p.slots =
+  p.partials =
       take_slots(carver, blocks, std::min(kernel.tile_q, layout.q.rows * layout.group), p.out.cols);
   if (takes_all && plan.family == FAE_KERNELS_SM90) p.kv_prefetch = plan_kv_prefetch(p, device);
   plan.decode_kernel = &kernel;

@@ -65,7 +65,7 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   Sizes const sizes = {layout, problem.packed};
   constexpr bool kOverKeys = std::is_same_v<Params, BackwardParams>;
   Schedule& schedule = p.schedule;
-  schedule = {.over_keys = kOverKeys,
+  schedule = {.is_backward = kOverKeys,
               .varlen = problem.varlen,
               .tile_rows = kOverKeys ? plan.kernel->tile_kv : plan.kernel->tile_q,
               .splits = splits,
@@ -78,14 +78,14 @@ void plan_schedule(Problem<Params>& problem, Device const& device, int splits, b
   double const tiles = sizes.most_tiles(seqlens, schedule.tile_rows);
   schedule.max_work_tiles =
       checked_count(tiles * (seqlens.heads >> schedule.packed_heads_log2) * splits, "tiles");
-  schedule.blocks = std::min({schedule.max_work_tiles, device.sm_count, Schedule::kMostBlocks});
+  schedule.ctas = std::min({schedule.max_work_tiles, device.sm_count, Schedule::kMaxCtas});
   schedule.merged_work_tiles = items_to_merge(p, device);
   if constexpr (!kOverKeys) {
     p.vt_cache = plan_vt_cache(p, *plan.kernel, device, carver);
     needs_queue |= p.vt_cache.are_used();
   }
   bool const is_persistent = plan.kernel->arch != Arch::sm80;
-  needs_queue |= is_persistent && schedule.max_work_tiles > schedule.blocks;
+  needs_queue |= is_persistent && schedule.max_work_tiles > schedule.ctas;
   if (needs_queue || problem.varlen) {
     schedule.queue = reinterpret_cast<WorkQueue*>(
         carver.take<char>(queue_bytes(problem.varlen ? layout.batch : 0)));

@@ -63,8 +63,8 @@ void pair_blocks(InferenceParams& p, Sequence const& usual, Kernel const& kernel
   bool const is_uneven = p.window.hides_keys() || schedule.varlen;
   if (is_uneven && !uneven_pairs_pay(p, usual, kernel, device, by_heads)) return;
   schedule.multicast = true;
-  schedule.pairs_heads = by_heads;
-  schedule.pairs_tiles = !by_heads;
+  schedule.cluster_spans_heads = by_heads;
+  schedule.cluster_spans_tiles = !by_heads;
 }
 
 }  // namespace

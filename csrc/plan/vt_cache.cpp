@@ -33,7 +33,7 @@ bool slots_pay(InferenceParams const& p, Kernel const& kernel, Device const& dev
 // items that still run, and for the head that is being written.
 int count_slots(InferenceParams const& p, int work_tiles_each) {
   Schedule const& schedule = p.schedule;
-  int const items = (schedule.merged_work_tiles << schedule.multicast) + 2 * schedule.blocks;
+  int const items = (schedule.merged_work_tiles << schedule.multicast) + 2 * schedule.ctas;
   return std::min(p.layout.batch * p.layout.k.heads, ceil_div(items, work_tiles_each) + 1);
 }
 

@@ -141,7 +141,7 @@ void schedules_hold_each_item_once() {
     WorkQueue header = {};
     QueuedSequence list[5];
   } queue;
-  Schedule schedule = {.over_keys = bool(draw(0, 1)),
+  Schedule schedule = {.is_backward = bool(draw(0, 1)),
                        .varlen = bool(draw(0, 1)),
                        .tile_rows = draw(1, 9),
                        .splits = draw(1, 3),
@@ -155,7 +155,7 @@ void schedules_hold_each_item_once() {
   }
   int const items = queue.header.tiles * heads * schedule.splits;
   schedule.max_work_tiles = items + schedule.varlen * 100;
-  CHECK(schedule.items(layout) == items);
+  CHECK(schedule.work_tiles(layout) == items);
 
   // A head's items come one after the other, longest first.
   std::map<std::pair<int, int>, int> ranks;
@@ -165,7 +165,7 @@ void schedules_hold_each_item_once() {
     CHECK((Range{0, heads}.contains(work.head)));
     int const tiles = schedule.tiles(queue.list[work.sequence.batch].sequence);
     CHECK((Range{0, tiles}.contains(work.tile)));
-    int const nth = schedule.over_keys ? work.tile : tiles - 1 - work.tile;
+    int const nth = schedule.is_backward ? work.tile : tiles - 1 - work.tile;
     int& rank = ranks[{work.sequence.batch, work.head}];
     CHECK(rank++ == nth * schedule.splits + work.split);
   }
@@ -173,27 +173,27 @@ void schedules_hold_each_item_once() {
 
 void waves_count_from_the_start_of_a_set() {
   BatchLayout const layout = {draw(1, 5), 1, {1, 1}, {draw(1, 40), draw(1, 9)}};
-  Schedule const schedule = {.over_keys = true,
+  Schedule const schedule = {.is_backward = true,
                              .tile_rows = draw(1, 9),
                              .splits = 1,
                              .l2_swizzle_heads = draw(1, 12),
                              .merged_work_tiles = draw(1, 60),
-                             .blocks = draw(1, 7)};
+                             .ctas = draw(1, 7)};
   int const tiles = schedule.tiles(layout.sequence(0));
   int in_set = 0, last_tile = 0;
   for (int item = 0; tiles > 1 && item < layout.batch * layout.k.heads * tiles; ++item) {
     WorkTile const work = schedule.work(layout, item);
     if (work.tile < std::exchange(last_tile, work.tile)) in_set = 0;
-    CHECK(schedule.wave_of(layout, work) == in_set++ / schedule.blocks);
+    CHECK(schedule.wave_of(layout, work) == in_set++ / schedule.ctas);
   }
 }
 
 void pairs_read_the_same_keys() {
-  bool const pairs_tiles = draw(0, 1);
+  bool const cluster_spans_tiles = draw(0, 1);
   int const packed_heads_log2 = draw(0, 2);
-  int const group = draw(1, 3) << (packed_heads_log2 + !pairs_tiles);
+  int const group = draw(1, 3) << (packed_heads_log2 + !cluster_spans_tiles);
   int const kv_heads = draw(1, 3);
-  int const tiles = draw(1, 5) << pairs_tiles;
+  int const tiles = draw(1, 5) << cluster_spans_tiles;
   BatchLayout const layout = {
       draw(1, 3), group, {8 * tiles - draw(0, 7), kv_heads * group}, {9, kv_heads}};
   Schedule const schedule = {.tile_rows = 8,
@@ -202,15 +202,15 @@ void pairs_read_the_same_keys() {
                              .merged_work_tiles = draw(0, 20),
                              .multicast = true,
                              .packed_heads_log2 = packed_heads_log2,
-                             .pairs_tiles = pairs_tiles,
-                             .pairs_heads = !pairs_tiles};
+                             .cluster_spans_tiles = cluster_spans_tiles,
+                             .cluster_spans_heads = !cluster_spans_tiles};
   int const items = layout.batch * tiles * layout.q.heads >> packed_heads_log2;
   std::set<std::array<int, 3>> taken;
   for (int item = 0; item < items; ++item) {
     WorkTile const work = schedule.work(layout, item);
     WorkTile const other = schedule.work(layout, item ^ 1);
     CHECK(work.sequence.batch == other.sequence.batch && work.sequence.batch < layout.batch);
-    CHECK(work.tile == (other.tile ^ pairs_tiles) && work.tile < tiles);
+    CHECK(work.tile == (other.tile ^ cluster_spans_tiles) && work.tile < tiles);
     for (int head = work.head; head < work.head + (1 << packed_heads_log2); ++head) {
       CHECK(head / group == other.head / group && head < layout.q.heads);
       CHECK(taken.insert({work.sequence.batch, head, work.tile}).second);
@@ -262,8 +262,8 @@ void decode_pieces_hold_each_visible_score_once() {
   using WorkInfo = std::tuple<int, int, int>;  // sequence, head and query
   std::map<WorkInfo, std::vector<std::pair<int, KvSplit>>> splits;
   std::set<int> slots;
-  CtaRanges const shares = {stream_k.shares, length};
-  for (int block = 0; block < stream_k.blocks(); ++block) {
+  CtaRanges const shares = {stream_k.ranges, length};
+  for (int block = 0; block < stream_k.ctas(); ++block) {
     int const share = stream_k.range_of(block);
     int const member = stream_k.member_of(block);
     if (shares[share].empty()) continue;
@@ -299,7 +299,7 @@ void decode_pieces_hold_each_visible_score_once() {
       });
       offset += sequence_work.length();
     }
-    CHECK(tiles <= ceil_div(length, stream_k.shares.value) ||
+    CHECK(tiles <= ceil_div(length, stream_k.ranges.value) ||
           stream_k.max_splits < 45 / stream_k.tile_keys + 1);
   }
 

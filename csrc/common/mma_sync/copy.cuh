@@ -5,7 +5,7 @@
 
 #include "common/mma_sync/smem_tile.cuh"
 
-namespace fae::sm80 {
+namespace fae::mma_sync {
 
 // One head of one sequence, cut into tiles. Any kThreads consecutive threads move a tile together,
 // and neighbours take neighbouring chunks of a row.
@@ -76,4 +76,4 @@ FAE_DEVICE void finish_loads() {
   __syncthreads();
 }
 
-}  // namespace fae::sm80
+}  // namespace fae::mma_sync

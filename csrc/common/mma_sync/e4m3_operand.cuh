@@ -8,7 +8,7 @@
 #include "common/mma_sync/mma.cuh"
 #include "common/util/fp8.cuh"
 
-namespace fae::sm80 {
+namespace fae::mma_sync {
 
 // The columns of `tile` are words, of two channels each.
 template <DepthAlong kDepthAlong, class Tile>
@@ -35,4 +35,4 @@ struct E4m3Operand {
   }
 };
 
-}  // namespace fae::sm80
+}  // namespace fae::mma_sync

@@ -10,7 +10,7 @@
 
 #include "common/mma_sync/smem_tile.cuh"
 
-namespace fae::sm80 {
+namespace fae::mma_sync {
 
 inline constexpr int kBlock = 16;  // rows, columns and depth of one step of a product
 
@@ -171,4 +171,4 @@ struct WarpGrid {
   }
 };
 
-}  // namespace fae::sm80
+}  // namespace fae::mma_sync

@@ -6,7 +6,7 @@
 
 #include "common/util/fragment.cuh"
 
-namespace fae::sm80 {
+namespace fae::mma_sync {
 
 // For a value that all lanes share. A reduction proves that to ptxas, which then keeps whatever
 // derives from it in uniform registers.
@@ -70,4 +70,4 @@ struct SharedTile {
   }
 };
 
-}  // namespace fae::sm80
+}  // namespace fae::mma_sync

@@ -10,8 +10,8 @@ struct SoftmaxState;
 // The pieces of items that the decode kernel leaves for the join kernel. See
 // StreamKSchedule::slot_of.
 struct SplitPartials {
-  SoftmaxState* weights;  // (slot, row)
-  float* o_partial;       // (slot, row, column of out)
+  SoftmaxState* states;  // (slot, row)
+  float* o_partial;      // (slot, row, column of out)
   int rows;
 };
 
@@ -26,7 +26,7 @@ struct KvPrefetch {
   int run_slots;
   FastDivmod runs_across;  // the heads
   FastDivmod runs_along;   // the slots of one sequence
-  bool heeds_lengths;      // and not only the capacity
+  bool checks_lengths;     // and not only the capacity
 };
 
 }  // namespace fae

@@ -41,7 +41,7 @@ struct InferenceParams : ForwardParams {
   PageTable k_pages, v_pages;
   StridedView<int const> first_slot;
   StreamKSchedule stream_k;
-  SplitPartials slots;
+  SplitPartials partials;
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
 

@@ -32,11 +32,11 @@ struct QuantizeJob {
   TensorView from, to;
   StridedView<float> descales;  // (batch, head, block)
   int blocks;                   // that `descales` has for each sequence
-  int slots;
+  int token_tiles;
   int heads_per_cta;
-  FastDivmod by_sets, by_blocks;
+  FastDivmod head_sets, by_blocks;
 
-  FAE_PORTABLE int thread_blocks() const { return slots * by_sets.value; }
+  FAE_PORTABLE int ctas() const { return token_tiles * head_sets.value; }
 };
 
 // In the workspace, by sequence and then KV head. See auxiliary/key_mean.cu.
@@ -70,7 +70,7 @@ struct QuantizeParams {
 // In a packed tensor, the first slot of the rows that begin at `row` and belong to sequence
 // `batch`. Each sequence adds a slot for its last, partial block. The rows before the first
 // sequence count as sequence -1, and those after the last as one more.
-FAE_PORTABLE int first_packed_slot(int batch, int row) {
+FAE_PORTABLE int first_varlen_tile(int batch, int row) {
   return floor_div(row, FAE_FP8_BLOCK) + batch + 1;
 }
 

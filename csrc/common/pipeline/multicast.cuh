@@ -23,10 +23,10 @@ class KvMulticast {
   template <int kStages, class Load>
   FAE_DEVICE void fill(PipelineState<kStages> const& pipeline, Load load) const {
     if (!is_multicast_) {
-      load(MulticastMask::block);
+      load(MulticastMask::cta);
     } else if (cute::block_rank_in_cluster() == sender_) {
       spin_until([&] { return peer_empty_[pipeline.stage()].try_wait(pipeline.phase()); });
-      load(MulticastMask::pair);
+      load(MulticastMask::cluster);
     } else if (is_elected_lane()) {
       peer_empty_[pipeline.stage()].arrive(sender_);
     }

@@ -36,11 +36,11 @@ FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
 
 // Each lane looks up one box, so that the warp has those of several tiles at a time.
 template <class Tile>
-class BoxWalk {
+class BoxIterator {
   static_assert(256 % Tile::kRows == 0, "32 boxes make whole tiles");
 
  public:
-  FAE_DEVICE BoxWalk(CacheRows const& rows, TileMap<Tile> const& map, int box_rows, Range tiles)
+  FAE_DEVICE BoxIterator(CacheRows const& rows, TileMap<Tile> const& map, int box_rows, Range tiles)
       : rows_(rows),
         map_(map),
         box_rows_(box_rows),
@@ -72,7 +72,7 @@ class BoxWalk {
     if (mine_.missing != kBadPage) return map_.load_box(tile, row(), full, mine_, receivers);
     int const bytes = box_rows_ * (Tile::kBytes / Tile::kRows);
     full.complete_transaction(bytes);
-    if (receivers == MulticastMask::pair)
+    if (receivers == MulticastMask::cluster)
       full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
   }
 
@@ -142,7 +142,7 @@ template <class Tile, int kStages, class AfterTile>
 FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
                                    Range tiles, Tile* stages, PipelineState<kStages>& pipeline,
                                    KvMulticast pair, AfterTile after_tile) {
-  BoxWalk<Tile> boxes(rows, map, box_rows, tiles);
+  BoxIterator<Tile> boxes(rows, map, box_rows, tiles);
   for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
     boxes.go_to(tile);
     Tile& to = stages[pipeline.wait_empty()];

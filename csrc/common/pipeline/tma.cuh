@@ -8,7 +8,7 @@
 
 namespace fae {
 
-using Reuse = cute::TMA::CacheHintSm90;
+using CacheHint = cute::TMA::CacheHintSm90;
 
 // Closes a group of copies out of shared memory.
 FAE_DEVICE void commit_bulk_copies() { cute::tma_store_arrive(); }
@@ -41,7 +41,7 @@ struct Box {
 };
 
 // A load may fill the same place in both blocks of a pair.
-enum class MulticastMask { block, pair };
+enum class MulticastMask { cta, cluster };
 
 // Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
 // as zeros, and is not stored.
@@ -66,23 +66,23 @@ struct TileMap {
   }
 
   // By a whole warp. Counts as one of the barrier's writers.
-  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from, Reuse reuse = Reuse::EVICT_NORMAL,
-                       int first_col = 0) const {
+  FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from,
+                       CacheHint reuse = CacheHint::EVICT_NORMAL, int first_col = 0) const {
     Box const box = locate(from);
     if (is_elected_lane()) {
       full.arrive_and_expect_tx(Tile::kBytes);
-      load_box(tile, 0, full, box, MulticastMask::block, reuse, first_col);
+      load_box(tile, 0, full, box, MulticastMask::cta, reuse, first_col);
     }
   }
 
   // By one lane, into the tile from `row` on. The receivers' barriers must expect the bytes.
   FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, MulticastMask receivers,
-                           Reuse reuse = Reuse::EVICT_NORMAL, int first_col = 0) const {
+                           CacheHint reuse = CacheHint::EVICT_NORMAL, int first_col = 0) const {
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
 #pragma unroll
     for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
       uint16_t* const to = tile.values + Tile::offset(row, col);
-      if (receivers == MulticastMask::pair) {
+      if (receivers == MulticastMask::cluster) {
         cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(reuse), to,
                                                first_col + col, box.missing, box.low, box.high);
       } else {

@@ -14,7 +14,7 @@ class WorkCounter {
   using Word = unsigned long long;
 
  public:
-  static constexpr int kMostAtOnce = 4;  // items that a block draws
+  static constexpr int kMaxPerFetch = 4;  // items that a block draws
 
   FAE_DEVICE explicit WorkCounter(Schedule const& schedule)
       : schedule_(schedule), word_(&schedule.queue->work_counter) {}
@@ -22,7 +22,7 @@ class WorkCounter {
   // These two are for a whole warp.
 
   // Returns the first of `count` numbers that no other block gets.
-  FAE_DEVICE int draw(int count) const {
+  FAE_DEVICE int fetch(int count) const {
     Word const step = count * kItem;
     auto const add = [&] { return atomicAdd(word_, step); };
     Word seen = once(add);
@@ -40,7 +40,7 @@ class WorkCounter {
   // Once for every block, after its last draw.
   FAE_DEVICE void retire() const {
     Word const seen = once([&] { return atomicAdd(word_, kBlock); });
-    if (decode(seen).blocks + 1 == schedule_.blocks) once([&] { return atomicExch(word_, kZero); });
+    if (decode(seen).blocks + 1 == schedule_.ctas) once([&] { return atomicExch(word_, kZero); });
   }
 
  private:
@@ -52,13 +52,13 @@ class WorkCounter {
     return __shfl_sync(kWholeWarp, result, 0);
   }
 
-  // word = kZero + (items * kMostBlocks + blocks) * kBlock, modulo 2^64. An odd factor can be
+  // word = kZero + (items * kMaxCtas + blocks) * kBlock, modulo 2^64. An odd factor can be
   // undone, and spreads a count over all bytes, so that a word which was partly overwritten is no
   // count either. With 4096 items, foreign bytes pass for one with a chance of 2^-44.
   static constexpr Word kZero = WorkQueue::kZeroCount;
   static constexpr Word kBlock = 0x9e3779b97f4a7c15;
   static constexpr Word kInverse = 0xf1de83e19937733d;
-  static constexpr Word kItem = kBlock * Schedule::kMostBlocks;
+  static constexpr Word kItem = kBlock * Schedule::kMaxCtas;
   static_assert(kBlock * kInverse == 1);
 
   struct Count {
@@ -68,14 +68,14 @@ class WorkCounter {
 
   static FAE_DEVICE Count decode(Word word) {
     Word const fields = (word - kZero) * kInverse;
-    return {fields / Schedule::kMostBlocks, uint32_t(fields % Schedule::kMostBlocks)};
+    return {fields / Schedule::kMaxCtas, uint32_t(fields % Schedule::kMaxCtas)};
   }
 
   // Every block ends on a draw that goes past the last item.
   FAE_DEVICE bool is_count(Word word) const {
     Count const count = decode(word);
-    uint32_t const blocks = schedule_.blocks;
-    return count.items <= schedule_.max_work_tiles + kMostAtOnce * blocks && count.blocks < blocks;
+    uint32_t const blocks = schedule_.ctas;
+    return count.items <= schedule_.max_work_tiles + kMaxPerFetch * blocks && count.blocks < blocks;
   }
 
   Schedule const& schedule_;

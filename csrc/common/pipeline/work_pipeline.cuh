@@ -8,20 +8,21 @@
 namespace fae {
 
 // `Item::describe` fills an item from a Work, which it keeps as `work`. If there is an
-// `Item::kLanes`, that many lanes call it together. Up to `Item::kBatch` are claimed at once; if
-// that is more than one, `Item::is_short` says of which.
+// `Item::kLanes`, that many lanes call it together. Up to `Item::kMaxPerFetch` are claimed at once;
+// if that is more than one, `Item::is_short` says of which.
 template <class WorkInfo>
 struct WorkPipeline {
   // The math warps hold two items where they overlap, and the loads may run two more ahead.
-  static constexpr int kStages = WorkInfo::kBatch > 1 ? 8 : 4;
-  static_assert(WorkInfo::kBatch + 3 <= kStages && WorkInfo::kBatch <= WorkCounter::kMostAtOnce);
+  static constexpr int kStages = WorkInfo::kMaxPerFetch > 1 ? 8 : 4;
+  static_assert(WorkInfo::kMaxPerFetch + 3 <= kStages &&
+                WorkInfo::kMaxPerFetch <= WorkCounter::kMaxPerFetch);
   static constexpr int kEnd = -1;  // as `work.tile`
   static constexpr int kLanes = [] {
     if constexpr (requires { WorkInfo::kLanes; }) return WorkInfo::kLanes;
     return 1;
   }();
 
-  WorkInfo items[kStages];
+  WorkInfo stages[kStages];
   Pipeline<kStages> pipeline;
   int items_left;  // in the schedule, at the last claim. The leader has no register for it.
 
@@ -34,9 +35,11 @@ struct WorkPipeline {
 template <class WorkInfo>
 class WorkReader {
  public:
-  FAE_DEVICE WorkInfo const& current() const { return work_pipeline_.items[stage_of(taken_ - 1)]; }
-  FAE_DEVICE WorkInfo const& previous() const { return work_pipeline_.items[stage_of(taken_ - 2)]; }
-  FAE_DEVICE uint32_t before_current() const { return taken_ - 1; }  // how many items
+  FAE_DEVICE WorkInfo const& current() const { return work_pipeline_.stages[stage_of(taken_ - 1)]; }
+  FAE_DEVICE WorkInfo const& previous() const {
+    return work_pipeline_.stages[stage_of(taken_ - 2)];
+  }
+  FAE_DEVICE uint32_t current_index() const { return taken_ - 1; }  // how many items
 
  protected:
   using Feed = WorkPipeline<WorkInfo>;
@@ -64,7 +67,7 @@ FAE_DEVICE int fetch_next_work(int* counter, int count) {
 }
 
 FAE_DEVICE int fetch_next_work(WorkCounter const& counter, int count) {
-  return counter.draw(count);
+  return counter.fetch(count);
 }
 
 // Two paired blocks draw together: block 0 does it for both, once block 1 has asked.
@@ -77,7 +80,7 @@ struct ClusterFetch {
   // As `fetch_next_work`, with every second item for this block. `phase` is the parity of the
   // number of earlier draws.
   template <class Counter>
-  FAE_DEVICE int draw(Counter counter, int count, uint32_t phase) {
+  FAE_DEVICE int fetch(Counter counter, int count, uint32_t phase) {
     int const rank = cute::block_rank_in_cluster();
     int drawn = 0;
     if (rank == 0) {
@@ -105,11 +108,11 @@ class WorkFetcher {
       : schedule_(schedule), paired_(multicast) {}
 
   // The blocks of a pair take turns at the longer of their two tiles, which gains up to 1% (H200).
-  FAE_DEVICE int draw(int count) {
+  FAE_DEVICE int fetch(int count) {
     WorkCounter const counter(schedule_);
     if (!schedule_.multicast) return fetch_next_work(counter, count);
     uint32_t const phase = draws_++ % 2;
-    return paired_.draw(counter, count, phase) ^ phase;
+    return paired_.fetch(counter, count, phase) ^ phase;
   }
 
  private:
@@ -151,9 +154,9 @@ class WorkProducer : public WorkReader<WorkInfo> {
   FAE_DEVICE int items_to_claim_early(Schedule const& schedule) const {
     constexpr int kFewWaves = 4;  // 1 or 2 are no faster (H200)
     // The two blocks of a pair differ by one item, which an even divisor hides.
-    int const waves = floor_div(max(this->work_pipeline_.items_left - 1, 0), schedule.blocks);
+    int const waves = floor_div(max(this->work_pipeline_.items_left - 1, 0), schedule.ctas);
     bool const pays = waves >= kFewWaves && WorkInfo::is_short(this->current().work);
-    return uniform(pays ? min(1 + waves / kFewWaves, WorkInfo::kBatch) : 0);
+    return uniform(pays ? min(1 + waves / kFewWaves, WorkInfo::kMaxPerFetch) : 0);
   }
 
   template <class Params, class Draw>
@@ -163,12 +166,12 @@ class WorkProducer : public WorkReader<WorkInfo> {
     int const count = max(early, 1);
     int const nth = floor_div(lane_index(), kLanes);
     int const index = schedule.queue ? draw(count, early > 0) + (nth << schedule.multicast)
-                                     : blockIdx.x + claimed_ * schedule.blocks;
-    int const items_left = schedule.items(params.layout) - index;
+                                     : blockIdx.x + claimed_ * schedule.ctas;
+    int const items_left = schedule.work_tiles(params.layout) - index;
     if (lane_index() == 0) this->work_pipeline_.items_left = items_left;
     for (int i = 0; i < count; ++i) this->at(claimed_ + i).wait_empty();
     if (nth < count) {
-      WorkInfo& slot = this->work_pipeline_.items[this->stage_of(claimed_ + nth)];
+      WorkInfo& slot = this->work_pipeline_.stages[this->stage_of(claimed_ + nth)];
       if (items_left > 0) {
         slot.describe(params, schedule.work(params.layout, index));
       } else {

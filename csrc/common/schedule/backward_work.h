@@ -21,7 +21,7 @@ struct BackwardWork {
   FAE_PORTABLE void describe(BackwardParams const& params, int index) {
     Schedule const& schedule = params.schedule;
     BatchLayout const& layout = params.layout;
-    if (index >= schedule.items(layout)) {
+    if (index >= schedule.work_tiles(layout)) {
       work.tile = kEnd;
       return;
     }

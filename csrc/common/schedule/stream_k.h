@@ -87,15 +87,15 @@ struct CtaRanges {
 
 // The host makes sure that the line is no longer than kMaxRows.
 struct StreamKSchedule {
-  FastDivmod shares;      // 0: the call has no decode kernel
+  FastDivmod ranges;      // 0: the call has no decode kernel
   int head_cluster_log2;  // a gang has 2 to this power heads
   FastDivmod group;
-  int most_queries;  // sequences with more are left to the prefill kernel
-  int max_splits;    // of an item, not counting those without keys
+  int max_queries;  // sequences with more are left to the prefill kernel
+  int max_splits;   // of an item, not counting those without keys
   int tile_rows;
   int tile_keys;
 
-  FAE_PORTABLE int blocks() const { return shares.value << head_cluster_log2; }
+  FAE_PORTABLE int ctas() const { return ranges.value << head_cluster_log2; }
   FAE_PORTABLE int range_of(int block) const { return block >> head_cluster_log2; }
   FAE_PORTABLE int member_of(int block) const { return block & ((1 << head_cluster_log2) - 1); }
 
@@ -104,7 +104,7 @@ struct StreamKSchedule {
     return 2 * ((share << head_cluster_log2) + member) + opens_item;
   }
 
-  FAE_PORTABLE bool takes(Sequence const& sequence) const { return sequence.q.len <= most_queries; }
+  FAE_PORTABLE bool takes(Sequence const& sequence) const { return sequence.q.len <= max_queries; }
 
   FAE_PORTABLE SequenceWork sequence_work(BatchLayout const& layout, Window window,
                                           Sequence const& sequence) const {

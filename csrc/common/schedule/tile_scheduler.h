@@ -37,23 +37,23 @@ struct QueuedSequence {
 };
 
 struct Schedule {
-  static constexpr int kMostBlocks = 1024;
+  static constexpr int kMaxCtas = 1024;
 
-  bool over_keys;  // the backward pass
-  bool varlen;     // lengths are known only on the device
+  bool is_backward;  // the backward pass
+  bool varlen;       // lengths are known only on the device
   int tile_rows;
   int splits;  // items that share one tile
   int l2_swizzle_heads;
   int merged_work_tiles;  // about this many, at the end, are merged across heads
   int max_work_tiles;     // exact unless ragged
-  int blocks;             // of a persistent kernel: at most one per SM
+  int ctas;               // of a persistent kernel: at most one per SM
   bool multicast;         // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
   WorkQueue* queue;       // null if every item has a block of its own
   // Forward only. An item has the same rows of 2^packed_heads_log2 heads, all of one KV head.
   int packed_heads_log2;
   // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
-  bool pairs_tiles;
-  bool pairs_heads;
+  bool cluster_spans_tiles;
+  bool cluster_spans_heads;
 
   FAE_PORTABLE QueuedSequence* queued() const {
     return reinterpret_cast<QueuedSequence*>(queue + 1);
@@ -61,24 +61,24 @@ struct Schedule {
 
   // These two count as one the heads and the tiles that an item, or a pair, takes together.
   FAE_PORTABLE int heads(BatchLayout const& layout) const {
-    return over_keys ? layout.k.heads : layout.q.heads >> heads_log2();
+    return is_backward ? layout.k.heads : layout.q.heads >> heads_log2();
   }
 
   FAE_PORTABLE int tiles(Sequence const& s) const {
-    return ceil_div(over_keys ? s.k.len : s.q.len, tile_rows << pairs_tiles);
+    return ceil_div(is_backward ? s.k.len : s.q.len, tile_rows << cluster_spans_tiles);
   }
 
-  FAE_PORTABLE int items(BatchLayout const& layout) const {
-    return varlen ? queue->tiles * heads(layout) * splits << pairs_heads : max_work_tiles;
+  FAE_PORTABLE int work_tiles(BatchLayout const& layout) const {
+    return varlen ? queue->tiles * heads(layout) * splits << cluster_spans_heads : max_work_tiles;
   }
 
   // For 0 <= item < items(g).
   FAE_PORTABLE WorkTile work(BatchLayout const& layout, int item) const {
-    int const twins = pairs_tiles || pairs_heads;
+    int const twins = cluster_spans_tiles || cluster_spans_heads;
     int const second = item & twins;
     WorkTile work = shared_work(layout, item >> twins);
     work.head <<= heads_log2();
-    if (pairs_tiles) {
+    if (cluster_spans_tiles) {
       work.tile = 2 * work.tile + second;
     } else {
       work.head += second << packed_heads_log2;
@@ -91,11 +91,11 @@ struct Schedule {
   FAE_PORTABLE int wave_of(BatchLayout const& layout, WorkTile const& work) const {
     int const head = work.sequence.batch * heads(layout) + work.head;
     HeadSet const set = set_of(head, layout.batch * heads(layout), tiles(work.sequence));
-    return floor_div(work.tile * set.heads + head - set.first, blocks);
+    return floor_div(work.tile * set.heads + head - set.first, ctas);
   }
 
  private:
-  FAE_PORTABLE int heads_log2() const { return packed_heads_log2 + pairs_heads; }
+  FAE_PORTABLE int heads_log2() const { return packed_heads_log2 + cluster_spans_heads; }
 
   FAE_PORTABLE WorkTile shared_work(BatchLayout const& layout, int item) const {
     if (varlen) {
@@ -134,7 +134,7 @@ struct Schedule {
     // Under a causal mask, late queries and early keys have the most to do. The deterministic
     // backward pass also relies on key tiles starting in rising order.
     int const nth = floor_div(rank, splits);
-    return {sequence, head, over_keys ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
+    return {sequence, head, is_backward ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
   }
 };
 

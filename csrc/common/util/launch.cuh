@@ -10,10 +10,10 @@
 namespace fae {
 
 struct LaunchShape {
-  dim3 blocks;
+  dim3 grid;
   int threads;
   int smem_bytes = 0;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
   bool use_pdl = false;  // only for kernels that call pdl_wait_and_launch_dependents()
 };
 
@@ -58,11 +58,11 @@ cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) 
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster_blocks > 1) {
+  if (shape.cluster_size > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {unsigned(shape.cluster_blocks), 1, 1};
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster_size), 1, 1};
   }
-  cudaLaunchConfig_t const config = {.gridDim = shape.blocks,
+  cudaLaunchConfig_t const config = {.gridDim = shape.grid,
                                      .blockDim = dim3(shape.threads),
                                      .dynamicSmemBytes = size_t(shape.smem_bytes),
                                      .stream = stream,

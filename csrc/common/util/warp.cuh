@@ -21,7 +21,7 @@ FAE_DEVICE float quad_sum(float x) {
 
 // The sum of `value` over the block's earlier threads. Adds the sum over all of them to `total`.
 template <int kThreads, class T>
-__device__ T sum_before(T value, T& total) {
+__device__ T cta_exclusive_sum(T value, T& total) {
   __shared__ T warp_sums[kThreads / 32];
   T through = value;
   for (int distance = 1; distance < 32; distance *= 2) {

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 8) append(__grid_constant__ AppendPa
 cudaError_t launch_append(AppendParams const& p, cudaStream_t stream) {
   if (p.batch == 0) return cudaSuccess;
   int64_t const tokens = int64_t(p.batch) * std::max({p.k.tokens, p.q.tokens, 1});
-  LaunchShape const shape = {.blocks = dim3(std::min<int64_t>(tokens, kMaxBlocks), kJobs),
+  LaunchShape const shape = {.grid = dim3(std::min<int64_t>(tokens, kMaxBlocks), kJobs),
                              .threads = kThreads,
                              .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<append<DType::fp16>>(shape, stream, p)

@@ -195,7 +195,7 @@ cudaError_t launch_zero_blank_dq(BackwardParams const& p, cudaStream_t stream) {
       !may_have_blank_queries(p))
     return cudaSuccess;
   constexpr int kBlocks = 512;  // enough to keep the memory busy
-  return launch<zero_blank_dq>({.blocks = dim3(p.layout.batch, ceil_div(kBlocks, p.layout.batch)),
+  return launch<zero_blank_dq>({.grid = dim3(p.layout.batch, ceil_div(kBlocks, p.layout.batch)),
                                 .threads = kThreads,
                                 .use_pdl = p.use_pdl},
                                stream, p);
@@ -212,7 +212,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   int64_t warps = 0;
   for (int i = 0; i < count; ++i) warps = std::max(warps, all.each[i].warps());
   if (warps == 0) return cudaSuccess;
-  LaunchShape const shape = {.blocks = dim3((warps + kWarps - 1) / kWarps, count),
+  LaunchShape const shape = {.grid = dim3((warps + kWarps - 1) / kWarps, count),
                              .threads = kThreads,
                              .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<convert<DType::fp16>>(shape, stream, all)
@@ -226,8 +226,8 @@ cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream
   if (cudaError_t const error = launch_zero_blank_dq(params, stream)) return error;
   if (!params.dsinks || params.layout.q.heads == 0) return cudaSuccess;
   return launch<sum_dsinks>(
-      {.blocks = dim3(params.layout.q.heads), .threads = kThreads, .use_pdl = params.use_pdl},
-      stream, params);
+      {.grid = dim3(params.layout.q.heads), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
+      params);
 }
 
 }  // namespace fae

@@ -125,7 +125,7 @@ cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) 
   int const dq_vectors = params.first_writer_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
   Shares const shares = {list_blocks, row_blocks, dq_vectors, share(turn_count(params))};
   LaunchShape const shape = {
-      .blocks = dim3(list_blocks + blocks), .threads = kThreads, .use_pdl = params.use_pdl};
+      .grid = dim3(list_blocks + blocks), .threads = kThreads, .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16
              ? launch<backward_preprocess<DType::fp16, kLines>>(shape, stream, params, shares)
              : launch<backward_preprocess<DType::bf16, kLines>>(shape, stream, params, shares);

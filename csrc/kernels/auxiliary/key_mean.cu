@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
 cudaError_t launch_key_mean(QuantizeParams const& p, cudaStream_t stream) {
   int const blocks = p.layout.batch * p.layout.k.heads;
   if (blocks == 0) return cudaSuccess;
-  LaunchShape const shape = {.blocks = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
+  LaunchShape const shape = {.grid = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<key_mean<DType::fp16>>(shape, stream, p)
                                 : launch<key_mean<DType::bf16>>(shape, stream, p);
 }

@@ -72,7 +72,7 @@ cudaError_t launch_merge(MergeParams const& params, cudaStream_t stream) {
   int64_t const count = int64_t(params.batch) * params.rows * params.heads;
   if (count == 0) return cudaSuccess;
   int const blocks = std::min<int64_t>((count + kWarps - 1) / kWarps, kMaxBlocks);
-  return launch<merge>({.blocks = dim3(blocks), .threads = kThreads}, stream, params);
+  return launch<merge>({.grid = dim3(blocks), .threads = kThreads}, stream, params);
 }
 
 }  // namespace fae

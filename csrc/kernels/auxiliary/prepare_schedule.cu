@@ -42,7 +42,7 @@ template <class Sequences>
 __device__ void sort_sequences(Preparation<Sequences> const& p) {
   __shared__ int places[kThreads];
   auto const bucket_of = [&](Sequence const& s) {
-    float const length = 1 + (p.schedule.over_keys ? s.q.len : s.k.len);
+    float const length = 1 + (p.schedule.is_backward ? s.q.len : s.k.len);
     return kThreads - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> 20);
   };
   places[threadIdx.x] = 0;
@@ -53,7 +53,7 @@ __device__ void sort_sequences(Preparation<Sequences> const& p) {
   }
   __syncthreads();
   int sequences = 0;
-  places[threadIdx.x] = sum_before<kThreads>(places[threadIdx.x], sequences);
+  places[threadIdx.x] = cta_exclusive_sum<kThreads>(places[threadIdx.x], sequences);
   __syncthreads();
   for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
     Sequence const sequence = p.layout.sequence(b);
@@ -70,7 +70,8 @@ __device__ int number_tiles(Preparation<Sequences> const& p) {
     bool const exists = first + threadIdx.x < p.layout.batch;
     QueuedSequence* entry = p.schedule.queued() + first + threadIdx.x;
     int const earlier = tiles;
-    int const before = sum_before<kThreads>(exists ? p.schedule.tiles(entry->sequence) : 0, tiles);
+    int const before =
+        cta_exclusive_sum<kThreads>(exists ? p.schedule.tiles(entry->sequence) : 0, tiles);
     if (exists) entry->first_tile = earlier + before;
   }
   return tiles;
@@ -80,14 +81,14 @@ __device__ int sms_for_decode(Preparation<BatchLayout> const&, int) { return 0; 
 
 __device__ int sms_for_decode(Preparation<PrefillLayout> const& p, int tiles) {
   PrefillLayout const& layout = p.layout;
-  if (layout.stream_k.blocks() == 0) return 0;
+  if (layout.stream_k.ctas() == 0) return 0;
   PrefillDecodeSplit mine, all;
   for (int b = threadIdx.x; b < layout.batch; b += kThreads) {
     mine.add(layout, layout.window, layout.stream_k, layout.CacheLayout::sequence(b));
   }
-  sum_before<kThreads>(mine.prefill, all.prefill);
-  sum_before<kThreads>(mine.decode, all.decode);
-  return all.sms_for_decode(p.schedule.blocks,
+  cta_exclusive_sum<kThreads>(mine.prefill, all.prefill);
+  cta_exclusive_sum<kThreads>(mine.decode, all.decode);
+  return all.sms_for_decode(p.schedule.ctas,
                             tiles * layout.q.heads >> p.schedule.packed_heads_log2);
 }
 
@@ -114,9 +115,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class Sequences>
 cudaError_t launch_prepare(ForwardParams const& params, Sequences const& layout, int rows_each,
                            Results const& of_queries, Results const& of_keys, cudaStream_t stream) {
-  int const fill_blocks = blocks_to_fill(layout, rows_each);
+  int const fill_blocks = ctas_to_fill(layout, rows_each);
   return launch<prepare<Sequences>>(
-      {.blocks = dim3(1 + fill_blocks), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
+      {.grid = dim3(1 + fill_blocks), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
       Preparation<Sequences>{layout, params.schedule, of_queries, of_keys, params.error_word});
 }
 

@@ -41,14 +41,14 @@ struct Work {
 
 // Neighbouring thread blocks take neighbouring heads, which are usually neighbours in memory.
 FAE_DEVICE Work find_work(QuantizeParams const& p) {
-  int const first_of_k = p.q.thread_blocks();
-  int const first_of_v = first_of_k + p.k.thread_blocks();
+  int const first_of_k = p.q.ctas();
+  int const first_of_v = first_of_k + p.k.ctas();
   bool const is_q = blockIdx.x < first_of_k, is_v = blockIdx.x >= first_of_v;
   QuantizeJob const& job = is_q ? p.q : is_v ? p.v : p.k;
   SeqlenInfo const& seqlens = is_q ? p.layout.q : p.layout.k;
   int const place = blockIdx.x - (is_q ? 0 : is_v ? first_of_v : first_of_k);
-  int const slot = job.by_sets.quotient(place);
-  int const head = (place - slot * job.by_sets.value) * job.heads_per_cta;
+  int const slot = job.head_sets.quotient(place);
+  int const head = (place - slot * job.head_sets.value) * job.heads_per_cta;
   Range const heads = {head, min(head + job.heads_per_cta, seqlens.heads)};
   return {is_q   ? Work::Of::q
           : is_v ? Work::Of::v
@@ -81,7 +81,7 @@ FAE_DEVICE TokenBlock find_block(BatchLayout const& layout, Work const& work, bo
     auto const start = [&](int b) {
       return b < 0 ? 0 : b > layout.batch ? seqlens.rows : seqlens.cu_seqlens(b);
     };
-    auto const first_slot = [&](int b) { return first_packed_slot(b, start(b)); };
+    auto const first_slot = [&](int b) { return first_varlen_tile(b, start(b)); };
     batch = last_at_most(layout.batch + 1, work.slot, first_slot);
     index = work.slot - first_slot(batch);
     if (batch < 0 || batch == layout.batch) {
@@ -222,13 +222,13 @@ cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cud
 }  // namespace
 
 cudaError_t launch_quantize(QuantizeParams const& p, cudaStream_t stream) {
-  int const blocks = p.q.thread_blocks() + p.k.thread_blocks() + p.v.thread_blocks();
+  int const blocks = p.q.ctas() + p.k.ctas() + p.v.ctas();
   if (blocks == 0) return cudaSuccess;
   if (p.extents_valid) {
-    LaunchShape const one = {.blocks = dim3(1), .threads = kThreads, .use_pdl = p.use_pdl};
+    LaunchShape const one = {.grid = dim3(1), .threads = kThreads, .use_pdl = p.use_pdl};
     if (cudaError_t const error = launch<check_rooms_once>(one, stream, p)) return error;
   }
-  LaunchShape const shape = {.blocks = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
+  LaunchShape const shape = {.grid = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch_for_head_size<DType::fp16>(p, shape, stream)
                                 : launch_for_head_size<DType::bf16>(p, shape, stream);
 }

@@ -11,6 +11,8 @@
 namespace fae {
 namespace {
 
+using namespace decode;
+
 constexpr int kSlotThreads = 64;  // more would not fit on an SM beside two decode blocks
 constexpr int kThreads = 2 * kSlotThreads;
 constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
@@ -93,7 +95,7 @@ FAE_DEVICE void combine_splits(InferenceParams const& params, PackedRows const& 
 
 FAE_DEVICE void check_and_fill(InferenceParams const& params) {
   CacheLayout const layout = params.cache_layout();
-  bool const reports = params.error_word && blockIdx.x == params.stream_k.blocks();
+  bool const reports = params.error_word && blockIdx.x == params.stream_k.ctas();
   auto const report = [&](fae_index_error error) {
     if (reports && error != FAE_INDEX_OK) *params.error_word = error;
   };
@@ -102,7 +104,7 @@ FAE_DEVICE void check_and_fill(InferenceParams const& params) {
     if (!layout.is_valid(b)) report(layout.fault(b));
   }
   fill_padding<kThreads>(layout, layout.q, {{params.out}, params.lse}, extents_valid,
-                         params.stream_k.blocks());
+                         params.stream_k.ctas());
 }
 
 template <DType kDType>
@@ -110,7 +112,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     combine(__grid_constant__ InferenceParams const params) {
   see_inputs();
   pdl_launch_dependents();
-  if (blockIdx.x < params.stream_k.blocks()) {
+  if (blockIdx.x < params.stream_k.ctas()) {
     PackedRows item;
     Range shares = {};
     for_each_own_split<kThreads>(params, params.stream_k, [&](KvSplit const& split, CtaRanges all) {
@@ -129,8 +131,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream) {
   bool const fills = params.schedule.varlen && !params.schedule.queue;
-  int const fill_blocks = fills ? blocks_to_fill(params.layout, params.layout.q.rows) : 0;
-  LaunchShape const shape = {.blocks = dim3(params.stream_k.blocks() + fill_blocks),
+  int const fill_blocks = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
+  LaunchShape const shape = {.grid = dim3(params.stream_k.ctas() + fill_blocks),
                              .threads = kThreads,
                              .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16 ? launch<combine<DType::fp16>>(shape, stream, params)

@@ -4,7 +4,7 @@
 #include "common/attention/softmax_state.cuh"
 #include "common/params/inference.h"
 
-namespace fae {
+namespace fae::decode {
 
 FAE_DEVICE int bits_for(int count) { return 32 - __clz(count - 1); }
 
@@ -23,9 +23,10 @@ struct Quad {
 class SlotQuad {
  public:
   FAE_DEVICE SlotQuad(InferenceParams const& params, int slot, Quad quad) : quad_(quad) {
-    unsigned const row = slot * params.slots.rows + quad.row;
-    weight_ = params.slots.weights + row;
-    mean_ = reinterpret_cast<float4*>(params.slots.o_partial + (row * params.out.cols + quad.col));
+    unsigned const row = slot * params.partials.rows + quad.row;
+    weight_ = params.partials.states + row;
+    mean_ =
+        reinterpret_cast<float4*>(params.partials.o_partial + (row * params.out.cols + quad.col));
   }
 
   FAE_DEVICE Partial load() const { return {*weight_, *mean_}; }
@@ -70,4 +71,4 @@ class ResultQuad {
   float sink_;
 };
 
-}  // namespace fae
+}  // namespace fae::decode

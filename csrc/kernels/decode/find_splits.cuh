@@ -5,7 +5,7 @@
 #include "common/params/inference.h"
 #include "common/util/warp.cuh"
 
-namespace fae {
+namespace fae::decode {
 
 // The first stretch that reaches into a block's share of the line.
 struct LineStart {
@@ -46,10 +46,10 @@ FAE_DEVICE int measure_together(InferenceParams const& params, StreamKSchedule c
     length += sequence_work.length();
   }
   unsigned total = 0;
-  unsigned const run_offset = sum_before<kThreads>(length, total);
+  unsigned const run_offset = cta_exclusive_sum<kThreads>(length, total);
 
   unsigned const begin =
-      CtaRanges{stream_k.shares, int(total)}[stream_k.range_of(blockIdx.x)].begin;
+      CtaRanges{stream_k.ranges, int(total)}[stream_k.range_of(blockIdx.x)].begin;
   if (extents_valid && begin - run_offset < length) {
     unsigned offset = run_offset + length - sequence_work.length();
     while (__builtin_expect(offset > begin && sequence_work.sequence.batch > mine.begin, false)) {
@@ -71,7 +71,7 @@ FAE_DEVICE void for_each_own_split(InferenceParams const& params, StreamKSchedul
   int const length = params.layout.batch == 1 ? measure_alone(params, stream_k, start)
                                               : measure_together<kThreads>(params, stream_k, start);
   // The reduction proves to ptxas that a warp stays together.
-  CtaRanges const shares = {stream_k.shares, __reduce_max_sync(kWholeWarp, length)};
+  CtaRanges const shares = {stream_k.ranges, __reduce_max_sync(kWholeWarp, length)};
   Range const mine = shares[stream_k.range_of(blockIdx.x)];
   if (mine.empty()) return;
 
@@ -85,4 +85,4 @@ FAE_DEVICE void for_each_own_split(InferenceParams const& params, StreamKSchedul
   }
 }
 
-}  // namespace fae
+}  // namespace fae::decode

@@ -25,7 +25,7 @@
 #include "kernels/decode/loads.cuh"
 #include "kernels/decode/warp_tile.cuh"
 
-namespace fae::sm80 {
+namespace fae::decode {
 
 template <class Cfg>
 struct DecodeConfig {
@@ -184,11 +184,11 @@ __global__ void __maxnreg__(DecodeConfig<Cfg>::kRegisters)
 template <class Cfg>
 cudaError_t launch_decode(InferenceParams const& params, cudaStream_t stream) {
   using Config = DecodeConfig<Cfg>;
-  return launch<decode_kernel<Cfg>>({.blocks = dim3(params.stream_k.blocks()),
+  return launch<decode_kernel<Cfg>>({.grid = dim3(params.stream_k.ctas()),
                                      .threads = Config::kThreads,
                                      .smem_bytes = Config::kBytes,
                                      .use_pdl = params.use_pdl},
                                     stream, params);
 }
 
-}  // namespace fae::sm80
+}  // namespace fae::decode

@@ -6,7 +6,9 @@
 #include "common/params/inference.h"
 #include "common/util/fragment.cuh"
 
-namespace fae::sm80 {
+namespace fae::decode {
+
+using namespace mma_sync;
 
 // Each warp moves its own run of a tile's rows, and looks up their pages one tile ahead.
 template <class KTile, class VTile, int kWarps>
@@ -90,11 +92,11 @@ FAE_DEVICE void prefetch_kv(InferenceParams const& params) {
   int const head = (run - along * start.runs_across.value) * start.run_heads;
   int const batch = start.runs_along.quotient(along);
   int const slot = (along - batch * start.runs_along.value) * start.run_slots;
-  if (start.heeds_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts) return;
+  if (start.checks_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts) return;
   Place const place = params.k_pages.place_of(slot);
   int const rows = start.run_heads * start.run_slots;
   prefetch_run(params.k, params.k_pages, batch, place, head, rows);
   prefetch_run(params.v, params.v_pages, batch, place, head, rows);
 }
 
-}  // namespace fae::sm80
+}  // namespace fae::decode

@@ -7,7 +7,9 @@
 #include "common/mma_sync/e4m3_operand.cuh"
 #include "common/params/inference.h"
 
-namespace fae::sm80 {
+namespace fae::decode {
+
+using namespace mma_sync;
 
 // What the warps of a block have found, row by row, for the block to join.
 template <class Cfg>
@@ -212,4 +214,4 @@ class DecodeRows {
   ValueUnit unit_;
 };
 
-}  // namespace fae::sm80
+}  // namespace fae::decode

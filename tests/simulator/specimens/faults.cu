@@ -213,12 +213,12 @@ SPECIMEN(unknown_instruction) {
   out[i] = in[i];
 }
 
-SPECIMEN_OF_SHAPE(no_grid_wait, .blocks = 1, .threads = kCount, .use_pdl = true) {
+SPECIMEN_OF_SHAPE(no_grid_wait, .grid = 1, .threads = kCount, .use_pdl = true) {
   if (!is_faulty) PTX("griddepcontrol.wait;" ::);
   out[i] = in[i];
 }
 
-SPECIMEN_OF_SHAPE(no_grid_wait_at_the_end, .blocks = 1, .threads = kCount, .use_pdl = true) {
+SPECIMEN_OF_SHAPE(no_grid_wait_at_the_end, .grid = 1, .threads = kCount, .use_pdl = true) {
   __threadfence();
   out[i] = in[i];
   if (!is_faulty) PTX("griddepcontrol.wait;" ::);
@@ -235,7 +235,7 @@ __global__ void early_read_kernel(int const* in, int* out, bool is_second, bool 
 }
 
 extern "C" int early_read(int const* in, int* out, int is_faulty) {
-  fae::LaunchShape const shape = {.blocks = 1, .threads = kCount, .use_pdl = true};
+  fae::LaunchShape const shape = {.grid = 1, .threads = kCount, .use_pdl = true};
   fae::launch<early_read_kernel>(shape, nullptr, in, out, false, false);
   return fae::launch<early_read_kernel>(shape, nullptr, in, out, true, is_faulty != 0);
 }
@@ -244,7 +244,7 @@ SPECIMEN_OF_SHAPE(too_much_shared_memory, 1, kCount, (is_faulty ? 228 : 200) * 1
   out[i] = in[i];
 }
 
-SPECIMEN_OF_SHAPE(peer_has_exited, .blocks = 2, .threads = kCount, .cluster_blocks = 2) {
+SPECIMEN_OF_SHAPE(peer_has_exited, .grid = 2, .threads = kCount, .cluster_size = 2) {
   tile[i] = blockIdx.x == 1 ? in[i] : 0;
   PTX("barrier.cluster.arrive; barrier.cluster.wait;" ::);
   if (blockIdx.x == 0) {

@@ -64,7 +64,7 @@ struct ForwardConfig {
   };
 
   struct WorkInfo {
-    static constexpr int kBatch = 4;
+    static constexpr int kMaxPerFetch = 4;
     // No later item of the schedule has more keys.
     static FAE_DEVICE bool is_short(WorkTile const& work) { return work.sequence.k.len <= 256; }
 

@@ -77,7 +77,7 @@ cudaError_t launch_forward(InferenceParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = maps.v.init(params.v, params.q)) return error;
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
   for (CUtensorMap* map : {&maps.q.map, &maps.k.map, &maps.v.map, &maps.out.map}) hw::confine(*map);
-  return hw::launch<forward<Cfg>>({.blocks = dim3(params.schedule.blocks),
+  return hw::launch<forward<Cfg>>({.grid = dim3(params.schedule.ctas),
                                    .threads = kThreads,
                                    .smem_bytes = sizeof(typename Config::SharedStorage)},
                                   stream, params, maps);

@@ -46,7 +46,7 @@ struct ForwardProducer {
         hw::PipelineState<1> const pipeline(shared.q_pipeline[tile], phase);
         pipeline.wait_empty();
         maps.q.load(shared.q[tile], pipeline.full(), item.queries(item.first_row(tile)),
-                    Reuse::EVICT_FIRST);
+                    CacheHint::EVICT_FIRST);
       }
     }
   }

@@ -6,6 +6,8 @@
 
 namespace fae::sm80 {
 
+using namespace mma_sync;
+
 template <class Cfg>
 struct BackwardConfig {
   static constexpr int kThreads = 32 * Cfg::kWarps;

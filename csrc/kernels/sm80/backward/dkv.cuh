@@ -7,6 +7,8 @@
 
 namespace fae::sm80 {
 
+using namespace mma_sync;
+
 // The first half of the warps holds dV and the second half dK. Against a share of both, that makes
 // a warp's one product twice as large, and saves a third of its reads.
 template <class Cfg>

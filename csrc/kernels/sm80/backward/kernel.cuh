@@ -215,7 +215,7 @@ FAE_DEVICE bool claim_work(BackwardParams const& params, WorkTile& work) {
   int const item = params.dq_order == DqOrder::deterministic
                        ? atomicAdd(&params.schedule.queue->next_work, 1)
                        : blockIdx.x;
-  if (item >= params.schedule.items(params.layout)) return false;
+  if (item >= params.schedule.work_tiles(params.layout)) return false;
   work = params.schedule.work(params.layout, item);
   return true;
 }
@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
 template <class Cfg>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   using Config = BackwardConfig<Cfg>;
-  return launch<backward_kernel<Cfg>>({.blocks = dim3(params.schedule.max_work_tiles),
+  return launch<backward_kernel<Cfg>>({.grid = dim3(params.schedule.max_work_tiles),
                                        .threads = Config::kThreads,
                                        .smem_bytes = Config::kBytes},
                                       stream, params);

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   using Config = ForwardConfig<Cfg>;
   constexpr int kThreads = Config::kThreads;
 
-  if (int(blockIdx.x) >= params.schedule.items(params.layout)) return;
+  if (int(blockIdx.x) >= params.schedule.work_tiles(params.layout)) return;
   WorkTile const work = params.schedule.work(params.layout, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
 template <class Cfg>
 cudaError_t launch_forward(ParamsOf<Cfg> const& params, cudaStream_t stream) {
   using Config = ForwardConfig<Cfg>;
-  return launch<forward_kernel<Cfg>>({.blocks = dim3(params.schedule.max_work_tiles),
+  return launch<forward_kernel<Cfg>>({.grid = dim3(params.schedule.max_work_tiles),
                                       .threads = Config::kThreads,
                                       .smem_bytes = Config::kBytes},
                                      stream, params);

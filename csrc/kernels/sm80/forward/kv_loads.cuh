@@ -10,6 +10,8 @@
 
 namespace fae::sm80 {
 
+using namespace mma_sync;
+
 // Moving tiles from a KV cache to shared memory.
 // The e4m3 rows that a warp's lanes have located go to a 16-bit tile, through registers.
 template <DType kDType, int kRows, class Tile>

@@ -12,6 +12,8 @@
 
 namespace fae::sm80 {
 
+using namespace mma_sync;
+
 template <class Cfg>
 struct ForwardConfig {
   static constexpr int kThreads = 32 * Cfg::kWarps;

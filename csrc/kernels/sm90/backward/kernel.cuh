@@ -13,10 +13,10 @@ cudaError_t launch_blocks(BackwardParams const& params, cudaStream_t stream) {
   for (cudaError_t const error : maps.init(params)) {
     if (error) return error;
   }
-  return launch<kKernel>({.blocks = dim3(Config::kPerItem * params.schedule.blocks),
+  return launch<kKernel>({.grid = dim3(Config::kPerItem * params.schedule.ctas),
                           .threads = Config::kThreads,
                           .smem_bytes = sizeof(typename Config::SharedStorage),
-                          .cluster_blocks = Config::kPerItem,
+                          .cluster_size = Config::kPerItem,
                           .use_pdl = params.use_pdl},
                          stream, params, maps);
 }

@@ -33,7 +33,7 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
     int const nth = min(lane_index(), kWords - 1);
     int const word = reinterpret_cast<int const*>(listed)[nth];
     auto slot = this->at(this->taken_);
-    reinterpret_cast<int*>(&this->work_pipeline_.items[slot.wait_empty()])[nth] = word;
+    reinterpret_cast<int*>(&this->work_pipeline_.stages[slot.wait_empty()])[nth] = word;
     slot.publish();
     return this->take();
   }
@@ -62,7 +62,7 @@ struct BackwardWorkTile : BackwardWork {
   using Softmax = SoftmaxGradient<Cfg::kDType, Cfg::kPath, Cfg::kTileQ>;
 
   static constexpr int kTileSlabs = Cfg::kTileQ / Accumulator::kSlabRows;
-  static constexpr int kBatch = 1;  // for WorkPipeline: items are claimed one by one
+  static constexpr int kMaxPerFetch = 1;  // for WorkPipeline: items are claimed one by one
 
   FAE_DEVICE int key(int in_tile) const { return work.tile * Cfg::kTileKv + in_tile; }
 

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
   using Config = ForwardConfig<Cfg>;
   auto& shared = start_cta<typename Config::SharedStorage>(params.schedule);
   if constexpr (Config::kReadsCache) {
-    bool const is_mixed = params.stream_k.blocks() > 0;
+    bool const is_mixed = params.stream_k.ctas() > 0;
     if (is_mixed && blockIdx.x + params.schedule.queue->sms_for_decode >= gridDim.x) {
       if (uniform(threadIdx.x / 32) == 0) WorkCounter(params.schedule).retire();
       return;

@@ -50,7 +50,7 @@ template <class Tile, class Items, class SharedStorage>
 FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, SharedStorage& shared) {
 #pragma unroll 1
   for (int group = 0; group < items.current().kConsumers; ++group) {
-    PipelineState const pipeline = nth_use(shared.q_pipeline[group], items.before_current());
+    PipelineState const pipeline = nth_use(shared.q_pipeline[group], items.current_index());
     Box const box = map.locate(items.current().queries(group));
     Tile& tile = shared.q[group][pipeline.wait_empty()];
     // A warp that takes Q into registers releases it while its ldmatrix may still be queued, and a
@@ -58,7 +58,7 @@ FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, Share
     fence_async_proxy();
     if (is_elected_lane()) {
       pipeline.full().arrive_and_expect_tx(Tile::kBytes);
-      map.load_box(tile, 0, pipeline.full(), box, MulticastMask::block, Reuse::EVICT_FIRST);
+      map.load_box(tile, 0, pipeline.full(), box, MulticastMask::cta, CacheHint::EVICT_FIRST);
     }
   }
 }

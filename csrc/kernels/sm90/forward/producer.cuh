@@ -35,15 +35,15 @@ struct ForwardProducer {
     WorkFetcher draws(params.schedule, shared.draws);
     auto const draw = [&](int count, bool is_early) {
       // For the sake of the balance, an item waits until the one before is nearly loaded.
-      uint32_t const phase = items.before_current() % 2;
+      uint32_t const phase = items.current_index() % 2;
       if (!is_early) spin_until([&] { return shared.item_nearly_loaded.try_wait(phase); });
-      return draws.draw(count);
+      return draws.fetch(count);
     };
     while (items.next(params, draw)) {
       if constexpr (Cfg::kQStages == 1 && !Cfg::kQInRegisters)
         prefetch_queries(maps.q, items.current());
       load_queries(maps.q, items, shared);
-      if (items.before_current() == 0) first_queries_started().arrive();
+      if (items.current_index() == 0) first_queries_started().arrive();
     }
   }
 
@@ -82,7 +82,7 @@ struct ForwardProducer {
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
       WorkInfo const& item = items.current();
       Range const tiles = item.kv_tiles;
-      if (which == Kv::values && items.before_current() == 0) first_queries_started().sync();
+      if (which == Kv::values && items.current_index() == 0) first_queries_started().sync();
       if constexpr (Config::kReadsCache) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, pipeline, pair,
                      [&](int tile) { after_tile(item.kv_tiles, tile); });

@@ -27,10 +27,10 @@ struct ForwardRoles {
 
 template <class Config>
 LaunchShape launch_shape_of(ForwardParams const& params) {
-  return {.blocks = dim3(params.schedule.blocks),
+  return {.grid = dim3(params.schedule.ctas),
           .threads = Config::kThreads,
           .smem_bytes = sizeof(typename Config::SharedStorage),
-          .cluster_blocks = params.schedule.multicast ? 2 : 1,
+          .cluster_size = params.schedule.multicast ? 2 : 1,
           .use_pdl = params.use_pdl};
 }
 
@@ -45,7 +45,7 @@ template <class Cfg>
 struct ForwardWorkTile {
   static constexpr int kConsumers = ForwardRoles<Cfg>::kConsumers;
   static constexpr int kLanes = 4;  // that describe it together, and divide the groups among them
-  static constexpr int kBatch = 4;
+  static constexpr int kMaxPerFetch = 4;
 
   // No later item of the schedule has more keys. With more than these, a block's batch would find
   // its K and V gone from L2.
@@ -73,7 +73,7 @@ struct ForwardWorkTile {
     kv_head = floor_div(claimed.head, params.layout.group);
     Mask const mask(params.window, claimed.sequence);
     // Two blocks that share their loads walk the keys of both their tiles.
-    int const tiles = schedule.pairs_tiles ? 2 : 1;
+    int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
     int const shared_row = (claimed.tile & -tiles) * schedule.tile_rows;
     Range const visible =
         mask.key_tiles(shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).visible;

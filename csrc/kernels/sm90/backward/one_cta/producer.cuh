@@ -43,10 +43,10 @@ class BackwardProducer {
 
   FAE_DEVICE void load_keys(TileRows rows) {
     v_pipeline_.wait_empty();
-    maps_.v.load(shared_.v, v_pipeline_.full(), rows, Reuse::EVICT_FIRST);
+    maps_.v.load(shared_.v, v_pipeline_.full(), rows, CacheHint::EVICT_FIRST);
     v_pipeline_.advance();
     int const stage = k_pipeline_.wait_empty();
-    maps_.k.load(shared_.k[stage], k_pipeline_.full(), rows, Reuse::EVICT_FIRST);
+    maps_.k.load(shared_.k[stage], k_pipeline_.full(), rows, CacheHint::EVICT_FIRST);
     k_pipeline_.advance();
   }
 

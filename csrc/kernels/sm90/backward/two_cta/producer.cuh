@@ -22,7 +22,7 @@ struct TwoCtaProducer {
     // The two blocks draw neighbouring numbers, which stand for the same item.
     uint32_t draws = 0;
     auto const draw = [&] {
-      return floor_div(shared.draws.draw(&params.schedule.queue->next_work, 1, draws++ % 2),
+      return floor_div(shared.draws.fetch(&params.schedule.queue->next_work, 1, draws++ % 2),
                        kKeyHalves);
     };
     PipelineState dout_pipeline(shared.dout_pipeline);
@@ -52,12 +52,12 @@ struct TwoCtaProducer {
       maps.k.prefetch(rows);
       maps.v.prefetch(rows);
       v_pipeline.wait_empty();
-      maps.v.load(shared.v, v_pipeline.full(), rows, Reuse::EVICT_FIRST);
+      maps.v.load(shared.v, v_pipeline.full(), rows, CacheHint::EVICT_FIRST);
       v_pipeline.advance();
       k_pipeline.wait_empty();
-      maps.k.load(shared.k, k_pipeline.full(), rows, Reuse::EVICT_FIRST);
+      maps.k.load(shared.k, k_pipeline.full(), rows, CacheHint::EVICT_FIRST);
       maps.peer_k.load(shared.peer_k, k_pipeline.full(),
-                       item.keys(kWarpgroupRows - Config::first_key()), Reuse::EVICT_FIRST,
+                       item.keys(kWarpgroupRows - Config::first_key()), CacheHint::EVICT_FIRST,
                        Config::half() * Config::kDqCols);
       k_pipeline.advance();
     }

@@ -202,7 +202,7 @@ class Fp8Consumer {
   FAE_DEVICE void hand_over(Out const& out, RowPair factor) {
     // Only the first group finds the strips free in the first lap.
     PipelineState pipeline(shared_.out_pipeline[group_],
-                           (items_.before_current() + (group_ > 0)) % 2);
+                           (items_.current_index() + (group_ > 0)) % 2);
 #pragma unroll
     for (int strip = 0; strip < Config::kStrips; ++strip) {
       write_in_channel_order<Cfg::kDType>(out, strip * Cfg::kStripCols, factor,
@@ -234,7 +234,7 @@ class Fp8Consumer {
 
   // Cursors of their own would take six registers.
   FAE_DEVICE auto q_pipeline() const {
-    return nth_use(shared_.q_pipeline[group_], items_.before_current());
+    return nth_use(shared_.q_pipeline[group_], items_.current_index());
   }
   FAE_DEVICE auto k_pipeline() const { return nth_use(shared_.k_pipeline, steps_); }
   FAE_DEVICE auto v_pipeline() const { return nth_use(shared_.v_pipeline, steps_); }

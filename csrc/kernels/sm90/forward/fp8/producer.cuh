@@ -24,7 +24,7 @@ struct Fp8Producer {
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     uint32_t steps = 0;
     WorkFetcher draws(params.schedule, shared.draws);
-    auto const draw = [&](int count, bool) { return draws.draw(count); };
+    auto const draw = [&](int count, bool) { return draws.fetch(count); };
     for (WorkProducer items(shared.work_pipeline); items.next(params, draw);) {
       WorkInfo const& item = items.current();
       if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);
@@ -62,7 +62,7 @@ struct Fp8Producer {
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
 #pragma unroll 1
       for (int group = 0; group < Config::kConsumers; ++group) {
-        PipelineState own(shared.out_pipeline[group], items.before_current() % 2);
+        PipelineState own(shared.out_pipeline[group], items.current_index() % 2);
         PipelineState next(shared.out_pipeline[(group + 1) % Config::kConsumers]);
 #pragma unroll 1
         for (int strip = 0; strip < Config::kStrips; ++strip, own.advance()) {

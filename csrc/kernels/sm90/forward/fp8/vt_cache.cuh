@@ -93,8 +93,8 @@ struct Fp8Slots {
     if (batch >= params.layout.batch) return false;
     int const head = strip.nth_head - batch * keys.heads;
     maps.v_strips.load(shared.strips.raw, PipelineState(shared.raw_pipeline).full(),
-                       {batch, {0, keys.rows}, head, strip.tile * Cfg::kTileKv}, Reuse::EVICT_FIRST,
-                       strip.channel / 2);
+                       {batch, {0, keys.rows}, head, strip.tile * Cfg::kTileKv},
+                       CacheHint::EVICT_FIRST, strip.channel / 2);
     return true;
   }
 
