@@ -112,7 +112,7 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
   plan.workspace_bound = carver.bytes() + most_split_bytes(p) + most_list_bytes +
                          sizeof(int) * counters + 4 * WorkspaceAllocator::kAlignment;
   if (plan.kernel->arch == Arch::sm90) {
-    p.items = {carver.take<BackwardWork>(p.schedule.max_work_tiles + 1), plan.kernel->tile_q};
+    p.work_list = {carver.take<BackwardWork>(p.schedule.max_work_tiles + 1), plan.kernel->tile_q};
   }
   if (p.dq_order != DqOrder::atomic) p.dq_semaphores = carver.take<int>(counters);
   if (plan.splits > 1) {

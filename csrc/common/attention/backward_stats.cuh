@@ -71,10 +71,10 @@ struct alignas(16) RowStats {
     for (int i = 0; i < rows.kPerLane; ++i) {
       int const row = 32 * i + lane_index();
       if (row >= kRows) break;
-      int const slot = slot_of(row);
+      int const index = index_of(row);
       bool const fully_masked = rows.lse[i] == -kInfinity;
-      lse[slot] = fully_masked ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
-      delta[slot] = fully_masked ? 0.f : rows.delta[i];
+      lse[index] = fully_masked ? kInfinity : rows.lse[i] * (large ? 1.f : kLog2E);
+      delta[index] = fully_masked ? 0.f : rows.delta[i];
     }
     if (lane_index() == 0) has_large_lse = large;
   }
@@ -91,7 +91,7 @@ struct alignas(16) RowStats {
 
  private:
   // Of each 16 queries, a lane of a Fragment has two pairs. A run of 4 puts them side by side.
-  static FAE_DEVICE int slot_of(int row) {
+  static FAE_DEVICE int index_of(int row) {
     return kRun == 2 ? row : (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
   }
 

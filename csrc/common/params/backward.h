@@ -32,7 +32,7 @@ struct BackwardParams : ForwardParams {
   bool last_writer_finishes;
   // The walks of every second round of items rise (see BackwardLoop).
   bool loops_alternate;
-  BackwardWorkList items;
+  BackwardWorkList work_list;
 
   // The counters of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* semaphores_of(int head, int slab) const {

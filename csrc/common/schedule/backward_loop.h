@@ -23,20 +23,20 @@ class BackwardLoop {
                             int tile_q, int tile_kv, bool heads_innermost, bool ascending = false)
       : heads_innermost_(heads_innermost), ascending_(ascending) {
     Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
-    lap_steps_ = heads_innermost_ ? group : q_tiles.size();
+    inner_steps_ = heads_innermost_ ? group : q_tiles.size();
     steps_left_ = q_tiles.size() * group;
-    int lap = 0;
-    in_lap_ = 0;
+    int outer_index = 0;
+    inner_index_ = 0;
     if (splits > 1 && steps_left_ > 0) {
       int const per_split = ceil_div(steps_left_, splits);
       int const skipped = work.split * per_split;
       steps_left_ = clamp(steps_left_ - skipped, 0, per_split);
-      lap = floor_div(skipped, lap_steps_);
-      in_lap_ = skipped - lap * lap_steps_;
+      outer_index = floor_div(skipped, inner_steps_);
+      inner_index_ = skipped - outer_index * inner_steps_;
     }
-    int const passed = heads_innermost_ ? lap : in_lap_;
+    int const passed = heads_innermost_ ? outer_index : inner_index_;
     q_tile_ = ascending ? q_tiles.begin + passed : q_tiles.end - 1 - passed;
-    head_ = work.head * group + (heads_innermost_ ? in_lap_ : lap);
+    head_ = work.head * group + (heads_innermost_ ? inner_index_ : outer_index);
   }
 
   FAE_PORTABLE bool done() const { return steps_left_ == 0; }
@@ -46,19 +46,19 @@ class BackwardLoop {
 
   FAE_PORTABLE void advance() {
     --steps_left_;
-    bool const ends_lap = ++in_lap_ == lap_steps_;
-    int const inner = ends_lap ? 1 - lap_steps_ : 1;
-    if (ends_lap) in_lap_ = 0;
-    int const passed = heads_innermost_ ? ends_lap : inner;
+    bool const wraps = ++inner_index_ == inner_steps_;
+    int const inner = wraps ? 1 - inner_steps_ : 1;
+    if (wraps) inner_index_ = 0;
+    int const passed = heads_innermost_ ? wraps : inner;
     q_tile_ += ascending_ ? passed : -passed;
-    head_ += heads_innermost_ ? inner : ends_lap;
+    head_ += heads_innermost_ ? inner : wraps;
   }
 
  private:
   bool heads_innermost_;
   bool ascending_;
-  int lap_steps_;  // of the inner loop
-  int in_lap_;
+  int inner_steps_;  // of the inner loop
+  int inner_index_;
   int steps_left_;
   int q_tile_;
   int head_;

@@ -14,7 +14,7 @@ struct BackwardWork {
   static constexpr int kEnd = -1;  // as `work.tile`, past the last item
 
   WorkTile work;
-  BackwardLoop walk;
+  BackwardLoop loop;
   DqWriters dq_writers;
   TileRanges q_tiles[kHalves];
 
@@ -26,10 +26,10 @@ struct BackwardWork {
       return;
     }
     work = schedule.work(layout, index);
-    int const tile_q = params.items.tile_q, tile_kv = schedule.tile_rows;
+    int const tile_q = params.work_list.tile_q, tile_kv = schedule.tile_rows;
     Mask const mask(params.window, work.sequence);
     bool const ascending = params.loops_alternate && schedule.wave_of(layout, work) % 2;
-    walk = BackwardLoop(mask, work, layout.group, schedule.splits, tile_q, tile_kv, !mask.slides(),
+    loop = BackwardLoop(mask, work, layout.group, schedule.splits, tile_q, tile_kv, !mask.slides(),
                         ascending);
     dq_writers = DqWriters(params, work, tile_q, tile_kv);
     int const half_keys = tile_kv / kHalves;

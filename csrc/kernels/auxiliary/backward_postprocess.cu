@@ -57,7 +57,7 @@ FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int b
 }
 
 // A lane's rows `row` and `row + 8` of a sequence, and its first block of columns.
-struct Share {
+struct LaneRows {
   Sequence sequence;
   Span span;
   int head;
@@ -68,22 +68,22 @@ struct Share {
 
 // A warp converts one slab of one head, or every fourth run of 32 columns of it. False if the lane
 // has no row.
-FAE_DEVICE bool find_share(BatchLayout const& layout, Conversion const& job, unsigned warp,
-                           Share& share) {
+FAE_DEVICE bool find_lane_rows(BatchLayout const& layout, Conversion const& job, unsigned warp,
+                               LaneRows& lane_rows) {
   Accumulator const& from = job.from;
-  share.first_block = warp % job.warps_per_slab() * 4 + lane_index() % 4;
-  share.slab = warp / job.warps_per_slab() / from.heads;
-  share.head = warp / job.warps_per_slab() % from.heads;
+  lane_rows.first_block = warp % job.warps_per_slab() * 4 + lane_index() % 4;
+  lane_rows.slab = warp / job.warps_per_slab() / from.heads;
+  lane_rows.head = warp / job.warps_per_slab() % from.heads;
 
   SeqlenInfo const& seqlens = job.of_keys ? layout.k : layout.q;
   auto const first_slab = [&](int b) { return from.first_slab(b, seqlens.extent(b).start); };
-  int const batch = seqlens.cu_seqlens ? last_at_most(layout.batch, share.slab, first_slab)
-                                       : share.slab / from.slabs_each;
+  int const batch = seqlens.cu_seqlens ? last_at_most(layout.batch, lane_rows.slab, first_slab)
+                                       : lane_rows.slab / from.slabs_each;
   if (batch < 0) return false;
-  share.sequence = layout.sequence(batch);
-  share.span = job.of_keys ? share.sequence.k : share.sequence.q;
-  share.row = (share.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
-  return share.row < share.span.len;
+  lane_rows.sequence = layout.sequence(batch);
+  lane_rows.span = job.of_keys ? lane_rows.sequence.k : lane_rows.sequence.q;
+  lane_rows.row = (lane_rows.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
+  return lane_rows.row < lane_rows.span.len;
 }
 
 template <DType kDType>
@@ -95,34 +95,34 @@ FAE_DEVICE uint4 pack_row(float const (&row)[8], float scale) {
 }
 
 template <DType kDType>
-FAE_DEVICE void convert_share(Window window, Conversion const& job, Share const& share) {
-  auto const& [sequence, span, head, slab, row, first_block] = share;
+FAE_DEVICE void convert_rows(Window window, Conversion const& job, LaneRows const& lane_rows) {
+  auto const& [sequence, span, head, slab, row, first_block] = lane_rows;
   // A query that sees no key is blank: its sum may never have been written. Such queries come first
   // in a sequence.
   Mask const mask(window, sequence);
-  bool const is_blank[] = {!job.of_keys && mask.keys_of(row).empty(),
-                           !job.of_keys && mask.keys_of(min(row + 8, span.len - 1)).empty()};
+  bool const fully_masked[] = {!job.of_keys && mask.keys_of(row).empty(),
+                               !job.of_keys && mask.keys_of(min(row + 8, span.len - 1)).empty()};
 
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
-    if (!is_blank[1]) load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
+    if (!fully_masked[1]) load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= span.len) break;
       uint16_t* const to = job.to.at(sequence.batch, span.start + row + 8 * half, head);
       reinterpret_cast<uint4*>(to)[block] =
-          is_blank[half] ? uint4{} : pack_row<kDType>(rows[half], job.scale);
+          fully_masked[half] ? uint4{} : pack_row<kDType>(rows[half], job.scale);
     }
   }
 }
 
 // With this, a small call's sums never leave L2, which gains it 1.5% (H200).
-FAE_DEVICE void discard_share(Conversion const& job, Share const& share) {
+FAE_DEVICE void discard_rows(Conversion const& job, LaneRows const& lane_rows) {
   int const first = lane_index() / 4 * kLineFloats;
   if (first >= Accumulator::kBlockFloats) return;
   for (int part = 0; part < job.from.parts; ++part) {
-    float* const slab = job.from.slab(share.head, share.slab, part);
-    for (int block = share.first_block; 8 * block < job.to.cols;
+    float* const slab = job.from.slab(lane_rows.head, lane_rows.slab, part);
+    for (int block = lane_rows.first_block; 8 * block < job.to.cols;
          block += 4 * job.warps_per_slab()) {
       discard_line(slab + block * Accumulator::kBlockFloats + first);
     }
@@ -136,17 +136,17 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   pdl_wait_and_launch_dependents();
   if (warp >= job.warps() || (all.varlen_queue && !all.varlen_queue->extents_are_valid)) return;
   // The last sequences go first: they were written last, and may still be in L2.
-  Share share;
-  if (find_share(all.layout, job, job.warps() - 1 - warp, share))
-    convert_share<kDType>(all.window, job, share);
+  LaneRows lane_rows;
+  if (find_lane_rows(all.layout, job, job.warps() - 1 - warp, lane_rows))
+    convert_rows<kDType>(all.window, job, lane_rows);
   __syncwarp();
-  discard_share(job, share);
+  discard_rows(job, lane_rows);
 }
 
 // If the main kernel writes dq, it leaves out the blank queries. The blocks of a column of the grid
 // share those of one sequence, a warp taking one head of one query at a time.
 __global__ void __launch_bounds__(kThreads)
-    zero_blank_dq(__grid_constant__ BackwardParams const p) {
+    zero_fully_masked_dq(__grid_constant__ BackwardParams const p) {
   pdl_wait_and_launch_dependents();
   if (p.schedule.varlen && !p.schedule.queue->extents_are_valid) return;
   Sequence const sequence = p.layout.sequence(blockIdx.x);
@@ -185,20 +185,21 @@ __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ Backwar
   p.dsinks(head) = sum;
 }
 
-bool may_have_blank_queries(BackwardParams const& p) {
+bool may_have_fully_masked_rows(BackwardParams const& p) {
   Sequence const dense = {0, {0, p.layout.q.rows}, {0, p.layout.k.rows}};
   return p.schedule.varlen || Mask(p.window, dense).keys_of(0).empty();
 }
 
-cudaError_t launch_zero_blank_dq(BackwardParams const& p, cudaStream_t stream) {
+cudaError_t launch_zero_fully_masked_dq(BackwardParams const& p, cudaStream_t stream) {
   if (!p.last_writer_finishes || p.dq_acc.floats() == 0 || p.layout.batch == 0 ||
-      !may_have_blank_queries(p))
+      !may_have_fully_masked_rows(p))
     return cudaSuccess;
-  constexpr int kBlocks = 512;  // enough to keep the memory busy
-  return launch<zero_blank_dq>({.grid = dim3(p.layout.batch, ceil_div(kBlocks, p.layout.batch)),
-                                .threads = kThreads,
-                                .use_pdl = p.use_pdl},
-                               stream, p);
+  constexpr int kCtas = 512;  // enough to keep the memory busy
+  return launch<zero_fully_masked_dq>(
+      {.grid = dim3(p.layout.batch, ceil_div(kCtas, p.layout.batch)),
+       .threads = kThreads,
+       .use_pdl = p.use_pdl},
+      stream, p);
 }
 
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
@@ -223,7 +224,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
 
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
-  if (cudaError_t const error = launch_zero_blank_dq(params, stream)) return error;
+  if (cudaError_t const error = launch_zero_fully_masked_dq(params, stream)) return error;
   if (!params.dsinks || params.layout.q.heads == 0) return cudaSuccess;
   return launch<sum_dsinks>(
       {.grid = dim3(params.layout.q.heads), .threads = kThreads, .use_pdl = params.use_pdl}, stream,

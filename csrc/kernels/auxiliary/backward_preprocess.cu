@@ -35,32 +35,32 @@ FAE_DEVICE float dot(uint4 a, uint4 b) {
 
 // Each block zeroes its own run of `count` values.
 template <class T>
-FAE_DEVICE void zero_share(T* values, int64_t count, int block, int share) {
-  int64_t const begin = int64_t(block) * share;
-  for (int i = threadIdx.x; i < share && begin + i < count; i += kThreads) values[begin + i] = {};
+FAE_DEVICE void zero_cta_range(T* values, int64_t count, int cta, int per_cta) {
+  int64_t const begin = int64_t(cta) * per_cta;
+  for (int i = threadIdx.x; i < per_cta && begin + i < count; i += kThreads) values[begin + i] = {};
 }
 
-struct Shares {
-  int list_blocks;  // these come first
-  int row_blocks;   // per batch entry and head
+struct Partition {
+  int list_ctas;   // these come first
+  int row_blocks;  // per batch entry and head
   int dq_vectors;
-  int turns;
+  int semaphores;
 };
 
-FAE_PORTABLE int64_t turn_count(BackwardParams const& p) {
+FAE_PORTABLE int64_t semaphore_count(BackwardParams const& p) {
   return p.dq_semaphores ? p.semaphores_of(p.dq_acc.heads, 0) - p.dq_semaphores : 0;
 }
 
 // For rows of at most kLines cache lines.
 template <DType kDType, int kLines>
-FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int block) {
+FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition, int cta) {
   constexpr int kRows = rows_per_lane(kLines);
   // Heads are innermost, as they usually are in memory.
-  int const head = unsigned(block) % p.layout.q.heads;
-  int const row_block = unsigned(block) / p.layout.q.heads;
-  int const batch = row_block / shares.row_blocks;
+  int const head = unsigned(cta) % p.layout.q.heads;
+  int const row_block = unsigned(cta) / p.layout.q.heads;
+  int const batch = row_block / partition.row_blocks;
   auto const row_of = [&](int nth) {
-    return (row_block % shares.row_blocks * kRows + nth) * kRowsAtOnce +
+    return (row_block % partition.row_blocks * kRows + nth) * kRowsAtOnce +
            int(threadIdx.x) / kLanesPerRow;
   };
   pdl_wait_and_launch_dependents();
@@ -77,9 +77,9 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
     }
   }
 
-  zero_share(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, block,
-             shares.dq_vectors);
-  zero_share(p.dq_semaphores, turn_count(p), block, shares.turns);
+  zero_cta_range(reinterpret_cast<float4*>(p.dq_acc.data), p.dq_acc.floats() / 4, cta,
+                 partition.dq_vectors);
+  zero_cta_range(p.dq_semaphores, semaphore_count(p), cta, partition.semaphores);
 
 #pragma unroll
   for (int nth = 0; nth < kRows; ++nth) {
@@ -95,40 +95,41 @@ FAE_DEVICE void start_rows(BackwardParams const& p, Shares const& shares, int bl
 }
 
 // Only the sm90 kernels have a list.
-FAE_DEVICE void start_queue(BackwardParams const& p) {
+FAE_DEVICE void prepare_work(BackwardParams const& p) {
   int const index = blockIdx.x * kThreads + threadIdx.x;
   pdl_wait_and_launch_dependents();
   if (index == 0) p.schedule.queue->next_work = 0;
-  if (p.items.first && index <= p.schedule.max_work_tiles) p.items.first[index].describe(p, index);
+  if (p.work_list.first && index <= p.schedule.max_work_tiles)
+    p.work_list.first[index].describe(p, index);
 }
 
 template <DType kDType, int kLines>
 __global__ void __launch_bounds__(kThreads)
-    backward_preprocess(__grid_constant__ BackwardParams const p, Shares const shares) {
-  int const block = blockIdx.x - shares.list_blocks;
-  block < 0 ? start_queue(p) : start_rows<kDType, kLines>(p, shares, block);
+    backward_preprocess(__grid_constant__ BackwardParams const p, Partition const partition) {
+  int const cta = blockIdx.x - partition.list_ctas;
+  cta < 0 ? prepare_work(p) : process_rows<kDType, kLines>(p, partition, cta);
 }
 
 template <int kLines>
 cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
   SeqlenInfo const& queries = params.layout.q;
   int const row_blocks = ceil_div(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
-  int64_t const blocks =
+  int64_t const row_ctas =
       int64_t(queries.cu_seqlens ? 1 : params.layout.batch) * row_blocks * queries.heads;
-  int const listed = params.items.first ? params.schedule.max_work_tiles : 0;
-  int const list_blocks = params.schedule.queue ? ceil_div(listed + 1, kThreads) : 0;
-  if (list_blocks + blocks == 0) return cudaSuccess;
-  auto const share = [&](int64_t count) {
-    return blocks > 0 ? int((count + blocks - 1) / blocks) : 0;
+  int const listed = params.work_list.first ? params.schedule.max_work_tiles : 0;
+  int const list_ctas = params.schedule.queue ? ceil_div(listed + 1, kThreads) : 0;
+  if (list_ctas + row_ctas == 0) return cudaSuccess;
+  auto const per_cta = [&](int64_t count) {
+    return row_ctas > 0 ? int((count + row_ctas - 1) / row_ctas) : 0;
   };
   // Whole cache lines, so that no two blocks write to one.
-  int const dq_vectors = params.first_writer_stores ? 0 : 8 * share(params.dq_acc.floats() / 32);
-  Shares const shares = {list_blocks, row_blocks, dq_vectors, share(turn_count(params))};
+  int const dq_vectors = params.first_writer_stores ? 0 : 8 * per_cta(params.dq_acc.floats() / 32);
+  Partition const partition = {list_ctas, row_blocks, dq_vectors, per_cta(semaphore_count(params))};
   LaunchShape const shape = {
-      .grid = dim3(list_blocks + blocks), .threads = kThreads, .use_pdl = params.use_pdl};
+      .grid = dim3(list_ctas + row_ctas), .threads = kThreads, .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16
-             ? launch<backward_preprocess<DType::fp16, kLines>>(shape, stream, params, shares)
-             : launch<backward_preprocess<DType::bf16, kLines>>(shape, stream, params, shares);
+             ? launch<backward_preprocess<DType::fp16, kLines>>(shape, stream, params, partition)
+             : launch<backward_preprocess<DType::bf16, kLines>>(shape, stream, params, partition);
 }
 
 }  // namespace

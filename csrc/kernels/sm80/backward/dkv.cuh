@@ -30,15 +30,15 @@ class DkvAccumulator {
   // dK += dS' Q, or dV += P' dO. Where the sizes allow, both halves run the same instructions.
   FAE_DEVICE void add_step(int stage) {
     auto const a =
-        rows_as<Operand::a>(holds_dk() ? shared_.dscores() : shared_.probs(), share().row);
+        rows_as<Operand::a>(holds_dk() ? shared_.dscores() : shared_.probs(), origin().row);
     if constexpr (kDvCols == kDkCols) {
       auto const b = holds_dk() ? shared_.q(stage) : shared_.dout(stage);
-      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(b, share().col));
+      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(b, origin().col));
     } else if (holds_dk()) {
-      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(shared_.q(stage), share().col));
+      sum_.template add<Cfg::kTileQ>(a, cols_as<Operand::b>(shared_.q(stage), origin().col));
     } else {
       sum_.template add<Cfg::kTileQ, kDvCols>(
-          a, cols_as<Operand::b>(shared_.dout(stage), share().col));
+          a, cols_as<Operand::b>(shared_.dout(stage), origin().col));
     }
   }
 
@@ -47,14 +47,14 @@ class DkvAccumulator {
     if (params.schedule.splits == 1) {
       store_gradients(params, work);
     } else if (holds_dk()) {
-      store_part<kDkCols>(params.dk_acc, work);
+      store_partial<kDkCols>(params.dk_acc, work);
     } else {
-      store_part<kDvCols>(params.dv_acc, work);
+      store_partial<kDvCols>(params.dv_acc, work);
     }
   }
 
  private:
-  FAE_DEVICE TileCoord share() const {
+  FAE_DEVICE TileCoord origin() const {
     TileCoord const of_dk = Grid::coord(warp_ % kHalf);
     return {of_dk.row, holds_dk() ? of_dk.col : floor_div(of_dk.col, kDkCols) * kDvCols};
   }
@@ -68,11 +68,11 @@ class DkvAccumulator {
   }
 
   template <int kCols>
-  FAE_DEVICE void store_part(Accumulator const& acc, WorkTile const& work) const {
+  FAE_DEVICE void store_partial(Accumulator const& acc, WorkTile const& work) const {
     Span const keys = work.sequence.k;
-    int const first_row = work.tile * Cfg::kTileKv + share().row;
+    int const first_row = work.tile * Cfg::kTileKv + origin().row;
     int const first_slab = acc.first_slab(work.sequence.batch, keys.start) + first_row / kBlock;
-    float* const blocks = acc.slab(work.head, first_slab, work.split) + share().col * kBlock;
+    float* const blocks = acc.slab(work.head, first_slab, work.split) + origin().col * kBlock;
 #pragma unroll
     for (int slab = 0; slab < Grid::kSlabs; ++slab) {
       if (first_row + slab * kBlock >= keys.len) break;
@@ -104,7 +104,7 @@ class DkvAccumulator {
     for (int slab = 0; slab < Grid::kSlabs; ++slab) {
       Fragment<kCols> values = first_cols<kCols>(slab);
       values.scale_rows({scale, scale});
-      tile.store(pack<Cfg::kDType>(values), {share().row + slab * kBlock, share().col});
+      tile.store(pack<Cfg::kDType>(values), {origin().row + slab * kBlock, origin().col});
     }
   }
 

@@ -49,7 +49,7 @@ class BackwardCta {
         mask_(params.window, work.sequence),
         warp_(warp_index()),
         full_q_tiles_(mask_.query_tiles(first_own_key(), ScoreGrid::kRows, kTileQ).full_tiles),
-        gradient_(warp_) {}
+        dkv_(warp_) {}
 
   FAE_DEVICE void run() {
     // Heads are always innermost: a choice would take registers that the widest rows lack.
@@ -62,14 +62,14 @@ class BackwardCta {
       next.advance();
       step(now, next, stage);
     }
-    gradient_.store(params_, work_);
+    dkv_.store(params_, work_);
   }
 
  private:
   FAE_DEVICE void start(BackwardLoop const& first) const {
     load_keys(params_.k, shared_.k());
     load_keys(params_.v, shared_.v());
-    if (gradient_.holds_dk()) {
+    if (dkv_.holds_dk()) {
       load_queries(params_.q, first, shared_.q(0));
     } else {
       load_queries(params_.dout, first, shared_.dout(0));
@@ -78,8 +78,8 @@ class BackwardCta {
   }
 
   FAE_DEVICE void step(BackwardLoop const& now, BackwardLoop const& next, int stage) {
-    bool const dk_warp_loads = !next.done() && gradient_.holds_dk();
-    bool const dv_warp_loads = !next.done() && !gradient_.holds_dk();
+    bool const dk_warp_loads = !next.done() && dkv_.holds_dk();
+    bool const dv_warp_loads = !next.done() && !dkv_.holds_dk();
     bool const loads_stats = !next.done() && warp_ == 0;
 
     finish_loads();
@@ -90,7 +90,7 @@ class BackwardCta {
     typename Config::Stats::Fetched stats;
     if (loads_stats) stats = fetch_stats(next);
     if (kTwoStages && dv_warp_loads) load_queries(params_.dout, next, shared_.dout(1 - stage));
-    gradient_.add_step(stage);
+    dkv_.add_step(stage);
     if (loads_stats) shared_.stats().store(stats);
 
     if constexpr (!kTwoStages) {
@@ -130,56 +130,56 @@ class BackwardCta {
   FAE_DEVICE void differentiate_softmax(BackwardLoop const& at, int stage) const {
     constexpr int kSlabs = ScoreGrid::kSlabs;
     constexpr int kCols = ScoreGrid::kCols;
-    TileCoord const share = ScoreGrid::coord(warp_);
+    TileCoord const origin = ScoreGrid::coord(warp_);
     Product<kDType, kSlabs, kCols> scores, dprobs;
-    scores.template add<Cfg::kHeadDim>(rows_as<Operand::a>(shared_.k(), share.row),
-                                       rows_as<Operand::b>(shared_.q(stage), share.col));
-    dprobs.template add<Cfg::kHeadDimV>(rows_as<Operand::a>(shared_.v(), share.row),
-                                        rows_as<Operand::b>(shared_.dout(stage), share.col));
+    scores.template add<Cfg::kHeadDim>(rows_as<Operand::a>(shared_.k(), origin.row),
+                                       rows_as<Operand::b>(shared_.q(stage), origin.col));
+    dprobs.template add<Cfg::kHeadDimV>(rows_as<Operand::a>(shared_.v(), origin.row),
+                                        rows_as<Operand::b>(shared_.dout(stage), origin.col));
 
-    bool const cut = !full_q_tiles_.contains(at.q_tile());
+    bool const needs_mask = !full_q_tiles_.contains(at.q_tile());
     PackedSlabs<kSlabs, kCols> probs, dscores;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      TileCoord const coord = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + share.col};
+      TileCoord const coord = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + origin.col};
       auto const& stats = shared_.stats();
       SoftmaxGradient<kDType, Cfg::kPath, kCols> softmax(params_, stats.has_large_lse);
-      softmax.place(mask_, work_.sequence.batch, at.head(), coord, cut);
+      softmax.place(mask_, work_.sequence.batch, at.head(), coord, needs_mask);
       probs.slabs[slab] = softmax.probabilities(
-          scores[slab], stats.template lse_of<kCols>(share.col, lane_index()));
+          scores[slab], stats.template lse_of<kCols>(origin.col, lane_index()));
       dscores.slabs[slab] = softmax.score_gradient(
-          scores[slab], dprobs[slab], stats.template delta_of<kCols>(share.col, lane_index()));
+          scores[slab], dprobs[slab], stats.template delta_of<kCols>(origin.col, lane_index()));
     }
-    probs.store(shared_.probs(), share);
-    dscores.store(shared_.dscores(), share);
+    probs.store(shared_.probs(), origin);
+    dscores.store(shared_.dscores(), origin);
   }
 
   FAE_DEVICE void add_to_dq(BackwardLoop const& at) const {
-    TileCoord const share = DqGrid::coord(warp_);
+    TileCoord const origin = DqGrid::coord(warp_);
     DqTerms terms;
     if (DqGrid::employs(warp_)) {
-      terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), share.row),
-                                  cols_as<Operand::b>(shared_.k(), share.col));
+      terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), origin.row),
+                                  cols_as<Operand::b>(shared_.k(), origin.col));
     }
     if (params_.dq_order == DqOrder::deterministic) {
       if (threadIdx.x == 0) {
-        semaphore_wait(turn_counter(at),
+        semaphore_wait(semaphore_of(at),
                        dq_write_rank(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
       }
       __syncthreads();
     }
-    if (DqGrid::employs(warp_)) add_atomically(terms, at, share);
+    if (DqGrid::employs(warp_)) add_atomically(terms, at, origin);
     if (params_.dq_order == DqOrder::deterministic) {
       __syncthreads();
-      if (threadIdx.x == 0) semaphore_release(turn_counter(at));
+      if (threadIdx.x == 0) semaphore_release(semaphore_of(at));
     }
   }
 
   FAE_DEVICE void add_atomically(DqTerms const& terms, BackwardLoop const& at,
-                                 TileCoord share) const {
-    int const rows_left = work_.sequence.q.len - at.q_tile() * kTileQ - share.row;
-    float* const sums = params_.dq_acc.slab(at.head(), first_dq_slab(at) + share.row / kBlock) +
-                        share.col * kBlock + lane_index();
+                                 TileCoord origin) const {
+    int const rows_left = work_.sequence.q.len - at.q_tile() * kTileQ - origin.row;
+    float* const sums = params_.dq_acc.slab(at.head(), first_dq_slab(at) + origin.row / kBlock) +
+                        origin.col * kBlock + lane_index();
 #pragma unroll
     for (int slab = 0; slab < DqGrid::kSlabs; ++slab) {
       if (slab * kBlock >= rows_left) break;  // the next slab is another sequence's
@@ -195,7 +195,7 @@ class BackwardCta {
            at.q_tile() * (kTileQ / kBlock);
   }
 
-  FAE_DEVICE int* turn_counter(BackwardLoop const& at) const {
+  FAE_DEVICE int* semaphore_of(BackwardLoop const& at) const {
     return params_.semaphores_of(at.head(), first_dq_slab(at));
   }
 
@@ -205,11 +205,11 @@ class BackwardCta {
   Mask mask_;
   int warp_;
   Range full_q_tiles_;
-  DkvAccumulator<Cfg> gradient_;
+  DkvAccumulator<Cfg> dkv_;
 };
 
 // By one thread. Returns false if no item is left.
-FAE_DEVICE bool claim_work(BackwardParams const& params, WorkTile& work) {
+FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
   // A deterministic block waits for earlier items, so those must have started. Only a counter
   // promises that.
   int const item = params.dq_order == DqOrder::deterministic
@@ -224,7 +224,7 @@ template <class Cfg>
 __global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
     backward_kernel(__grid_constant__ BackwardParams const params) {
   WorkTile& work = BackwardConfig<Cfg>().work();
-  if (__syncthreads_or(threadIdx.x == 0 && claim_work(params, work))) {
+  if (__syncthreads_or(threadIdx.x == 0 && fetch_work(params, work))) {
     BackwardCta<Cfg>(params, work).run();
   }
 }

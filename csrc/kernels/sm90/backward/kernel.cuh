@@ -8,15 +8,15 @@
 namespace fae::sm90 {
 
 template <auto kKernel, class Config>
-cudaError_t launch_blocks(BackwardParams const& params, cudaStream_t stream) {
+cudaError_t launch_persistent(BackwardParams const& params, cudaStream_t stream) {
   typename Config::Maps maps;
   for (cudaError_t const error : maps.init(params)) {
     if (error) return error;
   }
-  return launch<kKernel>({.grid = dim3(Config::kPerItem * params.schedule.ctas),
+  return launch<kKernel>({.grid = dim3(Config::kCtasPerWorkTile * params.schedule.ctas),
                           .threads = Config::kThreads,
                           .smem_bytes = sizeof(typename Config::SharedStorage),
-                          .cluster_size = Config::kPerItem,
+                          .cluster_size = Config::kCtasPerWorkTile,
                           .use_pdl = params.use_pdl},
                          stream, params, maps);
 }
@@ -24,9 +24,9 @@ cudaError_t launch_blocks(BackwardParams const& params, cudaStream_t stream) {
 template <class Cfg>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   if constexpr (needs_two_ctas(Cfg::kHeadDim)) {
-    return launch_blocks<backward_two_cta<Cfg>, TwoCtaConfig<Cfg>>(params, stream);
+    return launch_persistent<backward_two_cta<Cfg>, TwoCtaConfig<Cfg>>(params, stream);
   } else {
-    return launch_blocks<backward<Cfg>, BackwardConfig<Cfg>>(params, stream);
+    return launch_persistent<backward<Cfg>, BackwardConfig<Cfg>>(params, stream);
   }
 }
 

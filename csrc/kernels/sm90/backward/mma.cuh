@@ -7,7 +7,7 @@ namespace fae::sm90 {
 
 // S' = K Q', or dP' = V dO', for the keys from `first_key` on.
 template <DType kDType, int kQueries, class KeyTile, class QueryTile>
-FAE_DEVICE void start_key_by_query(Fragment<kQueries>& result, KeyTile const& keys,
+FAE_DEVICE void issue_key_by_query(Fragment<kQueries>& result, KeyTile const& keys,
                                    QueryTile const& queries, int first_key = 0) {
   wgmma_issue<kDType>(Accumulate::no, result,
                       keys.template operand<Major::K, kWarpgroupRows>(first_key),
@@ -23,8 +23,8 @@ FAE_DEVICE void issue_dkv(Fragment<kCols>& sum, PackedFragment<QueryTile::kRows>
 
 // dS K over all the keys of these tiles: the part of it that begins at `coord`.
 template <DType kDType, int kCols, class ScoreTile, class KeyTile>
-FAE_DEVICE void start_dq_terms(Accumulate accumulate, Fragment<kCols>& dq, ScoreTile const& dscores,
-                               KeyTile const& keys, TileCoord coord) {
+FAE_DEVICE void issue_ds_k(Accumulate accumulate, Fragment<kCols>& dq, ScoreTile const& dscores,
+                           KeyTile const& keys, TileCoord coord) {
   wgmma_issue<kDType>(accumulate, dq,
                       dscores.template operand<Major::MN, kWarpgroupRows>(0, coord.row),
                       keys.template operand<Major::MN, kCols>(0, coord.col));

@@ -9,7 +9,7 @@
 
 namespace fae::sm90 {
 
-// How the helping warps of both backward kernels come by a block's items.
+// How the helping warps of both backward kernels come by a block's work_tiles.
 // The warp that claims a block's items, and copies each from the list to the feed. It should claim
 // late, since claiming early spoils the balance.
 template <class WorkInfo>
@@ -29,12 +29,12 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
 
   // For an index that the caller has drawn.
   FAE_DEVICE bool next(BackwardParams const& params, int index) {
-    auto const* listed = params.items.first + min(index, params.schedule.max_work_tiles);
+    auto const* descriptor = params.work_list.first + min(index, params.schedule.max_work_tiles);
     int const nth = min(lane_index(), kWords - 1);
-    int const word = reinterpret_cast<int const*>(listed)[nth];
-    auto slot = this->at(this->taken_);
-    reinterpret_cast<int*>(&this->work_pipeline_.stages[slot.wait_empty()])[nth] = word;
-    slot.publish();
+    int const word = reinterpret_cast<int const*>(descriptor)[nth];
+    auto state = this->at(this->taken_);
+    reinterpret_cast<int*>(&this->work_pipeline_.stages[state.wait_empty()])[nth] = word;
+    state.publish();
     return this->take();
   }
 };
@@ -43,11 +43,12 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
 template <class WorkInfo, class Visit>
 FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInfo>& work_pipeline,
                               Visit visit) {
-  for (WorkConsumer items(work_pipeline); items.next(); items.release_current()) {
-    WorkInfo const item = items.current();  // in registers, as shared memory is slow while MMAs run
-    for (BackwardLoop walk = item.walk; !walk.done(); walk.advance()) {
-      int const slab = item.first_slab(params, walk.q_tile());
-      visit(item, walk.q_tile(), params.semaphores_of(walk.head(), slab));
+  for (WorkConsumer work_tiles(work_pipeline); work_tiles.next(); work_tiles.release_current()) {
+    WorkInfo const item =
+        work_tiles.current();  // in registers, as shared memory is slow while MMAs run
+    for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+      int const slab = item.first_slab(params, loop.q_tile());
+      visit(item, loop.q_tile(), params.semaphores_of(loop.head(), slab));
     }
   }
 }
@@ -76,10 +77,10 @@ struct BackwardWorkTile : BackwardWork {
   // For a warp's 16 keys. An uncut step of a plain kernel reads nothing of the item, since a load
   // from shared memory takes some 400 clocks while MMAs run.
   FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, BackwardLoop const& at,
-                        int first_key, bool cut) const {
-    if (Cfg::kPath == Path::general || cut) {
+                        int first_key, bool needs_mask) const {
+    if (Cfg::kPath == Path::general || needs_mask) {
       softmax.place(Mask(params.window, work.sequence), work.sequence.batch, at.head(),
-                    {key(first_key), at.q_tile() * Cfg::kTileQ}, cut);
+                    {key(first_key), at.q_tile() * Cfg::kTileQ}, needs_mask);
     }
   }
 
@@ -90,7 +91,7 @@ struct BackwardWorkTile : BackwardWork {
   }
 
   // How many key tiles must have ended their turn at a step's dq before this one may begin.
-  FAE_DEVICE int turns_before(BackwardParams const& params, int q_tile) const {
+  FAE_DEVICE int writers_to_await(BackwardParams const& params, int q_tile) const {
     if (params.dq_order == DqOrder::atomic || dq_writers.stores(q_tile)) return 0;
     if (params.dq_order == DqOrder::first_stores && !dq_writers.finishes(q_tile)) return 1;
     return dq_write_rank(Mask(params.window, work.sequence), q_tile, work.tile, Cfg::kTileQ,
@@ -99,12 +100,13 @@ struct BackwardWorkTile : BackwardWork {
 
   // If the walk is split, each part leaves its sums for the last pass. For a warp's 16 keys.
   template <int kCols>
-  FAE_DEVICE void store_part(Fragment<kCols> const& sum, Accumulator const& parts,
-                             int first_key) const {
+  FAE_DEVICE void store_partial(Fragment<kCols> const& sum, Accumulator const& partials,
+                                int first_key) const {
     Sequence const& sequence = work.sequence;
-    int const slab = parts.first_slab(sequence.batch, sequence.k.start) +
+    int const slab = partials.first_slab(sequence.batch, sequence.k.start) +
                      floor_div(key(first_key), Accumulator::kSlabRows);
-    if (key(first_key) < sequence.k.len) store_blocks(sum, parts.slab(work.head, slab, work.split));
+    if (key(first_key) < sequence.k.len)
+      store_blocks(sum, partials.slab(work.head, slab, work.split));
     __syncwarp();
   }
 };

@@ -11,28 +11,29 @@ class BackwardEpilogue {
   using Config = BackwardConfig<Cfg>;
   using WorkInfo = typename Config::WorkInfo;
   // If an item's last two dQ come close together, each sum is fetched a step early.
-  static constexpr bool kLooksAhead = !Config::kDqCrossesItems && Cfg::kOutStages > 1;
+  static constexpr bool kPrefetchesDqAcc = !Config::kDefersLastDq && Cfg::kOutStages > 1;
 
  public:
   FAE_DEVICE BackwardEpilogue(BackwardParams const& params, typename Config::Maps const& maps,
-                              typename Config::SharedStorage& shared, int group)
-      : params_(params), maps_(maps), shared_(shared), group_(group) {}
+                              typename Config::SharedStorage& shared, int warpgroup)
+      : params_(params), maps_(maps), shared_(shared), warpgroup_(warpgroup) {}
 
   FAE_DEVICE void run() {
-    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
-      for (BackwardLoop walk = item.walk; !walk.done(); walk.advance()) {
-        if (Config::kDqCrossesItems && walk.steps_left() == 1) store_key_sums(item);
-        item.dq_writers.finishes(walk.q_tile()) ? finish_dq(item, walk) : add_dq(item, walk);
+    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
+      for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+        if (Config::kDefersLastDq && loop.steps_left() == 1) store_dkv(item);
+        item.dq_writers.finishes(loop.q_tile()) ? finish_dq(item, loop) : add_dq(item, loop);
       }
-      if (!Config::kDqCrossesItems || item.walk.done()) store_key_sums(item);
+      if (!Config::kDefersLastDq || item.loop.done()) store_dkv(item);
     }
     wait_bulk_writes();
   }
 
  private:
   // A group's share of a step's dQ, in dq_acc.
-  struct Sums {
+  struct DqAccSlabs {
     float* first;
     int rows;  // slabs past the sequence's end belong to the next one
 
@@ -50,105 +51,106 @@ class BackwardEpilogue {
     }
   };
 
-  FAE_DEVICE Sums sums_of(WorkInfo const& item, BackwardLoop const& step) const {
-    TileCoord const coord = Config::dq_coord(group_);
+  FAE_DEVICE DqAccSlabs dq_acc_slabs(WorkInfo const& item, BackwardLoop const& step) const {
+    TileCoord const coord = Config::dq_coord(warpgroup_);
     return {params_.dq_acc.slab(step.head(), item.first_slab(params_, step.q_tile())) +
                 coord.row * Cfg::kHeadDim + coord.col * Accumulator::kSlabRows,
             item.work.sequence.q.len - step.q_tile() * Cfg::kTileQ - coord.row};
   }
 
-  FAE_DEVICE void await_turn(WorkInfo const& item, BackwardLoop const& step) const {
-    if (int const before = item.turns_before(params_, step.q_tile()); before > 0) {
+  FAE_DEVICE void acquire_semaphore(WorkInfo const& item, BackwardLoop const& step) const {
+    if (int const count = item.writers_to_await(params_, step.q_tile()); count > 0) {
       semaphore_wait(params_.semaphores_of(step.head(), item.first_slab(params_, step.q_tile())),
-                     before);
+                     count);
       fence_bulk_copies();
     }
   }
 
   FAE_DEVICE void add_dq(WorkInfo const& item, BackwardLoop const& step) {
-    Sums const sums = sums_of(item, step);
-    await_turn(item, step);
-    auto const& slabs = take_outbox().dq;
+    DqAccSlabs const dq_acc = dq_acc_slabs(item, step);
+    acquire_semaphore(item, step);
+    auto const& slabs = acquire_stage().dq;
     auto const write = [&](BulkWrite how) {
-      sums.for_each_slab(is_elected_lane(), [&](int nth, float* sum) {
+      dq_acc.for_each_slab(is_elected_lane(), [&](int nth, float* sum) {
         start_bulk_write(how, sum, slabs[nth].sum, Config::kSlabFloats);
       });
     };
     item.dq_writers.stores(step.q_tile()) ? write(BulkWrite::store) : write(BulkWrite::add);
     commit_bulk_copies();
-    return_outbox();
+    release_stage();
     if (item.dq_writers.is_awaited(params_, step.q_tile())) {
-      added_pipeline_.wait_empty();
+      dq_written_pipeline_.wait_empty();
       wait_bulk_writes();
       fence_bulk_copies();
-      added_pipeline_.publish();
+      dq_written_pipeline_.publish();
     }
     __syncwarp();
   }
 
   // The last turn has the math group add the other key tiles' sum to its own term.
   FAE_DEVICE void finish_dq(WorkInfo const& item, BackwardLoop const& step) {
-    if (!has_looked_ahead_) fetch_sums(item, step, out_pipeline_.stage());
+    if (!has_prefetched_) fetch_dq_acc(item, step, epilogue_pipeline_.stage());
     BackwardLoop next = step;
     next.advance();
-    has_looked_ahead_ = kLooksAhead && !next.done() && item.dq_writers.finishes(next.q_tile());
-    if (has_looked_ahead_) fetch_sums(item, next, (out_pipeline_.stage() + 1) % Cfg::kOutStages);
+    has_prefetched_ = kPrefetchesDqAcc && !next.done() && item.dq_writers.finishes(next.q_tile());
+    if (has_prefetched_)
+      fetch_dq_acc(item, next, (epilogue_pipeline_.stage() + 1) % Cfg::kOutStages);
 
-    TileCoord const coord = Config::dq_coord(group_);
+    TileCoord const coord = Config::dq_coord(warpgroup_);
     TileRows rows = item.queries(step, coord.row);
-    auto const& slabs = take_outbox().dq;
+    auto const& slabs = acquire_stage().dq;
 #pragma unroll 1
     for (int nth = 0; nth < kWarpgroupWarps; ++nth) {
       maps_.dq.store(slabs[nth].finished, rows, coord.col);
       rows.first_row += Accumulator::kSlabRows;
     }
-    if (!item.dq_writers.stores(step.q_tile())) discard(sums_of(item, step));
-    return_outbox();
+    if (!item.dq_writers.stores(step.q_tile())) discard(dq_acc_slabs(item, step));
+    release_stage();
   }
 
-  FAE_DEVICE void fetch_sums(WorkInfo const& item, BackwardLoop const& step, int stage) {
+  FAE_DEVICE void fetch_dq_acc(WorkInfo const& item, BackwardLoop const& step, int stage) {
     if (item.dq_writers.stores(step.q_tile())) return;
-    await_turn(item, step);
-    auto& slabs = shared_.outbox[stage][group_].dq;
-    sums_of(item, step).for_each_slab(is_elected_lane(), [&](int nth, float const* sum) {
-      start_bulk_read(slabs[nth].sum, sum, Config::kSlabFloats, sum_pipeline_.full());
+    acquire_semaphore(item, step);
+    auto& slabs = shared_.epilogue_stages[stage][warpgroup_].dq;
+    dq_acc_slabs(item, step).for_each_slab(is_elected_lane(), [&](int nth, float const* sum) {
+      start_bulk_read(slabs[nth].sum, sum, Config::kSlabFloats, dq_acc_pipeline_.full());
     });
-    sum_pipeline_.publish();
+    dq_acc_pipeline_.publish();
   }
 
   // L2 need not write them back, which gains 1% (H200).
-  static FAE_DEVICE void discard(Sums const& sums) {
-    sums.for_each_slab(true, [](int, float* sum) { discard_lines<Config::kSlabFloats>(sum); });
+  static FAE_DEVICE void discard(DqAccSlabs const& dq_acc) {
+    dq_acc.for_each_slab(true, [](int, float* sum) { discard_lines<Config::kSlabFloats>(sum); });
   }
 
-  FAE_DEVICE void store_key_sums(WorkInfo const& item) {
+  FAE_DEVICE void store_dkv(WorkInfo const& item) {
     if (params_.schedule.splits > 1) return;  // the math group stores its parts itself
-    TileRows const rows = item.keys(group_ * kWarpgroupRows);
-    Config::pass_key_sums([&]() -> auto& { return take_outbox(); },
-                          [&](auto const& tile) { maps_.dk.store(tile, rows); },
-                          [&](auto const& tile) { maps_.dv.store(tile, rows); },
-                          [&] { return_outbox(); });
+    TileRows const rows = item.keys(warpgroup_ * kWarpgroupRows);
+    Config::pass_dkv([&]() -> auto& { return acquire_stage(); },
+                     [&](auto const& tile) { maps_.dk.store(tile, rows); },
+                     [&](auto const& tile) { maps_.dv.store(tile, rows); },
+                     [&] { release_stage(); });
   }
 
-  FAE_DEVICE typename Config::EpilogueStage const& take_outbox() const {
-    int const stage = out_pipeline_.wait_full();
+  FAE_DEVICE typename Config::EpilogueStage const& acquire_stage() const {
+    int const stage = epilogue_pipeline_.wait_full();
     fence_async_proxy();
-    return shared_.outbox[stage][group_];
+    return shared_.epilogue_stages[stage][warpgroup_];
   }
 
-  FAE_DEVICE void return_outbox() {
+  FAE_DEVICE void release_stage() {
     wait_bulk_reads();
-    out_pipeline_.release();
+    epilogue_pipeline_.release();
   }
 
   BackwardParams const& params_;
   typename Config::Maps const& maps_;
   typename Config::SharedStorage& shared_;
-  int const group_;
-  PipelineState<Cfg::kOutStages> out_pipeline_{shared_.out_pipeline[group_]};
-  PipelineState<Cfg::kOutStages> sum_pipeline_{shared_.sum_pipeline[group_]};
-  PipelineState<Config::kAddedStages> added_pipeline_{shared_.added_pipeline};
-  bool has_looked_ahead_ = false;
+  int const warpgroup_;
+  PipelineState<Cfg::kOutStages> epilogue_pipeline_{shared_.epilogue_pipeline[warpgroup_]};
+  PipelineState<Cfg::kOutStages> dq_acc_pipeline_{shared_.dq_acc_pipeline[warpgroup_]};
+  PipelineState<Config::kDqWrittenStages> dq_written_pipeline_{shared_.dq_written_pipeline};
+  bool has_prefetched_ = false;
 };
 
 }  // namespace fae::sm90

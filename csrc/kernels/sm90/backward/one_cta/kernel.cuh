@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<BackwardConfig<Cfg>::kProducerRegisters>();
     if (warp == 0) BackwardProducer<Cfg>(params, maps, shared).run();
-    if (warp == 1) end_turns<Cfg>(params, shared);
+    if (warp == 1) release_semaphores<Cfg>(params, shared);
     if (warp >= 2) BackwardEpilogue<Cfg>(params, maps, shared, warp - 2).run();
   } else {
     cutlass::arch::warpgroup_reg_alloc<BackwardConfig<Cfg>::kConsumerRegisters>();

@@ -16,19 +16,19 @@ class BackwardProducer {
                               typename Config::SharedStorage& shared)
       : params_(params), maps_(maps), shared_(shared) {}
 
-  // This warp runs furthest ahead, so it claims the items.
+  // This warp runs furthest ahead, so it claims the work_tiles.
   FAE_DEVICE void run() {
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
-    for (ListedWorkProducer items(shared_.work_pipeline); items.next(params_);) {
-      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
-      BackwardLoop walk = item.walk;
-      if (walk.done()) continue;
+    for (ListedWorkProducer work_tiles(shared_.work_pipeline); work_tiles.next(params_);) {
+      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
+      BackwardLoop loop = item.loop;
+      if (loop.done()) continue;
       // Their buffers come free only just before they are needed, later than the first step's.
       maps_.k.prefetch(item.keys());
       maps_.v.prefetch(item.keys());
-      for (bool is_first = true; !walk.done(); walk.advance(), is_first = false) {
-        load_queries(item, walk);
+      for (bool is_first = true; !loop.done(); loop.advance(), is_first = false) {
+        load_queries(item, loop);
         if (is_first) load_keys(item.keys());
       }
     }
@@ -61,14 +61,14 @@ class BackwardProducer {
 // Ending a turn takes over half a step: in the outbox warps, that cost a tenth at causal N=4096
 // (H200). And this warp must wait for nothing else, or one block's delay would pass to the next.
 template <class Cfg>
-FAE_DEVICE void end_turns(BackwardParams const& params,
-                          typename BackwardConfig<Cfg>::SharedStorage& shared) {
-  PipelineState added(shared.added_pipeline);
-  for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* turns) {
+FAE_DEVICE void release_semaphores(BackwardParams const& params,
+                                   typename BackwardConfig<Cfg>::SharedStorage& shared) {
+  PipelineState dq_written(shared.dq_written_pipeline);
+  for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* semaphores) {
     if (!item.dq_writers.is_awaited(params, q_tile)) return;
-    added.wait_full();
-    if (is_elected_lane()) semaphore_release(turns);
-    added.release();
+    dq_written.wait_full();
+    if (is_elected_lane()) semaphore_release(semaphores);
+    dq_written.release();
   });
 }
 

@@ -31,10 +31,10 @@ class ProbsAndDScores {
   template <class Place>
   FAE_DEVICE void start(int first_key, Place place) {
     auto const lse = stats().lse_of(0, lane_);
-    start_key_by_query<Cfg::kDType>(scores_, shared_.k[stages_.k], shared_.q[stages_.q], first_key);
-    if constexpr (Config::kMmasSubtract) stats().start_subtracting(Stat::lse, scores_, lane_);
-    start_key_by_query<Cfg::kDType>(dprobs_, shared_.v, shared_.dout[stages_.q], first_key);
-    if constexpr (Config::kMmasSubtract) stats().start_subtracting(Stat::delta, dprobs_, lane_);
+    issue_key_by_query<Cfg::kDType>(scores_, shared_.k[stages_.k], shared_.q[stages_.q], first_key);
+    if constexpr (Config::kMmasSubtract) stats().issue_subtraction(Stat::lse, scores_, lane_);
+    issue_key_by_query<Cfg::kDType>(dprobs_, shared_.v, shared_.dout[stages_.q], first_key);
+    if constexpr (Config::kMmasSubtract) stats().issue_subtraction(Stat::delta, dprobs_, lane_);
     place(softmax_);
 
     wgmma_wait<Config::kMmasSubtract ? 2 : 1>(scores_);

@@ -43,15 +43,15 @@ struct alignas(16) StatsTile {
 
   // Starts `products -= lse / unit` or `products -= delta`, as one group of MMAs. It comes last, so
   // that the products are summed as in the forward pass.
-  FAE_DEVICE void start_subtracting(Stat stat, Fragment<kRows>& products, int lane) const {
+  FAE_DEVICE void issue_subtraction(Stat stat, Fragment<kRows>& products, int lane) const {
     uint32_t const ones = lane % 4 / 2 == int(stat) ? kPairOfOnes : 0;
-    PackedFragment<16> picker = {{ones, ones, 0, 0}};
-    wgmma_issue<DType::bf16>(Accumulate::yes, products, picker,
+    PackedFragment<16> selector = {{ones, ones, 0, 0}};
+    wgmma_issue<DType::bf16>(Accumulate::yes, products, selector,
                              Operand{cute::cast_smem_ptr_to_uint(rows)});
   }
 
   // What those MMAs leave for SoftmaxGradient to subtract: nothing but a large lse.
-  struct Rest {
+  struct Remainder {
     bool is_large_lse = false;
     Terms const* first = nullptr;  // of the lane's queries
 
@@ -59,10 +59,10 @@ struct alignas(16) StatsTile {
       return is_large_lse ? from_bytes(first[col_of(i)].lse) : 0.f;
     }
   };
-  FAE_DEVICE Rest lse_of(int col, int lane) const {
+  FAE_DEVICE Remainder lse_of(int col, int lane) const {
     return {bool(has_large_lse), rows + col + 2 * (lane % 4)};
   }
-  FAE_DEVICE Rest delta_of(int, int) const { return {}; }
+  FAE_DEVICE Remainder delta_of(int, int) const { return {}; }
 
  private:
   static constexpr uint32_t kPairOfOnes = 0x3f803f80;

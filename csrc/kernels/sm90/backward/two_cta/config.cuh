@@ -13,17 +13,17 @@ template <class Cfg>
 struct TwoCtaConfig {
   using WorkInfo = BackwardWorkTile<Cfg>;
   static_assert(Cfg::kTileQ == kWarpgroupRows && Cfg::kKStages == 1);
-  static constexpr int kPerItem = kKeyHalves;  // blocks
+  static constexpr int kCtasPerWorkTile = kKeyHalves;  // blocks
   static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kDqCols = Cfg::kHeadDim / kKeyHalves;
   // The groups share the block's columns of dQ as evenly as wide panels of K allow.
-  static constexpr int kValueDqCols = kDqCols / 64 * 32;
+  static constexpr int kDqColsOfDv = kDqCols / 64 * 32;
   static constexpr int kDoutStages = Cfg::kHeadDimV > 192 ? 1 : Cfg::kQStages;  // as room allows
 
   using QTile = Tile<Cfg::kTileQ, Cfg::kHeadDim>;
   using DoutTile = Tile<Cfg::kTileQ, Cfg::kHeadDimV>;
-  using KTile = Tile<kWarpgroupRows, Cfg::kHeadDim, panel_cols(kValueDqCols)>;
+  using KTile = Tile<kWarpgroupRows, Cfg::kHeadDim, panel_cols(kDqColsOfDv)>;
   using PeerKTile = Tile<kWarpgroupRows, kDqCols>;
   using VTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
   using ScoreTile = Tile<kWarpgroupRows, Cfg::kTileQ>;
@@ -65,10 +65,10 @@ struct TwoCtaConfig {
     Pipeline<1> weights_pipeline;
     Pipeline<2> dscores_pipeline;
     Pipeline<1> dq_done_pipeline;
-    Pipeline<2> turn_pipeline;
-    Pipeline<2> added_pipeline;
+    Pipeline<2> semaphore_pipeline;
+    Pipeline<2> dq_written_pipeline;
     WorkPipeline<WorkInfo> work_pipeline;
-    ClusterFetch draws;
+    ClusterFetch cluster_fetch;
 
     FAE_DEVICE void init() {
       k_pipeline.init(2, kConsumerWarps);  // both tiles
@@ -78,9 +78,9 @@ struct TwoCtaConfig {
       weights_pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
       dscores_pipeline.init(kWarpgroupWarps, 1);
       dq_done_pipeline.init(kWarpgroupWarps, 1);
-      turn_pipeline.init(1, 1);
-      added_pipeline.init(kConsumerWarps, 1);
-      draws.init();
+      semaphore_pipeline.init(1, 1);
+      dq_written_pipeline.init(kConsumerWarps, 1);
+      cluster_fetch.init();
       work_pipeline.init(kConsumerWarps + 3);  // and the helping warps but the first
     }
   };
@@ -89,12 +89,12 @@ struct TwoCtaConfig {
   static FAE_DEVICE int half() { return blockIdx.x % kKeyHalves; }
   static FAE_DEVICE int first_key(int warp = 0) { return half() * kWarpgroupRows + 16 * warp; }
 
-  // A warp's rows of dK or dV go to the tensor, or to `parts` if the walk is split.
+  // A warp's rows of dK or dV go to the tensor, or to `partials` if the walk is split.
   template <int kCols, class Stage>
-  static FAE_DEVICE void store_key_sum(BackwardParams const& params, WorkInfo const& item, int warp,
-                                       Fragment<kCols> const& sum, float scale, Stage& stage,
-                                       TensorView const& tensor, Accumulator const& parts) {
-    if (params.schedule.splits > 1) return item.store_part(sum, parts, first_key(warp));
+  static FAE_DEVICE void store_dkv(BackwardParams const& params, WorkInfo const& item, int warp,
+                                   Fragment<kCols> const& sum, float scale, Stage& stage,
+                                   TensorView const& tensor, Accumulator const& partials) {
+    if (params.schedule.splits > 1) return item.store_partial(sum, partials, first_key(warp));
     TileRows const rows = item.keys(first_key(warp));
     store_rows<Cfg::kDType>(sum, {scale, scale}, stage, tensor, rows.batch, rows.span, rows.head,
                             {rows.first_row, 0});

@@ -9,7 +9,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class ConsumerDk {
   using Config = TwoCtaConfig<Cfg>;
-  using Dq = DqReduce<Cfg, Config::kValueDqCols, Config::kDqCols - Config::kValueDqCols>;
+  using Dq = DqReduce<Cfg, Config::kDqColsOfDv, Config::kDqCols - Config::kDqColsOfDv>;
   using PackedScores = PackedFragment<Cfg::kTileQ>;
   static constexpr DType kDType = Cfg::kDType;
 
@@ -20,28 +20,28 @@ class ConsumerDk {
       : params_(params), shared_(shared), warp_(warp) {}
 
   FAE_DEVICE void run() {
-    for (; items_.next(); items_.release_current()) {
+    for (; work_tiles_.next(); work_tiles_.release_current()) {
       dk_.clear();
-      BackwardLoop walk = item().walk;
-      if (!walk.done()) {
-        dq_.begin_item(item());
+      BackwardLoop loop = item().loop;
+      if (!loop.done()) {
+        dq_.begin_work_tile(item());
         v_pipeline_.wait_full();
         k_pipeline_.wait_full();
-        for (; !walk.done(); walk.advance()) step(walk);
+        for (; !loop.done(); loop.advance()) step(loop);
         v_pipeline_.release();
-        dq_.end_item(k_pipeline_, item());
+        dq_.end_work_tile(k_pipeline_, item());
       }
-      Config::store_key_sum(params_, item(), warp_, dk_, params_.score.scale,
-                            shared_.store_stages[warp_], params_.dk, params_.dk_acc);
+      Config::store_dkv(params_, item(), warp_, dk_, params_.score.scale,
+                        shared_.store_stages[warp_], params_.dk, params_.dk_acc);
     }
   }
 
  private:
   // A block sends a step's dS only after both its groups have done the dQ of the step before. So
   // once that dS has come, the other stage is free in both blocks, and nobody needs to release it.
-  FAE_DEVICE void step(BackwardLoop const& walk) {
-    PackedScores dscores = compute_dscores(walk);
-    if (dq_.is_owed()) {
+  FAE_DEVICE void step(BackwardLoop const& loop) {
+    PackedScores dscores = compute_dscores(loop);
+    if (dq_.is_pending()) {
       typename Dq::Terms terms;
       dq_.start(terms);
       write_dscores(dscores);
@@ -50,7 +50,7 @@ class ConsumerDk {
       dq_done_pipeline_.advance();
       wgmma_wait<1>(terms);
       send_dscores();
-      dq_.deliver(terms, item());
+      dq_.write(terms, item());
       wgmma_wait<0>(dk_);
     } else {
       issue_dkv<kDType>(dk_, dscores, shared_.q[q_pipeline_.stage()]);
@@ -59,15 +59,15 @@ class ConsumerDk {
       wgmma_wait<0>(dk_);
     }
     q_pipeline_.release();
-    dq_.owe(walk);
+    dq_.defer(loop);
   }
 
-  FAE_DEVICE PackedScores compute_dscores(BackwardLoop const& walk) {
+  FAE_DEVICE PackedScores compute_dscores(BackwardLoop const& loop) {
     Fragment<Cfg::kTileQ> dprobs, weights;
-    start_key_by_query<kDType>(dprobs, shared_.v, shared_.dout[dout_pipeline_.wait_full()]);
+    issue_key_by_query<kDType>(dprobs, shared_.v, shared_.dout[dout_pipeline_.wait_full()]);
     // The lse and the mask are already in the weights.
     typename Config::WorkInfo::Softmax softmax(params_, /*has_large_lse=*/false);
-    item().place(softmax, params_, walk, Config::first_key(warp_), /*cut=*/false);
+    item().place(softmax, params_, loop, Config::first_key(warp_), /*needs_mask=*/false);
     auto const delta = shared_.stats[q_pipeline_.wait_full()].delta_of(0, lane_);
     weights_pipeline_.wait_full();
     load_blocks(weights, shared_.weights[warp_].values, lane_);
@@ -96,13 +96,13 @@ class ConsumerDk {
     __syncwarp();
   }
 
-  FAE_DEVICE auto const& item() const { return items_.current(); }
+  FAE_DEVICE auto const& item() const { return work_tiles_.current(); }
 
   BackwardParams const& params_;
   typename Config::SharedStorage& shared_;
   unsigned const warp_;
   int const lane_ = kept_lane_index();
-  WorkConsumer<typename Config::WorkInfo> items_{shared_.work_pipeline};
+  WorkConsumer<typename Config::WorkInfo> work_tiles_{shared_.work_pipeline};
   PipelineState<1> k_pipeline_{shared_.k_pipeline};
   PipelineState<1> v_pipeline_{shared_.v_pipeline};
   PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};

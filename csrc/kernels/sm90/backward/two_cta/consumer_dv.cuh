@@ -9,7 +9,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class ConsumerDv {
   using Config = TwoCtaConfig<Cfg>;
-  using Dq = DqReduce<Cfg, 0, Config::kValueDqCols>;
+  using Dq = DqReduce<Cfg, 0, Config::kDqColsOfDv>;
   using PackedScores = PackedFragment<Cfg::kTileQ>;
   static constexpr DType kDType = Cfg::kDType;
 
@@ -20,47 +20,47 @@ class ConsumerDv {
       : params_(params), shared_(shared), warp_(warp) {}
 
   FAE_DEVICE void run() {
-    for (; items_.next(); items_.release_current()) {
+    for (; work_tiles_.next(); work_tiles_.release_current()) {
       dv_.clear();
-      BackwardLoop walk = item().walk;
+      BackwardLoop loop = item().loop;
       Range const full_tiles = item().q_tiles[Config::half()].full_tiles;
-      dq_.begin_item(item());
-      if (!walk.done()) k_pipeline_.wait_full();
-      for (; !walk.done(); walk.advance()) step(walk, !full_tiles.contains(walk.q_tile()));
+      dq_.begin_work_tile(item());
+      if (!loop.done()) k_pipeline_.wait_full();
+      for (; !loop.done(); loop.advance()) step(loop, !full_tiles.contains(loop.q_tile()));
       weights_pipeline_.wait_empty();
-      Config::store_key_sum(params_, item(), warp_, dv_, params_.dropout.keep_scale,
-                            shared_.weights[warp_].stage, params_.dv, params_.dv_acc);
-      if (dq_.is_owed()) dq_.end_item(k_pipeline_, item());
+      Config::store_dkv(params_, item(), warp_, dv_, params_.dropout.keep_scale,
+                        shared_.weights[warp_].stage, params_.dv, params_.dv_acc);
+      if (dq_.is_pending()) dq_.end_work_tile(k_pipeline_, item());
     }
   }
 
  private:
-  FAE_DEVICE void step(BackwardLoop const& walk, bool cut) {
-    PackedScores probs = compute_probs(walk, cut);
-    if (dq_.is_owed()) {
+  FAE_DEVICE void step(BackwardLoop const& loop, bool needs_mask) {
+    PackedScores probs = compute_probs(loop, needs_mask);
+    if (dq_.is_pending()) {
       typename Dq::Terms terms;
       dq_.start(terms);
       issue_dkv<kDType>(dv_, probs, shared_.dout[dout_pipeline_.wait_full()]);
       wgmma_wait<1>(terms);
       dq_done_pipeline_.publish();
-      dq_.deliver(terms, item());
+      dq_.write(terms, item());
       wgmma_wait<0>(dv_);
     } else {
       issue_dkv<kDType>(dv_, probs, shared_.dout[dout_pipeline_.wait_full()]);
       wgmma_wait<0>(dv_);
     }
     dout_pipeline_.release();
-    dq_.owe(walk);
+    dq_.defer(loop);
   }
 
   // Also passes the weights of dS to the key group.
-  FAE_DEVICE PackedScores compute_probs(BackwardLoop const& walk, bool cut) {
+  FAE_DEVICE PackedScores compute_probs(BackwardLoop const& loop, bool needs_mask) {
     int const stage = q_pipeline_.wait_full();
     Fragment<Cfg::kTileQ> scores;
-    start_key_by_query<kDType>(scores, shared_.k, shared_.q[stage]);
+    issue_key_by_query<kDType>(scores, shared_.k, shared_.q[stage]);
     auto const lse = shared_.stats[stage].lse_of(0, lane_);
     typename Config::WorkInfo::Softmax softmax(params_, shared_.stats[stage].has_large_lse);
-    item().place(softmax, params_, walk, Config::first_key(warp_), cut);
+    item().place(softmax, params_, loop, Config::first_key(warp_), needs_mask);
     wgmma_wait<0>(scores);
     PackedScores const probs = softmax.probabilities(scores, lse);
     q_pipeline_.release();
@@ -70,13 +70,13 @@ class ConsumerDv {
     return probs;
   }
 
-  FAE_DEVICE auto const& item() const { return items_.current(); }
+  FAE_DEVICE auto const& item() const { return work_tiles_.current(); }
 
   BackwardParams const& params_;
   typename Config::SharedStorage& shared_;
   unsigned const warp_;
   int const lane_ = kept_lane_index();
-  WorkConsumer<typename Config::WorkInfo> items_{shared_.work_pipeline};
+  WorkConsumer<typename Config::WorkInfo> work_tiles_{shared_.work_pipeline};
   PipelineState<1> k_pipeline_{shared_.k_pipeline};
   PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};
   PipelineState<Config::kDoutStages> dout_pipeline_{shared_.dout_pipeline};

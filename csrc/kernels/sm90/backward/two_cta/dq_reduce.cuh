@@ -22,61 +22,61 @@ class DqReduce {
                       int warp, int lane)
       : params_(params), shared_(shared), warp_(warp), lane_(lane) {}
 
-  FAE_DEVICE void begin_item(WorkInfo const& item) {
-    ends_ = item.dq_writers;
+  FAE_DEVICE void begin_work_tile(WorkInfo const& item) {
+    dq_writers_ = item.dq_writers;
     first_slab_ = uniform(item.first_slab(params_, 0)) + warp_;
     rows_ = uniform(item.work.sequence.q.len) - 16 * warp_;
     q_tile_ = -1;
   }
 
   // A step's dQ is computed in the next one, when the other block's dS has come.
-  FAE_DEVICE void owe(BackwardLoop const& step) {
+  FAE_DEVICE void defer(BackwardLoop const& step) {
     head_ = step.head();
     q_tile_ = step.q_tile();
   }
-  FAE_DEVICE bool is_owed() const { return q_tile_ >= 0; }
+  FAE_DEVICE bool is_pending() const { return q_tile_ >= 0; }
 
   // Of the step that comes after those already started.
   FAE_DEVICE PipelineState<2> const& dscores_pipeline() const { return dscores_pipeline_; }
 
   // Two groups of MMAs: dS K over this block's keys, and over the other's.
   FAE_DEVICE void start(Terms& terms) {
-    turn_pipeline_.wait_full();
-    turn_pipeline_.advance();
-    if (ends_.finishes(q_tile_) && !ends_.stores(q_tile_) && has_rows()) {
-      load_blocks(terms, sums(), lane_);
+    semaphore_pipeline_.wait_full();
+    semaphore_pipeline_.advance();
+    if (dq_writers_.finishes(q_tile_) && !dq_writers_.stores(q_tile_) && has_rows()) {
+      load_blocks(terms, dq_acc(), lane_);
     } else {
       terms.clear();
     }
     int const stage = dscores_pipeline_.wait_full();
     dscores_pipeline_.advance();
-    start_dq_terms<Cfg::kDType>(Accumulate::yes, terms, shared_.dscores[stage], shared_.k,
-                                {0, first_col()});
-    start_dq_terms<Cfg::kDType>(Accumulate::yes, terms, shared_.peer_dscores[stage], shared_.peer_k,
-                                {0, kFirstCol});
+    issue_ds_k<Cfg::kDType>(Accumulate::yes, terms, shared_.dscores[stage], shared_.k,
+                            {0, first_col()});
+    issue_ds_k<Cfg::kDType>(Accumulate::yes, terms, shared_.peer_dscores[stage], shared_.peer_k,
+                            {0, kFirstCol});
   }
 
-  FAE_DEVICE void deliver(Terms const& terms, WorkInfo const& item) {
+  FAE_DEVICE void write(Terms const& terms, WorkInfo const& item) {
     if (has_rows()) {
-      if (ends_.finishes(q_tile_)) {
+      if (dq_writers_.finishes(q_tile_)) {
         store_finished(terms, item.work.sequence);
-        if (!ends_.stores(q_tile_)) discard_lines<Accumulator::kSlabRows * kCols>(sums());
-      } else if (ends_.stores(q_tile_)) {
-        store_blocks(terms, sums(), lane_);
+        if (!dq_writers_.stores(q_tile_)) discard_lines<Accumulator::kSlabRows * kCols>(dq_acc());
+      } else if (dq_writers_.stores(q_tile_)) {
+        store_blocks(terms, dq_acc(), lane_);
       } else {
-        add_to_sums(terms);
+        add_to_dq_acc(terms);
       }
     }
-    added_pipeline_.publish();
+    dq_written_pipeline_.publish();
   }
 
   // The dQ of an item's last step, which is the last use of its K.
-  FAE_DEVICE void end_item(PipelineState<1>& k_pipeline, WorkInfo const& item) {
+  FAE_DEVICE void end_work_tile(PipelineState<1>& k_pipeline, WorkInfo const& item) {
     Terms terms;
     start(terms);
     wgmma_wait<0>(terms);
     k_pipeline.release();
-    deliver(terms, item);
+    write(terms, item);
   }
 
  private:
@@ -85,13 +85,13 @@ class DqReduce {
   // Slabs past the sequence's end belong to the next one.
   FAE_DEVICE bool has_rows() const { return q_tile_ * Cfg::kTileQ < rows_; }
 
-  FAE_DEVICE float* sums() const {
+  FAE_DEVICE float* dq_acc() const {
     return params_.dq_acc.slab(head_, first_slab_ + q_tile_ * kWarpgroupWarps) +
            first_col() * Accumulator::kSlabRows;
   }
 
-  FAE_DEVICE void add_to_sums(Terms const& terms) const {
-    float* const first = sums() + 4 * lane_;
+  FAE_DEVICE void add_to_dq_acc(Terms const& terms) const {
+    float* const first = dq_acc() + 4 * lane_;
 #pragma unroll
     for (int i = 0; i < Terms::kSize; i += 4) {
       asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + 32 * i),
@@ -122,9 +122,9 @@ class DqReduce {
   int const warp_;
   int const lane_;
   PipelineState<2> dscores_pipeline_{shared_.dscores_pipeline};
-  PipelineState<2> turn_pipeline_{shared_.turn_pipeline};
-  PipelineState<2> added_pipeline_{shared_.added_pipeline};
-  DqWriters ends_;
+  PipelineState<2> semaphore_pipeline_{shared_.semaphore_pipeline};
+  PipelineState<2> dq_written_pipeline_{shared_.dq_written_pipeline};
+  DqWriters dq_writers_;
   int first_slab_;  // the warp's, in the sequence's first query tile
   int rows_;        // of the sequence, from that slab on
   int head_;

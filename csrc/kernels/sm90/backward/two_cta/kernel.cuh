@@ -35,11 +35,11 @@ __global__ void __launch_bounds__(TwoCtaConfig<Cfg>::kThreads, 1)
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<40>();
-    TwoCtaProducer<Cfg> const copy = {params, maps, shared};
-    if (warp == 0) copy.load_queries();
-    if (warp == 1) copy.load_keys();
-    if (warp == 2) copy.await_turns();
-    if (warp == 3) copy.end_turns();
+    TwoCtaProducer<Cfg> const producer = {params, maps, shared};
+    if (warp == 0) producer.load_queries();
+    if (warp == 1) producer.load_keys();
+    if (warp == 2) producer.acquire_semaphores();
+    if (warp == 3) producer.release_semaphores();
   } else if (warp < 2 * kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_alloc<232>();
     ConsumerDv<Cfg>(params, shared, warp % kWarpgroupWarps).run();

@@ -15,21 +15,22 @@ struct TwoCtaProducer {
   typename Config::Maps const& maps;
   typename Config::SharedStorage& shared;
 
-  // This warp runs furthest ahead, so it claims the items.
+  // This warp runs furthest ahead, so it claims the work_tiles.
   FAE_DEVICE void load_queries() const {
     QueryLoader<Cfg, Config> queries(params, maps, shared);
-    ListedWorkProducer items(shared.work_pipeline);
+    ListedWorkProducer work_tiles(shared.work_pipeline);
     // The two blocks draw neighbouring numbers, which stand for the same item.
-    uint32_t draws = 0;
-    auto const draw = [&] {
-      return floor_div(shared.draws.fetch(&params.schedule.queue->next_work, 1, draws++ % 2),
-                       kKeyHalves);
+    uint32_t fetches = 0;
+    auto const next_index = [&] {
+      return floor_div(
+          shared.cluster_fetch.fetch(&params.schedule.queue->next_work, 1, fetches++ % 2),
+          kKeyHalves);
     };
     PipelineState dout_pipeline(shared.dout_pipeline);
-    while (items.next(params, draw())) {
-      WorkInfo const item = items.current();
-      for (BackwardLoop walk = item.walk; !walk.done(); walk.advance()) {
-        TileRows const rows = queries.start(item, walk);
+    while (work_tiles.next(params, next_index())) {
+      WorkInfo const item = work_tiles.current();
+      for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+        TileRows const rows = queries.start(item, loop);
         queries.finish();
         dout_pipeline.wait_empty();
         maps.dout.load(shared.dout[dout_pipeline.stage()], dout_pipeline.full(), rows);
@@ -44,9 +45,10 @@ struct TwoCtaProducer {
     maps.v.prefetch_descriptor();
     PipelineState k_pipeline(shared.k_pipeline);
     PipelineState v_pipeline(shared.v_pipeline);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const& item = items.current();
-      if (item.walk.done()) continue;
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
+      if (item.loop.done()) continue;
       TileRows const rows = item.keys(Config::first_key());
       // The buffers come free only just before they are needed.
       maps.k.prefetch(rows);
@@ -65,26 +67,29 @@ struct TwoCtaProducer {
 
   // These two wait for each turn at dq, and end it, for the math groups. Either takes a good part
   // of a step.
-  FAE_DEVICE void await_turns() const {
-    PipelineState pipeline(shared.turn_pipeline);
-    for_each_step(params, shared.work_pipeline, [&](WorkInfo const& item, int q_tile, int* turns) {
-      if (int const before = item.turns_before(params, q_tile))
-        semaphore_wait(turns + Config::half(), before);
-      pipeline.wait_empty();
-      pipeline.publish();
-    });
+  FAE_DEVICE void acquire_semaphores() const {
+    PipelineState pipeline(shared.semaphore_pipeline);
+    for_each_step(params, shared.work_pipeline,
+                  [&](WorkInfo const& item, int q_tile, int* semaphores) {
+                    if (int const count = item.writers_to_await(params, q_tile))
+                      semaphore_wait(semaphores + Config::half(), count);
+                    pipeline.wait_empty();
+                    pipeline.publish();
+                  });
   }
 
-  FAE_DEVICE void end_turns() const {
-    PipelineState pipeline(shared.turn_pipeline);
-    PipelineState added(shared.added_pipeline);
-    for_each_step(params, shared.work_pipeline, [&](WorkInfo const& item, int q_tile, int* turns) {
-      bool const is_awaited = item.dq_writers.is_awaited(params, q_tile);
-      added.wait_full();
-      added.advance();
-      if (is_awaited && is_elected_lane()) semaphore_release(turns + Config::half());
-      pipeline.release();
-    });
+  FAE_DEVICE void release_semaphores() const {
+    PipelineState pipeline(shared.semaphore_pipeline);
+    PipelineState dq_written(shared.dq_written_pipeline);
+    for_each_step(params, shared.work_pipeline,
+                  [&](WorkInfo const& item, int q_tile, int* semaphores) {
+                    bool const is_awaited = item.dq_writers.is_awaited(params, q_tile);
+                    dq_written.wait_full();
+                    dq_written.advance();
+                    if (is_awaited && is_elected_lane())
+                      semaphore_release(semaphores + Config::half());
+                    pipeline.release();
+                  });
   }
 };
 
