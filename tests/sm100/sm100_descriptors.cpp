@@ -31,12 +31,12 @@ struct TileShape {
   static constexpr int kPanelCols = kRowBytes % 128 == 0 ? 64 : kRowBytes % 64 == 0 ? 32 : 16;
 };
 
-// As (the MMA's own axis, the axis of its sum), with each panel stored whole.
-template <class T, int kRows, int kValues, Major kSum>
+// CuTe's layout of the same tile, with the axes (MN, K) and each panel stored whole.
+template <class T, int kRows, int kValues, Major kMajor>
 auto cutes_layout() {
   constexpr int kWords = TileShape<kRows, kValues * sizeof(T)>::kPanelCols;
   constexpr int kWhich = kWords == 64 ? 0 : kWords == 32 ? 1 : 2;
-  if constexpr (kSum == Major::K) {
+  if constexpr (kMajor == Major::K) {
     tuple<UMMA::Layout_K_SW128_Atom<T>, UMMA::Layout_K_SW64_Atom<T>, UMMA::Layout_K_SW32_Atom<T>>
         atoms;
     return tile_to_shape(get<kWhich>(atoms), Shape<Int<kRows>, Int<kValues>>{});
@@ -47,24 +47,24 @@ auto cutes_layout() {
   }
 }
 
-template <class T, Element kElement, int kRows, int kValues, Major kSum>
+template <class T, Element kElement, int kRows, int kValues, Major kMajor>
 void compare() {
-  constexpr auto kMajor = kSum == Major::K ? UMMA::Major::K : UMMA::Major::MN;
-  constexpr int kWidth = kSum == Major::K ? kRows : kValues;
+  constexpr auto kCuteMajor = kMajor == Major::K ? UMMA::Major::K : UMMA::Major::MN;
+  constexpr int kWidth = kMajor == Major::K ? kRows : kValues;
   auto const instruction =
-      UMMA::make_instr_desc<T, T, float, 128, kWidth, UMMA::Major::K, kMajor>();
-  expect_equal(fae::sm100::instruction_descriptor(kElement, kSum, kWidth), instruction.desc_,
+      UMMA::make_instr_desc<T, T, float, 128, kWidth, UMMA::Major::K, kCuteMajor>();
+  expect_equal(fae::sm100::instruction_descriptor(kElement, kMajor, kWidth), instruction.desc_,
                __PRETTY_FUNCTION__);
 
   alignas(1024) static T memory[kRows * kValues];
-  auto const tile = make_tensor(make_smem_ptr(memory), cutes_layout<T, kRows, kValues, kSum>());
-  using Ours = fae::sm100::Operand<TileShape<kRows, kValues * sizeof(T)>, kElement, kSum>;
-  constexpr int kDepth = 32 / sizeof(T);
-  static_assert(Ours::kMmas * kDepth * kWidth == kRows * kValues);
+  auto const tile = make_tensor(make_smem_ptr(memory), cutes_layout<T, kRows, kValues, kMajor>());
+  using Ours = fae::sm100::Operand<TileShape<kRows, kValues * sizeof(T)>, kElement, kMajor>;
+  constexpr int kMmaK = 32 / sizeof(T);
+  static_assert(Ours::kMmas * kMmaK * kWidth == kRows * kValues);
   for (uint32_t const address : {1024u, 228 * 1024 - uint32_t(sizeof(memory))}) {
     for (int nth = 0; nth < Ours::kMmas; ++nth) {
-      auto const slice = local_tile(tile, Shape<Int<kWidth>, Int<kDepth>>{}, make_coord(0, nth));
-      UMMA::SmemDescriptor cutes = UMMA::make_umma_desc<kMajor>(slice);
+      auto const slice = local_tile(tile, Shape<Int<kWidth>, Int<kMmaK>>{}, make_coord(0, nth));
+      UMMA::SmemDescriptor cutes = UMMA::make_umma_desc<kCuteMajor>(slice);
       // On the host CuTe has no address in shared memory, and prints a line to say so.
       cutes.start_address_ = (address + sizeof(T) * (raw_pointer_cast(slice.data()) - memory)) / 16;
       expect_equal(Ours(address).descriptor(nth), cutes.desc_, __PRETTY_FUNCTION__);

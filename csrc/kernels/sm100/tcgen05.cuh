@@ -1,12 +1,12 @@
-// Blackwell's tensor cores, its tensor memory and its arithmetic on pairs of floats. Whole warps
-// call all of these.
+// Blackwell's instructions: the tcgen05 MMAs, tensor memory (TMEM), and arithmetic on pairs of
+// floats. A whole warp must call each function.
 //
-// The namespace `hw` holds all that the kernel does which a Hopper GPU cannot, and all that it
-// waits for. The tests put a model of this header first on the include path, and so run the same
-// kernel without a Blackwell GPU. See docs/blackwell.md.
+// The namespace `hw` holds everything that the kernel does and a Hopper GPU cannot, and every wait
+// and fence of the kernel. The tests put an emulator of this header (tests/sm100/model) first on
+// the include path, and so run the same kernel without a Blackwell GPU. See docs/blackwell.md.
 //
-// Tensor memory has 128 lanes of 512 columns of 32 bits, and an address is lane << 16 | column.
-// Warp w reaches the 32 lanes from 32 * (w % 4) on, one for each of its threads.
+// TMEM has 128 lanes of 512 columns of 32-bit cells, and an address is lane << 16 | column. Warp w
+// can access the 32 lanes from 32 * (w % 4) on, one for each of its threads.
 #pragma once
 
 #include <cute/arch/copy_sm100.hpp>
@@ -18,35 +18,41 @@
 
 namespace fae::sm100::hw {
 
-// As on Hopper. The model's versions can dawdle, or leave out a wait.
+// These are the same as on Hopper. The kernel calls them through `hw` so that the emulator can add
+// delays, or leave out a wait.
 using fae::fence_async_proxy;
 using fae::launch;
 using fae::PipelineState;
 using fae::wait_bulk_reads;
 
-// With bit 85 of a map set, Blackwell's TMA may touch any of the 128 KB after the tensor's start
-// when a box is out of bounds. The driver sets it for a map that looks large, as all ours do, and a
-// small tensor can then fault. Clearing it is the remedy in NVIDIA's driver release notes.
-inline void confine(CUtensorMap& map) { map.opaque[85 / 64] &= ~(uint64_t(1) << 85 % 64); }
+// With bit 85 of a tensor map set, Blackwell's TMA may touch any of the 128 KB after the tensor's
+// start when a box is out of bounds. The driver sets the bit for a map that looks large, as all
+// ours do, and a small tensor can then fault. Clearing the bit is the remedy in NVIDIA's driver
+// release notes.
+inline void confine_to_tensor(CUtensorMap& map) {
+  map.opaque[85 / 64] &= ~(uint64_t(1) << 85 % 64);
+}
 
-// The model can replace this threshold, to count what it saves.
+// The emulator can replace the threshold of conditional rescaling, to count the rescales that it
+// saves.
 FAE_DEVICE constexpr float rescale_threshold(float log2) { return log2; }
 
-// The model does the tensor cores' work in a warp that the kernel has no use for.
-FAE_DEVICE void run_spare_warp() {}
+// The kernel has no work for this warp. The emulator uses it to stand in for the tensor cores.
+FAE_DEVICE void run_empty_warp() {}
 
-// By a whole warpgroup.
+// setmaxnreg, which a whole warpgroup must call.
 template <int kCount>
-FAE_DEVICE void keep_registers() {
+FAE_DEVICE void reg_dealloc() {
   cutlass::arch::warpgroup_reg_dealloc<kCount>();
 }
 template <int kCount>
-FAE_DEVICE void take_registers() {
+FAE_DEVICE void reg_alloc() {
   cutlass::arch::warpgroup_reg_alloc<kCount>();
 }
 
-// One warp allocates, once, and frees before the block ends. `address` is in shared memory.
-FAE_DEVICE void allocate(uint32_t& address, int cols) {
+// One warp allocates TMEM, once, and frees it before the CTA exits. `address` receives the result
+// and must be in shared memory.
+FAE_DEVICE void tmem_alloc(uint32_t& address, int cols) {
   asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;" ::"r"(
                    cute::cast_smem_ptr_to_uint(&address)),
                "r"(cols)
@@ -54,30 +60,32 @@ FAE_DEVICE void allocate(uint32_t& address, int cols) {
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;" ::: "memory");
 }
 
-FAE_DEVICE void deallocate(uint32_t address, int cols) {
+FAE_DEVICE void tmem_dealloc(uint32_t address, int cols) {
   asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "r"(cols)
                : "memory");
 }
 
-// A barrier orders uses of tensor memory only if the warp that arrives has called the first of
-// these, and the warp that waits then calls the second.
-FAE_DEVICE void fence_before_sync() {
+// A barrier orders accesses to TMEM only if the arriving warp calls the first of these fences
+// before it, and the waiting warp calls the second after it.
+FAE_DEVICE void fence_before_thread_sync() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }
-FAE_DEVICE void fence_after_sync() {
+FAE_DEVICE void fence_after_thread_sync() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
 #define FAE_MMA(kind, a_text, a_operand)                                                        \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %4, 0; tcgen05.mma.cta_group::1.kind::" kind \
-               " [%0], " a_text ", %2, %3, add; }" ::"r"(sum),                                  \
-               a_operand, "l"(b), "r"(instruction), "r"(int(adds))                              \
+               " [%0], " a_text ", %2, %3, add; }" ::"r"(accumulator),                          \
+               a_operand, "l"(b), "r"(instruction), "r"(int(accumulate))                        \
                : "memory")
 
-// Starts `sum = a b` or `sum += a b`. A 64-bit `a` is a descriptor, and a 32-bit one an address in
-// tensor memory. The same lane is elected each time, so `commit` covers all of a warp's MMAs.
+// Issues `accumulator = a b` or `accumulator += a b`. A 64-bit `a` is a shared-memory descriptor,
+// and a 32-bit `a` is a TMEM address. The same lane is elected each time, so `commit` covers all of
+// a warp's MMAs.
 template <Element kElement, class A>
-FAE_DEVICE void start_mma(uint32_t sum, A a, uint64_t b, uint32_t instruction, bool adds) {
+FAE_DEVICE void mma_issue(uint32_t accumulator, A a, uint64_t b, uint32_t instruction,
+                          bool accumulate) {
   if (!is_elected_lane()) return;
   if constexpr (kElement == Element::e4m3) {
     if constexpr (sizeof(A) == 8) FAE_MMA("f8f6f4", "%1", "l"(a));
@@ -90,7 +98,8 @@ FAE_DEVICE void start_mma(uint32_t sum, A a, uint64_t b, uint32_t instruction, b
 
 #undef FAE_MMA
 
-// One arrival, when all the MMAs started so far have ended. It includes fence_before_sync().
+// Arrives once on `barrier` when all the MMAs issued so far have finished. This implies
+// fence_before_thread_sync().
 FAE_DEVICE void commit(Barrier& barrier) {
   if (!is_elected_lane()) return;
   asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(
@@ -98,29 +107,29 @@ FAE_DEVICE void commit(Barrier& barrier) {
                : "memory");
 }
 
-// Neighbouring columns of a thread's lane.
+// Consecutive columns of a thread's TMEM lane, in registers.
 template <int kCount>
-struct Cells {
+struct TmemCells {
   uint32_t v[kCount];
 };
 
-// `cells` may be used after wait_loads(cells).
-FAE_DEVICE void start_load(uint32_t address, Cells<32>& cells) {
+// The load is asynchronous: `cells` may be read only after wait_loads.
+FAE_DEVICE void tmem_load(uint32_t address, TmemCells<32>& cells) {
   [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
     cute::SM100::TMEM::LOAD::SM100_TMEM_LOAD_32dp32b32x::copy(address, cells.v[kIndex]...);
   }(std::make_index_sequence<32>{});
 }
 
 template <int kLoads>
-FAE_DEVICE void wait_loads(Cells<32> (&loads)[kLoads]) {
+FAE_DEVICE void wait_loads(TmemCells<32> (&loads)[kLoads]) {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
-  // Or the compiler could move a use of the registers above the wait.
+  // This fence keeps the compiler from moving a use of the registers above the wait.
 #pragma unroll
   for (int i = 0; i < 32 * kLoads; ++i) asm volatile("" : "+r"(loads[i / 32].v[i % 32]));
 }
 
 template <int kCount>
-FAE_DEVICE void start_store(uint32_t address, Cells<kCount> const& cells) {
+FAE_DEVICE void tmem_store(uint32_t address, TmemCells<kCount> const& cells) {
   static_assert(kCount == 8 || kCount == 16 || kCount == 32);
   using namespace cute::SM100::TMEM::STORE;
   using Atom = std::conditional_t<
@@ -133,7 +142,7 @@ FAE_DEVICE void start_store(uint32_t address, Cells<kCount> const& cells) {
 
 FAE_DEVICE void wait_stores() { asm volatile("tcgen05.wait::st.sync.aligned;" ::: "memory"); }
 
-// Each is one instruction.
+// Packed fp32 arithmetic. Each function is one instruction.
 FAE_DEVICE float2 add(float2 a, float2 b) { return __fadd2_rn(a, b); }
 FAE_DEVICE float2 add_rounding_down(float2 a, float2 b) { return __fadd2_rd(a, b); }
 FAE_DEVICE float2 multiply(float2 a, float2 b) { return __fmul2_rn(a, b); }

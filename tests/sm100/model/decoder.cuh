@@ -1,5 +1,5 @@
-// What the bits of a descriptor mean. It shares no code with the kernel, which
-// builds them, and probes.cu holds it against wgmma.
+// Decodes the instruction and shared-memory descriptors for the model. This shares no code with the
+// kernel, which builds the descriptors, and probes.cu compares its reading with wgmma's.
 #pragma once
 
 #include "state.cuh"
@@ -17,7 +17,7 @@ struct Instruction {
   bool a_is_mn_major, b_is_mn_major;
   int cols;
 
-  FAE_DEVICE Instruction(uint32_t word, Order::Kind kind)
+  FAE_DEVICE Instruction(uint32_t word, Command::Kind kind)
       : a_is_mn_major(bits(word, 15, 1)),
         b_is_mn_major(bits(word, 16, 1)),
         cols(8 * bits(word, 17, 6)) {
@@ -26,15 +26,15 @@ struct Instruction {
     require(16 * bits(word, 24, 5) == kLanes, "an MMA does not have 128 rows");
     require(cols % 16 == 0 && 16 <= cols && cols <= 256, "an MMA has an illegal width");
     uint32_t const code = bits(word, 7, 3);
-    require(code == bits(word, 10, 3) && code <= (kind == Order::Kind::f16),
+    require(code == bits(word, 10, 3) && code <= (kind == Command::Kind::f16),
             "an MMA has formats that are not modelled");
-    format = kind == Order::Kind::f16 ? Format(code) : Format::e4m3;
+    format = kind == Command::Kind::f16 ? Format(code) : Format::e4m3;
   }
 
   FAE_DEVICE int element_bytes() const { return format == Format::e4m3 ? 1 : 2; }
 };
 
-// An operand in shared memory. Index i runs over A's rows or B's columns, and k along the sum.
+// An operand in shared memory. Index i runs over A's rows or B's columns (the MN axis).
 class SharedOperand {
  public:
   FAE_DEVICE SharedOperand(uint64_t descriptor, bool is_mn_major, int element_bytes)
@@ -50,7 +50,7 @@ class SharedOperand {
     require(swizzled(start_) == start_, "a descriptor starts inside its swizzle's pattern");
   }
 
-  // The elements of row i that lie `byte` to `byte + 4` bytes along the sum.
+  // The elements of row i that lie `byte` to `byte + 4` bytes along the K axis.
   FAE_DEVICE uint32_t word(int i, int byte) const {
     if (!is_mn_major_) return read<uint32_t>(row_offset(i) + byte);
     uint32_t const along = i * element_bytes_;

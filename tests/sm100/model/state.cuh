@@ -1,9 +1,13 @@
-// What the model keeps for each SM, in global memory, and how a test steers it.
+// The model's state for each SM, which lies in global memory, and the environment variables with
+// which a test controls the model:
 //
-//   FAE_MODEL_SEED=3                 other delays
-//   FAE_MODEL_DROP=kernel.cuh:40     leaves out the wait, fence or commit there, in kernels/sm100/
+//   FAE_MODEL_SEED=3                 seeds the random delays
+//   FAE_MODEL_DROP=kernel.cuh:40     leaves out the wait, fence or commit on that line
 //   FAE_MODEL_THRESHOLD=0            replaces the threshold for rescaling
 //   FAE_MODEL_REPORT=path            each launch writes there how many cells each warp stored
+//
+// FAE_MODEL_DROP compares file names without their folders, so the headers of kernels/sm100/ must
+// have distinct names.
 #pragma once
 
 #include <cstdio>
@@ -18,24 +22,25 @@ namespace fae::sm100::model {
 inline constexpr int kLanes = 128;
 inline constexpr int kCols = 512;
 inline constexpr int kWarps = 16;
-inline constexpr int kStripCols = 32;  // races are looked for in strips of columns
-inline constexpr int kStrips = kCols / kStripCols;
-inline constexpr uint32_t kJunk = 0x7fff7fff;  // NaN in every format
+inline constexpr int kGroupCols = 32;  // races are tracked per group of columns
+inline constexpr int kColumnGroups = kCols / kGroupCols;
+inline constexpr uint32_t kPoison = 0x7fff7fff;  // NaN in every format
 
-// What tcgen05.mma and tcgen05.commit leave for the tensor cores.
-struct Order {
+// An entry of the queue from tcgen05.mma and tcgen05.commit to the emulated tensor cores.
+struct Command {
   enum class Kind { f16, f8f6f4, commit, stop };
 
   Kind kind;
-  bool a_in_tensor_memory;
-  bool adds;
-  uint32_t sum;  // or a commit's barrier
+  bool a_in_tmem;
+  bool accumulate;
+  uint32_t accumulator;  // or a commit's barrier
   uint32_t instruction;
   uint64_t a, b;
 };
 
-// What a thread must do before it may go on in certain ways.
-struct Debts {
+// The waits and fences that a thread still has to execute. The model traps if the thread does
+// something that needs one of them first.
+struct Obligations {
   bool wait_loads, wait_stores, fence_before, fence_after;
 };
 
@@ -43,18 +48,18 @@ struct alignas(16) Sm {
   static constexpr int kQueueLength = 128;
 
   uint32_t cells[kLanes][kCols];
-  Order queue[kQueueLength];
-  // Orders are numbered from 1.
+  Command queue[kQueueLength];
+  // Commands are numbered from 1.
   volatile uint32_t issued, done;
-  volatile uint32_t last_write[kStrips], last_use[kStrips];
+  volatile uint32_t last_write[kColumnGroups], last_use[kColumnGroups];
   volatile int allocated_cols;
-  Debts debts[32 * kWarps];
-  uint32_t draws[kWarps];
+  Obligations obligations[32 * kWarps];
+  uint32_t delay_counts[kWarps];
 };
 
 struct Settings {
   Sm* sms;
-  uint32_t* stored_cells;  // by warp, per thread, over all blocks
+  uint32_t* stored_cells;  // by warp, per thread, over all CTAs
   uint32_t seed;
   uint32_t dropped_file;
   int dropped_line;
@@ -64,14 +69,14 @@ struct Settings {
 static __device__ Settings settings;
 static __global__ void configure(Settings wanted) { settings = wanted; }
 
-// A block takes all of an SM's registers, so it has this to itself.
+// A CTA takes all of an SM's registers, so no other CTA uses this state at the same time.
 FAE_DEVICE Sm& sm() {
   uint32_t id;
   asm("mov.u32 %0, %%smid;" : "=r"(id));
   return settings.sms[id];
 }
 
-FAE_DEVICE Debts& debts() { return sm().debts[threadIdx.x]; }
+FAE_DEVICE Obligations& obligations() { return sm().obligations[threadIdx.x]; }
 
 static __device__ __noinline__ void fail(char const* why) {
   if (lane_index() == __ffs(__activemask()) - 1) {
@@ -84,19 +89,19 @@ FAE_DEVICE void require(bool holds, char const* otherwise) {
   if (!holds) fail(otherwise);
 }
 
-// Of a path's last part, up to any colon.
+// Hashes the last part of a path, up to any colon.
 static __host__ __device__ __noinline__ uint32_t hash_file_name(char const* path) {
   uint32_t hash = 0;
   for (; *path && *path != ':'; ++path) hash = *path == '/' ? 0 : 31 * hash + *path;
   return hash;
 }
 
-// A line of the kernel's source. As a default argument, it is that of the call.
-struct Site {
+// A line of the kernel's source. As a default argument, a CallSite names the caller's line.
+struct CallSite {
   char const* path;
   int line;
 
-  FAE_DEVICE Site(char const* path = __builtin_FILE(), int line = __builtin_LINE())
+  FAE_DEVICE CallSite(char const* path = __builtin_FILE(), int line = __builtin_LINE())
       : path(path), line(line) {}
 
   FAE_DEVICE bool is_dropped() const {
@@ -104,16 +109,17 @@ struct Site {
   }
 };
 
-// Now and then a warp falls far behind the others, for up to a few MMAs' time.
-static __device__ __noinline__ void dawdle() {
+// Sometimes makes a warp fall far behind the others, for up to a few MMAs' time, to expose races.
+static __device__ __noinline__ void random_delay() {
   uint32_t bits = 0;
   if (lane_index() == 0) {
-    bits = (++sm().draws[threadIdx.x / 32] + 977 * threadIdx.x + 131 * blockIdx.x) * 0x9e3779b1;
+    bits =
+        (++sm().delay_counts[threadIdx.x / 32] + 977 * threadIdx.x + 131 * blockIdx.x) * 0x9e3779b1;
     bits = (bits ^ bits >> 15 ^ settings.seed) * 0x85ebca6b;
   }
   bits = __shfl_sync(kWholeWarp, bits, 0);
   if (bits >> 29 != 0) return;
-  for (int naps = 1 << (bits >> 20) % 10; naps > 0; --naps) __nanosleep(100);
+  for (int sleeps = 1 << (bits >> 20) % 10; sleeps > 0; --sleeps) __nanosleep(100);
 }
 
 // The host's side.

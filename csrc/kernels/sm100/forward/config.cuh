@@ -1,4 +1,5 @@
-// What the warps of a forward block share. kernel.cuh draws how they use it.
+// The warp roles, the TMEM layout and the shared storage of the sm100 forward kernel. kernel.cuh
+// draws how the warps use them.
 #pragma once
 
 #include "common/params/inference.h"
@@ -8,31 +9,32 @@
 
 namespace fae::sm100 {
 
-inline constexpr int kQueryTiles = 2;  // in flight, of kMmaRows rows each
+inline constexpr int kQueryTiles = 2;  // in a work tile, of kMmaRows rows each
 
-// The first warp of each role.
-inline constexpr int kCorrectionWarp = kQueryTiles * kWarpgroupWarps;  // softmax comes before
+// The first warp of each role. The softmax warps start at 0.
+inline constexpr int kCorrectionWarp = kQueryTiles * kWarpgroupWarps;
 inline constexpr int kMmaWarp = kCorrectionWarp + kWarpgroupWarps;
-inline constexpr int kKeyWarp = kMmaWarp + 1;
-inline constexpr int kQueryWarp = kMmaWarp + 2;
-inline constexpr int kSpareWarp = kMmaWarp + 3;
-inline constexpr int kThreads = 32 * (kSpareWarp + 1);
+inline constexpr int kLoadKvWarp = kMmaWarp + 1;
+inline constexpr int kLoadQWarp = kMmaWarp + 2;
+inline constexpr int kEmptyWarp = kMmaWarp + 3;
+inline constexpr int kThreads = 32 * (kEmptyWarp + 1);
 
-// Where things lie in tensor memory. A lane holds one query row of each tile.
+// The layout of TMEM. A lane holds one query row of each query tile, and P overwrites part of S.
 //
 //   column  0     64    128   192   256         384         512
 //           | S0  : P0  | S1  : P1  | O0        | O1        |
-struct TensorMemory {
+struct Tmem {
   static constexpr int kCols = 512;
-  static constexpr int kSlotCols = 128;
+  static constexpr int kBufferCols = 128;
 
   uint32_t base;
 
-  FAE_DEVICE uint32_t scores(int tile) const { return base + tile * kSlotCols; }
-  FAE_DEVICE uint32_t probs(int tile) const { return scores(tile) + kSlotCols / 2; }
-  FAE_DEVICE uint32_t out(int tile) const { return base + (kQueryTiles + tile) * kSlotCols; }
+  FAE_DEVICE uint32_t scores(int tile) const { return base + tile * kBufferCols; }
+  FAE_DEVICE uint32_t probs(int tile) const { return scores(tile) + kBufferCols / 2; }
+  FAE_DEVICE uint32_t out(int tile) const { return base + (kQueryTiles + tile) * kBufferCols; }
 
-  FAE_DEVICE TensorMemory lanes_of(int warp) const {
+  // The same layout, starting at the first lane that `warp` can access.
+  FAE_DEVICE Tmem lanes_of(int warp) const {
     return {base + (32 * (unsigned(warp) % kWarpgroupWarps) << 16)};
   }
 };
@@ -44,17 +46,18 @@ struct ForwardConfig {
                                       : Cfg::kDType == DType::fp16 ? Element::fp16
                                                                    : Element::bf16;
   static_assert(Cfg::kTileQ == kQueryTiles * kMmaRows);
-  static_assert(Cfg::kTileKv % kRunCols == 0 && Cfg::kTileKv <= TensorMemory::kSlotCols);
-  static_assert(Cfg::kHeadDimV % kRunCols == 0 && Cfg::kHeadDimV <= TensorMemory::kSlotCols);
+  static_assert(Cfg::kTileKv % kChunkCols == 0 && Cfg::kTileKv <= Tmem::kBufferCols);
+  static_assert(Cfg::kHeadDimV % kChunkCols == 0 && Cfg::kHeadDimV <= Tmem::kBufferCols);
   static_assert(!kIsE4m3 || (FAE_FP8_BLOCK % Cfg::kTileKv == 0 && FAE_FP8_BLOCK == kMmaRows),
                 "a tile must have one descale");
 
+  // A SwizzledTile counts its columns in 16-bit words, which hold two e4m3 values each.
   template <int kRows, int kValues>
   using InputTile = SwizzledTile<kRows, kValues * bytes_of(kElement) / 2>;
   using QTile = InputTile<kMmaRows, Cfg::kHeadDim>;
   using KTile = InputTile<Cfg::kTileKv, Cfg::kHeadDim>;
   using VTile = InputTile<Cfg::kTileKv, Cfg::kHeadDimV>;
-  using OutTile = SwizzledTile<32, kRunCols>;  // one warp's
+  using OutTile = SwizzledTile<32, kChunkCols>;  // one correction warp's staging buffer
 
   struct Maps {
     TileMap<QTile> q;
@@ -63,21 +66,23 @@ struct ForwardConfig {
     TileMap<OutTile> out;
   };
 
+  // What every role needs to know about a work tile. See common/pipeline/work_pipeline.cuh.
   struct WorkInfo {
     static constexpr int kMaxPerFetch = 4;
-    // No later item of the schedule has more keys.
+    // Short work tiles are fetched several at a time. No later one in the schedule has more keys.
     static FAE_DEVICE bool is_short(WorkTile const& work) { return work.sequence.k.len <= 256; }
 
     WorkTile work;
     int kv_head;
-    Range kv_tiles;  // every role walks them from last to first
+    Range kv_tiles;  // every role visits them from last to first
 
-    FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& claimed) {
-      work = claimed;
-      kv_head = floor_div(claimed.head, params.layout.group);
-      Mask const mask(params.window, claimed.sequence);
+    FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
+      work = fetched;
+      kv_head = floor_div(fetched.head, params.layout.group);
+      Mask const mask(params.window, fetched.sequence);
       Range const visible = mask.key_tiles(first_row(0), Cfg::kTileQ, Cfg::kTileKv).visible;
-      // An item that sees no key takes one step, fully masked, so that no role has a special case.
+      // A work tile that sees no key takes one fully masked step, so that no role needs a special
+      // case.
       kv_tiles = {visible.begin, max(visible.end, visible.begin + 1)};
     }
 
@@ -96,28 +101,28 @@ struct ForwardConfig {
     KTile k[Cfg::kKStages];
     VTile v[Cfg::kVStages];
     OutTile out[kWarpgroupWarps][Cfg::kOutStages];
-    float factors[kQueryTiles][kMmaRows];
+    float o_scales[kQueryTiles][kMmaRows];
     Pipeline<1> q_pipeline[kQueryTiles];
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<Cfg::kVStages> v_pipeline;
     Pipeline<1> score_pipeline[kQueryTiles];
-    Pipeline<1> factor_pipeline[kQueryTiles];
+    Pipeline<1> scale_pipeline[kQueryTiles];
     Pipeline<1> out_pipeline[kQueryTiles];
     WorkPipeline<WorkInfo> work_pipeline;
-    TensorMemory tensor_memory;
+    Tmem tmem;
 
-    // TMA and a commit each arrive once.
+    // A TMA load and a tcgen05.commit each count as one arrival.
     FAE_DEVICE void init() {
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         q_pipeline[tile].init(1, 1);
         score_pipeline[tile].init(1, kWarpgroupWarps);
-        factor_pipeline[tile].init(kWarpgroupWarps, kWarpgroupWarps);
+        scale_pipeline[tile].init(kWarpgroupWarps, kWarpgroupWarps);
         out_pipeline[tile].init(1, kWarpgroupWarps);
       }
       k_pipeline.init(1, 1);
       v_pipeline.init(1, 1);
-      work_pipeline.init(kMmaWarp +
-                         2);  // softmax and correction, and the warps for the MMAs and for Q
+      // The consumers are the softmax and correction warps, the MMA warp and the Q warp.
+      work_pipeline.init(kMmaWarp + 2);
     }
   };
 };

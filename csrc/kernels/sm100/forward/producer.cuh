@@ -1,4 +1,4 @@
-// The forward kernel's two loading warps.
+// The two producer warps of the sm100 forward kernel, which load Q, K and V with TMA.
 #pragma once
 
 #include "kernels/sm100/forward/config.cuh"
@@ -14,9 +14,9 @@ struct ForwardProducer {
   typename Config::Maps const& maps;
   typename Config::SharedStorage& shared;
 
-  // Stages of K and V come free in turn, so one warp serves both. It runs furthest ahead, and so
-  // claims the items.
-  FAE_DEVICE void load_keys_and_values() const {
+  // Stages of K and V become empty alternately, so one warp serves both. This warp runs furthest
+  // ahead, and so it also fetches the work tiles.
+  FAE_DEVICE void load_kv() const {
     maps.k.prefetch_descriptor();
     maps.v.prefetch_descriptor();
     hw::PipelineState<Cfg::kKStages> k_pipeline(shared.k_pipeline);
@@ -32,13 +32,13 @@ struct ForwardProducer {
     }
   }
 
-  FAE_DEVICE void load_queries() const {
+  FAE_DEVICE void load_q() const {
     maps.q.prefetch_descriptor();
     uint32_t phase = 0;
     for (WorkConsumer items(shared.work_pipeline); items.next();
          items.release_current(), phase ^= 1) {
       WorkInfo const& item = items.current();
-      // The buffers come free only one step before they are needed.
+      // A Q buffer becomes empty only one step before it is needed, so Q is prefetched into L2.
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         maps.q.prefetch(item.queries(item.first_row(tile)));
       }

@@ -1,4 +1,5 @@
-// What is done to one query row besides softmax: descales, score changes and the mask.
+// What happens to one query row's scores before softmax: the FP8 descales, the score modifications
+// and the mask. This class also tracks the V descale in which O is accumulated.
 #pragma once
 
 #include <cfloat>
@@ -31,7 +32,7 @@ class RowEdits {
     }
   }
 
-  // Call this while QK runs.
+  // Call this while QK runs, which hides the latency of loading the descales.
   FAE_DEVICE void move_to(int kv_tile) {
     first_key_ = kv_tile * kKeys;
     if constexpr (Config::kIsE4m3) {
@@ -40,7 +41,7 @@ class RowEdits {
     }
   }
 
-  FAE_DEVICE void apply(FloatRow<kKeys>& scores) const {
+  FAE_DEVICE void apply(TmemRow<kKeys>& scores) const {
     if constexpr (Config::kIsE4m3) scores.scale_and_add(q_descale_ * k_descale_, offset_);
     if constexpr (kGeneral) change(scores);
     Range const kept = visible_.shifted(-first_key_);
@@ -50,29 +51,32 @@ class RowEdits {
   }
 
   // How many of the tile's keys the row sees.
-  FAE_DEVICE int seen() const { return visible_.clamped({first_key_, first_key_ + kKeys}).size(); }
-
-  // O is summed in units of the v_descale of the latest tile that the row sees, which leaves all of
-  // e4m3's range to P. Returns the factor that brings O to the new unit.
-  FAE_DEVICE float change_unit() {
-    if (!Config::kIsE4m3 || seen() == 0) return 1.f;
-    // A descale under 2^-64 of an earlier one is raised to that, so that O cannot overflow.
-    least_unit_ = fmaxf(least_unit_, 0x1p-64f * fabsf(v_descale_));
-    float const before = unit_;
-    unit_ = fabsf(v_descale_) < least_unit_ ? least_unit_ : v_descale_;
-    return before == unit_ ? 1.f : before / unit_;
+  FAE_DEVICE int visible_keys() const {
+    return visible_.clamped({first_key_, first_key_ + kKeys}).size();
   }
 
-  FAE_DEVICE float unit() const { return unit_; }
+  // O is accumulated in units of the v_descale of the latest KV tile that the row sees, which
+  // leaves all of e4m3's range to P. Returns the factor that converts O to the new unit.
+  FAE_DEVICE float update_v_scale() {
+    if (!Config::kIsE4m3 || visible_keys() == 0) return 1.f;
+    // A descale below 2^-64 times an earlier one is raised to that bound, so that O cannot
+    // overflow.
+    min_v_scale_ = fmaxf(min_v_scale_, 0x1p-64f * fabsf(v_descale_));
+    float const before = v_scale_;
+    v_scale_ = fabsf(v_descale_) < min_v_scale_ ? min_v_scale_ : v_descale_;
+    return before == v_scale_ ? 1.f : before / v_scale_;
+  }
+
+  FAE_DEVICE float v_scale() const { return v_scale_; }
 
  private:
-  // Rows past the sequence's end may have none.
+  // Rows past the end of the sequence may have no descale.
   FAE_DEVICE float descale(Descale const& descales, TileRows at) const {
     if (at.first_row >= at.span.len) return 1.f;
     return descales.at(at.batch, at.head, at.first_row, params_.error_word);
   }
 
-  FAE_DEVICE void change(FloatRow<kKeys>& scores) const {
+  FAE_DEVICE void change(TmemRow<kKeys>& scores) const {
     ScoreParams const& score = params_.score;
     ScoreChange const rule(score, slope_);
     if (score.capped) {
@@ -85,7 +89,7 @@ class RowEdits {
       float const distance = position_ - first_key_;
 #pragma unroll
       for (int col = 0; col < kKeys; ++col) {
-        // The value of a Fragment that lies `col` columns after its first.
+        // add_alibi takes the index of the Fragment value that lies `col` columns after the first.
         scores.set(col, rule.add_alibi(scores[col], distance - (col & 6), col / 8 * 4 + col % 2));
       }
     }
@@ -99,8 +103,8 @@ class RowEdits {
   float slope_ = 0.f;
   float q_descale_ = 1.f, k_descale_ = 1.f, v_descale_ = 1.f;
   float offset_ = 0.f;
-  float unit_ = 1.f;
-  float least_unit_ = FLT_MIN;
+  float v_scale_ = 1.f;
+  float min_v_scale_ = FLT_MIN;
 };
 
 }  // namespace fae::sm100

@@ -1,4 +1,6 @@
-// A softmax warp: turns 32 rows of one query tile's S into P, with a thread to each row.
+// The softmax warps of the sm100 forward kernel. Each owns 32 rows of one query tile, with one
+// thread per row. A step loads S from TMEM, sends the correction warp its factor for O, and stores
+// P back to TMEM. row_softmax.cuh has the arithmetic.
 #pragma once
 
 #include "kernels/sm100/forward/row_edits.cuh"
@@ -14,13 +16,13 @@ class ForwardSoftmax {
 
  public:
   FAE_DEVICE ForwardSoftmax(InferenceParams const& params, typename Config::SharedStorage& shared,
-                            TensorMemory memory, int warp)
+                            Tmem tmem, int warp)
       : params_(params),
         shared_(shared),
-        memory_(memory.lanes_of(warp)),
+        tmem_(tmem.lanes_of(warp)),
         tile_(floor_div(warp, kWarpgroupWarps)),
         score_pipeline_(shared.score_pipeline[tile_]),
-        factor_pipeline_(shared.factor_pipeline[tile_]) {}
+        scale_pipeline_(shared.scale_pipeline[tile_]) {}
 
   FAE_DEVICE void run() {
     for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
@@ -33,57 +35,59 @@ class ForwardSoftmax {
         edits.move_to(kv_tile);
         step(softmax, edits, kv_tile == last);
       }
-      finish(softmax, edits.unit(), item.work, row);
+      finalize(softmax, edits.v_scale(), item.work, row);
     }
   }
 
  private:
-  FAE_DEVICE void step(Softmax& softmax, RowEdits<Cfg>& edits, bool opens_item) {
+  FAE_DEVICE void step(Softmax& softmax, RowEdits<Cfg>& edits, bool is_first_step) {
     typename Softmax::Scores scores;
     score_pipeline_.wait_full();
-    hw::fence_after_sync();
-    scores.load(memory_.scores(tile_));
+    hw::fence_after_thread_sync();
+    scores.load(tmem_.scores(tile_));
     edits.apply(scores);
 
-    // The factor goes first, so that O is rescaled beside the exponentials. There is room for it:
-    // this S followed a PV that had to wait until the factor before was used.
-    float const factor = softmax.admit(scores) * edits.change_unit();
-    if (!opens_item) send(factor);
+    // The factor is sent first, so that O is rescaled while the exponentials are computed. Its
+    // stage is known to be empty: this S was issued after a PV that had to wait until the previous
+    // factor had been used.
+    float const factor = softmax.update_row_max(scores) * edits.update_v_scale();
+    if (!is_first_step) publish_scale(factor);
 
 #pragma unroll
-    for (int run = 0; run < scores.kRuns; ++run) {
-      constexpr int kCells = kRunCols * bytes_of(Config::kElement) / 4;
-      hw::start_store(memory_.probs(tile_) + run * kCells, softmax.exponentiate(scores, run));
+    for (int chunk = 0; chunk < scores.kChunks; ++chunk) {
+      constexpr int kCells = kChunkCols * bytes_of(Config::kElement) / 4;
+      hw::tmem_store(tmem_.probs(tile_) + chunk * kCells, softmax.exponentiate(scores, chunk));
     }
     hw::wait_stores();
-    hw::fence_before_sync();
+    hw::fence_before_thread_sync();
     score_pipeline_.release();
-    softmax.accept(edits.seen());
+    softmax.update_row_sum(edits.visible_keys());
   }
 
-  FAE_DEVICE void finish(Softmax const& softmax, float unit, WorkTile const& work, int row) {
-    auto const result = softmax.finish(params_.sinks ? params_.sinks(work.head) : -kInfinity);
-    factor_pipeline_.wait_empty();
-    send(result.factor * unit);
+  // Sends the factor that turns O into the output, and stores the lse.
+  FAE_DEVICE void finalize(Softmax const& softmax, float v_scale, WorkTile const& work, int row) {
+    auto const result = softmax.finalize(params_.sinks ? params_.sinks(work.head) : -kInfinity);
+    scale_pipeline_.wait_empty();
+    publish_scale(result.factor * v_scale);
     Span const queries = work.sequence.q;
     if (params_.lse && row < queries.len) {
       params_.lse(work.sequence.batch, work.head, queries.start + row) = result.lse;
     }
   }
 
-  FAE_DEVICE void send(float factor) {
-    shared_.factors[tile_][row_in_tile()] = factor;
-    factor_pipeline_.publish();
+  FAE_DEVICE void publish_scale(float factor) {
+    shared_.o_scales[tile_][row_in_tile()] = factor;
+    scale_pipeline_.publish();
   }
 
   static FAE_DEVICE int row_in_tile() { return threadIdx.x % kMmaRows; }
 
   InferenceParams const& params_;
   typename Config::SharedStorage& shared_;
-  TensorMemory const memory_;
+  Tmem const tmem_;
   int const tile_;
   hw::PipelineState<1> score_pipeline_;
-  hw::PipelineState<1> factor_pipeline_;
+  hw::PipelineState<1> scale_pipeline_;
 };
 
 }  // namespace fae::sm100
