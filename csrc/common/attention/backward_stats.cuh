@@ -1,5 +1,7 @@
-// The statistics of a backward step's queries, lse and delta, on their way to the lanes that use
-// them. One warp fetches them, can do other work meanwhile, and stores them in shared memory.
+// The two row statistics that a backward step needs of its queries: the lse, which turns scores
+// back into probabilities, and delta = sum(dout * out) - dlse. One warp fetches them into
+// registers, can do other work while the loads are in flight, and stores them in shared memory.
+// From there every lane reads those of its own queries.
 #pragma once
 
 #include "common/params/backward.h"
@@ -7,11 +9,12 @@
 
 namespace fae {
 
-// The one-FMA form of exp(S - lse) errs by 2^-24 of lse. Above this bound that would show, and the
-// score is instead rounded exactly as the forward pass rounded it.
+// Computing the exponent of exp(S - lse) with one FMA errs by 2^-24 of the lse. Above this bound
+// that error would show, so the score is instead rounded exactly as the forward pass rounded it.
 inline constexpr float kLargeLse = 512.f;
 
-// A lane's share of kRows rows. Those past the sequence's end count as seeing no key.
+// One lane's part of the statistics of kRows rows. Rows past the sequence's end count as fully
+// masked.
 template <int kRows>
 struct FetchedStats {
   static constexpr int kPerLane = ceil_div(kRows, 32);
@@ -20,7 +23,7 @@ struct FetchedStats {
   float delta[kPerLane];
   float exp_scale;
 
-  // In any lane.
+  // Whether any lane of the warp has such an lse.
   FAE_DEVICE bool has_lse_over(float bound) const {
     bool found = false;
 #pragma unroll
@@ -45,7 +48,7 @@ FAE_DEVICE FetchedStats<kRows> fetch_stats(BackwardParams const& params, Sequenc
   return rows;
 }
 
-// A statistic of each of a lane's queries.
+// One statistic for each query that a lane holds of a transposed Fragment.
 template <int kCols>
 struct PerQuery {
   alignas(16) float values[kCols / 4];
@@ -54,13 +57,13 @@ struct PerQuery {
   FAE_DEVICE float of(int i) const { return values[i / 4 * 2 + i % 2]; }
 };
 
-// In shared memory. A lane loads kRun values at once, 2 or 4: fewer loads, for registers that are
-// harder to allot.
+// The statistics in shared memory. A lane loads kRun values at once, 2 or 4. A run of 4 takes fewer
+// loads, but needs registers that are harder for ptxas to allocate.
 template <int kRows, int kRun = 2>
 struct alignas(16) RowStats {
   using Fetched = FetchedStats<kRows>;
 
-  // Times log2(e) unless one is large. +inf, so that P is 0, for a row that sees no key.
+  // Multiplied by log2(e), unless `has_large_lse`. A fully masked row has +inf, so that its P is 0.
   float lse[kRows];
   float delta[kRows];
   int has_large_lse;
@@ -90,7 +93,8 @@ struct alignas(16) RowStats {
   }
 
  private:
-  // Of each 16 queries, a lane of a Fragment has two pairs. A run of 4 puts them side by side.
+  // Of each 16 queries, a lane of a Fragment holds two pairs. With runs of 4, the rows are permuted
+  // so that those pairs lie side by side.
   static FAE_DEVICE int index_of(int row) {
     return kRun == 2 ? row : (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
   }

@@ -1,5 +1,9 @@
-// The passes after a backward kernel: accumulators become 16-bit gradients, queries that see no key
-// get a dq of zero, and dsinks is summed.
+// The postprocess kernels, which run after a backward kernel if the call needs them:
+//
+// - `convert` scales the fp32 accumulators and rounds them to 16-bit gradients: dq, unless the main
+//   kernel has finished it, and dk and dv if their main loop was split.
+// - `zero_fully_masked_dq` zeroes the dq of fully masked rows, if `convert` does not run for dq.
+// - `sum_dsinks` computes the gradient of the attention sinks.
 #include <algorithm>
 
 #include "common/params/auxiliary.h"
@@ -14,18 +18,19 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 
+// One gradient to convert.
 struct Conversion {
   Accumulator from;
   TensorView to;
   float scale;
   bool of_keys;
 
-  // Only small calls have parts. More warps there keep enough loads in flight.
+  // Only small calls have several partials. More warps per slab then keep enough loads in flight.
   FAE_PORTABLE int warps_per_slab() const { return from.parts > 1 ? 4 : 1; }
   FAE_PORTABLE int64_t warps() const { return int64_t(from.slabs) * from.heads * warps_per_slab(); }
 };
 
-// One row of the grid for each gradient.
+// blockIdx.y chooses the gradient.
 struct Conversions {
   BatchLayout layout;
   Window window;
@@ -33,7 +38,7 @@ struct Conversions {
   Conversion each[3];
 };
 
-// Rows g and g + 8 of one block of 8 columns, summed over the parts.
+// Adds rows g and g + 8 of one block of 8 columns to `rows`, summed over the partials in order.
 FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int block, int g,
                               float (&rows)[2][8]) {
 #pragma unroll 2
@@ -56,7 +61,8 @@ FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int b
   }
 }
 
-// A lane's rows `row` and `row + 8` of a sequence, and its first block of columns.
+// What a lane converts: rows `row` and `row + 8` of a sequence, from block `first_block` of the
+// columns on.
 struct LaneRows {
   Sequence sequence;
   Span span;
@@ -66,8 +72,8 @@ struct LaneRows {
   int first_block;
 };
 
-// A warp converts one slab of one head, or every fourth run of 32 columns of it. False if the lane
-// has no row.
+// A warp converts one slab of one head, or with four warps per slab, every fourth run of 32 columns
+// of it. Returns false if the lane has no row.
 FAE_DEVICE bool find_lane_rows(BatchLayout const& layout, Conversion const& job, unsigned warp,
                                LaneRows& lane_rows) {
   Accumulator const& from = job.from;
@@ -116,7 +122,8 @@ FAE_DEVICE void convert_rows(Window window, Conversion const& job, LaneRows cons
   }
 }
 
-// With this, a small call's sums never leave L2, which gains it 1.5% (H200).
+// Tells L2 not to write back the sums that have been read. A small call's sums then never leave L2,
+// which gains 1.5% (H200).
 FAE_DEVICE void discard_rows(Conversion const& job, LaneRows const& lane_rows) {
   int const first = lane_index() / 4 * kLineFloats;
   if (first >= Accumulator::kBlockFloats) return;
@@ -143,8 +150,8 @@ __global__ void __launch_bounds__(kThreads) convert(__grid_constant__ Conversion
   discard_rows(job, lane_rows);
 }
 
-// If the main kernel writes dq, it leaves out the blank queries. The blocks of a column of the grid
-// share those of one sequence, a warp taking one head of one query at a time.
+// A main kernel that writes dq itself may leave out fully masked rows. The CTAs of one column of
+// the grid share those of one sequence, and a warp zeroes one head of one row at a time.
 __global__ void __launch_bounds__(kThreads)
     zero_fully_masked_dq(__grid_constant__ BackwardParams const p) {
   pdl_wait_and_launch_dependents();
@@ -156,11 +163,13 @@ __global__ void __launch_bounds__(kThreads)
     int const row = nth / heads;
     if (row >= sequence.q.len || !mask.keys_of(row).empty()) return;
     uint16_t* const to = p.dq.at(sequence.batch, sequence.q.start + row, nth % heads);
+    static_assert(kMaxHeadDim <= 8 * 32, "a warp zeroes a row with one store");
     if (8 * lane_index() < p.dq.cols) reinterpret_cast<uint4*>(to)[lane_index()] = {};
   }
 }
 
-// A block sums one head, in a fixed order: the sink is a key whose value is 0.
+// A sink is a key whose value is 0, so its dS is -P * delta, and dsinks is the sum of that over all
+// rows. One CTA sums one head, in a fixed order, which makes the result deterministic.
 __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
   __shared__ float warp_sums[kWarps];
   pdl_wait_and_launch_dependents();

@@ -1,6 +1,11 @@
-// The pass before a backward kernel: delta = sum(dout * out) - dlse for every row, zeros in
-// everything that the kernel adds to, and the list of its items. Delta takes no notice of where the
-// sequences lie, as that of an unused row is never read.
+// The preprocess kernel, which runs before every backward kernel. It has three jobs:
+//
+// - It computes delta = sum(dout * out) - dlse for every row: the D of the FlashAttention papers.
+//   This takes no notice of where the sequences lie, since the delta of a padding row is never
+//   read.
+// - It zeroes what the main kernel adds to: the work counter, the dQ semaphores, and dq_acc unless
+//   the first writer of each tile stores (schedule/dq_order.h).
+// - For the sm90 kernels, it writes the list of work descriptors (schedule/backward_work.h).
 #include "common/params/auxiliary.h"
 #include "common/ptx/sync.cuh"
 #include "common/schedule/backward_work.h"
@@ -14,9 +19,11 @@ constexpr int kThreads = 256;
 constexpr int kLanesPerRow = 8;  // 16 bytes each: a whole cache line
 constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
 constexpr int kLineCols = 8 * kLanesPerRow;
+constexpr int kMaxLines = 4;
+static_assert(kMaxHeadDim <= kMaxLines * kLineCols, "delta would leave out the last columns");
 
-// A row of up to 64 values gives a lane too few loads to keep the memory busy, so it takes two
-// rows.
+// A row of up to 64 values gives a lane too few loads to keep the memory busy, so a lane then takes
+// two rows.
 FAE_PORTABLE constexpr int rows_per_lane(int lines) { return lines == 1 ? 2 : 1; }
 
 template <DType kDType>
@@ -33,25 +40,27 @@ FAE_DEVICE float dot(uint4 a, uint4 b) {
   return sum;
 }
 
-// Each block zeroes its own run of `count` values.
+// Of `count` values, each CTA zeroes its own `per_cta` consecutive ones.
 template <class T>
 FAE_DEVICE void zero_cta_range(T* values, int64_t count, int cta, int per_cta) {
   int64_t const begin = int64_t(cta) * per_cta;
   for (int i = threadIdx.x; i < per_cta && begin + i < count; i += kThreads) values[begin + i] = {};
 }
 
+// How the jobs are divided among the CTAs.
 struct Partition {
-  int list_ctas;   // these come first
+  int list_ctas;   // the first CTAs, which run `prepare_work`
   int row_blocks;  // per batch entry and head
-  int dq_vectors;
-  int semaphores;
+  int dq_vectors;  // float4s of dq_acc that each other CTA zeroes
+  int semaphores;  // likewise
 };
 
 FAE_PORTABLE int64_t semaphore_count(BackwardParams const& p) {
   return p.dq_semaphores ? p.semaphores_of(p.dq_acc.heads, 0) - p.dq_semaphores : 0;
 }
 
-// For rows of at most kLines cache lines.
+// Computes delta for one block of rows of one head, and zeroes the CTA's part of the workspace
+// while its loads are in flight. A row has at most kLines cache lines.
 template <DType kDType, int kLines>
 FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition, int cta) {
   constexpr int kRows = rows_per_lane(kLines);
@@ -94,7 +103,7 @@ FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition
   }
 }
 
-// Only the sm90 kernels have a list.
+// Resets the work counter. If the kernel takes a list of work descriptors, each thread writes one.
 FAE_DEVICE void prepare_work(BackwardParams const& p) {
   int const index = blockIdx.x * kThreads + threadIdx.x;
   pdl_wait_and_launch_dependents();
@@ -122,7 +131,7 @@ cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) 
   auto const per_cta = [&](int64_t count) {
     return row_ctas > 0 ? int((count + row_ctas - 1) / row_ctas) : 0;
   };
-  // Whole cache lines, so that no two blocks write to one.
+  // Each CTA zeroes whole cache lines, so that no two write to the same one.
   int const dq_vectors = params.first_writer_stores ? 0 : 8 * per_cta(params.dq_acc.floats() / 32);
   Partition const partition = {list_ctas, row_blocks, dq_vectors, per_cta(semaphore_count(params))};
   LaunchShape const shape = {
@@ -137,7 +146,7 @@ cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) 
 cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_t stream) {
   if (params.out.cols <= kLineCols) return launch_for_lines<1>(params, stream);
   if (params.out.cols <= 2 * kLineCols) return launch_for_lines<2>(params, stream);
-  return launch_for_lines<4>(params, stream);
+  return launch_for_lines<kMaxLines>(params, stream);
 }
 
 }  // namespace fae

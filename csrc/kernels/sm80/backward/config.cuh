@@ -1,4 +1,4 @@
-// What a backward block keeps in shared memory.
+// The layout of the sm80 backward kernel's shared memory. kernel.cuh draws how it is used.
 #pragma once
 
 #include "common/attention/softmax_backward.cuh"
@@ -40,7 +40,7 @@ struct BackwardConfig {
   FAE_DEVICE ScoreTile probs() const { return {base + kProbsOffset}; }
   FAE_DEVICE ScoreTile dscores() const { return {base + kDscoresOffset}; }
   FAE_DEVICE Stats& stats() const { return shared_at<Stats>(base + kStatsOffset); }
-  // Here because the main loop has no registers to spare for it.
+  // The work tile lives in shared memory, because the main loop has no registers to spare for it.
   FAE_DEVICE WorkTile& work() const { return shared_at<WorkTile>(base + kWorkOffset); }
 };
 

@@ -1,4 +1,5 @@
-// dK and dV of one tile of keys, summed in registers.
+// The dK and dV accumulators of the sm80 backward kernel, which stay in registers for a whole work
+// tile, and the epilogue that stores them.
 #pragma once
 
 #include "common/mma_sync/copy.cuh"
@@ -9,8 +10,9 @@ namespace fae::sm80 {
 
 using namespace mma_sync;
 
-// The first half of the warps holds dV and the second half dK. Against a share of both, that makes
-// a warp's one product twice as large, and saves a third of its reads.
+// The first half of the warps holds dV and the second half dK. Compared with giving each warp a
+// part of both, a warp has one product that is twice as large, which saves a third of its reads
+// from shared memory.
 template <class Cfg>
 class DkvAccumulator {
   using Config = BackwardConfig<Cfg>;
@@ -42,7 +44,8 @@ class DkvAccumulator {
     }
   }
 
-  // By the whole block.
+  // The whole CTA calls this. If the main loop is split, it stores fp32 partials for
+  // backward_postprocess to sum.
   FAE_DEVICE void store(BackwardParams const& params, WorkTile const& work) const {
     if (params.schedule.splits == 1) {
       store_gradients(params, work);
@@ -54,6 +57,7 @@ class DkvAccumulator {
   }
 
  private:
+  // Where this warp's block of dK or dV begins in the tile.
   FAE_DEVICE TileCoord origin() const {
     TileCoord const of_dk = Grid::coord(warp_ % kHalf);
     return {of_dk.row, holds_dk() ? of_dk.col : floor_div(of_dk.col, kDkCols) * kDvCols};
@@ -80,7 +84,8 @@ class DkvAccumulator {
     }
   }
 
-  // Through the rooms of K and V, so that global memory is written in whole rows.
+  // The gradients are staged in the buffers of K and V, so that global memory is written in whole
+  // rows.
   FAE_DEVICE void store_gradients(BackwardParams const& params, WorkTile const& work) const {
     __syncthreads();  // the last dQ is still reading K
     if (holds_dk()) {

@@ -1,5 +1,7 @@
-// The backward pass on mma.sync. A block keeps one tile of K and V in shared memory and their
-// gradients in registers, and meets one tile of Q and dO in each step. ' marks a transpose.
+// The backward kernel on mma.sync and cp.async, for sm80 and later. It follows FlashAttention 2: a
+// CTA takes one work tile, keeps its K and V in shared memory and their gradients in registers, and
+// visits one tile of Q and dO in each step of its main loop (schedule/backward_loop.h). dQ is added
+// to the fp32 dq_acc with atomics. ' marks a transpose, and 1 to 3 are CTA-wide barriers.
 //
 //             1                                    2                       3
 //   all warps |         S' = K Q', dP' = V dO',    |                       :  dQ = dS K,
@@ -12,11 +14,12 @@
 //   2         P' and dS' are complete; the row statistics are free
 //   3         only with one stage: Q and dO are free, and the dK warps load both here instead
 //
-// Loads are for the next step. Only one half of the warps issues each, so that the other half keeps
-// the tensor cores busy meanwhile: 5% faster on an H200 than sharing them evenly.
+// The loads are for the next step. Only one half of the warps issues each, so that the other half
+// keeps the tensor cores busy meanwhile. That is 5% faster on an H200 than sharing them evenly.
 //
-// P' and dS' cross shared memory so that each product can be split among the warps in its own way.
-// Feeding them from registers would leave a warp 16 keys, and need a third more reads per MMA.
+// P' and dS' pass through shared memory so that each product can be divided among the warps in its
+// own way. Feeding them from registers would leave a warp only 16 keys, and need a third more reads
+// per MMA.
 #pragma once
 
 #include "common/attention/softmax_backward.cuh"
@@ -52,7 +55,8 @@ class BackwardCta {
         dkv_(warp_) {}
 
   FAE_DEVICE void run() {
-    // Heads are always innermost: a choice would take registers that the widest rows lack.
+    // Heads are always innermost: choosing at run time would take registers that the kernels for
+    // the largest head sizes lack.
     BackwardLoop next(mask_, work_, params_.layout.group, params_.schedule.splits, kTileQ, kTileKv,
                       true);
     if (!next.done()) start(next);
@@ -109,7 +113,7 @@ class BackwardCta {
         .load(work_.tile, tile);
   }
 
-  // By one half of the warps.
+  // One half of the warps calls this.
   template <class Tile>
   FAE_DEVICE void load_queries(TensorView const& tensor, BackwardLoop const& at, Tile tile) const {
     GlobalTiles<Tile, Config::kThreads / 2>(tensor, work_.sequence.batch, work_.sequence.q,
@@ -121,7 +125,7 @@ class BackwardCta {
     return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
   }
 
-  // Of this warp's share of S'.
+  // The first key of this warp's block of S'.
   FAE_DEVICE int first_own_key() const {
     return work_.tile * kTileKv + ScoreGrid::coord(warp_).row;
   }
@@ -154,6 +158,8 @@ class BackwardCta {
     dscores.store(shared_.dscores(), origin);
   }
 
+  // Computes dQ = dS K and adds it to dq_acc. In deterministic mode, the key tiles do so in the
+  // order of their ranks (schedule/dq_order.h).
   FAE_DEVICE void add_to_dq(BackwardLoop const& at) const {
     TileCoord const origin = DqGrid::coord(warp_);
     DqTerms terms;
@@ -208,10 +214,10 @@ class BackwardCta {
   DkvAccumulator<Cfg> dkv_;
 };
 
-// By one thread. Returns false if no item is left.
+// One thread calls this. Returns false if no work tile is left.
 FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
-  // A deterministic block waits for earlier items, so those must have started. Only a counter
-  // promises that.
+  // In deterministic mode a CTA waits for earlier work tiles, so those must have started. The GPU
+  // promises no order of blockIdx, so the index then comes from a counter.
   int const item = params.dq_order == DqOrder::deterministic
                        ? atomicAdd(&params.schedule.queue->next_work, 1)
                        : blockIdx.x;

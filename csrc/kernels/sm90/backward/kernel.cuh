@@ -7,6 +7,7 @@
 
 namespace fae::sm90 {
 
+// Encodes the TMA descriptors, and launches the schedule's persistent CTAs, or clusters of them.
 template <auto kKernel, class Config>
 cudaError_t launch_persistent(BackwardParams const& params, cudaStream_t stream) {
   typename Config::Maps maps;

@@ -1,11 +1,13 @@
-// How both backward kernels load a step's Q and statistics.
+// The loads of a main-loop step that both sm90 backward kernels do alike: the Q tile, by TMA, and
+// its rows' lse and delta, through the registers of the producer warp.
 #pragma once
 
 #include "kernels/sm90/backward/work_tile.cuh"
 
 namespace fae::sm90 {
 
-// For one whole warp. The kernels differ in where dO goes, so that is left to them.
+// A whole producer warp uses this. The kernels differ in which pipeline carries dO, so the caller
+// loads that tile.
 template <class Cfg, class Config>
 class QueryLoader {
  public:
@@ -16,10 +18,12 @@ class QueryLoader {
     maps.dout.prefetch_descriptor();
   }
 
-  // Waits for a stage, and starts to load Q. Returns the step's rows.
+  // Starts to fetch the statistics, waits for a free stage, and starts to load Q into it. Returns
+  // the step's rows.
   FAE_DEVICE TileRows start(BackwardWorkTile<Cfg> const& item, BackwardLoop const& step) {
     TileRows const rows = item.queries(step);
-    if (item.dq_writers.stores(step.q_tile())) {  // no other key tile has brought them into L2
+    // If this is the first key tile to visit these queries, no other has brought them into L2.
+    if (item.dq_writers.stores(step.q_tile())) {
       maps_.q.prefetch(rows);
       maps_.dout.prefetch(rows);
     }
@@ -29,10 +33,10 @@ class QueryLoader {
     return rows;
   }
 
-  // At that stage, until `finish`.
+  // Between `start` and `finish`, this points at the stage that is being filled.
   FAE_DEVICE PipelineState<Cfg::kQStages> const& pipeline() const { return pipeline_; }
 
-  // Waits for the statistics.
+  // Waits for the statistics, stores them in the stage, and publishes the stage.
   FAE_DEVICE void finish() {
     shared_.stats[pipeline_.stage()].store(stats_);
     pipeline_.publish();

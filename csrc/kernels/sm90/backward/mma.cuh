@@ -1,4 +1,8 @@
-// The products of a backward step, for a math group's 64 keys. Each starts one group of MMAs.
+// The five matrix products of a backward step, for the 64 keys of a consumer warpgroup. ' marks a
+// transpose. Each function issues and commits one group of WGMMAs, and does not wait for it.
+//
+// The scores are computed transposed, with keys as rows. P' and dS' then lie in registers just as
+// the A operands of dV and dK must, and only dQ needs dS' in shared memory.
 #pragma once
 
 #include "kernels/sm90/wgmma.cuh"
@@ -21,7 +25,8 @@ FAE_DEVICE void issue_dkv(Fragment<kCols>& sum, PackedFragment<QueryTile::kRows>
   wgmma_issue<kDType>(Accumulate::yes, sum, factor, queries.template operand<Major::MN, kCols>());
 }
 
-// dS K over all the keys of these tiles: the part of it that begins at `coord`.
+// dQ = dS K, summed over all the keys of these tiles. Computes the 64 x kCols block of dQ that
+// begins at `coord`.
 template <DType kDType, int kCols, class ScoreTile, class KeyTile>
 FAE_DEVICE void issue_ds_k(Accumulate accumulate, Fragment<kCols>& dq, ScoreTile const& dscores,
                            KeyTile const& keys, TileCoord coord) {

@@ -1,4 +1,6 @@
-// What both backward kernels know of an item: a tile of 128 keys, in two halves of 64.
+// The work tile of both sm90 backward kernels, and how a CTA's warps receive it. A work tile is 128
+// keys of one KV head, in two halves of 64: one for each consumer warpgroup in one_cta/, and one
+// for each CTA in two_cta/.
 #pragma once
 
 #include "common/attention/softmax_backward.cuh"
@@ -9,9 +11,9 @@
 
 namespace fae::sm90 {
 
-// How the helping warps of both backward kernels come by a block's work_tiles.
-// The warp that claims a block's items, and copies each from the list to the feed. It should claim
-// late, since claiming early spoils the balance.
+// The producer of a CTA's WorkPipeline. It takes an index from the global work counter, and copies
+// that descriptor from the list that backward_preprocess wrote, one word per lane. Call `next` as
+// late as possible, since fetching work early spoils the load balance between CTAs.
 template <class WorkInfo>
 class ListedWorkProducer : public WorkReader<WorkInfo> {
   static constexpr int kWords = sizeof(WorkInfo) / sizeof(int);
@@ -22,12 +24,12 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
   FAE_DEVICE explicit ListedWorkProducer(WorkPipeline<WorkInfo>& work_pipeline)
       : WorkReader<WorkInfo>(work_pipeline) {}
 
-  // False at the end.
+  // Returns false if no work is left.
   FAE_DEVICE bool next(BackwardParams const& params) {
     return next(params, fetch_next_work(&params.schedule.queue->next_work, 1));
   }
 
-  // For an index that the caller has drawn.
+  // The same, for an index that the caller has fetched.
   FAE_DEVICE bool next(BackwardParams const& params, int index) {
     auto const* descriptor = params.work_list.first + min(index, params.schedule.max_work_tiles);
     int const nth = min(lane_index(), kWords - 1);
@@ -39,13 +41,14 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
   }
 };
 
-// Follows a block's items, and calls `visit(item, q_tile, turns)` with each step's counters.
+// Follows the CTA's work tiles, and calls `visit(item, q_tile, semaphores)` for every step of their
+// main loops, with the dQ semaphores of that step.
 template <class WorkInfo, class Visit>
 FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInfo>& work_pipeline,
                               Visit visit) {
-  for (WorkConsumer work_tiles(work_pipeline); work_tiles.next(); work_tiles.release_current()) {
-    WorkInfo const item =
-        work_tiles.current();  // in registers, as shared memory is slow while MMAs run
+  for (WorkConsumer items(work_pipeline); items.next(); items.release_current()) {
+    // A copy in registers, because shared memory is slow while MMAs run.
+    WorkInfo const item = items.current();
     for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
       int const slab = item.first_slab(params, loop.q_tile());
       visit(item, loop.q_tile(), params.semaphores_of(loop.head(), slab));
@@ -56,6 +59,7 @@ FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInf
 inline constexpr int kKeyHalves = BackwardWork::kHalves;
 static_assert(kKeyHalves <= BackwardParams::kSemaphoresPerTile);
 
+// The precomputed descriptor, with the methods that need the kernel's tile sizes.
 template <class Cfg>
 struct BackwardWorkTile : BackwardWork {
   static_assert(Cfg::kTileKv == kKeyHalves * kWarpgroupRows);
@@ -63,7 +67,7 @@ struct BackwardWorkTile : BackwardWork {
   using Softmax = SoftmaxGradient<Cfg::kDType, Cfg::kPath, Cfg::kTileQ>;
 
   static constexpr int kTileSlabs = Cfg::kTileQ / Accumulator::kSlabRows;
-  static constexpr int kMaxPerFetch = 1;  // for WorkPipeline: items are claimed one by one
+  static constexpr int kMaxPerFetch = 1;  // for WorkPipeline: work tiles are fetched one by one
 
   FAE_DEVICE int key(int in_tile) const { return work.tile * Cfg::kTileKv + in_tile; }
 
@@ -74,8 +78,9 @@ struct BackwardWorkTile : BackwardWork {
     return {work.sequence.batch, work.sequence.q, at.head(), at.q_tile() * Cfg::kTileQ + in_tile};
   }
 
-  // For a warp's 16 keys. An uncut step of a plain kernel reads nothing of the item, since a load
-  // from shared memory takes some 400 clocks while MMAs run.
+  // Tells `softmax` where the warp's 16 keys and the step's queries lie. On a full tile, a plain
+  // kernel reads nothing of this descriptor, since a load from shared memory takes some 400 clocks
+  // while MMAs run.
   FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, BackwardLoop const& at,
                         int first_key, bool needs_mask) const {
     if (Cfg::kPath == Path::general || needs_mask) {
@@ -84,7 +89,7 @@ struct BackwardWorkTile : BackwardWork {
     }
   }
 
-  // Of a step's query tile, in dq_acc.
+  // The slab of dq_acc at which this query tile begins.
   FAE_DEVICE int first_slab(BackwardParams const& params, int q_tile) const {
     return params.dq_acc.first_slab(work.sequence.batch, work.sequence.q.start) +
            q_tile * kTileSlabs;
@@ -98,7 +103,8 @@ struct BackwardWorkTile : BackwardWork {
                          Cfg::kTileKv);
   }
 
-  // If the walk is split, each part leaves its sums for the last pass. For a warp's 16 keys.
+  // If the main loop is split among several work tiles, each stores its partial dK or dV in fp32,
+  // and backward_postprocess sums them. This stores the 16 keys of one warp.
   template <int kCols>
   FAE_DEVICE void store_partial(Fragment<kCols> const& sum, Accumulator const& partials,
                                 int first_key) const {
@@ -111,8 +117,8 @@ struct BackwardWorkTile : BackwardWork {
   }
 };
 
-// The lane's index, in a register of its own. ptxas would rather read it again at each use, and
-// that is as slow as a load from shared memory.
+// Returns the lane's index through a shuffle, so that it stays in a register. ptxas would otherwise
+// read the special register again at each use, which is as slow as a load from shared memory.
 FAE_DEVICE int kept_lane_index() { return __shfl_sync(kWholeWarp, lane_index(), lane_index()); }
 
 }  // namespace fae::sm90

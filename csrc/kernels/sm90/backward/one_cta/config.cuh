@@ -1,4 +1,5 @@
-// What the warps of a backward block share. kernel.cuh draws how they use it.
+// The constants, tiles and shared memory of the one-CTA backward kernel. kernel.cuh draws how its
+// warps use them.
 #pragma once
 
 #include <array>
@@ -11,24 +12,26 @@ namespace fae::sm90 {
 template <class Cfg>
 struct BackwardConfig {
   using WorkInfo = BackwardWorkTile<Cfg>;
-  static constexpr int kCtasPerWorkTile = 1;  // blocks
+  static constexpr int kCtasPerWorkTile = 1;
   static constexpr int kConsumers = kKeyHalves;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-  // A general kernel changes S and dP before it subtracts their statistics.
+  // In a plain kernel the tensor cores subtract lse and delta (stats_mma.cuh). A general kernel
+  // cannot do that, because it must modify S and dP before the subtraction.
   static constexpr bool kMmasSubtract = Cfg::kPath == Path::plain;
   using Stats = std::conditional_t<kMmasSubtract, StatsTile<Cfg::kTileQ>, typename WorkInfo::Stats>;
-  // The copying warps spill with 24 registers, so they get more unless a math group needs them.
+  // The producer warps spill with 24 registers, so they get 40 unless the consumers need the rest.
   static constexpr bool kConsumerIsTight = !kMmasSubtract && Cfg::kHeadDim > 96;
   static constexpr int kConsumerRegisters = kConsumerIsTight ? 240 : 232;
   static constexpr int kProducerRegisters = kConsumerIsTight ? 24 : 40;
 
-  // With room for two tiles of K, an item's last dQ waits for the next item's first step, like any
-  // other. The groups then never meet, which gains 2 to 4% on short calls at head size 64 (H200).
+  // With two stages of K, the last dQ of a work tile is deferred to the first step of the next,
+  // just as any other dQ is deferred by a step. The consumers then never wait for each other, which
+  // gains 2 to 4% on short calls at head size 64 (H200).
   static constexpr bool kDefersLastDq = Cfg::kKStages > 1;
 
-  // The groups divide a step's dQ by rows if it has 128, or else by columns.
+  // The two consumers divide a step's dQ by rows if it has 128 of them, and otherwise by columns.
   static constexpr bool kDqByRows = Cfg::kTileQ == kConsumers * kWarpgroupRows;
   static constexpr int kDqCols = kDqByRows ? Cfg::kHeadDim : Cfg::kHeadDim / kConsumers;
   static FAE_DEVICE TileCoord dq_coord(int warpgroup) {
@@ -44,6 +47,7 @@ struct BackwardConfig {
   using DkvTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
   using DqTile = Tile<Accumulator::kSlabRows, kDqCols>;
 
+  // The TMA descriptors.
   struct Maps {
     TileMap<QTile> q;
     TileMap<DoutTile> dout;
@@ -63,18 +67,21 @@ struct BackwardConfig {
   // A warp's 16 rows of dQ.
   static constexpr int kSlabFloats = Accumulator::kSlabRows * kDqCols;
   union Slab {
-    float sum[kSlabFloats];  // as in the Accumulator
-    DqTile finished;
+    float sum[kSlabFloats];  // fp32, in the layout of dq_acc
+    DqTile finished;         // 16-bit and scaled, if this key tile writes dq itself
   };
 
-  // What a math group hands to its outbox warp: dQ at every step, and dK and dV at an item's end.
+  // The staging buffer through which a consumer passes results to its epilogue warp: dQ at every
+  // step, and dK and dV at the end of a work tile.
   static constexpr int kDkvTilesPerStage = kWarpgroupWarps * sizeof(Slab) / sizeof(DkvTile);
   union EpilogueStage {
     Slab dq[kWarpgroupWarps];
     DkvTile dkv[kDkvTilesPerStage];
   };
 
-  // How both sides pass dK and dV: in one stage of the outbox if they fit. `open` returns the next.
+  // The consumer and its epilogue warp both pass dK and dV with this, so that they agree on the
+  // stages: one if both tiles fit in it, and otherwise two. `open` waits for the next stage and
+  // returns it, and `close` hands it to the other side.
   template <class Open, class PassDk, class PassDv, class Close>
   static FAE_DEVICE void pass_dkv(Open open, PassDk pass_dk, PassDv pass_dv, Close close) {
     auto* stage = &open();
@@ -90,13 +97,14 @@ struct BackwardConfig {
   static constexpr int kDqWrittenStages = 4;
 
   struct SharedStorage {
-    // First, because memcheck takes an MMA to read twice the size of a StatsTile.
+    // This comes first, because compute-sanitizer's memcheck takes an MMA to read twice the size of
+    // a StatsTile.
     Stats stats[Cfg::kQStages];
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<1> v_pipeline;
     Pipeline<Cfg::kQStages> q_pipeline;
     Pipeline<Cfg::kOutStages> epilogue_pipeline[kConsumers];
-    // Full when a stage of the outbox holds the other key tiles' sum of dQ.
+    // Full when an epilogue stage holds what the earlier key tiles have summed in dq_acc.
     Pipeline<Cfg::kOutStages> dq_acc_pipeline[kConsumers];
     Pipeline<kDqWrittenStages> dq_written_pipeline;
     WorkPipeline<WorkInfo> work_pipeline;
@@ -116,8 +124,8 @@ struct BackwardConfig {
         dq_acc_pipeline[warpgroup].init(1, 1);
       }
       dq_written_pipeline.init(kConsumers, 1);
-      work_pipeline.init(kConsumerWarps + 1 +
-                         kConsumers);  // and the ending warp and the outbox warps
+      // The consumers, the semaphore warp and the epilogue warps.
+      work_pipeline.init(kConsumerWarps + 1 + kConsumers);
     }
   };
 };

@@ -1,4 +1,5 @@
-// A backward math warpgroup. It keeps dK and dV of its 64 keys in registers for a whole item.
+// A consumer warpgroup of the one-CTA backward kernel. It runs the main loop for 64 of the work
+// tile's keys, and keeps their dK and dV in registers throughout. kernel.cuh draws one step.
 #pragma once
 
 #include "kernels/sm90/backward/one_cta/softmax.cuh"
@@ -14,7 +15,7 @@ class BackwardConsumer {
   static constexpr DType kDType = Cfg::kDType;
 
  public:
-  // `warp` counts the math warps.
+  // `warp` counts the warps of both consumers, from 0 to 7.
   FAE_DEVICE BackwardConsumer(BackwardParams const& params, typename Config::SharedStorage& shared,
                               int warp)
       : params_(params),
@@ -38,12 +39,13 @@ class BackwardConsumer {
   }
 
  private:
-  // A step's dQ is computed in the next one.
+  // A step's dQ is computed during the next step, when the other consumer's dS is ready. This is
+  // what must be remembered until then.
   struct PendingDq {
     bool exists = false;
     bool stores;  // these two as in DqWriters
     bool finishes;
-    bool ends_work_tile;  // and so frees its K
+    bool ends_work_tile;  // the work tile's last dQ, which frees its K
   };
 
   FAE_DEVICE void mainloop(BackwardLoop& loop) {
@@ -88,7 +90,8 @@ class BackwardConsumer {
     }
   }
 
-  // For queries that see none of the group's keys.
+  // For a query tile that sees none of this consumer's keys. Its dS is zero, but the other
+  // consumer's need not be, so this one still computes its part of dQ.
   FAE_DEVICE void skip_step(BackwardLoop const& loop) {
     v_pipeline_.release_if(loop.steps_left() == 1);
     if (!pending_dq_.exists) {
@@ -106,7 +109,7 @@ class BackwardConsumer {
     }
   }
 
-  // An item's last dQ, if no step follows.
+  // Computes the pending dQ when no step follows that would do so.
   FAE_DEVICE void flush_dq() {
     if (!pending_dq_.exists) return;
     Dq dq;
@@ -124,8 +127,9 @@ class BackwardConsumer {
     issue_dkv<kDType>(dk_, operands.dscores, q_tile());
   }
 
-  // A group publishes a step's dS only after its dQ of the step before. So the same barrier tells
-  // the other group that it may read this stage of dS, and that it may overwrite the other.
+  // A consumer publishes a step's dS only after it has finished its dQ of the step before. So one
+  // named barrier tells the other consumer both that it may read this stage of dS, and that it may
+  // overwrite the other stage.
   static FAE_DEVICE NamedBarrier dscores_barrier(int reader, int stage) {
     return {1 + 2 * reader + stage, Config::kConsumers * kWarpgroupThreads};
   }
@@ -140,7 +144,7 @@ class BackwardConsumer {
     dscores_barrier(warpgroup_ ^ 1, published_stage_).arrive();
   }
 
-  // dQ = dS K, over the keys of both groups.
+  // dQ = dS K, over the keys of both consumers.
   FAE_DEVICE void issue_dq(Dq& dq) {
     auto const& dscores = shared_.dscores[published_stage_];
     auto const& keys = shared_.k[dq_k_pipeline_.stage()];
@@ -148,6 +152,8 @@ class BackwardConsumer {
     issue_ds_k<kDType>(Accumulate::no, dq, dscores, keys, Config::dq_coord(warpgroup_));
   }
 
+  // Passes dQ to the epilogue warp, in a stage that the caller has waited for. The last writer of a
+  // dQ tile adds the other key tiles' sum, and passes the finished 16-bit values.
   FAE_DEVICE void stage_dq(Dq& dq) {
     auto& slab =
         shared_.epilogue_stages[epilogue_pipeline_.stage()][warpgroup_].dq[warp_ % kWarpgroupWarps];

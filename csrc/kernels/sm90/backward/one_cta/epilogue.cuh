@@ -1,4 +1,10 @@
-// The warp of the backward kernel that takes one math group's dQ, dK and dV to global memory.
+// An epilogue warp of the one-CTA backward kernel. It moves one consumer's results from the
+// epilogue stages to global memory with bulk copies, so that the consumer never waits for global
+// memory. What it does with a step's dQ depends on the key tile's place among the writers of that
+// dQ tile (schedule/dq_order.h):
+//
+// - `add_dq` stores it in dq_acc, or adds it there with a bulk reduction.
+// - `finish_dq`, for the last writer, fetches dq_acc for the consumer, and stores the finished dq.
 #pragma once
 
 #include "common/ptx/memory.cuh"
@@ -10,7 +16,8 @@ template <class Cfg>
 class BackwardEpilogue {
   using Config = BackwardConfig<Cfg>;
   using WorkInfo = typename Config::WorkInfo;
-  // If an item's last two dQ come close together, each sum is fetched a step early.
+  // Unless the last dQ of a work tile is deferred, it follows closely on the one before. The last
+  // writer then fetches each tile of dq_acc one step early, if there is a second stage to hold it.
   static constexpr bool kPrefetchesDqAcc = !Config::kDefersLastDq && Cfg::kOutStages > 1;
 
  public:
@@ -19,10 +26,10 @@ class BackwardEpilogue {
       : params_(params), maps_(maps), shared_(shared), warpgroup_(warpgroup) {}
 
   FAE_DEVICE void run() {
-    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
-         work_tiles.release_current()) {
-      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
+    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
+      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
       for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+        // A deferred last dQ arrives after dK and dV.
         if (Config::kDefersLastDq && loop.steps_left() == 1) store_dkv(item);
         item.dq_writers.finishes(loop.q_tile()) ? finish_dq(item, loop) : add_dq(item, loop);
       }
@@ -32,12 +39,13 @@ class BackwardEpilogue {
   }
 
  private:
-  // A group's share of a step's dQ, in dq_acc.
+  // Where this consumer's part of a step's dQ lies in dq_acc.
   struct DqAccSlabs {
     float* first;
     int rows;  // slabs past the sequence's end belong to the next one
 
-    // The whole warp calls this, and the lanes that take part visit.
+    // The whole warp calls this. The lanes that take part call `visit(nth, slab)` for every slab
+    // that holds a row of the sequence.
     template <class Visit>
     FAE_DEVICE void for_each_slab(bool takes_part, Visit visit) const {
       if (takes_part) {
@@ -87,7 +95,8 @@ class BackwardEpilogue {
     __syncwarp();
   }
 
-  // The last turn has the math group add the other key tiles' sum to its own term.
+  // The last writer fetches the other key tiles' sum into the epilogue stage. The consumer adds its
+  // own term, and leaves the finished dq in the same stage.
   FAE_DEVICE void finish_dq(WorkInfo const& item, BackwardLoop const& step) {
     if (!has_prefetched_) fetch_dq_acc(item, step, epilogue_pipeline_.stage());
     BackwardLoop next = step;
@@ -118,13 +127,13 @@ class BackwardEpilogue {
     dq_acc_pipeline_.publish();
   }
 
-  // L2 need not write them back, which gains 1% (H200).
+  // Nothing reads these sums again, so L2 need not write them back. That gains 1% (H200).
   static FAE_DEVICE void discard(DqAccSlabs const& dq_acc) {
     dq_acc.for_each_slab(true, [](int, float* sum) { discard_lines<Config::kSlabFloats>(sum); });
   }
 
   FAE_DEVICE void store_dkv(WorkInfo const& item) {
-    if (params_.schedule.splits > 1) return;  // the math group stores its parts itself
+    if (params_.schedule.splits > 1) return;  // the consumer stores its partials itself
     TileRows const rows = item.keys(warpgroup_ * kWarpgroupRows);
     Config::pass_dkv([&]() -> auto& { return acquire_stage(); },
                      [&](auto const& tile) { maps_.dk.store(tile, rows); },

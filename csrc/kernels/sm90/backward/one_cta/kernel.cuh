@@ -1,26 +1,33 @@
-// The Hopper backward kernel: one persistent block per SM, with a warpgroup that copies and two
-// that compute. An item is a tile of keys. K and V stay in shared memory, and dK and dV in
-// registers, while the query tiles of all the group's heads stream past (schedule/backward_loop.h).
-// Step j, with ' for transposed:
+// The Hopper backward kernel for head sizes up to 128. Larger ones take ../two_cta/kernel.cuh.
+//
+// As in FlashAttention 3, the kernel is warp-specialised, with one producer warpgroup and two
+// consumer warpgroups. It is persistent, with one CTA per SM. A work tile is a tile of 128 keys, of
+// which each consumer takes 64. K and V stay in shared memory, and dK and dV in registers, while
+// the query tiles of all heads of the GQA group stream past (schedule/backward_loop.h). Step j,
+// with ' for transposed:
 //
 //   tensor cores  | S'=K Q' | dP'=V dO' |        | dQ=dS K of step j-1 | dV+=P' dO | dK+=dS' Q |
-//   math group                     | P', dS'     |                     | hand over dQ          |
+//   consumer                       | P', dS'     |                     | stage dQ              |
 //
-// dQ sums over all the tile's keys, so the groups exchange dS' through shared memory. Since it
-// comes a step late, they need not meet: they drift apart until one's MMAs fill the other's gaps.
-// A group skips the queries that see none of its keys. The next item's first tiles load during the
-// last steps of this one, and if K has two stages, its first step takes this one's last dQ.
+// dQ sums over all 128 keys, so the consumers exchange dS' through shared memory. Because dQ is
+// computed one step late, they need not run in lockstep: they drift apart until the MMAs of one
+// fill the gaps of the other. A consumer skips the query tiles that see none of its keys. The next
+// work tile's first loads overlap the last steps of this one, and if K has two stages, its first
+// step also computes this one's last dQ.
 //
-//   ring    written by          read by            a stage is free again when
-//   feed    the loading warp    all other warps    they are done with the item
-//   q       the loading warp    both math groups   the step is done (also dO and the statistics)
-//   k       the loading warp    both math groups   the item's last dQ is done
-//   v       the loading warp    both math groups   the item's last dP is done
-//   out     one math group      its outbox warp    the bulk copy has read it
-//   sum     an outbox warp      its math group     that of `out` is
-//   added   both outbox warps   the ending warp    the turn at dq is ended
+// Of the producer warpgroup, warp 0 fetches work and loads tiles (producer.cuh). Warps 2 and 3 are
+// the epilogue warps, one for each consumer, which move dQ, dK and dV to global memory
+// (epilogue.cuh). Warp 1 releases the dQ semaphores, which order the key tiles' writes
+// (schedule/dq_order.h).
 //
-// Heads wider than 128 take sm90/backward/two_cta/kernel.cuh.
+//   pipeline    written by           read by             a stage is free again when
+//   work        the load warp        all other warps     they are done with the work tile
+//   q           the load warp        both consumers      the step is done (also dO, lse and delta)
+//   k           the load warp        both consumers      the work tile's last dQ is done
+//   v           the load warp        both consumers      the work tile's last dP is done
+//   epilogue    one consumer         its epilogue warp   the bulk copy has read it
+//   dq_acc      an epilogue warp     its consumer        that of `epilogue` is
+//   dq_written  both epilogue warps  the semaphore warp  the dQ semaphore is released
 #pragma once
 
 #include "kernels/sm90/backward/one_cta/consumer.cuh"

@@ -1,4 +1,5 @@
-// The warps of the backward kernel that load its tiles, and that end its turns at dq.
+// Two warps of the one-CTA backward kernel's producer warpgroup: the load warp, which fetches work
+// and issues the TMA loads, and the semaphore warp, which releases the dQ semaphores.
 #pragma once
 
 #include "kernels/sm90/backward/loads.cuh"
@@ -16,15 +17,16 @@ class BackwardProducer {
                               typename Config::SharedStorage& shared)
       : params_(params), maps_(maps), shared_(shared) {}
 
-  // This warp runs furthest ahead, so it claims the work_tiles.
+  // The load warp runs furthest ahead, so it is the one that fetches the work tiles.
   FAE_DEVICE void run() {
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
-    for (ListedWorkProducer work_tiles(shared_.work_pipeline); work_tiles.next(params_);) {
-      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
+    for (ListedWorkProducer items(shared_.work_pipeline); items.next(params_);) {
+      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
       BackwardLoop loop = item.loop;
       if (loop.done()) continue;
-      // Their buffers come free only just before they are needed, later than the first step's.
+      // Prefetch K and V into L2. Their buffers come free only just before they are needed, and
+      // later than the first step's stage of Q, which is why that is loaded first.
       maps_.k.prefetch(item.keys());
       maps_.v.prefetch(item.keys());
       for (bool is_first = true; !loop.done(); loop.advance(), is_first = false) {
@@ -58,8 +60,10 @@ class BackwardProducer {
   PipelineState<1> v_pipeline_{shared_.v_pipeline};
 };
 
-// Ending a turn takes over half a step: in the outbox warps, that cost a tenth at causal N=4096
-// (H200). And this warp must wait for nothing else, or one block's delay would pass to the next.
+// Releases a step's dQ semaphore once the writes of both epilogue warps are complete. This has a
+// warp of its own, because a release takes over half a step: in the epilogue warps, that cost 10%
+// at causal N=4096 (H200). The warp must wait for nothing else, or one CTA's delay would pass to
+// the CTA that waits for the semaphore.
 template <class Cfg>
 FAE_DEVICE void release_semaphores(BackwardParams const& params,
                                    typename BackwardConfig<Cfg>::SharedStorage& shared) {

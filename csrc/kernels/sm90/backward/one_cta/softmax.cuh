@@ -1,4 +1,5 @@
-// The first half of a backward step: from K, V, Q and dO to P' and dS', the factors of its sums.
+// The first half of a backward step: recomputes P' from K, Q and the lse, and derives dS' from it
+// with V, dO and delta. Both stay in registers, as the A operands of dV and dK.
 #pragma once
 
 #include "kernels/sm90/backward/mma.cuh"
@@ -10,8 +11,8 @@ template <class Cfg>
 class ProbsAndDScores {
   using Config = BackwardConfig<Cfg>;
   static constexpr int kQueries = Cfg::kTileQ;
-  // Of 128 queries, half wait for `finish`, so that the MMAs of dQ can run beside their exps. That
-  // gains 4% at head size 64 (H200).
+  // With 128 queries, those from kLate on are left to `finish`, so that their exponentials overlap
+  // the MMAs of dQ. That gains 4% at head size 64 (H200).
   static constexpr int kLate = 64;
 
  public:
@@ -20,14 +21,15 @@ class ProbsAndDScores {
     int q;
   };
 
-  PackedFragment<kQueries> probs;    // of dV
-  PackedFragment<kQueries> dscores;  // of dK and dQ
+  PackedFragment<kQueries> probs;    // for dV
+  PackedFragment<kQueries> dscores;  // for dK and dQ
 
   FAE_DEVICE ProbsAndDScores(BackwardParams const& params,
                              typename Config::SharedStorage const& shared, Stages stages, int lane)
       : shared_(shared), stages_(stages), lane_(lane), softmax_(params, stats().has_large_lse) {}
 
-  // `place(softmax)` tells it where the fragment lies. No MMA runs after this.
+  // `place(softmax)` tells the softmax where the fragment lies, and is called while the MMAs run.
+  // All MMAs are complete when this returns.
   template <class Place>
   FAE_DEVICE void start(int first_key, Place place) {
     auto const lse = stats().lse_of(0, lane_);

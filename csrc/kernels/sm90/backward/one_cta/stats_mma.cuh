@@ -1,8 +1,9 @@
 // The lse and delta of a step's queries, in a form that lets the tensor cores subtract them.
 //
-// Each lane would otherwise load both for all its queries, and those loads queue behind the MMAs.
-// So S' and dP' get one more MMA each, of a matrix of ones and a tile that holds the negated
-// statistics. The pass is 4% faster for it at head size 128 (H200).
+// The scores are transposed, so a lane holds values of many queries. It would have to load lse and
+// delta for all of them, and those loads queue behind the MMAs for shared memory. Instead S' and
+// dP' each get one more MMA, of a matrix of ones and a tile that holds the negated statistics, each
+// split into bf16 terms. That makes the backward pass 4% faster at head size 128 (H200).
 #pragma once
 
 #include "common/attention/backward_stats.cuh"
@@ -12,10 +13,11 @@ namespace fae::sm90 {
 
 enum class Stat { lse, delta };
 
-// Stands in for RowStats.
+// Takes the place of RowStats (backward_stats.cuh), and has the same methods.
 template <int kRows>
 struct alignas(16) StatsTile {
-  // Four bf16 each. The other's zeros multiply them too, so they are finite unless P is NaN anyway.
+  // Four bf16 terms for each statistic. The MMA that subtracts one statistic multiplies the other's
+  // terms by zero, and 0 x infinity is NaN, so the terms must be finite unless P is NaN anyway.
   struct alignas(16) Terms {
     uint2 lse;
     uint2 delta;
@@ -26,7 +28,8 @@ struct alignas(16) StatsTile {
   int has_large_lse;
 
   FAE_DEVICE void store(FetchedStats<kRows> const& fetched) {
-    // The division and the sum together err by four times as much as an FMA.
+    // The division by exp_scale and the MMA's sum together err by four times as much as an FMA, so
+    // the bound is a quarter of the usual one.
     bool const is_large = fetched.has_lse_over(kLargeLse / 4);
 #pragma unroll
     for (int i = 0; i < fetched.kPerLane; ++i) {
@@ -41,8 +44,8 @@ struct alignas(16) StatsTile {
     fence_async_proxy();
   }
 
-  // Starts `products -= lse / unit` or `products -= delta`, as one group of MMAs. It comes last, so
-  // that the products are summed as in the forward pass.
+  // Issues `products -= lse / exp_scale` or `products -= delta`, as one group of MMAs. It must
+  // follow the MMAs of the products, so that those are summed just as in the forward pass.
   FAE_DEVICE void issue_subtraction(Stat stat, Fragment<kRows>& products, int lane) const {
     uint32_t const ones = lane % 4 / 2 == int(stat) ? kPairOfOnes : 0;
     PackedFragment<16> selector = {{ones, ones, 0, 0}};
@@ -50,7 +53,7 @@ struct alignas(16) StatsTile {
                              Operand{cute::cast_smem_ptr_to_uint(rows)});
   }
 
-  // What those MMAs leave for SoftmaxGradient to subtract: nothing but a large lse.
+  // What those MMAs leave for the softmax to subtract: zero, unless the tile has a large lse.
   struct Remainder {
     bool is_large_lse = false;
     Terms const* first = nullptr;  // of the lane's queries
@@ -69,7 +72,8 @@ struct alignas(16) StatsTile {
   static constexpr uint32_t kPairOfLargest = 0x7f7f7f7f;
   static constexpr float kFar = -1e38f;  // makes P zero
 
-  // The rows, unswizzled, for both halves of an MMA's 16 terms.
+  // `rows` as the unswizzled B operand. An MMA sums 16 terms and a row has 8, so both halves read
+  // the same row, and `selector` is zero for the second.
   struct Operand {
     static constexpr gmma::Major kMajor = gmma::Major::K;
     static constexpr int kDepth = 16;
@@ -84,7 +88,7 @@ struct alignas(16) StatsTile {
     }
   };
 
-  // Three terms hold all 24 bits.
+  // Splits a float into three bf16 terms, which together hold all 24 bits of its significand.
   static FAE_DEVICE uint2 as_terms(float value) {
     auto const take = [&] {
       uint32_t const high = __float_as_uint(value) & 0xffff0000;
@@ -95,12 +99,13 @@ struct alignas(16) StatsTile {
     return {first | second >> 16, take()};
   }
 
-  // For NaN and infinity, terms whose sum overflows.
+  // NaN and infinity become finite terms whose sum overflows.
   static FAE_DEVICE uint2 as_finite_terms(float value) {
     return fabsf(value) < kInfinity ? as_terms(value) : uint2{kPairOfLargest, kPairOfLargest};
   }
 
-  // A byte in each term, which makes it too small to change a sum.
+  // A large lse is not subtracted by the MMA. It is stored with one byte in the low half of each
+  // term, which makes the terms too small to change a sum, and `from_bytes` reads it back.
   static FAE_DEVICE uint2 as_bytes(float value) {
     uint32_t const bits = __float_as_uint(value);
     return {__byte_perm(bits, 0, 0x4140), __byte_perm(bits, 0, 0x4342)};

@@ -1,5 +1,5 @@
-// What the warps of a block share in the backward kernel for wide heads. kernel.cuh draws
-// how they use it.
+// The constants, tiles and shared memory of one CTA of the two-CTA backward kernel. kernel.cuh
+// draws how its warps use them.
 #pragma once
 
 #include <array>
@@ -13,13 +13,14 @@ template <class Cfg>
 struct TwoCtaConfig {
   using WorkInfo = BackwardWorkTile<Cfg>;
   static_assert(Cfg::kTileQ == kWarpgroupRows && Cfg::kKStages == 1);
-  static constexpr int kCtasPerWorkTile = kKeyHalves;  // blocks
+  static constexpr int kCtasPerWorkTile = kKeyHalves;
   static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kDqCols = Cfg::kHeadDim / kKeyHalves;
-  // The groups share the block's columns of dQ as evenly as wide panels of K allow.
+  // The consumers share the CTA's columns of dQ as evenly as wide panels of K allow. The dV
+  // consumer takes this many, and the dK consumer the rest.
   static constexpr int kDqColsOfDv = kDqCols / 64 * 32;
-  static constexpr int kDoutStages = Cfg::kHeadDimV > 192 ? 1 : Cfg::kQStages;  // as room allows
+  static constexpr int kDoutStages = Cfg::kHeadDimV > 192 ? 1 : Cfg::kQStages;  // as space allows
 
   using QTile = Tile<Cfg::kTileQ, Cfg::kHeadDim>;
   using DoutTile = Tile<Cfg::kTileQ, Cfg::kHeadDimV>;
@@ -28,6 +29,7 @@ struct TwoCtaConfig {
   using VTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
   using ScoreTile = Tile<kWarpgroupRows, Cfg::kTileQ>;
 
+  // The TMA descriptors.
   struct Maps {
     TileMap<QTile> q;
     TileMap<DoutTile> dout;
@@ -41,15 +43,16 @@ struct TwoCtaConfig {
     }
   };
 
-  // From a warp of the first group to the same warp of the second.
+  // What a warp of the dV consumer passes to the same warp of the dK consumer: the fp32 weights
+  // that turn dP - delta into dS. They are P, times the derivative of the softcap if there is one.
   union Weights {
     float values[16 * Cfg::kTileQ];
-    StoreStage<4> stage;  // for dV, between items
+    StoreStage<4> stage;  // stages dV at the end of a work tile
   };
 
   struct SharedStorage {
     KTile k;
-    PeerKTile peer_k;  // the other block's keys, in this block's columns of dQ
+    PeerKTile peer_k;  // the other CTA's keys, in this CTA's columns of dQ
     VTile v;
     QTile q[Cfg::kQStages];
     DoutTile dout[kDoutStages];
@@ -81,15 +84,15 @@ struct TwoCtaConfig {
       semaphore_pipeline.init(1, 1);
       dq_written_pipeline.init(kConsumerWarps, 1);
       cluster_fetch.init();
-      work_pipeline.init(kConsumerWarps + 3);  // and the helping warps but the first
+      work_pipeline.init(kConsumerWarps + 3);  // and all producer warps but the query warp
     }
   };
 
-  // Which half of an item's keys this block has, and which half of the columns of dQ.
+  // Which half of a work tile's keys this CTA has, and which half of the columns of dQ.
   static FAE_DEVICE int half() { return blockIdx.x % kKeyHalves; }
   static FAE_DEVICE int first_key(int warp = 0) { return half() * kWarpgroupRows + 16 * warp; }
 
-  // A warp's rows of dK or dV go to the tensor, or to `partials` if the walk is split.
+  // Stores a warp's 16 rows of dK or dV in `tensor`, or in `partials` if the main loop is split.
   template <int kCols, class Stage>
   static FAE_DEVICE void store_dkv(BackwardParams const& params, WorkInfo const& item, int warp,
                                    Fragment<kCols> const& sum, float scale, Stage& stage,

@@ -1,5 +1,6 @@
-// The key group of the backward kernel for wide heads: dP' = V dO', dS', and dK += dS' Q. It keeps
-// dK of the block's 64 keys in registers for a whole item.
+// The dK consumer warpgroup of the two-CTA backward kernel. It computes dP' = V dO', then dS' with
+// the weights from the dV consumer, and dK += dS' Q. It keeps dK of the CTA's 64 keys in registers
+// for a whole work tile, and sends each dS' to the other CTA.
 #pragma once
 
 #include "kernels/sm90/backward/two_cta/dq_reduce.cuh"
@@ -14,7 +15,7 @@ class ConsumerDk {
   static constexpr DType kDType = Cfg::kDType;
 
  public:
-  // `warp` counts within the group.
+  // `warp` counts within the warpgroup.
   FAE_DEVICE ConsumerDk(BackwardParams const& params, typename Config::SharedStorage& shared,
                         int warp)
       : params_(params), shared_(shared), warp_(warp) {}
@@ -37,8 +38,9 @@ class ConsumerDk {
   }
 
  private:
-  // A block sends a step's dS only after both its groups have done the dQ of the step before. So
-  // once that dS has come, the other stage is free in both blocks, and nobody needs to release it.
+  // A CTA sends a step's dS only after both its consumers have finished the dQ of the step before.
+  // So once that dS has arrived, the other stage of dS is free in both CTAs, and dscores_pipeline
+  // needs no release.
   FAE_DEVICE void step(BackwardLoop const& loop) {
     PackedScores dscores = compute_dscores(loop);
     if (dq_.is_pending()) {
@@ -82,6 +84,7 @@ class ConsumerDk {
     shared_.dscores[dq_.dscores_pipeline().stage()].write(dscores, 16 * warp_, 0, lane_);
   }
 
+  // Each warp copies its 16 rows of dS' to the other CTA, and expects as many bytes from there.
   FAE_DEVICE void send_dscores() {
     constexpr int kCount = 16 * Cfg::kTileQ;
     int const stage = dq_.dscores_pipeline().stage();

@@ -1,5 +1,5 @@
-// The value group of the backward kernel for wide heads: S' = K Q', P', and dV += P' dO. It keeps
-// dV of the block's 64 keys in registers for a whole item.
+// The dV consumer warpgroup of the two-CTA backward kernel. It computes S' = K Q', then P', and dV
+// += P' dO. It keeps dV of the CTA's 64 keys in registers for a whole work tile.
 #pragma once
 
 #include "kernels/sm90/backward/two_cta/dq_reduce.cuh"
@@ -14,7 +14,7 @@ class ConsumerDv {
   static constexpr DType kDType = Cfg::kDType;
 
  public:
-  // `warp` counts within the group.
+  // `warp` counts within the warpgroup.
   FAE_DEVICE ConsumerDv(BackwardParams const& params, typename Config::SharedStorage& shared,
                         int warp)
       : params_(params), shared_(shared), warp_(warp) {}
@@ -53,7 +53,7 @@ class ConsumerDv {
     dq_.defer(loop);
   }
 
-  // Also passes the weights of dS to the key group.
+  // Also passes the weights of dS to the dK consumer.
   FAE_DEVICE PackedScores compute_probs(BackwardLoop const& loop, bool needs_mask) {
     int const stage = q_pipeline_.wait_full();
     Fragment<Cfg::kTileQ> scores;

@@ -1,5 +1,7 @@
-// A math group's columns of dQ in the backward kernel for wide heads. There is no room for an
-// outbox, so they go to global memory straight from the registers.
+// Computes one consumer's columns of dQ in the two-CTA backward kernel, and reduces them into
+// global memory. Shared memory has no space for an epilogue stage, so they go there straight from
+// the registers, with vector atomics unless this key tile is the first or the last writer
+// (schedule/dq_order.h).
 #pragma once
 
 #include "common/ptx/memory.cuh"
@@ -8,7 +10,7 @@
 
 namespace fae::sm90 {
 
-// kFirstCol counts within the block's half of the columns.
+// kFirstCol counts within the CTA's half of the columns.
 template <class Cfg, int kFirstCol, int kCols>
 class DqReduce {
   using Config = TwoCtaConfig<Cfg>;
@@ -17,7 +19,7 @@ class DqReduce {
  public:
   using Terms = Fragment<kCols>;
 
-  // `warp` counts within the group.
+  // `warp` counts within the warpgroup.
   FAE_DEVICE DqReduce(BackwardParams const& params, typename Config::SharedStorage& shared,
                       int warp, int lane)
       : params_(params), shared_(shared), warp_(warp), lane_(lane) {}
@@ -29,17 +31,18 @@ class DqReduce {
     q_tile_ = -1;
   }
 
-  // A step's dQ is computed in the next one, when the other block's dS has come.
+  // A step's dQ is computed during the next step, when the other CTA's dS has arrived.
   FAE_DEVICE void defer(BackwardLoop const& step) {
     head_ = step.head();
     q_tile_ = step.q_tile();
   }
   FAE_DEVICE bool is_pending() const { return q_tile_ >= 0; }
 
-  // Of the step that comes after those already started.
+  // Points at the stage of the first step whose dQ has not been started.
   FAE_DEVICE PipelineState<2> const& dscores_pipeline() const { return dscores_pipeline_; }
 
-  // Two groups of MMAs: dS K over this block's keys, and over the other's.
+  // Issues the pending dQ as two groups of MMAs: dS K over this CTA's keys, and over the other's.
+  // The last writer starts from the other key tiles' sum instead of zero.
   FAE_DEVICE void start(Terms& terms) {
     semaphore_pipeline_.wait_full();
     semaphore_pipeline_.advance();
@@ -56,6 +59,7 @@ class DqReduce {
                             {0, kFirstCol});
   }
 
+  // Writes the pending dQ, once its MMAs are complete.
   FAE_DEVICE void write(Terms const& terms, WorkInfo const& item) {
     if (has_rows()) {
       if (dq_writers_.finishes(q_tile_)) {
@@ -70,7 +74,7 @@ class DqReduce {
     dq_written_pipeline_.publish();
   }
 
-  // The dQ of an item's last step, which is the last use of its K.
+  // Computes and writes the dQ of a work tile's last step, which is the last use of its K.
   FAE_DEVICE void end_work_tile(PipelineState<1>& k_pipeline, WorkInfo const& item) {
     Terms terms;
     start(terms);
@@ -128,7 +132,7 @@ class DqReduce {
   int first_slab_;  // the warp's, in the sequence's first query tile
   int rows_;        // of the sequence, from that slab on
   int head_;
-  int q_tile_;
+  int q_tile_;  // of the pending dQ, or -1
 };
 
 }  // namespace fae::sm90

@@ -1,23 +1,29 @@
-// The Hopper backward kernel for heads wider than 128, where a block's registers hold dK and dV of
-// only 64 keys. Adding dQ to global memory for so few keys would take longer than the MMAs. So two
-// blocks form a cluster, and share an item of 128 keys: each sends its dS' to the other, and
-// computes half the columns of dQ over all the keys. Within a block the math groups divide the
-// products, not the keys, which keeps the MMAs wide. Step j, with ' for transposed:
+// The Hopper backward kernel for head sizes above 128. ../one_cta/kernel.cuh is the simpler one,
+// and best read first.
 //
-//   value group  | S'=K Q' | P' | dQ of step j-1 | dV+=P' dO, add dQ |
-//   key group         | dP'=V dO' | dS' | dQ of step j-1 | dK+=dS' Q, send dS', add dQ |
+// At these sizes a CTA's registers hold dK and dV of only 64 keys, and adding dQ to global memory
+// once for so few keys would take longer than the MMAs. So two CTAs form a cluster, and share a
+// work tile of 128 keys. Each sends its dS' to the other through distributed shared memory, and
+// computes half the columns of dQ over all 128 keys. Within a CTA the two consumer warpgroups
+// divide the products, not the keys, which keeps the MMAs wide. Step j, with ' for transposed:
 //
-//   ring      written by          read by           a stage is free again when
-//   feed      the query warp      all other warps   dK and dV are stored
-//   q         the query warp      both groups       dK is done (it also holds the statistics)
-//   dout      the query warp      both groups       dP and dV are done
-//   k         the key warp        both groups       the item's last dQ is done
-//   v         the key warp        the key group     the item's last step is done
-//   weights   the value group     the key group     dS is computed
-//   dscores   both key groups     both groups       the next step's have come
-//   dq_done   the value group     the key group     that has sent the next dS
-//   turn      the awaiting warp   both groups       the ending warp has ended the turn
-//   added     both groups         the ending warp   that of `turn` is
+//   dV consumer  | S'=K Q' | P' | dQ of step j-1 | dV+=P' dO, add dQ |
+//   dK consumer       | dP'=V dO' | dS' | dQ of step j-1 | dK+=dS' Q, send dS', add dQ |
+//
+// The four producer warps load the queries, load the keys, acquire the dQ semaphores and release
+// them (producer.cuh).
+//
+//   pipeline    written by         read by           a stage is free again when
+//   work        the query warp     all other warps   dK and dV are stored
+//   q           the query warp     both consumers    dK is done (it also holds lse and delta)
+//   dout        the query warp     both consumers    dP and dV are done
+//   k           the key warp       both consumers    the work tile's last dQ is done
+//   v           the key warp       the dK consumer   the work tile's last step is done
+//   weights     the dV consumer    the dK consumer   dS is computed
+//   dscores     both dK consumers  both consumers    the next step's dS has come
+//   dq_done     the dV consumer    the dK consumer   the dK consumer has sent the next dS
+//   semaphore   the acquire warp   both consumers    the release warp has released the semaphore
+//   dq_written  both consumers     the release warp  that of `semaphore` is
 #pragma once
 
 #include "kernels/sm90/backward/two_cta/consumer_dk.cuh"
@@ -47,7 +53,7 @@ __global__ void __launch_bounds__(TwoCtaConfig<Cfg>::kThreads, 1)
     cutlass::arch::warpgroup_reg_alloc<232>();
     ConsumerDk<Cfg>(params, shared, warp % kWarpgroupWarps).run();
   }
-  cute::cluster_sync();  // nothing is then on its way between the blocks
+  cute::cluster_sync();  // neither CTA may exit while a copy between them is in flight
 }
 
 }  // namespace fae::sm90

@@ -1,4 +1,4 @@
-// The helping warps of the backward kernel for wide heads.
+// The producer warpgroup of the two-CTA backward kernel. Each of its four warps runs one method.
 #pragma once
 
 #include "kernels/sm90/backward/loads.cuh"
@@ -15,11 +15,11 @@ struct TwoCtaProducer {
   typename Config::Maps const& maps;
   typename Config::SharedStorage& shared;
 
-  // This warp runs furthest ahead, so it claims the work_tiles.
+  // The query warp runs furthest ahead, so it is the one that fetches the work tiles.
   FAE_DEVICE void load_queries() const {
     QueryLoader<Cfg, Config> queries(params, maps, shared);
-    ListedWorkProducer work_tiles(shared.work_pipeline);
-    // The two blocks draw neighbouring numbers, which stand for the same item.
+    ListedWorkProducer items(shared.work_pipeline);
+    // The two CTAs get neighbouring numbers from the counter, which stand for the same work tile.
     uint32_t fetches = 0;
     auto const next_index = [&] {
       return floor_div(
@@ -27,8 +27,8 @@ struct TwoCtaProducer {
           kKeyHalves);
     };
     PipelineState dout_pipeline(shared.dout_pipeline);
-    while (work_tiles.next(params, next_index())) {
-      WorkInfo const item = work_tiles.current();
+    while (items.next(params, next_index())) {
+      WorkInfo const item = items.current();
       for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
         TileRows const rows = queries.start(item, loop);
         queries.finish();
@@ -45,12 +45,11 @@ struct TwoCtaProducer {
     maps.v.prefetch_descriptor();
     PipelineState k_pipeline(shared.k_pipeline);
     PipelineState v_pipeline(shared.v_pipeline);
-    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
-         work_tiles.release_current()) {
-      WorkInfo const& item = work_tiles.current();
+    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
+      WorkInfo const& item = items.current();
       if (item.loop.done()) continue;
       TileRows const rows = item.keys(Config::first_key());
-      // The buffers come free only just before they are needed.
+      // Prefetch K and V into L2, since their buffers come free only just before they are needed.
       maps.k.prefetch(rows);
       maps.v.prefetch(rows);
       v_pipeline.wait_empty();
@@ -65,31 +64,29 @@ struct TwoCtaProducer {
     }
   }
 
-  // These two wait for each turn at dq, and end it, for the math groups. Either takes a good part
-  // of a step.
+  // These two acquire and release each step's dQ semaphore on behalf of the consumers, because
+  // either takes a good part of a step. Each CTA has a semaphore of its own, for its half of the
+  // columns.
   FAE_DEVICE void acquire_semaphores() const {
     PipelineState pipeline(shared.semaphore_pipeline);
-    for_each_step(params, shared.work_pipeline,
-                  [&](WorkInfo const& item, int q_tile, int* semaphores) {
-                    if (int const count = item.writers_to_await(params, q_tile))
-                      semaphore_wait(semaphores + Config::half(), count);
-                    pipeline.wait_empty();
-                    pipeline.publish();
-                  });
+    for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* pair) {
+      if (int const count = item.writers_to_await(params, q_tile))
+        semaphore_wait(pair + Config::half(), count);
+      pipeline.wait_empty();
+      pipeline.publish();
+    });
   }
 
   FAE_DEVICE void release_semaphores() const {
     PipelineState pipeline(shared.semaphore_pipeline);
     PipelineState dq_written(shared.dq_written_pipeline);
-    for_each_step(params, shared.work_pipeline,
-                  [&](WorkInfo const& item, int q_tile, int* semaphores) {
-                    bool const is_awaited = item.dq_writers.is_awaited(params, q_tile);
-                    dq_written.wait_full();
-                    dq_written.advance();
-                    if (is_awaited && is_elected_lane())
-                      semaphore_release(semaphores + Config::half());
-                    pipeline.release();
-                  });
+    for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* pair) {
+      bool const is_awaited = item.dq_writers.is_awaited(params, q_tile);
+      dq_written.wait_full();
+      dq_written.advance();
+      if (is_awaited && is_elected_lane()) semaphore_release(pair + Config::half());
+      pipeline.release();
+    });
   }
 };
 
