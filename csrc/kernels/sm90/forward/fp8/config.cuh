@@ -22,10 +22,10 @@ struct Fp8Config : ForwardRoles<Cfg> {
   using VTile = Tile<Cfg::kHeadDimV, Cfg::kTileKv / 2>;
 
   // With slots, V is transposed in strips of channels. That leaves room for strips of the output.
-  static constexpr int kStrips = Cfg::kHeadDimV / Cfg::kStripCols;
-  using OutStrip = Tile<kWarpgroupRows, Cfg::kStripCols>;
-  using RawStrip = Tile<Cfg::kTileKv, Cfg::kStripCols / 2>;
-  using VStrip = Tile<Cfg::kStripCols, Cfg::kTileKv / 2>;
+  static constexpr int kStrips = Cfg::kHeadDimV / Cfg::kChunkCols;
+  using OutStrip = Tile<kWarpgroupRows, Cfg::kChunkCols>;
+  using RawStrip = Tile<Cfg::kTileKv, Cfg::kChunkCols / 2>;
+  using VStrip = Tile<Cfg::kChunkCols, Cfg::kTileKv / 2>;
 
   struct Maps : InputMaps<QTile, KTile, RawTile> {
     // Only with slots.

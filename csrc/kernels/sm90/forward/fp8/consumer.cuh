@@ -205,7 +205,7 @@ class Fp8Consumer {
                            (items_.current_index() + (group_ > 0)) % 2);
 #pragma unroll
     for (int strip = 0; strip < Config::kStrips; ++strip) {
-      write_in_channel_order<Cfg::kDType>(out, strip * Cfg::kStripCols, factor,
+      write_in_channel_order<Cfg::kDType>(out, strip * Cfg::kChunkCols, factor,
                                           shared_.strips.out[pipeline.wait_empty()],
                                           warp_ % kWarpgroupWarps * 16);
       pipeline.publish();

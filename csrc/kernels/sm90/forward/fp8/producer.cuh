@@ -69,7 +69,7 @@ struct Fp8Producer {
           own.wait_full();
           fence_async_proxy();
           maps.out.store(shared.strips.out[strip], items.current().queries(group),
-                         strip * Cfg::kStripCols);
+                         strip * Cfg::kChunkCols);
           wait_bulk_reads();
           next.release();
         }

@@ -83,7 +83,7 @@ struct Fp8Slots {
     int const nth_tile = floor_div(index, kStrips);
     int const nth_head = floor_div(nth_tile, tiles_each);
     return {nth_head, nth_tile - nth_head * tiles_each,
-            (index - nth_tile * kStrips) * Cfg::kStripCols};
+            (index - nth_tile * kStrips) * Cfg::kChunkCols};
   }
 
   // False for a strip past the last.
