@@ -5,6 +5,8 @@
 #pragma once
 
 #include "common/problem/kv_cache.h"
+#include "common/ptx/memory.cuh"
+#include "common/ptx/workarounds.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae {
@@ -138,14 +140,10 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t
 template <class Tile, int kRows>
 FAE_DEVICE void start_cache_copy(uint16_t const* located, int cols, uint32_t address,
                                  int first_row) {
-  for_each_cache_chunk<Tile, kRows>(
-      located, cols, address, first_row,
-      [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
-        asm volatile(
-            "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; "
-            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(to),
-            "l"(row + col), "r"(exists));
-      });
+  for_each_cache_chunk<Tile, kRows>(located, cols, address, first_row,
+                                    [](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
+                                      cp_async_or_zero(to, row + col, exists);
+                                    });
 }
 
 }  // namespace fae

@@ -3,6 +3,7 @@
 
 #include "common/problem/mask.h"
 #include "common/problem/score.h"
+#include "common/ptx/arithmetic.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae {
@@ -75,11 +76,7 @@ class ScoreChange {
     for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
   }
 
-  FAE_DEVICE float cap(float product) const {
-    float capped;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(capped) : "f"(product * params_.prescale));
-    return capped;
-  }
+  FAE_DEVICE float cap(float product) const { return tanh_approx(product * params_.prescale); }
 
   // The score's derivative by the product, over softmax_scale, from the result of cap().
   static FAE_DEVICE float cap_derivative(float capped) { return fmaf(-capped, capped, 1.f); }

@@ -4,6 +4,7 @@
 #include <cute/arch/copy_sm80.hpp>
 
 #include "common/mma_sync/smem_tile.cuh"
+#include "common/ptx/workarounds.cuh"
 
 namespace fae::mma_sync {
 

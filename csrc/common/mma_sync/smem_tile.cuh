@@ -4,15 +4,12 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/swizzle.hpp>
 
+#include "common/ptx/workarounds.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae::mma_sync {
 
-// For a value that all lanes share. A reduction proves that to ptxas, which then keeps whatever
-// derives from it in uniform registers.
-FAE_DEVICE int warp_uniform(int value) { return __reduce_max_sync(kWholeWarp, value); }
-
-FAE_DEVICE int warp_index() { return warp_uniform(threadIdx.x / 32); }
+FAE_DEVICE int warp_index() { return uniform_by_reduction(threadIdx.x / 32); }
 
 // Shared memory is addressed in 32 bits here. The compiler cancels the conversions.
 template <class T>

@@ -131,9 +131,7 @@ inline constexpr int kCacheWriters = 32;
 // One lane arrives for all 32, which takes two operations on the barrier in place of 32.
 FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
   if (is_elected_lane()) {
-    asm volatile(
-        "mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(cute::cast_smem_ptr_to_uint(&full))
-        : "memory");
+    arrive_many<kCacheWriters - 1>(full);
     full.arrive_and_expect_tx(bytes);
   }
 }
@@ -171,9 +169,7 @@ FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stag
       page = rows.page_of(key);
       start_cache_copy<Tile, kRunRows>(located, rows.cols(), address, row);
     }
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                     cute::cast_smem_ptr_to_uint(&pipeline.full()))
-                 : "memory");
+    arrive_after_cp_async(pipeline.full());
     after_tile(tile);
   }
 }
@@ -195,6 +191,6 @@ FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, in
 }
 
 // Before that warp exits.
-FAE_DEVICE void finish_cache_streams() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+FAE_DEVICE void finish_cache_streams() { cp_async_wait_all(); }
 
 }  // namespace fae

@@ -64,13 +64,7 @@ class PipelineState {
 
   // Without a branch. `condition` is the same in every lane.
   FAE_DEVICE void release_if(bool condition) {
-    __syncwarp();
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %1, 0, p; "
-        "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-            cute::cast_smem_ptr_to_uint(&pipeline_.empty[stage_])),
-        "r"(int(condition))
-        : "memory");
+    arrive_as_warp_if(pipeline_.empty[stage_], condition);
     PipelineState next = *this;
     next.advance();
     stage_ = condition ? next.stage_ : stage_;

@@ -3,6 +3,7 @@
 
 #include <cute/swizzle.hpp>
 
+#include "common/ptx/memory.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae {
@@ -27,10 +28,5 @@ struct alignas(1024) SwizzledTile {
     return (floor_div(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
   }
 };
-
-// Ordinary writes to shared memory need this before wgmma or a bulk copy reads them, and ordinary
-// reads whose values are not yet used need it before a bulk copy overwrites them. It may stand on
-// either side of the barrier between the two, and stalls a thread until its own writes have landed.
-FAE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace fae

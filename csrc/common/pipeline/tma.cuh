@@ -5,6 +5,7 @@
 
 #include "common/pipeline/pipeline.cuh"
 #include "common/pipeline/tensor_map.h"
+#include "common/ptx/memory.cuh"
 
 namespace fae {
 
@@ -123,10 +124,7 @@ enum class BulkWrite { store, add };
 FAE_DEVICE void start_bulk_write(BulkWrite how, float* global, float const* shared, int count) {
   int const bytes = count * sizeof(float);
   if (how == BulkWrite::store) return cute::SM90_BULK_COPY_S2G::copy(shared, global, bytes);
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
-      "r"(cute::cast_smem_ptr_to_uint(shared)), "r"(bytes)
-      : "memory");
+  bulk_reduce_add(global, cute::cast_smem_ptr_to_uint(shared), bytes);
 }
 
 // The reverse of a store. The barrier then waits for these bytes too.
@@ -144,17 +142,8 @@ FAE_DEVICE void send_to_peer(T* to, T const* from, int count, Barrier& full) {
   auto const in_peer = [](void* own) {
     return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), blockIdx.x % 2 ^ 1);
   };
-  asm volatile(
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
-      "[%0], [%1], %2, [%3];" ::"r"(in_peer(to)),
-      "r"(cute::cast_smem_ptr_to_uint(from)), "r"(int(count * sizeof(T))), "r"(in_peer(&full))
-      : "memory");
+  bulk_copy_in_cluster(in_peer(to), cute::cast_smem_ptr_to_uint(from), count * sizeof(T),
+                       in_peer(&full));
 }
-
-// Until they have all reached global memory.
-FAE_DEVICE void wait_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-// Orders this thread's bulk copies against its ordinary accesses to global memory.
-FAE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 }  // namespace fae

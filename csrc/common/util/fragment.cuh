@@ -14,14 +14,6 @@
 
 namespace fae {
 
-// Keeps the compiler from taking a 64-bit sum apart. It would regroup the terms of an address, and
-// either hoist more of them out of a loop than there are registers for, or redo them all in it.
-template <class T>
-FAE_DEVICE T opaque(T value) {
-  asm("" : "+l"(value));
-  return value;
-}
-
 // Where a warp's fragment begins, in rows and columns of its sequence. Both are multiples of 16.
 struct TileCoord {
   int row;

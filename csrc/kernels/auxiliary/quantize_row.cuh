@@ -6,6 +6,7 @@
 
 #include "common/attention/rotary.cuh"
 #include "common/params/quantize.h"
+#include "common/ptx/memory.cuh"
 #include "common/util/fp8.cuh"
 
 namespace fae {
@@ -24,15 +25,11 @@ class QuadRow {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       uint32_t const to = __cvta_generic_to_shared(&inbox[c][threadIdx.x]);
-      asm volatile(
-          "{ .reg .pred zeros; setp.ge.s32 zeros, %2, %3; "
-          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros; }" ::"r"(to),
-          "l"(row + col(c)), "r"(col(c)), "r"(cols)
-          : "memory");
+      cp_async_if_below(to, row + col(c), col(c), cols);
     }
   }
 
-  static FAE_DEVICE void finish_load() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  static FAE_DEVICE void finish_load() { cp_async_wait_all(); }
 
   // One head's, from KeyMeans.
   struct Mean {

@@ -4,6 +4,7 @@
 #include "common/attention/paged_rows.cuh"
 #include "common/mma_sync/smem_tile.cuh"
 #include "common/params/inference.h"
+#include "common/ptx/memory.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae::decode {
@@ -52,15 +53,11 @@ class DecodeLoads {
   // These lines leave L2 first, which spares q and the page table: 2% at 268 MB (H200).
   template <class Tile>
   static FAE_DEVICE void read_once(uint16_t const* located, int cols, Tile tile) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    uint64_t const policy = evict_first_policy();
     for_each_cache_chunk<Tile, kWarpRows>(
         located, cols, tile.address, first_row(),
         [&](uint32_t to, uint16_t const* row, int col, uint32_t exists) {
-          asm volatile(
-              "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; "
-              "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3; }" ::"r"(to),
-              "l"(row + col), "r"(exists), "l"(policy));
+          cp_async_or_zero(to, row + col, exists, policy);
         });
   }
 
@@ -78,8 +75,7 @@ FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, i
 #if __CUDA_ARCH__ >= 900
   int const page = table.pages_of(batch).page_at(place);
   if (!table.has(page)) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tensor.at(page, place.row, head)),
-               "r"(2 * rows * tensor.cols));
+  bulk_prefetch_l2(tensor.at(page, place.row, head), 2 * rows * tensor.cols);
 #endif
 }
 

@@ -3,6 +3,7 @@
 // taken off the MUFU.
 #pragma once
 
+#include "common/ptx/arithmetic.cuh"
 #include "kernels/sm100/tcgen05.cuh"
 
 namespace fae::sm100 {
@@ -19,8 +20,7 @@ FAE_DEVICE float2 polynomial_exp2(float2 x) {
   // bits are then the exponent field of 2^floor(x).
   constexpr float kRounder = 0x1.8p23f + 127;
 
-  asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x.x));  // -127, whose exponent field is that of 0
-  asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(x.y));
+  x = {max_or_nan(x.x, -127.f), max_or_nan(x.y, -127.f)};  // 2^-127 has the exponent field of 0
   float2 const rounded = hw::add_rounding_down(x, splat(kRounder));
   float2 const minus_whole = hw::multiply_add(rounded, splat(-1.f), splat(kRounder));
   float2 const fraction = hw::add(x, minus_whole);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/pipeline/pipeline.cuh"
+#include "common/ptx/workarounds.cuh"
 #include "kernels/sm90/smem_tile.cuh"
 // The atoms that are 48 wide. CuTe's switch for them would also bring in 5 MB of unused headers.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
@@ -66,16 +67,6 @@ template <class Registers>
 FAE_DEVICE void fence_operands(Registers& registers) {
 #pragma unroll
   for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
-}
-
-// ptxas lifts a wait for MMAs above the arithmetic that was meant to overlap them, but not above a
-// store. This is a store that never happens, of a word that depends on all that arithmetic.
-FAE_DEVICE void compute_now(uint32_t word) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %1, 0x7fff; @p st.volatile.shared.b32 [%1], %0; }" ::"r"(
-          word),
-      "r"(gridDim.z)
-      : "memory");
 }
 
 // A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass

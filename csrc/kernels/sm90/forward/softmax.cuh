@@ -114,7 +114,7 @@ class ForwardSoftmax {
   FAE_DEVICE void clear_later_probs() {
 #pragma unroll
     for (int i = kFirstKeys / 4; i < kKeys / 4; ++i) {
-      asm volatile("mov.b32 %0, 0;" : "=r"(products_.probs.v[i]));
+      products_.probs.v[i] = opaque_zero();
     }
   }
 

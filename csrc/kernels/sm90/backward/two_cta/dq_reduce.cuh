@@ -98,9 +98,7 @@ class DqReduce {
     float* const first = dq_acc() + 4 * lane_;
 #pragma unroll
     for (int i = 0; i < Terms::kSize; i += 4) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + 32 * i),
-                   "f"(terms[i]), "f"(terms[i + 1]), "f"(terms[i + 2]), "f"(terms[i + 3])
-                   : "memory");
+      red_add(first + 32 * i, {terms[i], terms[i + 1], terms[i + 2], terms[i + 3]});
     }
   }
 

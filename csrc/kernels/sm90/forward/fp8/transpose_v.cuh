@@ -9,6 +9,7 @@
 // O are neighbours, which it can write out without a trip through shared memory.
 #pragma once
 
+#include "common/ptx/memory.cuh"
 #include "common/util/fp8.cuh"
 #include "kernels/sm90/smem_tile.cuh"
 
@@ -103,7 +104,7 @@ class Transposer {
       uint4& patch = patches[(i + kAhead) % kAhead];
       if (i >= 0) store(moved<To>(target, channel_of(i), key_of(i) / 2), patch);
       if (int const next = i + kAhead; next < kPatches) {
-        patch = load(moved<From>(source, key_of(next), channel_of(next) / 2));
+        patch = ldmatrix_transposed(moved<From>(source, key_of(next), channel_of(next) / 2));
       }
     }
   }
@@ -120,23 +121,12 @@ class Transposer {
     return nth % kPanels * 2 * From::kPanelCols + nth / kPanels * 16;
   }
 
-  static FAE_DEVICE uint4 load(uint32_t address) {
-    uint4 words;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(address)
-                 : "memory");
-    return words;
-  }
-
   FAE_DEVICE void store(uint32_t address, uint4 words) const {
     uint32_t const second_pick = first_pick_ ^ kEvenBytes ^ kOddBytes;
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                 "r"(__byte_perm(words.x, words.y, first_pick_)),
-                 "r"(__byte_perm(words.x, words.y, second_pick)),
-                 "r"(__byte_perm(words.z, words.w, first_pick_)),
-                 "r"(__byte_perm(words.z, words.w, second_pick))
-                 : "memory");
+    stmatrix(
+        address,
+        {__byte_perm(words.x, words.y, first_pick_), __byte_perm(words.x, words.y, second_pick),
+         __byte_perm(words.z, words.w, first_pick_), __byte_perm(words.z, words.w, second_pick)});
   }
 
   uint32_t from_bytes_;
