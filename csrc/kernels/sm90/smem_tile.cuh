@@ -1,4 +1,6 @@
-// A tile in shared memory as an operand of wgmma, and as a warp's registers.
+// A swizzled tile in shared memory, with the ways in which Hopper kernels use one: as an operand of
+// wgmma, through a matrix descriptor, and as the source or destination of a warp's registers,
+// through ldmatrix and stmatrix.
 #pragma once
 
 #include <cute/tensor_impl.hpp>
@@ -13,10 +15,9 @@ namespace fae::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
-inline constexpr int kWarpgroupRows = 64;  // of one wgmma; each of the group's warps gets 16
+inline constexpr int kWarpgroupRows = 64;  // the M of a wgmma; each of the four warps gets 16
 
-// Which of a tile's axes an MMA sums over: the columns of a K-major operand, or the rows of an
-// MN-major one.
+// An MMA sums over the columns of a K-major operand, and over the rows of an MN-major one.
 using gmma::Major;
 
 // Part of a tile as an operand of wgmma, from some row and column on.
@@ -27,7 +28,8 @@ struct Operand {
 
   cute::GmmaDescriptor first;
 
-  // For the 16 terms of the sum from 16 * k on. The address is the low word, in units of 16 bytes.
+  // The descriptor of the k-th MMA, which sums over the 16 terms from 16 * k on. The address lies
+  // in the descriptor's low word, in units of 16 bytes.
   FAE_DEVICE uint64_t descriptor(int k) const {
     cute::GmmaDescriptor moved = first;
     moved.reg32_[0] += (kMajor == Major::K ? Tile::offset(0, 16 * k) : Tile::offset(16 * k, 0)) / 8;
@@ -35,7 +37,8 @@ struct Operand {
   }
 };
 
-// A tile can be divided between MMAs only at a panel's edge, or at a multiple of 8 rows.
+// A tile can be divided between MMAs only at the edge of a panel (see SwizzledTile), or at a
+// multiple of 8 rows.
 template <int kRows, int kCols, int kPanelCols = panel_cols(kCols)>
 struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   using Base = SwizzledTile<kRows, kCols, kPanelCols>;
@@ -43,7 +46,7 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   using Base::values;
   using ByteSwizzle = typename Base::ByteSwizzle;
 
-  // kExtent is the MMA's extent along the axis that it does not sum over.
+  // kExtent is the operand's extent along M or N, the axis that the MMA does not sum over.
   template <Major kMajor, int kExtent>
   FAE_DEVICE Operand<Tile, kMajor> operand(int row = 0, int col = 0) const {
     using namespace cute;
@@ -57,7 +60,7 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
     return {gmma::make_gmma_desc<kMajor>(slice)};
   }
 
-  // A warp's 16 rows from `row` on, as the A operand of an MMA that sums over columns.
+  // Loads a warp's 16 rows from `row` on, in the register layout of an MMA's A operand.
   FAE_DEVICE PackedFragment<kCols> read(int row, unsigned lane = lane_index()) {
     PackedFragment<kCols> packed;
 #pragma unroll
@@ -69,7 +72,8 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
     return packed;
   }
 
-  // The reverse, to a corner on a panel's edge. The MMAs see it after fence_async_proxy().
+  // The reverse of `read`. `col` must lie on the edge of a panel. MMAs see the values only after
+  // fence_async_proxy().
   template <int kWidth>
   FAE_DEVICE void write(PackedFragment<kWidth> const& packed, int row, int col,
                         unsigned lane = lane_index()) {
@@ -87,9 +91,9 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   FAE_DEVICE cute::uint128_t& lane_chunk(int row, int col, int k, unsigned lane) {
     int const lane_bytes = ByteSwizzle{}(2 * offset(lane % 16, lane / 16 * 8));
     int const within_panel = 16 * k % kPanelCols;
-    char* coord =
+    char* first =
         reinterpret_cast<char*>(values + offset(row, col) + offset(0, 16 * k - within_panel));
-    return *reinterpret_cast<cute::uint128_t*>(coord + (lane_bytes ^ 2 * within_panel));
+    return *reinterpret_cast<cute::uint128_t*>(first + (lane_bytes ^ 2 * within_panel));
   }
 };
 

@@ -1,15 +1,16 @@
-// Writing a warp's 16 finished rows to global memory.
+// An epilogue without TMA: a warp writes its 16 rows of an accumulator to global memory.
 //
-// A lane holds only 4 bytes of a row side by side. A trip through a little shared memory that is
-// the warp's own makes that 16, with no barrier, and leaves the big buffers to the next tile's
-// loads.
+// In the accumulator layout a lane holds only 4 contiguous bytes of a row. A trip through a small
+// staging buffer in shared memory makes that 16. The buffer is the warp's own, so it needs no
+// barrier, and the large buffers stay free for the next tile's loads.
 #pragma once
 
 #include "kernels/sm90/smem_tile.cuh"
 
 namespace fae::sm90 {
 
-// Room for kBlocks blocks of 8 x 8 values. With 2, a lane stores 8 bytes at a time.
+// The staging buffer, for kBlocks blocks of 8 x 8 values. A lane stores 16 bytes at a time with
+// four blocks, and 8 with two.
 template <int kBlocks>
 struct alignas(16) StoreStage {
   static_assert(kBlocks == 2 || kBlocks == 4);
@@ -17,7 +18,8 @@ struct alignas(16) StoreStage {
 
   cute::uint128_t rows[8 * kBlocks];
 
-  // Takes a lane's word of each block. Returns its run of one row, the quad's runs being in order.
+  // Takes the lane's word of each block, and returns contiguous values of one row. The four lanes
+  // of a quad get consecutive parts of that row.
   FAE_DEVICE Vector regroup(uint32_t const (&words)[kBlocks]) {
     int const lane = lane_index();
     __syncwarp();
@@ -34,41 +36,42 @@ struct alignas(16) StoreStage {
   }
 
  private:
-  // Each block's rows are rotated, so that reads across blocks meet no bank twice.
+  // Each block's rows are rotated, so that reads across blocks have no bank conflict.
   FAE_DEVICE cute::uint128_t& row(int block, int index) {
     return rows[8 * block + (index + 8 / kBlocks * block) % 8];
   }
 };
 
-// `coord` is counted from the start of `span`. Nothing is written past the span or the head size.
+// Stores `values` times each row's `factor`. `coord` is counted from the start of `span`. Nothing
+// is written past the span or the head size.
 template <DType kDType, int kCols, int kBlocks>
 FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
                            StoreStage<kBlocks>& stage, TensorView const& to, int batch, Span span,
                            int head, TileCoord coord) {
   using Vector = typename StoreStage<kBlocks>::Vector;
-  constexpr int kPieceCols = 8 * kBlocks;
-  constexpr int kPieces = kCols / kPieceCols;
-  int const col = coord.col + lane_index() % 4 * (kPieceCols / 4);
+  constexpr int kSliceCols = 8 * kBlocks;
+  constexpr int kSlices = kCols / kSliceCols;
+  int const col = coord.col + lane_index() % 4 * (kSliceCols / 4);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    Vector runs[kPieces];
+    Vector vectors[kSlices];
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int slice = 0; slice < kSlices; ++slice) {
       uint32_t words[kBlocks];
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        int const i = 4 * (piece * kBlocks + block) + 2 * half;
+        int const i = 4 * (slice * kBlocks + block) + 2 * half;
         words[block] = pack_pair<kDType>(values[i] * factor[half], values[i + 1] * factor[half]);
       }
-      runs[piece] = stage.regroup(words);
+      vectors[slice] = stage.regroup(words);
     }
     int const row = coord.lane_row(half);
     uint16_t* const first = to.at(batch, span.start + row, head) + col;
     int const extent = row < span.len ? to.cols - col : 0;
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      if (piece * kPieceCols < extent) {
-        *reinterpret_cast<Vector*>(first + piece * kPieceCols) = runs[piece];
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (slice * kSliceCols < extent) {
+        *reinterpret_cast<Vector*>(first + slice * kSliceCols) = vectors[slice];
       }
     }
   }

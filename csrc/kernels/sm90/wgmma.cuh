@@ -1,7 +1,8 @@
-// Asynchronous warpgroup MMAs, on CuTe's atoms.
+// Hopper's asynchronous warpgroup MMAs (wgmma), on CuTe's atoms, and the ping-pong barrier that
+// orders them between consumers.
 //
-// Between `wgmma_issue` and the `wgmma_wait` that retires them, nothing else may touch their
-// accumulators. If anything could, ptxas runs every MMA of the kernel synchronously.
+// Between `wgmma_issue` and the `wgmma_wait` that retires the MMAs, nothing else may touch their
+// accumulators. If ptxas finds that anything could, it serialises every wgmma of the kernel.
 #pragma once
 
 #include <utility>
@@ -9,13 +10,14 @@
 #include "common/pipeline/pipeline.cuh"
 #include "common/ptx/workarounds.cuh"
 #include "kernels/sm90/smem_tile.cuh"
-// The atoms that are 48 wide. CuTe's switch for them would also bring in 5 MB of unused headers.
+// This header has the atoms that are 48 wide. CuTe's macro for them would also bring in 5 MB of
+// unused headers.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace fae::sm90 {
 
-// In place of a DType. Tiles and packed fragments then hold two values in each 16-bit word, so an
-// MMA still sums over 16 words. It can sum over columns only.
+// Passed in place of a DType for FP8 MMAs. Tiles and packed fragments then hold two values in each
+// 16-bit word, so an MMA still sums over 16 words. FP8 operands must be K-major.
 enum class Fp8 { e4m3 };
 
 namespace detail {
@@ -69,8 +71,9 @@ FAE_DEVICE void fence_operands(Registers& registers) {
   for (int i = 0; i < Registers::kSize; ++i) cute::warpgroup_fence_operand(registers.v[i]);
 }
 
-// A turn that goes round the math groups, on named barriers 1 to kGroups. The last group must pass
-// it once at the start.
+// Ping-pong scheduling, as in FlashAttention 3: the consumer warpgroups pass a token round-robin,
+// so that one runs its softmax while another's MMAs run. This uses named barriers 1 to kGroups. The
+// last warpgroup must call `pass` once at the start.
 template <int kGroups>
 class PingPong {
  public:
@@ -83,8 +86,8 @@ class PingPong {
 
 enum class Accumulate { no, yes };
 
-// Starts `result = a b` or `result += a b` for the warpgroup's 64 rows, as one group of MMAs.
-// `a` is an Operand or a PackedFragment.
+// Issues `result = a b` or `result += a b` for the warpgroup's 64 rows, as one commit group. `a` is
+// an Operand in shared memory or a PackedFragment in registers.
 template <auto kDType, int kWidth, class A, class B>
 FAE_DEVICE void wgmma_issue(Accumulate accumulate, Fragment<kWidth>& result, A&& a, B const& b) {
   using Atoms = detail::Atoms<kDType, kWidth>;
@@ -110,7 +113,8 @@ FAE_DEVICE void wgmma_issue(Accumulate accumulate, Fragment<kWidth>& result, A&&
   cute::warpgroup_commit_batch();
 }
 
-// Waits until only the kLater newest groups still run. `results` are those of the others.
+// Waits until at most the kLater newest commit groups are pending. `results` are the accumulators
+// of the groups that have then finished.
 template <int kLater, class... Results>
 FAE_DEVICE void wgmma_wait(Results&... results) {
   cute::warpgroup_wait<kLater>();

@@ -1,8 +1,9 @@
-// What the warps of an e4m3 block share. kernel.cuh draws how they use it.
+// The tile types, tensor maps and shared storage of the FP8 forward kernel. kernel.cuh draws how
+// the warps use them.
 #pragma once
 
 #include "common/pipeline/work_pipeline.cuh"
-#include "kernels/sm90/forward/fp8/work_tile.cuh"
+#include "kernels/sm90/forward/fp8/descales.cuh"
 #include "kernels/sm90/forward/loads.cuh"
 
 namespace fae::sm90 {
@@ -15,24 +16,26 @@ struct Fp8Config : ForwardRoles<Cfg> {
   using ForwardRoles<Cfg>::kConsumerWarps;
   static constexpr int kTransposingWarps = 2;
 
-  // Their columns are 16-bit words.
+  // A tile's columns are 16-bit words, each with two e4m3 values. A RawTile is V as it lies in
+  // global memory, and a VTile is its transpose.
   using QTile = Tile<kWarpgroupRows, Cfg::kHeadDim / 2>;
   using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim / 2>;
   using RawTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV / 2>;
   using VTile = Tile<Cfg::kHeadDimV, Cfg::kTileKv / 2>;
 
-  // With slots, V is transposed in strips of channels. That leaves room for strips of the output.
-  static constexpr int kStrips = Cfg::kHeadDimV / Cfg::kChunkCols;
-  using OutStrip = Tile<kWarpgroupRows, Cfg::kChunkCols>;
-  using RawStrip = Tile<Cfg::kTileKv, Cfg::kChunkCols / 2>;
-  using VStrip = Tile<Cfg::kChunkCols, Cfg::kTileKv / 2>;
+  // With the transposed-V cache, V is transposed in chunks of channels rather than in whole tiles.
+  // That leaves shared memory for staging the output, in chunks of the same width.
+  static constexpr int kChunks = Cfg::kHeadDimV / Cfg::kChunkCols;
+  using OutChunk = Tile<kWarpgroupRows, Cfg::kChunkCols>;
+  using RawChunk = Tile<Cfg::kTileKv, Cfg::kChunkCols / 2>;
+  using VChunk = Tile<Cfg::kChunkCols, Cfg::kTileKv / 2>;
 
   struct Maps : InputMaps<QTile, KTile, RawTile> {
-    // Only with slots.
-    TileMap<RawStrip> v_strips;
-    TileMap<VStrip> slot_strips;
-    TileMap<VTile> slot_tiles;
-    TileMap<OutStrip> out;
+    // Only with the transposed-V cache.
+    TileMap<RawChunk> v_chunks;
+    TileMap<VChunk> vt_chunks;
+    TileMap<VTile> vt_tiles;
+    TileMap<OutChunk> out;
   };
 
   using WorkInfo = ForwardWorkTile<Cfg>;
@@ -43,10 +46,10 @@ struct Fp8Config : ForwardRoles<Cfg> {
     union {
       RawTile raw[Cfg::kRawStages];
       struct {
-        RawStrip raw;
-        VStrip transposed;
-        OutStrip out[kStrips];
-      } strips;  // with slots
+        RawChunk raw;
+        VChunk transposed;
+        OutChunk out[kChunks];
+      } chunks;  // with the transposed-V cache
     };
     VTile v[Cfg::kVStages];
     TileDescales descales[Cfg::kKStages][kConsumers];
@@ -54,22 +57,23 @@ struct Fp8Config : ForwardRoles<Cfg> {
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<Cfg::kRawStages> raw_pipeline;
     Pipeline<Cfg::kVStages> v_pipeline;
-    Pipeline<kStrips> out_pipeline[kConsumers];
-    Barrier peer_empty[max(Cfg::kKStages, max(Cfg::kRawStages, Cfg::kVStages))];  // see Pairing
-    ClusterFetch draws;
+    Pipeline<kChunks> out_pipeline[kConsumers];
+    // For TMA multicast: see KvMulticast.
+    Barrier peer_empty[max(Cfg::kKStages, max(Cfg::kRawStages, Cfg::kVStages))];
+    ClusterFetch cluster_fetch;
     WorkPipeline<WorkInfo> work_pipeline;
 
-    FAE_DEVICE void init(bool is_cache, bool uses_slots) {
-      int const copies = is_cache ? kCacheWriters : 1;
+    FAE_DEVICE void init(bool is_cache, bool uses_vt_cache) {
+      int const writers = is_cache ? kCacheWriters : 1;
       for (auto& pipeline : q_pipeline) pipeline.init(1, kWarpgroupWarps);
       for (auto& pipeline : out_pipeline) pipeline.init(kWarpgroupWarps, 1);
-      k_pipeline.init(copies + 1, kConsumerWarps);  // and the descales
-      raw_pipeline.init(copies, kTransposingWarps);
-      v_pipeline.init(uses_slots ? 1 : kTransposingWarps, kConsumerWarps);
+      k_pipeline.init(writers + 1, kConsumerWarps);  // one more arrival for the descales
+      raw_pipeline.init(writers, kTransposingWarps);
+      v_pipeline.init(uses_vt_cache ? 1 : kTransposingWarps, kConsumerWarps);
       for (Barrier& barrier : peer_empty) barrier.init(1);
-      draws.init();
-      work_pipeline.init(kConsumerWarps +
-                         (uses_slots ? 2 : 3));  // and the copying warps that follow it
+      cluster_fetch.init();
+      // The other producer warps read the work tiles too, except the one that fills the cache.
+      work_pipeline.init(kConsumerWarps + (uses_vt_cache ? 2 : 3));
     }
   };
 };

@@ -1,4 +1,5 @@
-// An e4m3 math warpgroup: 64 query rows, from the scores to the output.
+// A consumer warpgroup of the FP8 forward kernel. For its 64 query rows it runs QK, softmax and PV
+// over each KV tile in turn, and then the epilogue.
 #pragma once
 
 #include "kernels/sm90/forward/fp8/config.cuh"
@@ -18,7 +19,7 @@ class Fp8Consumer {
   using Softmax = TileSoftmax<Cfg::kHeadDimV>;
 
  public:
-  // `warp` counts the math warps.
+  // `warp` is the index among the consumer warps.
   FAE_DEVICE Fp8Consumer(InferenceParams const& params, typename Config::Maps const& maps,
                          typename Config::SharedStorage& shared, int warp)
       : params_(params),
@@ -29,100 +30,105 @@ class Fp8Consumer {
         items_(shared.work_pipeline) {}
 
   FAE_DEVICE void run() {
-    if (group_ == Config::kConsumers - 1) pass_turn();
-    // With the wait at the loop's head, ptxas would take all of it for divergent.
+    if (group_ == Config::kConsumers - 1) ping_pong_pass();
+    // With the wait at the head of the loop, ptxas would treat the whole loop as divergent.
     if (!items_.next()) return;
     do {
       Softmax softmax;
-      walk_keys(softmax);
+      mainloop(softmax);
       store(softmax);
       items_.release_current();
     } while (items_.next());
   }
 
  private:
-  // A single buffer must come free with the item's last QK.
-  static constexpr bool kFreesQEarly = Cfg::kQStages == 1;
+  // With a single Q buffer, the next Q can load only once this one is released, so that happens
+  // right after the work tile's last QK.
+  static constexpr bool kReleasesQEarly = Cfg::kQStages == 1;
 
-  // An inner tile needs no mask and no fence, and does not free Q.
-  enum class Tiles { inner, any };
+  // An unmasked step needs no mask and no proxy fence, and does not release Q. A masked step can
+  // handle any tile.
+  enum class StepKind { unmasked, masked };
 
-  // The item's tiles, those that this group sees, and the inner ones among them.
-  struct Walk {
-    Range all, seen, inner;
+  // The work tile's KV tiles, those that this consumer sees, and those that take an unmasked step.
+  struct KvRanges {
+    Range all, visible, unmasked;
   };
 
-  FAE_DEVICE Walk plan_walk() const {
+  FAE_DEVICE KvRanges kv_ranges() const {
     auto const& item = items_.current();
     Range const keys = item.keys_of_any[group_];
-    Range const seen = {floor_div(keys.begin, Cfg::kTileKv), ceil_div(keys.end, Cfg::kTileKv)};
-    Range inner = maps_.go_by_rows() ? Range{} : item.full_tiles[group_];
-    if constexpr (kFreesQEarly) inner.begin = max(inner.begin, seen.begin + 1);
+    Range const visible = {floor_div(keys.begin, Cfg::kTileKv), ceil_div(keys.end, Cfg::kTileKv)};
+    Range unmasked = maps_.go_by_rows() ? Range{} : item.full_tiles[group_];
+    if constexpr (kReleasesQEarly) unmasked.begin = max(unmasked.begin, visible.begin + 1);
     auto const in_all_lanes = [](Range r) { return Range{uniform(r.begin), uniform(r.end)}; };
-    return {in_all_lanes(item.kv_tiles), in_all_lanes(seen), in_all_lanes(inner)};
+    return {in_all_lanes(item.kv_tiles), in_all_lanes(visible), in_all_lanes(unmasked)};
   }
 
-  FAE_DEVICE void walk_keys(Softmax& softmax) {
-    auto const [all, seen, inner] = plan_walk();
+  FAE_DEVICE void mainloop(Softmax& softmax) {
+    auto const [all, visible, unmasked] = kv_ranges();
     q_pipeline().wait_full();
     for (int tile = all.end - 1; tile >= all.begin; --tile, ++steps_) {
-      if (inner.contains(tile)) {
-        for (; tile >= inner.begin; --tile, ++steps_) step<Tiles::inner>(softmax, tile, false);
+      if (unmasked.contains(tile)) {
+        for (; tile >= unmasked.begin; --tile, ++steps_)
+          step<StepKind::unmasked>(softmax, tile, false);
         if (tile < all.begin) break;
       }
-      if (seen.contains(tile)) {
-        step<Tiles::any>(softmax, tile, kFreesQEarly && tile == seen.begin);
+      if (visible.contains(tile)) {
+        step<StepKind::masked>(softmax, tile, kReleasesQEarly && tile == visible.begin);
       } else {
         skip_step();
       }
     }
-    if (!kFreesQEarly || seen.empty()) q_pipeline().release();
+    if (!kReleasesQEarly || visible.empty()) q_pipeline().release();
   }
 
-  template <Tiles kTiles>
-  FAE_DEVICE void step(Softmax& softmax, int tile, bool frees_q) {
+  template <StepKind kKind>
+  FAE_DEVICE void step(Softmax& softmax, int tile, bool releases_q) {
     TileDescales const descales = shared_.descales[k_pipeline().wait_full()][group_];
-    // cp.async is an ordinary write.
-    if (kTiles == Tiles::any && maps_.go_by_rows()) fence_async_proxy();
+    // cp.async writes through the generic proxy, and wgmma reads through the async proxy.
+    if (kKind == StepKind::masked && maps_.go_by_rows()) fence_async_proxy();
     Scores scores;
-    start_qk(scores);
+    issue_qk(scores);
     auto const& item = items_.current();
-    bool const cut = kTiles == Tiles::any && uniform(!item.full_tiles[group_].contains(tile));
-    ScoreEdits<Cfg> const edits(params_, item, int(warp_), tile, cut);
+    bool const needs_mask =
+        kKind == StepKind::masked && uniform(!item.full_tiles[group_].contains(tile));
+    ScoreEdits<Cfg> const edits(params_, item, int(warp_), tile, needs_mask);
     wgmma_wait<0>(scores);
     k_pipeline().release();
-    if (frees_q) q_pipeline().release();
+    if (releases_q) q_pipeline().release();
 
-    wait_turn();
-    float const c = edit<kTiles>(scores, edits, descales.scores);
-    TileScale const scale = softmax.admit(scores, c, descales.values);
+    ping_pong_wait();
+    float const c = modify_scores<kKind>(scores, edits, descales.scores);
+    TileScale const scale = softmax.prepare_tile(scores, c, descales.values);
     RowPair const weights = softmax.exponentiate(scores, scale);
     Probs probs = pack_in_key_order(scores);
-    if constexpr (kTiles == Tiles::any) softmax.sum_now();
+    if constexpr (kKind == StepKind::masked) softmax.force_row_sum();
     add_pv(softmax, probs, weights);
   }
 
-  // For a tile that only other groups see.
+  // For a tile that only other consumers see. This one must still release its stages.
   FAE_DEVICE void skip_step() {
     k_pipeline().wait_full();
     k_pipeline().release();
-    wait_turn();
-    pass_turn();
+    ping_pong_wait();
+    ping_pong_pass();
     v_pipeline().wait_full();
     v_pipeline().release();
   }
 
-  FAE_DEVICE void start_qk(Scores& scores) {
+  FAE_DEVICE void issue_qk(Scores& scores) {
     auto const& q = shared_.q[group_][q_pipeline().stage()];
     auto const& k = shared_.k[k_pipeline().stage()];
     wgmma_issue<Fp8::e4m3>(Accumulate::no, scores, q.template operand<Major::K, kWarpgroupRows>(),
                            k.template operand<Major::K, Cfg::kTileKv>());
   }
 
-  // Returns the factor that takes the edited scores to powers of two. A plain kernel leaves the
-  // descale to it.
-  template <Tiles kTiles>
-  FAE_DEVICE float edit(Scores& scores, ScoreEdits<Cfg> const& edits, float descale) const {
+  // Returns the factor that turns the modified scores into exponents of two. The plain kernel folds
+  // the descale into that factor, instead of multiplying every score.
+  template <StepKind kKind>
+  FAE_DEVICE float modify_scores(Scores& scores, ScoreEdits<Cfg> const& edits,
+                                 float descale) const {
     ScoreParams score = params_.score;
     float c = score.exp_scale_log2;
     if constexpr (Cfg::kPath == Path::general) {
@@ -130,13 +136,14 @@ class Fp8Consumer {
       score.prescale *= descale;
     } else {
       c *= descale;
-      if constexpr (kTiles == Tiles::any) make_positive(c, scores);
+      if constexpr (kKind == StepKind::masked) make_positive(c, scores);
     }
     edits.apply(scores, score);
     return c;
   }
 
-  // Only a softcap needs the offsets in the scores. Without one they concern the sink alone.
+  // A row's offset is the same for all its keys, and softmax ignores that. So only a softcap needs
+  // the offsets in the scores. Without one they affect only the attention sink.
   FAE_DEVICE RowPair score_offsets() const {
     WorkTile const& work = items_.current().work;
     return {params_.score_offset(work.sequence, work.head, query_of(work, 0)),
@@ -161,58 +168,60 @@ class Fp8Consumer {
     return TileCoord{int(work.tile * Cfg::kTileQ + 16 * warp_), 0}.lane_row(half);
   }
 
-  // As many pieces are in flight as fit the registers of the scores.
+  // Computes PV in slices of columns and adds each to O in fp32. As many slices are in flight as
+  // fit in the registers of the scores.
   FAE_DEVICE void add_pv(Softmax& softmax, Probs& probs, RowPair weights) {
-    using Piece = Fragment<Cfg::kPvCols>;
-    constexpr int kPieces = Cfg::kHeadDimV / Cfg::kPvCols;
-    constexpr int kInFlight = min(Scores::kSize / Piece::kSize, kPieces);
-    Piece pieces[kInFlight];
+    using Slice = Fragment<Cfg::kPvCols>;
+    constexpr int kSlices = Cfg::kHeadDimV / Cfg::kPvCols;
+    constexpr int kInFlight = min(Scores::kSize / Slice::kSize, kSlices);
+    Slice slices[kInFlight];
     auto const& v = shared_.v[v_pipeline().wait_full()];
-    auto const start = [&](int i) {
-      wgmma_issue<Fp8::e4m3>(Accumulate::no, pieces[i % kInFlight], probs,
+    auto const issue = [&](int i) {
+      wgmma_issue<Fp8::e4m3>(Accumulate::no, slices[i % kInFlight], probs,
                              v.template operand<Major::K, Cfg::kPvCols>(i * Cfg::kPvCols));
     };
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) start(i);
-    pass_turn();
+    for (int i = 0; i < kInFlight; ++i) issue(i);
+    ping_pong_pass();
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      Piece& piece = pieces[i % kInFlight];
-      if (i + 1 < kPieces) {
-        wgmma_wait<kInFlight - 1>(piece);
+    for (int i = 0; i < kSlices; ++i) {
+      Slice& slice = slices[i % kInFlight];
+      if (i + 1 < kSlices) {
+        wgmma_wait<kInFlight - 1>(slice);
       } else {
-        wgmma_wait<0>(piece);
+        wgmma_wait<0>(slice);
         v_pipeline().release();
       }
-      softmax.add(piece, weights, i * Cfg::kPvCols);
-      if (i + kInFlight < kPieces) start(i + kInFlight);
+      softmax.add(slice, weights, i * Cfg::kPvCols);
+      if (i + kInFlight < kSlices) issue(i + kInFlight);
     }
   }
 
   FAE_DEVICE void store(Softmax const& softmax) {
     WorkTile const& work = items_.current().work;
-    RowPair const factor = softmax.finish(bool(params_.sinks), [&] { return sinks(); });
+    RowPair const factor = softmax.finalize(bool(params_.sinks), [&] { return sinks(); });
     if (params_.vt_cache.are_used()) {
-      hand_over(softmax.out(), factor);
+      store_to_smem(softmax.out(), factor);
     } else {
-      store_directly(softmax.out(), factor, work);
+      store_to_gmem(softmax.out(), factor, work);
     }
   }
 
-  FAE_DEVICE void hand_over(Out const& out, RowPair factor) {
-    // Only the first group finds the strips free in the first lap.
+  // Hands O to the epilogue warp.
+  FAE_DEVICE void store_to_smem(Out const& out, RowPair factor) {
+    // For the first work tile, only consumer 0 finds the staging buffer empty.
     PipelineState pipeline(shared_.out_pipeline[group_],
                            (items_.current_index() + (group_ > 0)) % 2);
 #pragma unroll
-    for (int strip = 0; strip < Config::kStrips; ++strip) {
-      write_in_channel_order<Cfg::kDType>(out, strip * Cfg::kChunkCols, factor,
-                                          shared_.strips.out[pipeline.wait_empty()],
+    for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
+      write_in_channel_order<Cfg::kDType>(out, chunk * Cfg::kChunkCols, factor,
+                                          shared_.chunks.out[pipeline.wait_empty()],
                                           warp_ % kWarpgroupWarps * 16);
       pipeline.publish();
     }
   }
 
-  FAE_DEVICE void store_directly(Out const& out, RowPair factor, WorkTile const& work) {
+  FAE_DEVICE void store_to_gmem(Out const& out, RowPair factor, WorkTile const& work) {
     Span const queries = work.sequence.q;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -224,15 +233,16 @@ class Fp8Consumer {
     }
   }
 
-  // Left alone, two groups fall into step and lose 7%. Three do better without turns (H200).
-  FAE_DEVICE void wait_turn() const {
+  // Without ping-pong, two consumers fall into lockstep and lose 7%. Three are faster without it
+  // (H200).
+  FAE_DEVICE void ping_pong_wait() const {
     if constexpr (Config::kConsumers == 2) PingPong<2>::wait(group_);
   }
-  FAE_DEVICE void pass_turn() const {
+  FAE_DEVICE void ping_pong_pass() const {
     if constexpr (Config::kConsumers == 2) PingPong<2>::pass(group_);
   }
 
-  // Cursors of their own would take six registers.
+  // The pipeline states are derived from counters, since keeping them would take six registers.
   FAE_DEVICE auto q_pipeline() const {
     return nth_use(shared_.q_pipeline[group_], items_.current_index());
   }
@@ -245,7 +255,7 @@ class Fp8Consumer {
   unsigned const warp_;
   int const group_;
   WorkConsumer<typename Config::WorkInfo> items_;
-  uint32_t steps_ = 0;  // of the whole block so far
+  uint32_t steps_ = 0;  // over all of the CTA's work tiles so far
 };
 
 }  // namespace fae::sm90

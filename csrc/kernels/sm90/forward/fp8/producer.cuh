@@ -1,5 +1,5 @@
-// The e4m3 kernel's copying warps, except those that deal with slots. kernel.cuh says who does
-// what.
+// The producer warps of the FP8 forward kernel, except the two that use the transposed-V cache
+// (vt_cache.cuh). Each public method is the whole life of one warp; kernel.cuh assigns them.
 #pragma once
 
 #include "kernels/sm90/forward/fp8/config.cuh"
@@ -11,52 +11,56 @@ template <class Cfg>
 struct Fp8Producer {
   using Config = Fp8Config<Cfg>;
   using WorkInfo = typename Config::WorkInfo;
-  static constexpr bool kPrefetchesQueries = Cfg::kQStages == 1;
+  static constexpr bool kPrefetchesQ = Cfg::kQStages == 1;
 
   InferenceParams const& params;
   typename Config::Maps const& maps;
   typename Config::SharedStorage& shared;
 
-  FAE_DEVICE void load_keys() const {
-    // With slots, V's warp waits too long between items to load Q in time.
-    bool const has_queries = params.vt_cache.are_used();
+  // The K warp, which also fetches the work tiles and loads the descales.
+  FAE_DEVICE void load_k() const {
+    // With the transposed-V cache, the V warp waits too long between work tiles to load Q in time.
+    bool const loads_q = params.vt_cache.are_used();
     maps.q.prefetch_descriptor();
     if (!maps.go_by_rows()) maps.k.prefetch_descriptor();
     uint32_t steps = 0;
-    WorkFetcher draws(params.schedule, shared.draws);
-    auto const draw = [&](int count, bool) { return draws.fetch(count); };
-    for (WorkProducer items(shared.work_pipeline); items.next(params, draw);) {
+    WorkFetcher fetcher(params.schedule, shared.cluster_fetch);
+    auto const fetch = [&](int count, bool) { return fetcher.fetch(count); };
+    for (WorkProducer items(shared.work_pipeline); items.next(params, fetch);) {
       WorkInfo const& item = items.current();
-      if (has_queries && kPrefetchesQueries) prefetch_queries(maps.q, item);
-      DescaleWalk descales(params, item);
+      if (loads_q && kPrefetchesQ) prefetch_queries(maps.q, item);
+      DescaleLoader descales(params, item);
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
         PipelineState pipeline = nth_use(shared.k_pipeline, steps++);
-        descales.go_to(tile);
+        descales.advance_to(tile);
         load(Kv::keys, maps.k, item, tile, shared.k, pipeline);
         descales.write(shared.descales[pipeline.stage()]);
         pipeline.publish();
-        if (has_queries && tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
+        if (loads_q && tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
       }
     }
     finish_cache_streams();
   }
 
-  FAE_DEVICE void load_values_and_queries() const {
+  FAE_DEVICE void load_v_and_q() const {
     if (!maps.go_by_rows()) maps.v.prefetch_descriptor();
     PipelineState pipeline(shared.raw_pipeline);
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
       WorkInfo const& item = items.current();
-      if (kPrefetchesQueries) prefetch_queries(maps.q, item);
+      if (kPrefetchesQ) prefetch_queries(maps.q, item);
       for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin;
            --tile, pipeline.advance()) {
         load(Kv::values, maps.v, item, tile, shared.raw, pipeline);
-        // Q may have to wait for the item before. One tile of V is transposed meanwhile.
+        // Q may have to wait for the previous work tile, so it follows the first V tile, which is
+        // transposed in the meantime.
         if (tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
       }
     }
     finish_cache_streams();
   }
 
+  // The epilogue warp. All consumers share one staging buffer, so a stored chunk is released to the
+  // next consumer.
   FAE_DEVICE void store_outputs() const {
     maps.out.prefetch_descriptor();
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
@@ -65,11 +69,11 @@ struct Fp8Producer {
         PipelineState own(shared.out_pipeline[group], items.current_index() % 2);
         PipelineState next(shared.out_pipeline[(group + 1) % Config::kConsumers]);
 #pragma unroll 1
-        for (int strip = 0; strip < Config::kStrips; ++strip, own.advance()) {
+        for (int chunk = 0; chunk < Config::kChunks; ++chunk, own.advance()) {
           own.wait_full();
           fence_async_proxy();
-          maps.out.store(shared.strips.out[strip], items.current().queries(group),
-                         strip * Cfg::kChunkCols);
+          maps.out.store(shared.chunks.out[chunk], items.current().queries(group),
+                         chunk * Cfg::kChunkCols);
           wait_bulk_reads();
           next.release();
         }
@@ -78,8 +82,8 @@ struct Fp8Producer {
     wait_bulk_writes();
   }
 
-  // `warp` counts the transposing warps, which divide each tile's keys.
-  FAE_DEVICE void transpose_values(int warp) const {
+  // `warp` is the index among the transposing warps, which divide each tile's keys between them.
+  FAE_DEVICE void transpose_v(int warp) const {
     constexpr int kKeys = Cfg::kTileKv / Config::kTransposingWarps;
     Transposer<typename Config::RawTile, typename Config::VTile, kKeys> const transposer(warp);
     PipelineState raw_pipeline(shared.raw_pipeline);
@@ -96,7 +100,7 @@ struct Fp8Producer {
   }
 
  private:
-  // Leaves the cursor at the stage that is being filled.
+  // `pipeline` is passed by value, so the caller's state stays at the stage that is being filled.
   template <class Tile, int kStages>
   FAE_DEVICE void load(Kv which, TileMap<Tile> const& map, WorkInfo const& item, int tile,
                        Tile* stages, PipelineState<kStages> pipeline) const {
