@@ -39,9 +39,9 @@ long checks = 0;
 int draw(int low, int high) { return std::uniform_int_distribution(low, high)(generator); }
 
 struct MaskCase {
-  static int seqlens() { return draw(0, 2) == 0 ? Window::kUnbounded : draw(0, 1) * draw(0, 50); }
+  static int bound() { return draw(0, 2) == 0 ? Window::kUnbounded : draw(0, 1) * draw(0, 50); }
 
-  Window window = {seqlens(), seqlens(), draw(0, 1) * draw(0, 30)};
+  Window window = {bound(), bound(), draw(0, 1) * draw(0, 30)};
   Sequence sequence = {0, {0, draw(0, 45)}, {0, draw(0, 45)}};
   Mask mask = {window, sequence};
   int tile_q = draw(1, 9);
@@ -134,7 +134,7 @@ void backward_steps_come_once_and_in_turn() {
   }
 }
 
-void schedules_hold_each_item_once() {
+void schedules_hold_each_work_tile_once() {
   int const heads = draw(1, 9);
   BatchLayout const layout = {draw(1, 5), 1, {draw(1, 40), heads}, {draw(1, 40), heads}};
   struct {
@@ -157,7 +157,7 @@ void schedules_hold_each_item_once() {
   schedule.max_work_tiles = items + schedule.varlen * 100;
   CHECK(schedule.work_tiles(layout) == items);
 
-  // A head's items come one after the other, longest first.
+  // A head's work tiles come one after the other, longest first.
   std::map<std::pair<int, int>, int> ranks;
   for (int item = 0; item < items; ++item) {
     WorkTile const work = schedule.work(layout, item);
@@ -188,7 +188,7 @@ void waves_count_from_the_start_of_a_set() {
   }
 }
 
-void pairs_read_the_same_keys() {
+void clusters_read_the_same_keys() {
   bool const cluster_spans_tiles = draw(0, 1);
   int const packed_heads_log2 = draw(0, 2);
   int const group = draw(1, 3) << (packed_heads_log2 + !cluster_spans_tiles);
@@ -238,7 +238,7 @@ void divisors_divide() {
   }
 }
 
-void decode_pieces_hold_each_visible_score_once() {
+void decode_splits_hold_each_visible_score_once() {
   MaskCase const first;
   int const group = draw(1, 5);
   int const head_cluster_log2 = draw(0, 1);
@@ -252,54 +252,54 @@ void decode_pieces_hold_each_visible_score_once() {
                                     draw(8, 64),
                                     first.tile_kv};
   std::vector<SequenceWork> sequence_works;
-  int length = 0;
+  int iterations = 0;
   for (int b = 0; b < layout.batch; ++b) {
     Sequence const sequence = {b, {0, draw(0, 1) * draw(0, 20)}, {0, draw(0, 45)}};
     sequence_works.push_back(stream_k.sequence_work(layout, first.window, sequence));
-    length += sequence_works.back().length();
+    iterations += sequence_works.back().iterations();
   }
 
-  using WorkInfo = std::tuple<int, int, int>;  // sequence, head and query
-  std::map<WorkInfo, std::vector<std::pair<int, KvSplit>>> splits;
-  std::set<int> slots;
-  CtaRanges const shares = {stream_k.ranges, length};
-  for (int block = 0; block < stream_k.ctas(); ++block) {
-    int const share = stream_k.range_of(block);
-    int const member = stream_k.member_of(block);
-    if (shares[share].empty()) continue;
+  using Query = std::tuple<int, int, int>;  // sequence, head and query
+  std::map<Query, std::vector<std::pair<int, KvSplit>>> splits;
+  std::set<int> partials;
+  CtaRanges const ranges = {stream_k.ranges, iterations};
+  for (int cta = 0; cta < stream_k.ctas(); ++cta) {
+    int const range = stream_k.range_of(cta);
+    int const member = stream_k.head_in_cluster(cta);
+    if (ranges[range].empty()) continue;
     int offset = 0;
     int tiles = 0;
     for (SequenceWork const& sequence_work : sequence_works) {
-      // The segments of a piece must join up to it.
-      std::vector<Range> combined;
+      // The segments of a split must join up to it.
+      std::vector<Range> joined;
       bool is_open = false;
       stream_k.for_each_split<2>(
-          sequence_work, offset, shares[share], member, [&](KvSplit segment) {
+          sequence_work, offset, ranges[range], member, [&](KvSplit segment) {
             CHECK(segment.kv_tiles.size() <= 2 && segment.follows_segment == is_open);
-            if (!is_open) combined.push_back({segment.kv_tiles.begin, segment.kv_tiles.begin});
-            CHECK(combined.back().end == segment.kv_tiles.begin);
-            combined.back().end = segment.kv_tiles.end;
+            if (!is_open) joined.push_back({segment.kv_tiles.begin, segment.kv_tiles.begin});
+            CHECK(joined.back().end == segment.kv_tiles.begin);
+            joined.back().end = segment.kv_tiles.end;
             is_open = segment.precedes_segment;
           });
       CHECK(!is_open);
       size_t nth = 0;
-      stream_k.for_each_split(sequence_work, offset, shares[share], member, [&](KvSplit split) {
-        Range const whole = combined.at(nth++);
+      stream_k.for_each_split(sequence_work, offset, ranges[range], member, [&](KvSplit split) {
+        Range const whole = joined.at(nth++);
         CHECK(whole.begin == split.kv_tiles.begin && whole.end == split.kv_tiles.end);
-        CHECK(split.is_whole == (shares.meeting(split.place).size() == 1));
-        CHECK(split.opens_item == (share == shares.meeting(split.place).begin));
+        CHECK(split.is_whole == (ranges.overlapping(split.iterations).size() == 1));
+        CHECK(split.is_first == (range == ranges.overlapping(split.iterations).begin));
         CHECK(split.is_whole ||
-              slots.insert(stream_k.slot_of(share, member, split.opens_item)).second);
+              partials.insert(stream_k.partial_of(range, member, split.is_first)).second);
         tiles += split.kv_tiles.size();
-        for (int row = 0; row < split.item.rows.size(); ++row) {
-          auto const [token, head] = split.item.query(row, stream_k.group);
-          CHECK(head / group == split.item.kv_head);
-          splits[{split.item.sequence.batch, head, token}].emplace_back(share, split);
+        for (int row = 0; row < split.work.rows.size(); ++row) {
+          auto const [token, head] = split.work.query(row, stream_k.group);
+          CHECK(head / group == split.work.kv_head);
+          splits[{split.work.sequence.batch, head, token}].emplace_back(range, split);
         }
       });
-      offset += sequence_work.length();
+      offset += sequence_work.iterations();
     }
-    CHECK(tiles <= ceil_div(length, stream_k.ranges.value) ||
+    CHECK(tiles <= ceil_div(iterations, stream_k.ranges.value) ||
           stream_k.max_splits < 45 / stream_k.tile_keys + 1);
   }
 
@@ -309,16 +309,16 @@ void decode_pieces_hold_each_visible_score_once() {
       rows += sequence_work.sequence.q.len * layout.q.heads;
   }
   CHECK(splits.size() == rows);
-  for (auto const& [item, parts] : splits) {
-    auto const [batch, head, token] = item;
+  for (auto const& [query, parts] : splits) {
+    auto const [batch, head, token] = query;
     Range const keys = Mask(first.window, sequence_works[batch].sequence).keys_of(token);
-    Range const meeting = shares.meeting(parts[0].second.place);
-    int next_share = meeting.begin;
+    Range const overlapping = ranges.overlapping(parts[0].second.iterations);
+    int next_range = overlapping.begin;
     int seen = 0;
     int used = 0;
     int next_tile = sequence_works[batch].kv_tiles.begin;
-    for (auto const& [share, split] : parts) {
-      CHECK(share == next_share++ && meeting.size() == int(parts.size()));
+    for (auto const& [range, split] : parts) {
+      CHECK(range == next_range++ && overlapping.size() == int(parts.size()));
       CHECK(split.kv_tiles.begin == std::exchange(next_tile, split.kv_tiles.end));
       seen +=
           keys.clamped({split.kv_tiles.begin * stream_k.tile_keys, next_tile * stream_k.tile_keys})
@@ -330,17 +330,17 @@ void decode_pieces_hold_each_visible_score_once() {
   }
 }
 
-void a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill() {
+void a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill() {
   auto const time = [] { return draw(0, 3) ? std::ldexp(float(draw(1, 9)), draw(0, 80)) : 0.f; };
-  PrefillDecodeSplit const load = {time(), time()};
-  int const blocks = draw(1, 200);
-  int const spared = load.sms_for_decode(blocks, draw(0, 3000));
-  CHECK(0 <= spared && spared % 2 == 0 && 3 * spared <= blocks);
-  CHECK(load.decode > 0.f || spared == 0);
+  PrefillDecodeSplit const times = {time(), time()};
+  int const ctas = draw(1, 200);
+  int const for_decode = times.sms_for_decode(ctas, draw(0, 3000));
+  CHECK(0 <= for_decode && for_decode % 2 == 0 && 3 * for_decode <= ctas);
+  CHECK(times.decode > 0.f || for_decode == 0);
 }
 
-// Walks items of random lengths, with an excess every `period` tiles. Returns how many of the last
-// 100 tiles were searched.
+// Runs through work tiles of random lengths, with a score far above the row max every `period` KV
+// tiles. Returns how many of the last 100 tiles searched for the row max.
 int searches_with_an_excess_every(int period) {
   Speculation speculation;
   int searches = 0;
@@ -378,14 +378,14 @@ int main(int argc, char** argv) {
       PROPERTY(tiles_are_skipped_and_masked_exactly),
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_in_turn),
-      PROPERTY(schedules_hold_each_item_once),
+      PROPERTY(schedules_hold_each_work_tile_once),
       PROPERTY(waves_count_from_the_start_of_a_set),
-      PROPERTY(pairs_read_the_same_keys),
+      PROPERTY(clusters_read_the_same_keys),
       PROPERTY(packed_sequences_share_no_slab),
       PROPERTY(divisors_divide),
       PROPERTY(only_frequent_excesses_end_speculation),
-      PROPERTY(a_mixed_batch_leaves_whole_pairs_and_most_blocks_to_prefill),
-      PROPERTY(decode_pieces_hold_each_visible_score_once)};
+      PROPERTY(a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill),
+      PROPERTY(decode_splits_hold_each_visible_score_once)};
   for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();
   std::printf("%ld\n", checks);
 }

@@ -7,26 +7,28 @@ namespace fae {
 
 struct SoftmaxState;
 
-// The pieces of items that the decode kernel leaves for the join kernel. See
-// StreamKSchedule::slot_of.
+// The partial results that the decode kernel leaves in the workspace for the combine kernel: one
+// for each split that is not a whole work tile. StreamKSchedule::partial_of gives the index.
 struct SplitPartials {
-  SoftmaxState* states;  // (slot, row)
-  float* o_partial;      // (slot, row, column of out)
+  SoftmaxState* states;  // (partial, row)
+  float* o_partial;      // (partial, row, column of out)
   int rows;
 };
 
-// What decode/prefetch.cuh prefetches. A run is rows of K, or of V, that lie side by side.
+// Which cache slots the decode kernel prefetches into L2 as it starts (see prefetch_kv in
+// kernels/decode/loads.cuh). One instruction prefetches a run: rows of K, or of V, that are
+// contiguous.
 struct KvPrefetch {
-  // At most one of so many parts of a sequence is fetched. More would hold up the first loads of
-  // the blocks that read the rest.
+  // At most 1 / kParts of a sequence is prefetched. More would hold up the first loads of the CTAs
+  // that read the rest.
   static constexpr int kParts = 4;
 
   int runs;
   int run_heads;
   int run_slots;
-  FastDivmod runs_across;  // the heads
-  FastDivmod runs_along;   // the slots of one sequence
-  bool checks_lengths;     // and not only the capacity
+  FastDivmod runs_across;  // runs that cover the heads of a slot
+  FastDivmod runs_along;   // runs that cover the prefetched slots of a sequence
+  bool checks_lengths;  // whether kParts applies to each sequence's length, or only to the capacity
 };
 
 }  // namespace fae

@@ -1,4 +1,5 @@
-// Where the rows of a decode item go: to a slot while keys are missing, and then to out and lse.
+// Where the decode and combine kernels put a work tile's rows: into a partial result in the
+// workspace while other splits hold the remaining keys, and into out and lse once all keys are in.
 #pragma once
 
 #include "common/attention/softmax_state.cuh"
@@ -6,55 +7,57 @@
 
 namespace fae::decode {
 
+// ceil(log2(count))
 FAE_DEVICE int bits_for(int count) { return 32 - __clz(count - 1); }
 
-// Four columns of one row of an item.
-struct Quad {
+// Four columns of one row of a work tile, which one thread handles at a time.
+struct Chunk {
   int row;
   int col;
 
-  // Rows count as having 2^bits of them, though those past the head size do not exist.
-  static FAE_DEVICE Quad at(int index, int bits) {
+  // Every row counts as 2^bits chunks, which avoids a division. Chunks past the head size do not
+  // exist, and the caller skips them.
+  static FAE_DEVICE Chunk at(int index, int bits) {
     return {index >> bits, 4 * (index & ((1 << bits) - 1))};
   }
 };
 
-// A Quad's place in a slot.
-class SlotQuad {
+// A Chunk's place in one of the SplitPartials.
+class PartialChunk {
  public:
-  FAE_DEVICE SlotQuad(InferenceParams const& params, int slot, Quad quad) : quad_(quad) {
-    unsigned const row = slot * params.partials.rows + quad.row;
-    weight_ = params.partials.states + row;
-    mean_ =
-        reinterpret_cast<float4*>(params.partials.o_partial + (row * params.out.cols + quad.col));
+  FAE_DEVICE PartialChunk(InferenceParams const& params, int index, Chunk chunk) : chunk_(chunk) {
+    unsigned const row = index * params.partials.rows + chunk.row;
+    state_ = params.partials.states + row;
+    o_ = reinterpret_cast<float4*>(params.partials.o_partial + (row * params.out.cols + chunk.col));
   }
 
-  FAE_DEVICE Partial load() const { return {*weight_, *mean_}; }
+  FAE_DEVICE Partial load() const { return {*state_, *o_}; }
 
   FAE_DEVICE void store(Partial const& partial) const {
-    if (quad_.col == 0) *weight_ = partial.weight;
-    *mean_ = partial.mean;
+    if (chunk_.col == 0) *state_ = partial.weight;
+    *o_ = partial.mean;
   }
 
  private:
-  Quad quad_;
-  SoftmaxState* weight_;
-  float4* mean_;
+  Chunk chunk_;
+  SoftmaxState* state_;
+  float4* o_;
 };
 
-// A Quad's place in out and lse. The join kernel finds it before its sums are ready.
-class ResultQuad {
+// A Chunk's place in out and lse. Finding the place is apart from storing, so that the combine
+// kernel can do it while the decode kernel still runs.
+class ResultChunk {
  public:
-  FAE_DEVICE ResultQuad(InferenceParams const& params, PackedRows const& item, Quad quad) {
-    auto const [token, head] = item.query(quad.row, params.stream_k.group);
-    int const batch = item.sequence.batch;
-    int const row = item.sequence.q.start + token;
-    out_ = reinterpret_cast<uint2*>(params.out.at(batch, row, head) + quad.col);
-    lse_ = params.lse && quad.col == 0 ? &params.lse(batch, head, row) : nullptr;
+  FAE_DEVICE ResultChunk(InferenceParams const& params, PackedRows const& work, Chunk chunk) {
+    auto const [token, head] = work.query(chunk.row, params.stream_k.group);
+    int const batch = work.sequence.batch;
+    int const row = work.sequence.q.start + token;
+    out_ = reinterpret_cast<uint2*>(params.out.at(batch, row, head) + chunk.col);
+    lse_ = params.lse && chunk.col == 0 ? &params.lse(batch, head, row) : nullptr;
     sink_ = params.sinks ? params.sinks(head) : -kInfinity;
   }
 
-  // `total` is over all the row's keys.
+  // `total` covers all of the row's keys.
   template <DType kDType>
   FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {
     float lse = total.weight.lse(score.exp_scale);

@@ -1,17 +1,22 @@
-// Attention for a few queries per sequence, on mma.sync for every GPU. Its speed is that of reading
-// K and V, which it does once for all heads and tokens of a group. schedule/stream_k.h shares out
-// the keys.
+// The decode kernel: attention for a few queries per sequence against many keys, with split-KV as
+// in Flash-Decoding. It runs on mma.sync, on every GPU, because its speed is that of reading K and
+// V. GQA packing lets it read them once for all heads and tokens of a group. schedule/stream_k.h
+// divides the keys among the CTAs, and combine.cu finishes the work tiles that were split.
 //
-//   copy   KV0 Q KV1 | KV2       | KV3       | ...
-//   math             | O += KV0  | O += KV1  | ... | hand over | join, store
+// All warps both load and compute, through a cp.async pipeline. One split runs like this:
 //
-// Each | is a barrier: a stage has landed, and the one before it is free to refill. The warps
-// divide first the rows, 16 each, and then with those that are left the keys of a tile. Each keeps
-// its own softmax, and they meet only at the piece's end. A block's loads pause between pieces.
-// Where two blocks share an SM, as on Hopper, the other keeps the memory busy.
+//   load      KV0 Q KV1 | KV2       | KV3       | ...
+//   compute             | O += KV0  | O += KV1  | ... | write partials | combine warps, store
 //
-// A warp takes about 2 ns for each instruction here (H200). Only a large call's prefetch hides that
-// before the first load, and nothing after the last. So both ends are written for few instructions.
+// Each | is a __syncthreads: a stage has landed, and the one before it is free to refill. The warps
+// first divide the rows, 16 each. If warps are left over, they also divide the keys of a tile. Each
+// warp keeps its own online softmax, and the warps combine their results only at the split's end. A
+// CTA's loads pause between splits. Where two CTAs share an SM, as on Hopper, the other one keeps
+// the memory busy meanwhile.
+//
+// A warp takes about 2 ns for each instruction here (H200). Before the first load, only a large
+// call's L2 prefetch hides that time, and after the last load nothing does. So the prologue and the
+// epilogue are written for few instructions.
 #pragma once
 
 #include <bit>
@@ -33,28 +38,30 @@ struct DecodeConfig {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kChannelsPerWord = Cfg::kFp8Inputs != Fp8Inputs::none ? 2 : 1;
 
-  // With these, a block of the join kernel fits beside two of this one. Without that room, a call
-  // over 1024 keys takes a fifth longer (H200). Wider heads would spill.
+  // With 224 registers, a CTA of the combine kernel fits on an SM beside two of this kernel.
+  // Without that overlap, a call over 1024 keys takes a fifth longer (H200). Wider heads would
+  // spill.
   static constexpr int kRegisters = Cfg::kHeadDim <= 128 ? 224 : 255;
 
   using KTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDim / kChannelsPerWord>;
   using VTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDimV / kChannelsPerWord>;
 
-  // The warps' results take the room of the stages.
+  // WarpResults reuses the stages' shared memory.
   static constexpr int kStageBytes = KTile::kBytes + VTile::kBytes;
   static constexpr int kBytes = max(Cfg::kStages * kStageBytes, sizeof(WarpResults<Cfg>));
   static_assert(kBytes < Cfg::kSmemKb * 1024);
 };
 
-// A thread's results over the earlier segments of a very long piece (attention/promotion.cuh). As a
-// union, it starts without a value.
+// A thread's results over the earlier segments of a very long split (attention/promotion.cuh). This
+// is a union so that the chunks start uninitialised, and short splits never touch them.
 template <class Cfg>
-union PromotedQuads {
-  Partial quads[Cfg::kTileQ * Cfg::kHeadDimV / 4 / DecodeConfig<Cfg>::kThreads];
+union PromotedChunks {
+  Partial chunks[Cfg::kTileQ * Cfg::kHeadDimV / 4 / DecodeConfig<Cfg>::kThreads];
 
-  FAE_DEVICE PromotedQuads() {}
+  FAE_DEVICE PromotedChunks() {}
 };
 
+// A CTA's work on one split: the main loop and the epilogue.
 template <class Cfg>
 class DecodeSplit {
   using Config = DecodeConfig<Cfg>;
@@ -67,9 +74,9 @@ class DecodeSplit {
       : params_(params),
         split_(split),
         warp_(warp_index()),
-        row_bits_(bits_for(ceil_div(split.item.rows.size(), kBlock))) {}
+        row_bits_(bits_for(ceil_div(split.work.rows.size(), kBlock))) {}
 
-  FAE_DEVICE void run(PromotedQuads<Cfg>& promoted) const {
+  FAE_DEVICE void run(PromotedChunks<Cfg>& promoted) const {
     Range const tiles = split_.kv_tiles;
     Loads loads(params_, split_);
     auto const load = [&](int tile) {
@@ -77,12 +84,12 @@ class DecodeSplit {
       cute::cp_async_fence();
     };
 
-    // The join kernel takes 3 us to get ready, and its start slows this one's. So it starts at once
-    // only beside a piece that is shorter.
+    // The combine kernel takes 3 us to get ready, but its start slows this kernel's start. So only
+    // a split that is shorter than that lets it start at once.
     if (tiles.size() <= 1) pdl_launch_dependents();
-    // Loads return in order, so Q's go before most of the tiles.
+    // Loads return in order, so Q is requested before all but the first tile.
     load(tiles.begin);
-    DecodeRows<Cfg> rows(params_, split_.item, first_row());
+    WarpTile<Cfg> rows(params_, split_.work, first_row());
 #pragma unroll 1
     for (int tile = tiles.begin + 1; tile < tiles.begin + Cfg::kStages - 1; ++tile) load(tile);
     rows.prepare_queries();
@@ -93,14 +100,14 @@ class DecodeSplit {
       cute::cp_async_wait<Cfg::kStages - 2>();
       __syncthreads();
       load(tile + Cfg::kStages - 1);
-      if (first_row() < split_.item.rows.size()) attend(rows, tile);
+      if (first_row() < split_.work.rows.size()) attend(rows, tile);
     }
 
     __syncthreads();
-    rows.hand_over(results(), warp_ * kBlock, split_.item.rows.size() - first_row());
+    rows.write_partials(results(), warp_ * kBlock, split_.work.rows.size() - first_row());
     __syncthreads();
     combine_warps(promoted);
-    __syncthreads();  // before the next piece's loads
+    __syncthreads();  // before the next split's loads overwrite the results
   }
 
  private:
@@ -113,8 +120,9 @@ class DecodeSplit {
 
   FAE_DEVICE int first_row() const { return (warp_ & ((1 << row_bits_) - 1)) * kBlock; }
 
-  FAE_DEVICE void attend(DecodeRows<Cfg>& rows, int tile) const {
-    constexpr int kKeys = DecodeRows<Cfg>::kKeys;
+  // Warps that have the same rows take the steps of a tile in rotation.
+  FAE_DEVICE void attend(WarpTile<Cfg>& rows, int tile) const {
+    constexpr int kKeys = WarpTile<Cfg>::kKeys;
 #pragma unroll 1
     for (int key = (warp_ >> row_bits_) * kKeys; key < Cfg::kTileKv;
          key += Config::kWarps * kKeys >> row_bits_) {
@@ -123,34 +131,35 @@ class DecodeSplit {
     }
   }
 
-  FAE_DEVICE void combine_warps(PromotedQuads<Cfg>& promoted) const {
+  // Combines the results of the warps that have the same rows, and stores them.
+  FAE_DEVICE void combine_warps(PromotedChunks<Cfg>& promoted) const {
     StreamKSchedule const& stream_k = params_.stream_k;
-    constexpr int kQuadBits = std::countr_zero(Cfg::kHeadDimV / 4u);
+    constexpr int kChunkBits = std::countr_zero(Cfg::kHeadDimV / 4u);
 #pragma unroll 1
-    for (int i = threadIdx.x; i < split_.item.rows.size() << kQuadBits; i += Config::kThreads) {
-      Quad const quad = Quad::at(i, kQuadBits);
-      if (quad.col >= params_.out.cols) break;
+    for (int i = threadIdx.x; i < split_.work.rows.size() << kChunkBits; i += Config::kThreads) {
+      Chunk const chunk = Chunk::at(i, kChunkBits);
+      if (chunk.col >= params_.out.cols) break;
       Partial parts[Config::kWarps];
 #pragma unroll
       for (int nth = 0; nth < Config::kWarps; ++nth) {
-        int const row = quad.row + (nth * kBlock << row_bits_);
+        int const row = chunk.row + (nth * kBlock << row_bits_);
         if (row >= Cfg::kTileQ) continue;
-        parts[nth] = {results().weights[row],
-                      reinterpret_cast<float4&>(results().o_partial[row][quad.col])};
+        parts[nth] = {results().states[row],
+                      reinterpret_cast<float4&>(results().o_partial[row][chunk.col])};
       }
       Partial total = combined(parts, params_.score.exp_scale_log2);
       if (__builtin_expect(split_.follows_segment | split_.precedes_segment, false)) {
-        Partial& so_far = promoted.quads[unsigned(i) / Config::kThreads];
+        Partial& so_far = promoted.chunks[unsigned(i) / Config::kThreads];
         if (split_.follows_segment) total = combined({so_far, total}, params_.score.exp_scale_log2);
         so_far = total;
         if (split_.precedes_segment) continue;
       }
       if (split_.is_whole) {
-        ResultQuad(params_, split_.item, quad).store<Cfg::kDType>(total, params_.score);
+        ResultChunk(params_, split_.work, chunk).store<Cfg::kDType>(total, params_.score);
       } else {
-        int const slot = stream_k.slot_of(stream_k.range_of(blockIdx.x),
-                                          stream_k.member_of(blockIdx.x), split_.opens_item);
-        SlotQuad(params_, slot, quad).store(total);
+        int const index = stream_k.partial_of(
+            stream_k.range_of(blockIdx.x), stream_k.head_in_cluster(blockIdx.x), split_.is_first);
+        PartialChunk(params_, index, chunk).store(total);
       }
     }
   }
@@ -164,20 +173,21 @@ class DecodeSplit {
 template <class Cfg>
 __global__ void __maxnreg__(DecodeConfig<Cfg>::kRegisters)
     decode_kernel(__grid_constant__ InferenceParams const params) {
-  // After a prefill kernel, decode takes each SM as that leaves it, and need only end later.
+  // In a mixed batch, this kernel takes each SM as the prefill kernel leaves it. Decode reads
+  // nothing that prefill writes, so it need only end after prefill does.
   bool const follows_prefill = params.schedule.max_work_tiles > 0;
   follows_prefill ? see_inputs() : pdl_wait();
-  // In a small batch, the first warp alone has lengths to read.
+  // The last warp prefetches, since in a small batch only the first warp has lengths to read.
   if (threadIdx.x >= DecodeConfig<Cfg>::kThreads - 32) prefetch_kv(params);
 
   StreamKSchedule stream_k = params.stream_k;
   stream_k.tile_rows = Cfg::kTileQ;  // as constants, they cost no division
   stream_k.tile_keys = Cfg::kTileKv;
-  PromotedQuads<Cfg> promoted;
+  PromotedChunks<Cfg> promoted;
   for_each_own_split<DecodeConfig<Cfg>::kThreads, kSegmentTiles<Cfg::kTileKv>>(
       params, stream_k,
       [&](KvSplit const& split, CtaRanges) { DecodeSplit<Cfg>(params, split).run(promoted); });
-  // One block waits for all, and the others make room.
+  // One CTA waits for prefill on behalf of all, and the others free their SMs.
   if (follows_prefill && blockIdx.x == gridDim.x - 1) pdl_wait();
 }
 

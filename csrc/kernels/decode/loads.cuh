@@ -1,4 +1,5 @@
-// How a piece of a decode item gets its tiles of K and V, first to last.
+// The decode kernel's loads of K and V: cp.async copies of a split's tiles, from first to last, and
+// the L2 prefetch with which the kernel starts.
 #pragma once
 
 #include "common/attention/paged_rows.cuh"
@@ -11,7 +12,8 @@ namespace fae::decode {
 
 using namespace mma_sync;
 
-// Each warp moves its own run of a tile's rows, and looks up their pages one tile ahead.
+// Each warp copies its own run of a tile's rows. A lane looks up the page of one row, one tile
+// ahead of the copies.
 template <class KTile, class VTile, int kWarps>
 class DecodeLoads {
  public:
@@ -24,12 +26,12 @@ class DecodeLoads {
     look_up();
   }
 
-  // Starts the copies, by cp.async.
+  // Starts the copies of the next tile. The caller commits them and waits for them.
   FAE_DEVICE void load_next(KTile k_tile, VTile v_tile) {
     uint16_t const* const key = k_.locate(spot_, k_page_);
     uint16_t const* const value = v_.locate(spot_, v_page_);
     key_ += KTile::kRows;
-    look_up();  // first, or its answer would queue behind the copies
+    look_up();  // before the copies, or the page ids would queue behind them
     read_once(key, k_.cols(), k_tile);
     read_once(value, v_.cols(), v_tile);
   }
@@ -41,7 +43,7 @@ class DecodeLoads {
                                       PageTable const& table, KvSplit const& split) {
     Range const tiles = split.kv_tiles;
     Range const seen = split.keys.clamped({tiles.begin * KTile::kRows, tiles.end * KTile::kRows});
-    return {tensor, table, params.error_word, split.item.sequence, split.item.kv_head, seen};
+    return {tensor, table, params.error_word, split.work.sequence, split.work.kv_head, seen};
   }
 
   FAE_DEVICE void look_up() {
@@ -50,7 +52,8 @@ class DecodeLoads {
     v_page_ = v_.page_of(spot_);
   }
 
-  // These lines leave L2 first, which spares q and the page table: 2% at 268 MB (H200).
+  // K and V are read once, so their lines are marked to leave L2 first. That keeps q and the page
+  // table in L2, and gains 2% with a cache of 268 MB (H200).
   template <class Tile>
   static FAE_DEVICE void read_once(uint16_t const* located, int cols, Tile tile) {
     uint64_t const policy = evict_first_policy();
@@ -62,14 +65,14 @@ class DecodeLoads {
   }
 
   CacheRows k_, v_;
-  int key_;  // the lane's, in the next tile
+  int key_;  // this lane's key in the next tile
   CacheRows::Spot spot_;
   int k_page_, v_page_;
 };
 
-// A decode block needs about 3 us to find its keys and get its loads under way, and the memory
-// would idle meanwhile. So the blocks first ask L2 for the first slots of every sequence, which
-// some block will read later. That saves 4 us a call (H200).
+// A decode CTA needs about 3 us to find its keys and get its loads under way, and the memory would
+// idle meanwhile. So the CTAs first prefetch the first cache slots of every sequence into L2, which
+// some CTA will read later. That saves 4 us a call (H200).
 FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, int batch,
                              Place place, int head, int rows) {
 #if __CUDA_ARCH__ >= 900
@@ -79,18 +82,19 @@ FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, i
 #endif
 }
 
-// By one warp of each block, a run to a lane.
+// Called by one warp of each CTA. Each lane prefetches at most one run.
 FAE_DEVICE void prefetch_kv(InferenceParams const& params) {
-  KvPrefetch const& start = params.kv_prefetch;
+  KvPrefetch const& prefetch = params.kv_prefetch;
   int const run = lane_index() * gridDim.x + blockIdx.x;
-  if (run >= start.runs) return;
-  int const along = start.runs_across.quotient(run);
-  int const head = (run - along * start.runs_across.value) * start.run_heads;
-  int const batch = start.runs_along.quotient(along);
-  int const slot = (along - batch * start.runs_along.value) * start.run_slots;
-  if (start.checks_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts) return;
+  if (run >= prefetch.runs) return;
+  int const along = prefetch.runs_across.quotient(run);
+  int const head = (run - along * prefetch.runs_across.value) * prefetch.run_heads;
+  int const batch = prefetch.runs_along.quotient(along);
+  int const slot = (along - batch * prefetch.runs_along.value) * prefetch.run_slots;
+  if (prefetch.checks_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts)
+    return;
   Place const place = params.k_pages.place_of(slot);
-  int const rows = start.run_heads * start.run_slots;
+  int const rows = prefetch.run_heads * prefetch.run_slots;
   prefetch_run(params.k, params.k_pages, batch, place, head, rows);
   prefetch_run(params.v, params.v_pages, batch, place, head, rows);
 }

@@ -1,4 +1,6 @@
-// One warp's part of a decode item: 16 packed rows, against a few keys at a time.
+// One warp's part of a decode work tile: 16 GQA-packed query rows, with Q, the online softmax and O
+// in registers. Each step is FlashAttention's inner loop over a few keys: S = Q K^T, the score
+// changes and the mask, P = softmax(S), O += P V.
 #pragma once
 
 #include "common/attention/score_mod.cuh"
@@ -11,36 +13,38 @@ namespace fae::decode {
 
 using namespace mma_sync;
 
-// What the warps of a block have found, row by row, for the block to join.
+// The warps' partial results in shared memory, 16 rows for each warp, for the CTA to combine.
 template <class Cfg>
 struct WarpResults {
-  float o_partial[Cfg::kTileQ]
-                 [Cfg::kHeadDimV + 8];  // padded, so that a warp's rows meet no bank twice
-  SoftmaxState weights[Cfg::kTileQ];
+  // The padding keeps a warp's stores free of bank conflicts.
+  float o_partial[Cfg::kTileQ][Cfg::kHeadDimV + 8];
+  SoftmaxState states[Cfg::kTileQ];
 };
 
 template <class Cfg>
-class DecodeRows {
+class WarpTile {
   static constexpr bool kE4m3 = Cfg::kFp8Inputs != Fp8Inputs::none;
-  // Of the products. Widening e4m3 to bf16 takes three times the instructions, more than a step can
-  // spare.
+  // The format of the MMAs' operands. An e4m3 cache is widened to fp16, since widening it to bf16
+  // takes three times the instructions, more than a step can spare.
   static constexpr DType kDType = kE4m3 ? DType::fp16 : Cfg::kDType;
   static_assert(!kE4m3 || FAE_FP8_BLOCK % Cfg::kTileKv == 0);
 
  public:
-  // Of a step. Every warp gets some of a tile, unless that leaves it less than one MMA's worth.
+  // The keys of one step. Every warp gets a part of a tile, unless that would be less than one
+  // MMA's worth.
   static constexpr int kKeys = max(Cfg::kTileKv / (Cfg::kTileQ / kBlock), kBlock);
 
-  // Starts to load Q. Rows past the item's end repeat its last, and are not used.
-  FAE_DEVICE DecodeRows(InferenceParams const& params, PackedRows const& item, int first_row)
-      : params_(params), item_(item) {
-    auto const [batch, queries, keys] = item.sequence;
-    Mask const mask(params.window, item.sequence);
+  // Starts to load Q. Rows past the work tile's end repeat its last row, and their results are not
+  // used.
+  FAE_DEVICE WarpTile(InferenceParams const& params, PackedRows const& work, int first_row)
+      : params_(params), work_(work) {
+    auto const [batch, queries, keys] = work.sequence;
+    Mask const mask(params.window, work.sequence);
     PackedRows::Query mine[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int const row = min(TileCoord{first_row, 0}.lane_row(half), item.rows.size() - 1);
-      mine[half] = item.query(row, params.stream_k.group);
+      int const row = min(TileCoord{first_row, 0}.lane_row(half), work.rows.size() - 1);
+      mine[half] = work.query(row, params.stream_k.group);
       load_query(params.q.at(batch, queries.start + mine[half].token, mine[half].head), half);
     }
     full_tiles_ = mask.key_tiles(0, queries.len, kKeys).full_tiles;
@@ -56,18 +60,20 @@ class DecodeRows {
     }
   }
 
-  // Waits for Q.
+  // Converts Q if the MMAs need another format. This is the first use of Q, so it waits for the
+  // load.
   FAE_DEVICE void prepare_queries() {
     if constexpr (kE4m3 && Cfg::kDType == DType::bf16) {
       if (params_.fp8_inputs == Fp8Inputs::kv) q_descales_ = {narrow_query(0), narrow_query(1)};
     }
   }
 
-  // Call this before waiting for the tile, since it reads global memory.
+  // Reads the tile's descales. Call this before waiting for the tile, which hides the latency of
+  // global memory.
   FAE_DEVICE void start_tile(int first_key, bool is_first) {
     auto const update = [&](float& value, Descale const& descale) {
       if (!is_first && descale.blocks == kMaxRows) return;
-      value = descale.at(item_.sequence.batch, item_.kv_head, first_key, params_.error_word);
+      value = descale.at(work_.sequence.batch, work_.kv_head, first_key, params_.error_word);
     };
     if constexpr (kE4m3) {
       update(k_descale_, params_.k_descale);
@@ -75,7 +81,7 @@ class DecodeRows {
     }
   }
 
-  // Takes the first kKeys rows of each tile.
+  // One step, over the first kKeys rows of `keys` and `values`.
   template <class KTile, class VTile>
   FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
     Product<kDType, 1, kKeys> product;
@@ -94,22 +100,23 @@ class DecodeRows {
       }
     }
     Fragment<kKeys> probs = softmax_step(scores, first_key);
-    if constexpr (kE4m3) unit_.admit(v_descale_, first_key, keys_, probs, out_[0]);
+    if constexpr (kE4m3) v_scale_.admit(v_descale_, first_key, keys_, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
   }
 
-  // Into `results` from `first_row` on. Only the first `rows` are wanted.
-  FAE_DEVICE void hand_over(WarpResults<Cfg>& results, int first_row, int rows) const {
+  // Writes the softmax state and the normalised O into `results`, from `first_row` on. Only the
+  // first `rows` rows are needed.
+  FAE_DEVICE void write_partials(WarpResults<Cfg>& results, int first_row, int rows) const {
     int const quad_lane = lane_index() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (8 * half >= rows) break;
       int const row = TileCoord{first_row, 0}.lane_row(half);
-      SoftmaxState weight;
+      SoftmaxState state;
       float const factor =
-          softmax_.hand_over(params_.score, half, weight) * (kE4m3 ? unit_.value()[half] : 1.f);
-      if (quad_lane == 0) results.weights[row] = weight;
+          softmax_.hand_over(params_.score, half, state) * (kE4m3 ? v_scale_.value()[half] : 1.f);
+      if (quad_lane == 0) results.states[row] = state;
 #pragma unroll
       for (int col = 0; col < Cfg::kHeadDimV; col += kBlock) {
         float const* o = out_[0].v + col / 2 + 2 * half;
@@ -126,8 +133,11 @@ class DecodeRows {
   }
 
  private:
+  // Returns P. Once a row max is known, this tries the speculative softmax, which keeps that row
+  // max. If some row's sum shows that the row max is too low, the step is redone with a search for
+  // the max.
   FAE_DEVICE Fragment<kKeys> softmax_step(Fragment<kKeys> scores, int first_key) {
-    if (has_reference_ && softmax_.has_limits()) {
+    if (has_row_max_ && softmax_.has_limits()) {
       Fragment<kKeys> probs = scores;
       RowPair const sums = softmax_.try_without_max(probs, params_.score);
       if (__all_sync(kWholeWarp, softmax_.in_range(sums))) {
@@ -140,9 +150,9 @@ class DecodeRows {
     };
     RowPair const factor =
         softmax_.update(scores, params_.score,
-                        softmax_.template limit_slopes<kKeys>(seen(0), seen(1)), !has_reference_);
-    if (has_reference_) rescale(out_[0], factor);
-    has_reference_ = true;
+                        softmax_.template limit_slopes<kKeys>(seen(0), seen(1)), !has_row_max_);
+    if (has_row_max_) rescale(out_[0], factor);
+    has_row_max_ = true;
     return scores;
   }
 
@@ -176,8 +186,8 @@ class DecodeRows {
     }
   }
 
-  // Turns a row of Q from bf16 into fp16, at the top of that range, and returns its descale. Only
-  // channels under 2^-31 of the largest lose any bits.
+  // Converts a row of Q from bf16 to fp16, scaled by a power of two to the top of fp16's range, and
+  // returns the descale. Only channels below 2^-31 of the largest lose any bits.
   FAE_DEVICE float narrow_query(int half) {
     uint32_t* const words = q_.slabs[0].v;
     float largest = 0.f;
@@ -197,9 +207,9 @@ class DecodeRows {
   }
 
   InferenceParams const& params_;
-  PackedRows const& item_;
-  Range full_tiles_;  // in steps
-  bool has_reference_ = false;
+  PackedRows const& work_;
+  Range full_tiles_;  // the steps that need no mask
+  bool has_row_max_ = false;
   PackedSlabs<1, Cfg::kHeadDim> q_;
   Range keys_[2];
   int positions_[2];
@@ -211,7 +221,7 @@ class DecodeRows {
   RowPair q_descales_;
   float k_descale_;
   float v_descale_;
-  ValueUnit unit_;
+  ValueUnit v_scale_;
 };
 
 }  // namespace fae::decode
