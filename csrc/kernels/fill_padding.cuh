@@ -1,5 +1,6 @@
-// The rows of the results that no main kernel writes: zeros for those in no sequence, and NaN where
-// an index tensor holds a bad value.
+// Writes the rows of the results that no main kernel writes. Padding rows, which belong to no
+// sequence, get zeros and an lse of -inf. Rows whose index tensors (cu_seqlens, seqused) hold a bad
+// value get NaN. The prepare and combine kernels do this in spare CTAs.
 #pragma once
 
 #include <algorithm>
@@ -9,19 +10,21 @@
 
 namespace fae {
 
-// The results on one side of the call. Absent ones have no columns.
+// The results that have a row for each query, or those that have one for each key. An absent tensor
+// has no columns.
 struct Results {
   TensorView tensors[2];
   StridedView<float> lse;
 };
 
-// Enough to keep up with the main kernel when most rows are padding.
+// Enough CTAs to keep up with the main kernel when most rows are padding.
 inline int ctas_to_fill(BatchLayout const& layout, int rows_each) {
   int64_t const rows = int64_t(layout.q.cu_seqlens ? 1 : layout.batch) * rows_each;
   return std::min<int64_t>((rows + 63) / 64, 128);
 }
 
-// Every block checks for itself, which costs less than waiting for one that did.
+// Whether cu_seqlens is usable. Every CTA checks that for itself, which costs less than waiting for
+// one that did.
 template <int kThreads, class Report>
 __device__ bool extents_are_valid(BatchLayout const& layout, Report report) {
   bool valid = true;
@@ -48,7 +51,7 @@ __device__ RowKind kind_of_row(Sequences const& layout, SeqlenInfo const& seqlen
   return row - span.start < span.len ? RowKind::used : RowKind::unused;
 }
 
-// By one warp: all heads of one row.
+// Called by a whole warp. Fills all heads of one row.
 __device__ inline void fill_row(Results const& results, int heads, int batch, int row,
                                 bool invalid) {
   uint32_t const bits = invalid ? 0x7fff7fff : 0;  // NaN in both 16-bit formats and in fp32
@@ -64,15 +67,15 @@ __device__ inline void fill_row(Results const& results, int heads, int batch, in
   }
 }
 
-// By the blocks from `first_block` on. Each lane judges one row; then the warp fills those that
-// need it.
+// Called by the CTAs from `first_cta` on. Each lane classifies one row, and the warp then fills
+// those rows that need it.
 template <int kThreads, class Sequences>
 __device__ void fill_padding(Sequences const& layout, SeqlenInfo const& seqlens,
-                             Results const& results, bool extents_valid, int first_block) {
+                             Results const& results, bool extents_valid, int first_cta) {
   if (results.tensors[0].cols == 0) return;
   int64_t const rows = int64_t(seqlens.cu_seqlens ? 1 : layout.batch) * seqlens.rows;
-  int const warps = (gridDim.x - first_block) * (kThreads / 32);
-  int const warp = threadIdx.x / 32 * (gridDim.x - first_block) + blockIdx.x - first_block;
+  int const warps = (gridDim.x - first_cta) * (kThreads / 32);
+  int const warp = threadIdx.x / 32 * (gridDim.x - first_cta) + blockIdx.x - first_cta;
   // Lanes take rows far apart, so that all warps share a long run of padding.
   for (int64_t first = warp; first < rows; first += int64_t(32) * warps) {
     int64_t const mine = first + int64_t(lane_index()) * warps;

@@ -13,7 +13,7 @@ namespace fae {
 
 // What a bad page reads as: NaN in every format.
 struct alignas(16) NanRow {
-  uint32_t words[128];
+  uint32_t words[kMaxHeadDim / 2];
 
   constexpr NanRow() : words() {
     for (uint32_t& word : words) word = ~0u;

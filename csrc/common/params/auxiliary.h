@@ -1,4 +1,5 @@
-// The small kernels around a main kernel, the same for every architecture.
+// The parameters and launchers of the small kernels that run before or after a main kernel. They
+// are the same for every architecture.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -9,7 +10,6 @@
 
 namespace fae {
 
-// A checked call of fae_append_kv, as its kernel receives it.
 // New rows, and the tensor that they go to.
 struct Transfer {
   TensorView from, to;
@@ -25,11 +25,12 @@ struct Rotary {
   int positions;
 };
 
+// A checked call of fae_append_kv, as its kernel receives it.
 struct AppendParams {
   DType dtype;
   bool cache_is_e4m3;
   int batch;
-  int slots;  // that each sequence has
+  int slots;  // the capacity of each sequence in the cache
   Transfer k, v, q;
   PageTable k_pages, v_pages;
   Descale k_descale, v_descale;
@@ -38,36 +39,37 @@ struct AppendParams {
   StridedView<int const> first_slot;
   StridedView<int> new_lengths;
   Rotary rotary;
-  bool q_advances;
+  bool q_advances;  // each query has its own rotary position, and not that of the first
   int* error_word;
   bool use_pdl;
 };
 
-// For a ragged batch: checks the index tensors, sorts the sequences into the WorkQueue, and fills
-// the rows of the results that belong to no sequence.
+// For a varlen batch: checks the index tensors, sorts the sequences into the WorkQueue, and fills
+// the padding rows of the results.
 cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream);
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
 
-// Finishes the items that the decode kernel split. If no prepare kernel ran, it also checks the
-// index tensors and fills the rows that belong to no sequence.
+// Combines the partial results of the work tiles that the decode kernel split. If no prepare kernel
+// ran, this also checks the index tensors and fills the padding rows.
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 
-// Computes delta, lists the items for an sm90 kernel, and zeroes the counters and, if need be,
-// dq_acc.
+// Computes delta, writes the work descriptors for an sm90 kernel, and zeroes the counters and, if
+// need be, dq_acc.
 cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_t stream);
 
-// Turns the accumulators into what gradients the main kernel has not written, and computes dsinks.
+// Converts the fp32 accumulators into those gradients that the main kernel has not written, and
+// computes dsinks.
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream);
 
-// A checked call of fae_merge, as its kernel receives it.
-// What attention gave. A packed result is a batch of one.
+// The result of attention over some of the keys. A varlen result is a batch of one.
 struct Result {
   StridedView<char> out;   // (batch, row, head): the first byte of a row
   StridedView<float> lse;  // (batch, head, row)
 };
 
+// A checked call of fae_merge, as its kernel receives it.
 struct MergeParams {
   int batch, rows, heads, cols;
   int count;

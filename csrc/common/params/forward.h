@@ -1,4 +1,5 @@
-// A checked and planned call, as the kernels receive it.
+// What a forward kernel receives: a call that has been checked and planned. The parameters of the
+// other passes extend this struct.
 #pragma once
 
 #include "common/problem/geometry.h"
@@ -9,8 +10,8 @@
 
 namespace fae {
 
-// The last three are forward passes: few queries against a cache, any number against a cache, and
-// e4m3 queries.
+// The last three are forward passes too. `decode` has few queries against many keys,
+// `forward_cache` any number against a KV cache, and `fp8` has e4m3 queries.
 enum class Pass { forward, backward, decode, forward_cache, fp8 };
 
 struct ForwardParams {

@@ -1,4 +1,5 @@
-// A checked and planned forward call, with what only inference uses: a KV cache and e4m3.
+// The parameters of a forward call, with what only inference uses: a KV cache, split-KV decode and
+// FP8.
 #pragma once
 
 #include <type_traits>
@@ -12,21 +13,21 @@
 
 namespace fae {
 
-// Room in the workspace for the transposed values of a few KV heads. See
-// kernels/sm90/forward/fp8/vt_cache.cuh. The KV heads of a batch are counted through, and take the
-// slots in turn.
+// The FP8 kernel's cache of transposed V in the workspace (kernels/sm90/forward/fp8/vt_cache.cuh).
+// It is a circular buffer of entries. The KV heads of a batch are numbered through, and take the
+// entries in rotation.
 struct VtCache {
-  // Over all laps so far.
+  // An entry's two semaphores. They count over all the heads that have used the entry.
   struct Progress {
     int chunks_written;
     int work_tiles_done;
   };
 
-  int count;            // 0 if each item transposes its own values
+  int count;            // of entries; 0 if each work tile transposes its own V
   int tiles_each;       // of one KV head
   int work_tiles_each;  // that read one KV head
   uint16_t* tiles;
-  int* next_chunk;  // to be claimed
+  int* next_chunk;  // the counter from which CTAs fetch chunks to transpose
   Progress* progress;
 
   FAE_PORTABLE bool are_used() const { return count > 0; }
@@ -47,14 +48,16 @@ struct InferenceParams : ForwardParams {
 
   FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot}; }
 
-  // `row` counts from the sequence's start, and may lie past its end.
+  // What the quantiser's subtraction of the keys' mean took off this row's q.k
+  // (auxiliary/key_mean.cu). `row` counts from the sequence's start, and may lie past its end.
   FAE_PORTABLE float score_offset(Sequence const& sequence, int head, int row) const {
     if (!score_offsets || row >= sequence.q.len) return 0.f;
     return score_offsets(sequence.batch, head, sequence.q.start + row);
   }
 };
 
-// What a row of the kernel table receives, for kernels that serve both passes.
+// The parameters of the kernel for one row of the kernel table, where one template serves calls
+// with and without a KV cache.
 template <class Cfg>
 using ParamsOf = std::conditional_t<Cfg::kPass == Pass::forward, ForwardParams, InferenceParams>;
 

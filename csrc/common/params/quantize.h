@@ -7,11 +7,14 @@
 
 namespace fae {
 
-// An orthogonal matrix: signs, then a normalised Hadamard transform of each run of channels. The
-// runs are the powers of two that add up to `channels`, longest first: 96 is 64 and 32.
+// The rotation of q and k that spreads outliers over all channels before rounding (incoherent
+// processing, in FlashAttention 3). It is an orthogonal matrix: signs, then a normalised Hadamard
+// transform of each run of channels. The runs are the powers of two that add up to `channels`,
+// longest first: 96 is 64 and 32.
 struct Hadamard {
   static constexpr int kChunkCols = 8;
   static constexpr int kMaxChunks = 32;
+  static_assert(kMaxHeadDim <= kMaxChunks * kChunkCols, "each channel needs a sign and a norm");
 
   int channels;               // whole chunks; later ones stay as they are
   uint8_t signs[kMaxChunks];  // bit i is set if channel i of the chunk is negated
@@ -26,8 +29,8 @@ struct Hadamard {
   }
 };
 
-// q, k or v. Its heads go in sets. Each set has `slots` thread blocks, and each of those takes at
-// most one block of tokens.
+// The work on one of q, k and v. Each CTA takes a set of `heads_per_cta` heads and one token tile.
+// A token tile is a place in the grid, which holds one block of FAE_FP8_BLOCK tokens or is spare.
 struct QuantizeJob {
   TensorView from, to;
   StridedView<float> descales;  // (batch, head, block)
@@ -39,7 +42,7 @@ struct QuantizeJob {
   FAE_PORTABLE int ctas() const { return token_tiles * head_sets.value; }
 };
 
-// In the workspace, by sequence and then KV head. See auxiliary/key_mean.cu.
+// The keys' means, in the workspace, by sequence and then KV head. See auxiliary/key_mean.cu.
 struct KeyMeans {
   static constexpr int kMaxCols = Hadamard::kChunkCols * Hadamard::kMaxChunks;
 
@@ -51,8 +54,8 @@ struct KeyMeans {
 };
 
 struct QuantizeParams {
-  // Each thread block checks this many packed sequences' offsets for itself, with one load a
-  // thread. For more, a kernel before them does it once, and leaves its answer in `extents_valid`.
+  // With up to this many varlen sequences, each CTA checks cu_seqlens for itself, with one load a
+  // thread. With more, an earlier kernel does that once, and leaves its answer in `extents_valid`.
   static constexpr int kFewSequences = 512;
 
   DType dtype;
@@ -67,9 +70,9 @@ struct QuantizeParams {
   KeyMeans key_means;
 };
 
-// In a packed tensor, the first slot of the rows that begin at `row` and belong to sequence
-// `batch`. Each sequence adds a slot for its last, partial block. The rows before the first
-// sequence count as sequence -1, and those after the last as one more.
+// In a varlen tensor, the first token tile of sequence `batch`, which begins at `row`. Each
+// sequence adds a tile for its last, partial block, so no prefix sum is needed. The rows before the
+// first sequence count as sequence -1, and those after the last as one more sequence.
 FAE_PORTABLE int first_varlen_tile(int batch, int row) {
   return floor_div(row, FAE_FP8_BLOCK) + batch + 1;
 }

@@ -1,4 +1,5 @@
-// Appends keys and values to a cache, and turns keys and queries by their rotary angles. A block
+// Appends new keys and values to a KV cache, before the attention kernel reads it. On the way it
+// applies rotary embeddings to the keys and the queries, and quantises for an FP8 cache. A CTA
 // takes all heads of one token of one tensor.
 #include <algorithm>
 
@@ -12,9 +13,9 @@ namespace fae {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMaxBlocks = 8192;  // for each tensor
+constexpr int kMaxCtas = 8192;  // for each tensor
 
-// blockIdx.y.
+// What a CTA does, by blockIdx.y.
 enum Job { kKeys, kValues, kQueries, kLengths, kJobs };
 
 FAE_DEVICE void report(AppendParams const& p, fae_index_error error) {
@@ -31,7 +32,7 @@ FAE_DEVICE int used_tokens(AppendParams const& p, Transfer const& tensor, int ba
   return p.counts ? p.counts(batch) : tensor.tokens;
 }
 
-// What stops a whole sequence.
+// The error that keeps a whole sequence from being appended, or FAE_INDEX_OK.
 FAE_DEVICE fae_index_error fault(AppendParams const& p, int batch) {
   int const length = p.lengths(batch);
   int const keys = used_tokens(p, p.k, batch);
@@ -41,9 +42,9 @@ FAE_DEVICE fae_index_error fault(AppendParams const& p, int batch) {
   if (!fits(keys, p.k.tokens)) return FAE_BAD_SEQUSED_Q;
   if (length + keys > p.slots) return FAE_CACHE_IS_FULL;
   if (!fits(first_slot(p, batch), length)) return FAE_BAD_CACHE_LEFTPAD;
-  int const turned = max(keys, p.q_advances ? queries : min(queries, 1));
+  int const rotated = max(keys, p.q_advances ? queries : min(queries, 1));
   bool const passes_table =
-      p.rotary.channels > 0 && turned > 0 && length + turned > p.rotary.positions;
+      p.rotary.channels > 0 && rotated > 0 && length + rotated > p.rotary.positions;
   return passes_table ? FAE_ROTARY_IS_SHORT : FAE_INDEX_OK;
 }
 
@@ -56,19 +57,21 @@ FAE_DEVICE void write_lengths(AppendParams const& p) {
   }
 }
 
-// Reads one token, turns it, and calls `write(head, col, channels)`.
+// Reads one token, rotates it, and calls `write(head, col, channels)`. A lane takes eight channels,
+// and a head stays within one warp, whose lanes exchange the rotary pairs.
 template <DType kDType, class Write>
 FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, int batch, int token,
                               int position, Write write) {
+  static_assert(kMaxHeadDim <= 32 * Channels::kCount, "a head must fit in one warp");
   int const head_lanes = tensor.from.cols <= 64 ? 8 : tensor.from.cols <= 128 ? 16 : 32;
   int const col = threadIdx.x % head_lanes * Channels::kCount;
-  Turn<kDType> const turn(p.rotary, position, col);
+  Turn<kDType> const rotation(p.rotary, position, col);
   for (int first = 0; first < tensor.heads; first += kThreads / head_lanes) {
     int const head = first + threadIdx.x / head_lanes;
     bool const exists = head < tensor.heads && col < tensor.from.cols;
     auto const* chunk = reinterpret_cast<uint4 const*>(tensor.from.at(batch, token, head) + col);
     Channels channels = Channels::from<kDType>(exists ? *chunk : uint4{});
-    turn.apply(channels);
+    rotation.apply(channels);
     if (exists) write(head, col, channels);
   }
 }
@@ -88,8 +91,8 @@ FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int 
   auto const write = [&](int head, int col, Channels const& channels) {
     uint16_t* const to = row + head * tensor.to.head_stride;
     if (p.cache_is_e4m3) {
-      float const unit = descale.at(batch, head, slot - first_slot(p, batch), p.error_word);
-      auto const stored = [&](int i) { return __fdiv_rn(channels.v[i], unit); };
+      float const divisor = descale.at(batch, head, slot - first_slot(p, batch), p.error_word);
+      auto const stored = [&](int i) { return __fdiv_rn(channels.v[i], divisor); };
       *reinterpret_cast<uint2*>(to + col / 2) = {
           pack_e4m3(stored(0), stored(1), stored(2), stored(3)),
           pack_e4m3(stored(4), stored(5), stored(6), stored(7))};
@@ -103,7 +106,7 @@ FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int 
 // The queries of a failed sequence stay as they are, since they may be the caller's only copy. So
 // does padding, which has no position.
 template <DType kDType>
-FAE_DEVICE void turn_query(AppendParams const& p, int batch, int token) {
+FAE_DEVICE void rotate_query(AppendParams const& p, int batch, int token) {
   bool const stays = fault(p, batch) || token >= used_tokens(p, p.q, batch);
   int const position =
       stays ? Turn<kDType>::kNoPosition : p.lengths(batch) + (p.q_advances ? token : 0);
@@ -120,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 8) append(__grid_constant__ AppendPa
   int const tokens = blockIdx.y == kQueries ? p.q.tokens : p.k.tokens;
   for (int64_t i = blockIdx.x; i < int64_t(p.batch) * tokens; i += gridDim.x) {
     if (blockIdx.y == kQueries) {
-      turn_query<kDType>(p, i / tokens, i % tokens);
+      rotate_query<kDType>(p, i / tokens, i % tokens);
     } else {
       append_token<kDType>(p, blockIdx.y == kKeys, i / tokens, i % tokens);
     }
@@ -132,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 8) append(__grid_constant__ AppendPa
 cudaError_t launch_append(AppendParams const& p, cudaStream_t stream) {
   if (p.batch == 0) return cudaSuccess;
   int64_t const tokens = int64_t(p.batch) * std::max({p.k.tokens, p.q.tokens, 1});
-  LaunchShape const shape = {.grid = dim3(std::min<int64_t>(tokens, kMaxBlocks), kJobs),
+  LaunchShape const shape = {.grid = dim3(std::min<int64_t>(tokens, kMaxCtas), kJobs),
                              .threads = kThreads,
                              .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<append<DType::fp16>>(shape, stream, p)

@@ -1,7 +1,8 @@
-// Finds the mean of each head's keys, for the quantiser to take off.
+// Finds the mean of each head's keys, which the quantiser subtracts before rounding to e4m3.
 //
-// Real keys share a large vector, which softmax ignores but which uses up e4m3's four bits. Taking
-// off any vector is exact, so a sample of the keys is enough.
+// The keys of real models share a large vector. It adds the same amount to all scores of a row, so
+// softmax ignores it, but it uses up e4m3's four significant bits. Subtracting any vector is exact
+// in that sense, so the mean of a sample of the keys is enough.
 #include "common/attention/rotary.cuh"
 #include "common/params/quantize.h"
 #include "common/ptx/sync.cuh"
@@ -13,10 +14,11 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kSamples = 128;  // their noise adds 0.4% to the keys' rounding error
-static_assert(kThreads == KeyMeans::kMaxCols);
+static_assert(kMaxHeadDim <= 32 * Channels::kCount, "a warp reads a key with one load a lane");
+static_assert(kThreads == KeyMeans::kMaxCols, "each channel of the mean has its own thread");
 
-// By the whole block.
-FAE_DEVICE float block_total(float x, float (&of_warps)[kWarps]) {
+// Called by the whole CTA.
+FAE_DEVICE float cta_sum(float x, float (&of_warps)[kWarps]) {
 #pragma unroll
   for (int apart = 16; apart > 0; apart /= 2) x += __shfl_xor_sync(kWholeWarp, x, apart);
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = x;
@@ -27,9 +29,9 @@ FAE_DEVICE float block_total(float x, float (&of_warps)[kWarps]) {
   return total;
 }
 
-// A mean stays on if it adds less than a tenth to the rounding error, or if chance could explain
-// it. The results are then those of a call that never looks for one.
-FAE_DEVICE bool is_worth_taking_off(float square_of_mean, float mean_of_squares, int samples) {
+// A mean is not subtracted if it adds less than a tenth to the rounding error, or if chance could
+// explain it. The results are then those of a call that never looks for a mean.
+FAE_DEVICE bool is_worth_subtracting(float square_of_mean, float mean_of_squares, int samples) {
   float const variance = mean_of_squares - square_of_mean;
   return samples > 1 && square_of_mean > variance * (1.f / 8 + 8.f / samples);
 }
@@ -40,7 +42,8 @@ FAE_DEVICE Span keys_of(BatchLayout const& layout, int batch) {
                                                                              : Span{0, 0};
 }
 
-// A block takes one head of one sequence. A warp takes a key, and a lane eight of its channels.
+// A CTA takes one head of one sequence. A warp takes one sampled key at a time, and a lane eight of
+// its channels.
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeParams const p) {
   __shared__ float sums_of_warps[kWarps][KeyMeans::kMaxCols];
@@ -67,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
     Channels const key = Channels::from<kDType>(chunk);
 #pragma unroll
     for (int c = 0; c < Channels::kCount; ++c) {
-      float const x = fabsf(key.v[c]) < kInfinity ? key.v[c] : 0.f;  // or it would reach every row
+      // Through the mean, an infinity or a NaN in one key would reach every row.
+      float const x = fabsf(key.v[c]) < kInfinity ? key.v[c] : 0.f;
       sums.v[c] += x;
       squares = fmaf(x, x, squares);
     }
@@ -75,27 +79,28 @@ __global__ void __launch_bounds__(kThreads) key_mean(__grid_constant__ QuantizeP
 #pragma unroll
   for (int c = 0; c < Channels::kCount; ++c) sums_of_warps[warp][col + c] = sums.v[c];
   float const weight = 1.f / max(samples, 1);
-  float const mean_of_squares = block_total(squares, scratch[0]) * weight;
+  float const mean_of_squares = cta_sum(squares, scratch[0]) * weight;
 
   // From here on a thread has one channel.
   float mean = 0.f;
 #pragma unroll
   for (auto const& of_warp : sums_of_warps) mean += of_warp[threadIdx.x] * weight;
-  float const square_of_mean = block_total(mean * mean, scratch[1]);
+  float const square_of_mean = cta_sum(mean * mean, scratch[1]);
   if (threadIdx.x < p.key_means.cols) {
     p.key_means.of(blockIdx.x)[threadIdx.x] = pack_pair<DType::bf16>(mean, 0.f);
   }
   if (threadIdx.x == 0) {
-    p.key_means.is_used[blockIdx.x] = is_worth_taking_off(square_of_mean, mean_of_squares, samples);
+    p.key_means.is_used[blockIdx.x] =
+        is_worth_subtracting(square_of_mean, mean_of_squares, samples);
   }
 }
 
 }  // namespace
 
 cudaError_t launch_key_mean(QuantizeParams const& p, cudaStream_t stream) {
-  int const blocks = p.layout.batch * p.layout.k.heads;
-  if (blocks == 0) return cudaSuccess;
-  LaunchShape const shape = {.grid = dim3(blocks), .threads = kThreads, .use_pdl = p.use_pdl};
+  int const ctas = p.layout.batch * p.layout.k.heads;
+  if (ctas == 0) return cudaSuccess;
+  LaunchShape const shape = {.grid = dim3(ctas), .threads = kThreads, .use_pdl = p.use_pdl};
   return p.dtype == DType::fp16 ? launch<key_mean<DType::fp16>>(shape, stream, p)
                                 : launch<key_mean<DType::bf16>>(shape, stream, p);
 }

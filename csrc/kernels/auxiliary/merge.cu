@@ -1,5 +1,8 @@
-// Joins results over disjoint keys. A warp takes one head of one query, and a lane four columns at
-// a time, which it reads in every part before it writes them: the result may be one of the parts.
+// The kernel of fae_merge: combines results of attention over disjoint sets of keys, each weighted
+// by its lse, into the result over all of them.
+//
+// A warp takes one head of one query. A lane takes a chunk of four columns at a time, and reads it
+// in every part before it writes it, because the merged result may be one of the parts.
 #include <algorithm>
 
 #include "common/attention/softmax_state.cuh"
@@ -11,7 +14,7 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
-constexpr int kMaxBlocks = 8192;
+constexpr int kMaxCtas = 8192;
 
 template <DType kDType>
 FAE_DEVICE float4 widen(uint2 words) {
@@ -25,31 +28,31 @@ FAE_DEVICE uint2 narrow(float4 values) {
   return {pack_pair<kDType>(values.x, values.y), pack_pair<kDType>(values.z, values.w)};
 }
 
-FAE_DEVICE float4 load_quad(char const* row, int quad, int dtype) {
-  if (dtype == FAE_FLOAT32) return reinterpret_cast<float4 const*>(row)[quad];
-  uint2 const words = reinterpret_cast<uint2 const*>(row)[quad];
+FAE_DEVICE float4 load_chunk(char const* row, int chunk, int dtype) {
+  if (dtype == FAE_FLOAT32) return reinterpret_cast<float4 const*>(row)[chunk];
+  uint2 const words = reinterpret_cast<uint2 const*>(row)[chunk];
   return dtype == FAE_FLOAT16 ? widen<DType::fp16>(words) : widen<DType::bf16>(words);
 }
 
-FAE_DEVICE void store_quad(char* row, int quad, int dtype, float4 values) {
+FAE_DEVICE void store_chunk(char* row, int chunk, int dtype, float4 values) {
   if (dtype == FAE_FLOAT32) {
-    reinterpret_cast<float4*>(row)[quad] = values;
+    reinterpret_cast<float4*>(row)[chunk] = values;
   } else {
-    reinterpret_cast<uint2*>(row)[quad] =
+    reinterpret_cast<uint2*>(row)[chunk] =
         dtype == FAE_FLOAT16 ? narrow<DType::fp16>(values) : narrow<DType::bf16>(values);
   }
 }
 
 FAE_DEVICE void merge_row(MergeParams const& params, int batch, int row, int head) {
   Partial total;
-  for (int quad = lane_index(); quad < params.cols / 4; quad += 32) {
+  for (int chunk = lane_index(); chunk < params.cols / 4; chunk += 32) {
     total = {};
     for (int index = 0; index < params.count; ++index) {
       Result const& part = params.parts[index];
-      float4 const mean = load_quad(&part.out(batch, row, head), quad, params.part_dtype);
+      float4 const mean = load_chunk(&part.out(batch, row, head), chunk, params.part_dtype);
       total = combined({total, {SoftmaxState::of_lse(part.lse(batch, head, row)), mean}}, kLog2E);
     }
-    store_quad(&params.merged.out(batch, row, head), quad, params.merged_dtype, total.mean);
+    store_chunk(&params.merged.out(batch, row, head), chunk, params.merged_dtype, total.mean);
   }
   __syncwarp();  // the other lanes may still be reading the lse that this overwrites
   if (params.merged.lse && lane_index() == 0) {
@@ -71,8 +74,8 @@ __global__ void __launch_bounds__(kThreads) merge(__grid_constant__ MergeParams 
 cudaError_t launch_merge(MergeParams const& params, cudaStream_t stream) {
   int64_t const count = int64_t(params.batch) * params.rows * params.heads;
   if (count == 0) return cudaSuccess;
-  int const blocks = std::min<int64_t>((count + kWarps - 1) / kWarps, kMaxBlocks);
-  return launch<merge>({.grid = dim3(blocks), .threads = kThreads}, stream, params);
+  int const ctas = std::min<int64_t>((count + kWarps - 1) / kWarps, kMaxCtas);
+  return launch<merge>({.grid = dim3(ctas), .threads = kThreads}, stream, params);
 }
 
 }  // namespace fae

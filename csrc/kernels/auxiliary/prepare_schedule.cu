@@ -1,5 +1,6 @@
-// The kernel that runs first when lengths are known only on the device. Block 0 writes the
-// WorkQueue. The others fill the rows that no main kernel will write.
+// The kernel that runs first in a varlen call, whose lengths are known only on the device. CTA 0
+// checks the index tensors and writes the tile scheduler's WorkQueue, with the sequences sorted
+// longest first. The other CTAs fill the padding rows, which no main kernel will write.
 #include "common/params/auxiliary.h"
 #include "common/ptx/sync.cuh"
 #include "common/schedule/sm_partition.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kThreads = 512;
 
-// Leaves out of the queue what the decode kernel takes.
+// The batch as the prefill kernel sees it: the sequences that the decode kernel takes are empty.
 struct PrefillLayout : CacheLayout {
   StreamKSchedule stream_k;
   Window window;
@@ -36,33 +37,35 @@ struct Preparation {
   }
 };
 
-// A counting sort by the length that a tile walks along, in eighths of an octave, longest first.
-// Ties land in any order, which changes no result.
+// A counting sort by the length of a work tile's main loop, longest first. A bucket is an eighth of
+// an octave: the exponent and three mantissa bits of the length as a float. Ties land in any order,
+// which changes no result.
 template <class Sequences>
 __device__ void sort_sequences(Preparation<Sequences> const& p) {
-  __shared__ int places[kThreads];
+  static_assert(kThreads >= 8 * 31, "each bucket of a length up to 2^30 needs a thread");
+  __shared__ int offsets[kThreads];
   auto const bucket_of = [&](Sequence const& s) {
     float const length = 1 + (p.schedule.is_backward ? s.q.len : s.k.len);
     return kThreads - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> 20);
   };
-  places[threadIdx.x] = 0;
+  offsets[threadIdx.x] = 0;
   __syncthreads();
   for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
     if (!p.layout.is_valid(b)) p.report(p.layout.fault(b));
-    atomicAdd(&places[bucket_of(p.layout.sequence(b))], 1);
+    atomicAdd(&offsets[bucket_of(p.layout.sequence(b))], 1);
   }
   __syncthreads();
   int sequences = 0;
-  places[threadIdx.x] = cta_exclusive_sum<kThreads>(places[threadIdx.x], sequences);
+  offsets[threadIdx.x] = cta_exclusive_sum<kThreads>(offsets[threadIdx.x], sequences);
   __syncthreads();
   for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
     Sequence const sequence = p.layout.sequence(b);
-    p.schedule.queued()[atomicAdd(&places[bucket_of(sequence)], 1)].sequence = sequence;
+    p.schedule.queued()[atomicAdd(&offsets[bucket_of(sequence)], 1)].sequence = sequence;
   }
   __syncthreads();
 }
 
-// Returns the number of tiles.
+// Sets each sequence's `first_tile` by a prefix sum. Returns the number of tiles.
 template <class Sequences>
 __device__ int number_tiles(Preparation<Sequences> const& p) {
   int tiles = 0;
@@ -115,9 +118,9 @@ __global__ void __launch_bounds__(kThreads)
 template <class Sequences>
 cudaError_t launch_prepare(ForwardParams const& params, Sequences const& layout, int rows_each,
                            Results const& of_queries, Results const& of_keys, cudaStream_t stream) {
-  int const fill_blocks = ctas_to_fill(layout, rows_each);
+  int const fill_ctas = ctas_to_fill(layout, rows_each);
   return launch<prepare<Sequences>>(
-      {.grid = dim3(1 + fill_blocks), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
+      {.grid = dim3(1 + fill_ctas), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
       Preparation<Sequences>{layout, params.schedule, of_queries, of_keys, params.error_word});
 }
 

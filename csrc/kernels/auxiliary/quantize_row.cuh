@@ -17,21 +17,22 @@ class QuadRow {
   static constexpr int kLanes = 4;
   static constexpr int kChunks = kCols / (kLanes * Channels::kCount);  // of each lane
 
-  // Where the rows of a thread block land. A thread reads only what it loaded, so needs no barrier.
-  using Inbox = uint4[kChunks][kLanes * FAE_FP8_BLOCK];
+  // The shared memory into which a CTA's rows are loaded. A thread reads only what it loaded
+  // itself, so it needs no barrier.
+  using LoadBuffer = uint4[kChunks][kLanes * FAE_FP8_BLOCK];
 
   // Channels from `cols` on are not read, and count as zeros.
-  static FAE_DEVICE void start_load(Inbox& inbox, uint16_t const* row, int cols) {
+  static FAE_DEVICE void start_load(LoadBuffer& buffer, uint16_t const* row, int cols) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      uint32_t const to = __cvta_generic_to_shared(&inbox[c][threadIdx.x]);
+      uint32_t const to = __cvta_generic_to_shared(&buffer[c][threadIdx.x]);
       cp_async_if_below(to, row + col(c), col(c), cols);
     }
   }
 
   static FAE_DEVICE void finish_load() { cp_async_wait_all(); }
 
-  // One head's, from KeyMeans.
+  // One head's mean, from KeyMeans.
   struct Mean {
     uint16_t const* values;
     int cols;
@@ -41,12 +42,12 @@ class QuadRow {
     }
   };
 
-  // Of the row that has landed. By the whole warp.
-  static FAE_DEVICE float dot(Inbox const& inbox, Mean mean) {
+  // The dot product of the loaded row and the mean. Called by the whole warp.
+  static FAE_DEVICE float dot(LoadBuffer const& buffer, Mean mean) {
     float sum = 0.f;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
-      Channels const x = Channels::from<kDType>(inbox[c][threadIdx.x]);
+      Channels const x = Channels::from<kDType>(buffer[c][threadIdx.x]);
       Channels const y = Channels::from<DType::bf16>(mean.chunk(c));
 #pragma unroll
       for (int i = 0; i < Channels::kCount; ++i) sum = fmaf(x.v[i], y.v[i], sum);
@@ -54,15 +55,15 @@ class QuadRow {
     return quad_sum(sum);
   }
 
-  // By the whole warp. `inbox_is_free` runs before the arithmetic. The row is less the `mean`,
-  // unless that is null.
+  // Called by the whole warp. Takes the loaded row, subtracts `mean` unless that is null, and
+  // rotates. `buffer_is_free` runs before the arithmetic, so that the next load overlaps it.
   template <class Callback>
-  FAE_DEVICE QuadRow(Inbox const& inbox, Mean mean, Hadamard const& hadamard, bool is_rotated,
-                     Callback inbox_is_free) {
+  FAE_DEVICE QuadRow(LoadBuffer const& buffer, Mean mean, Hadamard const& hadamard, bool is_rotated,
+                     Callback buffer_is_free) {
     uint4 words[kChunks];
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) words[c] = inbox[c][threadIdx.x];
-    inbox_is_free();
+    for (int c = 0; c < kChunks; ++c) words[c] = buffer[c][threadIdx.x];
+    buffer_is_free();
     auto const with_signs = [&](uint4 chunk, int c) {
       if (is_rotated) negate(chunk, hadamard.signs[col(c) / Channels::kCount]);
       return chunk;
@@ -85,13 +86,13 @@ class QuadRow {
     }
   }
 
-  // Of this lane's finite values. e4m3 has no infinity, and a finite stand-in would hide the
-  // overflow, so this also makes any NaN.
-  FAE_DEVICE float largest_finite_size() {
-    float const largest = largest_size();
+  // The largest magnitude among this lane's finite values. This also turns infinities into NaN,
+  // because e4m3 has no infinity, and a finite stand-in would hide the overflow.
+  FAE_DEVICE float max_finite_magnitude() {
+    float const largest = max_magnitude();
     if (__builtin_expect(largest < kInfinity, true)) return largest;
     for_each([](float& x) { x = fmaf(x, 0.f, x); });
-    return largest_size();
+    return max_magnitude();
   }
 
   FAE_DEVICE void store(uint16_t* row, int cols, float scale) {
@@ -109,12 +110,13 @@ class QuadRow {
   static_assert(Channels::kCount == Hadamard::kChunkCols);
   static constexpr int kQuadCols = kLanes * Channels::kCount;
 
-  // In place of a Hadamard that spans all kCols, which saves a third of the instructions.
+  // Stands in for a Hadamard whose one run spans all kCols. Its constant answers save a third of
+  // the instructions.
   struct OneRun {
-    float its_norm;
+    float run_norm;
 
     FAE_DEVICE bool rotates(int) const { return true; }
-    FAE_DEVICE float norm(int) const { return its_norm; }
+    FAE_DEVICE float norm(int) const { return run_norm; }
     FAE_DEVICE bool pairs(int, int) const { return true; }
   };
 
@@ -131,8 +133,8 @@ class QuadRow {
     }
   }
 
-  // Of those that are not NaN.
-  FAE_DEVICE float largest_size() {
+  // The largest magnitude among the values that are not NaN.
+  FAE_DEVICE float max_magnitude() {
     float largest = 0.f;
     for_each([&](float x) { largest = fmaxf(largest, fabsf(x)); });
     return largest;
@@ -152,7 +154,8 @@ class QuadRow {
     low = sum;
   }
 
-  // The stages go from near to far, as in the tiled path, whose bits they give.
+  // The fast Walsh-Hadamard transform. Its butterfly stages go from near channels to far ones, as
+  // in the tiled path, so that both give the same bits.
   template <class Runs>
   FAE_DEVICE void transform(Runs const& runs) {
 #pragma unroll
@@ -183,11 +186,11 @@ class QuadRow {
 
   // A lane without a partner reads its own value and adds nothing, which costs less than a select.
   FAE_DEVICE void pair_lanes(int chunk, int apart, bool is_paired) {
-    float const own_share = !is_paired ? 0.f : threadIdx.x & apart ? -1.f : 1.f;
+    float const own_factor = !is_paired ? 0.f : threadIdx.x & apart ? -1.f : 1.f;
 #pragma unroll
     for (int i = 0; i < Channels::kCount; ++i) {
       float& x = chunks_[chunk].v[i];
-      x = fmaf(x, own_share, __shfl_xor_sync(kWholeWarp, x, is_paired ? apart : 0));
+      x = fmaf(x, own_factor, __shfl_xor_sync(kWholeWarp, x, is_paired ? apart : 0));
     }
   }
 

@@ -144,8 +144,8 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream) {
   bool const fills = params.schedule.varlen && !params.schedule.queue;
-  int const fill_blocks = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
-  LaunchShape const shape = {.grid = dim3(params.stream_k.ctas() + fill_blocks),
+  int const fill_ctas = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
+  LaunchShape const shape = {.grid = dim3(params.stream_k.ctas() + fill_ctas),
                              .threads = kThreads,
                              .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16 ? launch<combine<DType::fp16>>(shape, stream, params)
