@@ -1,4 +1,5 @@
-// Moving tiles between global and shared memory.
+// Copies of tiles between global and shared memory for the mma.sync kernels: cp.async in, and
+// ordinary stores out.
 #pragma once
 
 #include <cute/arch/copy_sm80.hpp>
@@ -8,8 +9,9 @@
 
 namespace fae::mma_sync {
 
-// One head of one sequence, cut into tiles. Any kThreads consecutive threads move a tile together,
-// and neighbours take neighbouring chunks of a row.
+// One head of one sequence, divided into tiles. Any kThreads consecutive threads move a tile
+// together. Neighbouring threads take neighbouring 16-byte chunks of a row, so that the accesses
+// coalesce.
 template <class Tile, int kThreads>
 class GlobalTiles {
  public:
@@ -18,8 +20,8 @@ class GlobalTiles {
     __builtin_assume(__isGlobal(origin_));
   }
 
-  // Starts the copy; see finish_loads. Rows and columns that the tensor lacks become zeros, since
-  // the memory there may hold NaN.
+  // Starts the copy, which finish_loads waits for. Rows and columns that the tensor lacks become
+  // zeros, since the memory there may hold NaN.
   FAE_DEVICE void load(int tile_index, Tile tile) const {
     using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
     if (is_whole(tile_index)) {
@@ -70,8 +72,8 @@ class GlobalTiles {
   int rows_;
 };
 
-// Returns when all loads of the block have landed. As a barrier, it also frees every tile that was
-// being read.
+// Returns when all loads of the CTA have landed. Since this is a __syncthreads, it also frees every
+// tile that was being read.
 FAE_DEVICE void finish_loads() {
   cute::cp_async_wait<0>();
   __syncthreads();

@@ -1,8 +1,10 @@
-// An e4m3 tile in shared memory as the B operand of an fp16 product.
+// An e4m3 tile in shared memory as the B operand of an fp16 MMA, widened on its way to registers.
+// Decode reads an FP8 cache like this.
 //
-// ldmatrix gives a lane four neighbouring bytes, where an MMA expects two pairs that lie eight
-// apart. Nothing is moved to mend that, since channels may come in any order: of each 16, lane t of
-// a quad has channels 4t to 4t + 3, in K and V and therefore also in Q and O.
+// ldmatrix gives a lane four neighbouring bytes, whereas an MMA expects two pairs of channels that
+// lie eight apart. No data is moved to mend that, since the order of the channels does not matter
+// as long as all operands agree. Of each 16 channels, lane t of a quad has 4t to 4t + 3, in K and V
+// and therefore also in Q and O.
 #pragma once
 
 #include "common/mma_sync/mma.cuh"

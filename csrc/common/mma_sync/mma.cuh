@@ -1,8 +1,10 @@
-// A warp's matrix products, on mma.sync and ldmatrix.
+// A warp's matrix products, on mma.sync and ldmatrix. The sm80 kernels and decode are built on
+// these.
 //
-// C += A B, where A has C's rows, B has C's columns, and both have the same depth. A slab is 16
-// rows of C. Each operand that is read from shared memory serves a whole row or column of the
-// warp's 16x16 blocks, so a squarer share of C costs fewer reads per MMA.
+// A product is C += A B, where A has C's rows and B has C's columns. The dimension that is summed
+// over (K in a GEMM) is called the depth here, since K means the keys. A slab is 16 rows of C. Each
+// 16x16 block of an operand that is read from shared memory serves a whole row or column of the
+// warp's blocks of C. So the squarer a warp's part of C, the fewer reads it needs per MMA.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -14,12 +16,14 @@ namespace fae::mma_sync {
 
 inline constexpr int kBlock = 16;  // rows, columns and depth of one step of a product
 
-// 16x16 elements. Of B, the first two words are the first 8 columns.
+// A lane's part of a 16x16 block of an operand. In B, the first two words are the first 8 columns.
 struct OperandBlock {
   uint32_t v[4];
 };
 
 enum class Operand { a, b };
+// Which dimension of a tile in shared memory is summed over: `cols` is K-major, and `rows` is
+// MN-major, which ldmatrix transposes.
 enum class DepthAlong { cols, rows };
 
 // An operand in shared memory, from C's row or column `first` on.
@@ -29,8 +33,8 @@ struct SharedOperand {
   int first;
 
   FAE_DEVICE OperandBlock block(int index, int depth) const {
-    // Each eight lanes name the rows of one 8x8 quarter. A's quarters run along C first and B's
-    // along the depth first.
+    // Each group of eight lanes gives ldmatrix the rows of one 8x8 quarter of the block. A's
+    // quarters run along C first, and B's along the depth first.
     constexpr bool kTransposed = kDepthAlong == DepthAlong::rows;
     constexpr bool kDownFirst = (kOperand == Operand::a) != kTransposed;
     int const quarter = lane_index() / 8;
@@ -92,7 +96,7 @@ struct PackedSlabs {
   }
 };
 
-// A warp's share of C, which starts at zero.
+// A warp's part of C, in fp32 accumulators that start at zero.
 template <DType kDType, int kSlabs, int kCols>
 struct Product {
   Fragment<kCols> slabs[kSlabs] = {};
@@ -127,14 +131,15 @@ struct Product {
   }
 };
 
-// How warps share a product whose operands are both in shared memory.
+// How the warps of a CTA divide C, for a product whose operands are both in shared memory.
 struct GridShape {
   int down;
   int across;
 };
 
-// The even split of a matrix of blocks that gives one warp the least to do. A share of m by n
-// blocks costs 2mn MMAs and m + n reads per step, and the two take about equally long.
+// The even division of a matrix of 16x16 blocks that gives one warp the least to do. A part of m by
+// n blocks costs 2mn MMAs and m + n ldmatrix reads per step, and an MMA and a read take about
+// equally long.
 constexpr GridShape cheapest_grid(int row_blocks, int col_blocks, int warps) {
   auto const cost = [&](GridShape grid) {
     int const m = row_blocks / grid.down;
@@ -161,7 +166,7 @@ struct WarpGrid {
   static constexpr int kCols = kMatrixCols / kAcross;
   static constexpr int kSlabs = kRows / kBlock;
 
-  // A small matrix may have no even split among all warps.
+  // Whether a warp has a part. A small matrix may have no even division among all warps.
   static FAE_DEVICE bool employs(int warp) {
     return kDown * kAcross == kWarps || warp < kDown * kAcross;
   }

@@ -1,4 +1,5 @@
-// A matrix of 16-bit elements in shared memory.
+// A swizzled matrix of 16-bit elements in shared memory, which cp.async writes and ldmatrix reads
+// without bank conflicts.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -25,8 +26,9 @@ FAE_DEVICE uint32_t dynamic_shared_memory() {
 inline constexpr int kElementBytes = 2;
 inline constexpr int kChunkCols = 8;  // the 16 bytes that cp.async and ldmatrix move as one
 
-// The columns are cut into panels, stored one after the other. In a panel each row's chunks are
-// swizzled, so that the same chunk of eight rows covers all banks.
+// The columns are divided into panels, which are stored one after the other. Within a panel, each
+// row's chunks are permuted by an XOR with the row's index (a swizzle), so that the same chunk of
+// eight rows covers all banks.
 template <int kRowCount, int kColCount>
 struct SharedTile {
   static constexpr int kRows = kRowCount;
@@ -39,11 +41,12 @@ struct SharedTile {
 
   uint32_t address;  // a multiple of 128
 
-  // A thread's place in the first panel. Places further on cost one XOR and a constant.
+  // A thread's address in the first panel. An address further on costs one XOR and a constant.
   struct Cursor {
     uint32_t address;
 
-    // `rows` is a multiple of 8, the swizzle's period. `cols` shares no bit with the own column.
+    // `rows` is a multiple of 8, the swizzle's period. `cols` has no set bit in common with the
+    // cursor's own column, so that the XOR adds the two.
     template <class T>
     FAE_DEVICE T& ahead(unsigned rows, unsigned cols) const {
       return shared_at<T>((address ^ (cols % kPanelCols * kElementBytes)) +

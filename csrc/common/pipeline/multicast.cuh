@@ -1,25 +1,30 @@
-// Two blocks that walk the same keys (Schedule::paired) share each load: one sends a tile to both.
+// TMA multicast of K and V. With Schedule::multicast, the two CTAs of a cluster loop over the same
+// keys. One CTA loads each tile of K into the shared memory of both, and the other does so for V,
+// which halves the reads from L2.
+//
+// The sender may load a stage only when it is empty in both CTAs. The other CTA reports that by
+// arriving on the sender's `peer_empty` barrier.
 #pragma once
 
 #include "common/pipeline/tma.cuh"
 
 namespace fae {
 
-// Each is loaded by the block of that rank.
+// Each tensor is loaded by the CTA whose rank in the cluster equals its value.
 enum class Kv { keys, values };
 
-// A block's part in filling its ring of keys or of values.
+// A CTA's part in filling its pipeline of K or of V.
 class KvMulticast {
  public:
-  KvMulticast() = default;  // of a block on its own
+  KvMulticast() = default;  // for a CTA without a cluster
 
-  // `peer_empty` has a barrier for each stage. A block sends only one of K and V, so the same
-  // barriers serve both rings.
+  // `peer_empty` has a barrier for each stage. A CTA sends only one of K and V, so the same
+  // barriers serve both pipelines.
   FAE_DEVICE KvMulticast(Schedule const& schedule, Barrier* peer_empty, Kv tensor)
       : is_multicast_(schedule.multicast), peer_empty_(peer_empty), sender_(unsigned(tensor)) {}
 
-  // By a whole warp, once the ring's stage is empty and expects the bytes. Calls `load(receivers)`,
-  // unless that is left to the other block.
+  // Called by a whole warp, once this CTA's stage is empty and its `full` barrier expects the
+  // bytes. Calls `load(receivers)`, unless the other CTA is the sender.
   template <int kStages, class Load>
   FAE_DEVICE void fill(PipelineState<kStages> const& pipeline, Load load) const {
     if (!is_multicast_) {

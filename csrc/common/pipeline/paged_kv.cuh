@@ -1,4 +1,8 @@
-// A tile of a KV cache as a few TMA boxes, each of which lies inside one page.
+// The producer side of a pipeline of K or V tiles that come from a KV cache, paged or not. One warp
+// loads the tiles, from the last to the first.
+//
+// A tile may span several pages. Where the page size allows it, TMA moves the tile as a few boxes,
+// each of which lies inside one page. Other caches go row by row, with cp.async.
 #pragma once
 
 #include <numeric>
@@ -9,7 +13,8 @@
 
 namespace fae {
 
-// The rows of a box, or 0 for a cache that must go row by row. A box starts where the swizzle does.
+// The rows of a box, or 0 for a cache that must go row by row. A box must start where the swizzle
+// pattern does, at a multiple of 8 rows.
 inline int cache_box_rows(TensorView const& tensor, PageTable const& table, int tile_rows) {
   int const rows = table.is_paged() ? std::gcd(table.page_slots.value, tile_rows) : tile_rows;
   return tensor.data && rows % 8 == 0 ? rows : 0;
@@ -21,7 +26,7 @@ cudaError_t init_for_boxes(TileMap<Tile>& map, TensorView const& tensor, int box
   return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
 }
 
-// By one lane, for a page that the cache lacks.
+// Called by one lane, for a page id that lies outside the cache.
 template <class Tile>
 FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
 #pragma unroll 1
@@ -34,7 +39,8 @@ FAE_DEVICE void fill_with_nan(Tile& tile, Range rows) {
   fence_async_proxy();
 }
 
-// Each lane looks up one box, so that the warp has those of several tiles at a time.
+// Finds the boxes of successive tiles. Each lane looks up the page of one box, so the warp reads
+// the page table only once for 32 boxes, which is one or more tiles.
 template <class Tile>
 class BoxIterator {
   static_assert(256 % Tile::kRows == 0, "32 boxes make whole tiles");
@@ -46,12 +52,12 @@ class BoxIterator {
         box_rows_(box_rows),
         first_key_(tiles.begin * Tile::kRows),
         page_(rows.page_of(keys_below(tiles.end * Tile::kRows))),
-        holder_(-tile_boxes()) {}
+        last_box_lane_(-tile_boxes()) {}
 
-  // For each of the tiles, from the last to the first.
+  // Call this for each of the tiles, from the last to the first.
   FAE_DEVICE void go_to(int tile) {
-    holder_ = (holder_ + tile_boxes()) % 32u;
-    if (holder_ != 0) return;
+    last_box_lane_ = (last_box_lane_ + tile_boxes()) % 32u;
+    if (last_box_lane_ != 0) return;
     int const end = (tile + 1) * Tile::kRows;
     mine_ = box_of(rows_.locate(keys_below(end), page_));
     page_ = rows_.page_of(keys_below(end - 32 * box_rows_));
@@ -64,8 +70,8 @@ class BoxIterator {
     __syncwarp();
   }
 
-  // Brings `full` all of the tile's bytes. Those of bad pages count too, or the other block of a
-  // pair could run laps ahead of this one.
+  // Counts all of the tile's bytes on `full`. Those of bad pages are counted too, or the other CTA
+  // of a cluster could run whole phases ahead of this one.
   FAE_DEVICE void load(Tile& tile, Barrier& full, MulticastMask receivers) const {
     if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos(tile, full, receivers);
     if (!is_in_tile()) return;
@@ -96,15 +102,18 @@ class BoxIterator {
     return {max(first, first_key_), first + box_rows_};
   }
 
-  // Of this lane's box.
-  FAE_DEVICE int row() const { return Tile::kRows - (lane_index() - holder_ + 1) * box_rows_; }
+  // The row of the current tile at which this lane's box starts.
+  FAE_DEVICE int row() const {
+    return Tile::kRows - (lane_index() - last_box_lane_ + 1) * box_rows_;
+  }
   FAE_DEVICE bool is_in_tile() const { return unsigned(row()) < Tile::kRows; }
 
-  // A tile waits for this chain of copies. With pages of 16, prefill takes 5% more clocks if each
-  // lane starts its own box, and 15% more if one lane fetches them singly (H200).
+  // One lane issues the tile's boxes, and gets their coordinates two at a time. The consumers wait
+  // for this chain of copies. With pages of 16, prefill takes 5% more clocks if each lane issues
+  // its own box, and 15% more if one lane gets them one at a time (H200).
   FAE_DEVICE void load_in_twos(Tile& tile, Barrier& full, MulticastMask receivers) const {
 #pragma unroll 1
-    for (int end = Tile::kRows, lane = holder_; end > 0; end -= 2 * box_rows_, lane += 2) {
+    for (int end = Tile::kRows, lane = last_box_lane_; end > 0; end -= 2 * box_rows_, lane += 2) {
       Box const later = box_in(lane), earlier = box_in(lane + 1);
       if (is_elected_lane()) {
         map_.load_box(tile, end - box_rows_, full, later, receivers);
@@ -120,15 +129,14 @@ class BoxIterator {
   int page_;  // of this lane's next box
   Box mine_;
   bool all_exist_;
-  int holder_;  // the lane that has the tile's last box
+  int last_box_lane_;  // the lane that has the tile's last box
 };
 
-// One warp fills a ring with tiles from a KV cache, from the last of `tiles` to the first. Where
-// pages allow it, TMA moves a tile as boxes. Other caches go row by row.
-// Of such a ring: each lane's cp.async arrives for itself.
+// The arrivals that such a pipeline's `full` barrier counts. With cp.async, each lane arrives for
+// its own copies.
 inline constexpr int kCacheWriters = 32;
 
-// One lane arrives for all 32, which takes two operations on the barrier in place of 32.
+// With TMA, one lane arrives for all 32, which takes two operations on the barrier in place of 32.
 FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
   if (is_elected_lane()) {
     arrive_many<kCacheWriters - 1>(full);
@@ -139,20 +147,21 @@ FAE_DEVICE void expect_bytes(Barrier& full, int bytes) {
 template <class Tile, int kStages, class AfterTile>
 FAE_DEVICE void stream_cache_boxes(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
                                    Range tiles, Tile* stages, PipelineState<kStages>& pipeline,
-                                   KvMulticast pair, AfterTile after_tile) {
+                                   KvMulticast multicast, AfterTile after_tile) {
   BoxIterator<Tile> boxes(rows, map, box_rows, tiles);
   for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
     boxes.go_to(tile);
     Tile& to = stages[pipeline.wait_empty()];
     boxes.fill_bad_pages(to);
     expect_bytes(pipeline.full(), Tile::kBytes);
-    pair.fill(pipeline,
-              [&](MulticastMask receivers) { boxes.load(to, pipeline.full(), receivers); });
+    multicast.fill(pipeline,
+                   [&](MulticastMask receivers) { boxes.load(to, pipeline.full(), receivers); });
     after_tile(tile);
   }
 }
 
-// By cp.async, so a reader needs fence_async_proxy() before the tensor cores may read a stage.
+// This uses cp.async, so a consumer needs fence_async_proxy() before the tensor cores may read a
+// stage.
 template <class Tile, int kStages, class AfterTile>
 FAE_DEVICE void stream_cache_rows(CacheRows const& rows, Range tiles, Tile* stages,
                                   PipelineState<kStages>& pipeline, AfterTile after_tile) {
@@ -178,19 +187,19 @@ struct NothingAfterTile {
   FAE_DEVICE void operator()(int) const {}
 };
 
-// By whichever of the two `box_rows` allows. Only boxes are shared by a pair.
+// Loads `tiles` as boxes or by rows, as `box_rows` says. Only boxes can be multicast.
 template <class Tile, int kStages, class AfterTile = NothingAfterTile>
 FAE_DEVICE void stream_cache(CacheRows const& rows, TileMap<Tile> const& map, int box_rows,
                              Range tiles, Tile* stages, PipelineState<kStages>& pipeline,
-                             KvMulticast pair = {}, AfterTile after_tile = {}) {
+                             KvMulticast multicast = {}, AfterTile after_tile = {}) {
   if (box_rows == 0) {
     stream_cache_rows(rows, tiles, stages, pipeline, after_tile);
   } else {
-    stream_cache_boxes(rows, map, box_rows, tiles, stages, pipeline, pair, after_tile);
+    stream_cache_boxes(rows, map, box_rows, tiles, stages, pipeline, multicast, after_tile);
   }
 }
 
-// Before that warp exits.
+// The producer warp calls this before it exits.
 FAE_DEVICE void finish_cache_streams() { cp_async_wait_all(); }
 
 }  // namespace fae

@@ -1,4 +1,14 @@
-// How the warps of a persistent block hand things to each other.
+// Producer-consumer pipelines between the warps of a warp-specialised CTA, on mbarriers (sm90 and
+// later).
+//
+// A pipeline is a circular buffer of stages in shared memory, with two barriers for each stage:
+//
+//   producer   wait_empty(), write the stage, publish()
+//   consumer   wait_full(),  read the stage,  release()
+//
+// A TMA load signals `full` by itself, so its producer calls advance() in place of publish(). Each
+// warp keeps its own PipelineState: a stage, and a phase bit that flips whenever the stage wraps
+// round to 0. The phase tells this use of a barrier from the one before.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -10,22 +20,23 @@
 
 namespace fae {
 
-// The barriers of a ring of buffers. A stage is `full` once written, and `empty` again once read.
+// The barriers alone; the buffers lie elsewhere. A stage is `full` once written, and `empty` again
+// once read. `producers` and `consumers` count the arrivals that this takes.
 template <int kStages>
 struct Pipeline {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  FAE_DEVICE void init(int writers, int readers) {
+  FAE_DEVICE void init(int producers, int consumers) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(writers);
-      empty[stage].init(readers);
+      full[stage].init(producers);
+      empty[stage].init(consumers);
     }
   }
 };
 
-// A warp's place in a ring. It carries over from one item to the next.
+// A warp's position in a pipeline. It carries over from one work tile to the next.
 template <int kStages>
 class PipelineState {
  public:
@@ -38,7 +49,7 @@ class PipelineState {
 
   FAE_DEVICE bool is_full() const { return full().try_wait(phase_); }  // may wait a little
 
-  // These return the stage. In the first lap, every stage counts as empty.
+  // These return the stage. On its first use, every stage counts as empty.
   FAE_DEVICE int wait_empty() const { return wait(pipeline_.empty[stage_], phase_ ^ 1); }
   FAE_DEVICE int wait_full() const { return wait(pipeline_.full[stage_], phase_); }
 
@@ -49,7 +60,8 @@ class PipelineState {
     }
   }
 
-  // Or the compiler may put off `advance` until the next wait, which the MMAs then follow late.
+  // A compiler fence. Without it, the compiler may put off `advance` until the next wait, which
+  // delays the MMAs that follow that wait.
   FAE_DEVICE void pin() { asm volatile("" : "+r"(stage_), "+r"(phase_)); }
 
   FAE_DEVICE void publish() {
@@ -62,7 +74,7 @@ class PipelineState {
     advance();
   }
 
-  // Without a branch. `condition` is the same in every lane.
+  // release() if `condition` holds, without a branch. `condition` is the same in every lane.
   FAE_DEVICE void release_if(bool condition) {
     arrive_as_warp_if(pipeline_.empty[stage_], condition);
     PipelineState next = *this;
@@ -79,17 +91,19 @@ class PipelineState {
 
   Pipeline<kStages>& pipeline_;
   int stage_;
-  uint32_t phase_;  // its parity
+  uint32_t phase_;  // 0 or 1
 };
 
-// The place of a ring's nth use, for a warp that counts them anyway.
+// The state at a pipeline's nth use. A warp that counts the uses anyway needs no registers for a
+// state.
 template <int kStages>
 FAE_DEVICE PipelineState<kStages> nth_use(Pipeline<kStages>& pipeline, uint32_t nth) {
   static_assert((kStages & (kStages - 1)) == 0, "the count may wrap round");
   return PipelineState(pipeline, nth / kStages % 2, nth % kStages);
 }
 
-// The block's shared memory, with its barriers ready and the earlier kernels' results visible.
+// The prologue of a warp-specialised kernel. Returns the CTA's shared memory, with the barriers of
+// the whole cluster initialised and the earlier kernels' results visible.
 template <class SharedStorage, class... Options>
 FAE_DEVICE SharedStorage& start_cta(Schedule const& schedule, Options... options) {
   static_assert(sizeof(SharedStorage) <= kMaxSmemBytes);

@@ -11,7 +11,8 @@ namespace fae {
 // The widest swizzle that fits a whole number of times into `cols`.
 constexpr int panel_cols(int cols) { return cols % 64 == 0 ? 64 : cols % 32 == 0 ? 32 : 16; }
 
-// The columns are cut into panels, each one swizzle wide and stored whole after the one before.
+// The columns are divided into panels, each one swizzle wide (128, 64 or 32 bytes). Each panel is
+// stored whole after the one before.
 template <int kRows_, int kCols_, int kPanelCols_ = panel_cols(kCols_)>
 struct alignas(1024) SwizzledTile {
   static constexpr int kRows = kRows_;
@@ -23,7 +24,7 @@ struct alignas(1024) SwizzledTile {
 
   uint16_t values[kRows * kCols];
 
-  // Before the swizzle, which the hardware applies to addresses.
+  // An element's index before the swizzle, which the hardware applies to the addresses.
   static FAE_DEVICE constexpr int offset(int row, int col) {
     return (floor_div(col, kPanelCols) * kRows + row) * kPanelCols + unsigned(col) % kPanelCols;
   }

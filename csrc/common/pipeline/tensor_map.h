@@ -1,10 +1,17 @@
-// The TMA descriptor of a tensor of rows.
+// The TMA descriptor (tensor map) of q, k, v, out or a gradient.
 //
-// TMA fills with zeros what lies outside a tensor, but we need that for what lies outside a
-// *sequence*: the next rows may hold NaN, and 0 * NaN would spread it. So the map's row axis is
-// only one box long. A load of n rows starts n before its end, and two more axes, with strides of
-// 16 bytes and of 2^34, add any 64-bit offset to bring those rows to the right place. The same two
-// axes take care of batch and head, whatever their strides.
+// TMA loads zeros for what lies outside a tensor, but attention needs zeros for what lies outside a
+// *sequence*: the next rows may hold NaN, and 0 * NaN would spread it. So the map does not describe
+// the tensor's own shape. Its four axes are:
+//
+//   0  columns
+//   1  rows, only one box long
+//   2  the low bits of an offset, with a stride of 16 bytes
+//   3  the high bits, with a stride of 2^34 bytes
+//
+// To load only n rows of a box, a copy starts n rows before the end of axis 1, so the rest is out
+// of bounds. Axes 2 and 3 add any 64-bit offset, which brings those n rows to the right address.
+// The same offset selects the batch and the head, whatever their strides.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,6 @@
-// Copies by the Tensor Memory Accelerator. One elected lane starts each.
+// Copies of tiles by the Tensor Memory Accelerator (TMA). One elected lane starts a copy, and the
+// hardware runs it in the background. A load counts its bytes on an mbarrier, and a store is waited
+// for as part of a bulk group.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -11,10 +13,10 @@ namespace fae {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
-// Closes a group of copies out of shared memory.
+// Closes a bulk group of copies out of shared memory.
 FAE_DEVICE void commit_bulk_copies() { cute::tma_store_arrive(); }
 
-// Until all groups but the kLater newest have read their shared memory, which is then free.
+// Waits until all groups but the kLater newest have read their shared memory, which is then free.
 template <int kLater = 0>
 FAE_DEVICE void wait_bulk_reads() {
   cute::tma_store_wait<kLater>();
@@ -28,9 +30,10 @@ struct TileRows {
   int first_row;
 };
 
-// Where a box of rows lies, as tensor_map.h wants it.
+// The coordinates of a box (the part of a tensor that one TMA instruction copies) on axes 1 to 3 of
+// tensor_map.h.
 struct Box {
-  int missing;  // rows at its end, which lie outside
+  int missing;  // rows at the box's end that lie outside the sequence
   int low, high;
 
   // `offset` is that of the row which lies `missing` rows before the box.
@@ -41,7 +44,7 @@ struct Box {
   }
 };
 
-// A load may fill the same place in both blocks of a pair.
+// Who receives a load: this CTA, or both CTAs of its cluster at the same address.
 enum class MulticastMask { cta, cluster };
 
 // Moves Tiles to and from one tensor. What lies past the sequence's end or the head size is loaded
@@ -66,34 +69,35 @@ struct TileMap {
     return Box::at(rows.offset(from.batch, row, from.head), missing);
   }
 
-  // By a whole warp. Counts as one of the barrier's writers.
+  // Called by a whole warp. Makes one of the arrivals that `full` counts.
   FAE_DEVICE void load(Tile& tile, Barrier& full, TileRows from,
-                       CacheHint reuse = CacheHint::EVICT_NORMAL, int first_col = 0) const {
+                       CacheHint hint = CacheHint::EVICT_NORMAL, int first_col = 0) const {
     Box const box = locate(from);
     if (is_elected_lane()) {
       full.arrive_and_expect_tx(Tile::kBytes);
-      load_box(tile, 0, full, box, MulticastMask::cta, reuse, first_col);
+      load_box(tile, 0, full, box, MulticastMask::cta, hint, first_col);
     }
   }
 
-  // By one lane, into the tile from `row` on. The receivers' barriers must expect the bytes.
+  // Called by one lane. Loads into the tile from `row` on. The receivers' barriers must already
+  // expect the bytes.
   FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box, MulticastMask receivers,
-                           CacheHint reuse = CacheHint::EVICT_NORMAL, int first_col = 0) const {
+                           CacheHint hint = CacheHint::EVICT_NORMAL, int first_col = 0) const {
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
 #pragma unroll
     for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
       uint16_t* const to = tile.values + Tile::offset(row, col);
       if (receivers == MulticastMask::cluster) {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(reuse), to,
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, 0b11, uint64_t(hint), to,
                                                first_col + col, box.missing, box.low, box.high);
       } else {
-        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(reuse), to, first_col + col,
+        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(hint), to, first_col + col,
                                      box.missing, box.low, box.high);
       }
     }
   }
 
-  // By a whole warp: into L2, for a tile whose buffer is still in use.
+  // Called by a whole warp. Prefetches into L2 a tile whose buffer is still in use.
   FAE_DEVICE void prefetch(TileRows from) const {
     Box const box = locate(from);
     if (is_elected_lane()) {
@@ -104,7 +108,7 @@ struct TileMap {
     }
   }
 
-  // By a whole warp, in the background: see wait_bulk_reads.
+  // Called by a whole warp. The tile is free again after wait_bulk_reads.
   FAE_DEVICE void store(Tile const& tile, TileRows to, int first_col = 0) const {
     Box const box = locate(to);
     if (is_elected_lane()) {
@@ -134,9 +138,9 @@ FAE_DEVICE void start_bulk_read(float* shared, float const* global, int count, B
   cute::SM90_BULK_COPY_G2S::copy(global, reinterpret_cast<uint64_t*>(&full), shared, bytes);
 }
 
-// Copies `count` values to the other block of a pair, in the background. `to` and `full` are given
-// as they lie in this block. That barrier must expect the bytes, and the source needs
-// fence_async_proxy().
+// Copies `count` values to the other CTA of a cluster of two, in the background. `to` and `full`
+// are given by their addresses in this CTA. That barrier must expect the bytes, and the source
+// needs fence_async_proxy().
 template <class T>
 FAE_DEVICE void send_to_peer(T* to, T const* from, int count, Barrier& full) {
   auto const in_peer = [](void* own) {

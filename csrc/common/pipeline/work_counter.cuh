@@ -1,8 +1,9 @@
-// The counter from which the blocks of a forward kernel draw their items.
+// The global counter from which the CTAs of a persistent forward kernel fetch their work tiles.
 //
-// It lies in the workspace, which may hold anything, and a launch to zero it would cost a small
-// call 1 to 13% (H200). So the word is encoded, to tell a count from foreign bytes. The first block
-// to find such bytes replaces them, and the last block to retire leaves a count of zero.
+// The counter lies in the workspace, which may hold anything, and a launch to zero it would cost a
+// small call 1 to 13% (H200). So the counter initialises itself. Its 64-bit word is encoded such
+// that a count can be told from foreign bytes. The first CTA to find foreign bytes replaces them,
+// and the last CTA to retire leaves a count of zero for the next call.
 #pragma once
 
 #include "common/schedule/tile_scheduler.h"
@@ -14,16 +15,16 @@ class WorkCounter {
   using Word = unsigned long long;
 
  public:
-  static constexpr int kMaxPerFetch = 4;  // items that a block draws
+  static constexpr int kMaxPerFetch = 4;  // work tiles that a CTA fetches at once
 
   FAE_DEVICE explicit WorkCounter(Schedule const& schedule)
       : schedule_(schedule), word_(&schedule.queue->work_counter) {}
 
-  // These two are for a whole warp.
+  // `fetch` and `retire` are called by a whole warp.
 
-  // Returns the first of `count` numbers that no other block gets.
+  // Returns the first of `count` indices that no other CTA gets.
   FAE_DEVICE int fetch(int count) const {
-    Word const step = count * kItem;
+    Word const step = count * kOneWorkTile;
     auto const add = [&] { return atomicAdd(word_, step); };
     Word seen = once(add);
     if (__builtin_expect(!is_count(seen), false)) {
@@ -34,17 +35,18 @@ class WorkCounter {
       }
       seen = once(add);
     }
-    return decode(seen).items;
+    return decode(seen).fetched;
   }
 
-  // Once for every block, after its last draw.
+  // Every CTA calls this once, after its last fetch.
   FAE_DEVICE void retire() const {
-    Word const seen = once([&] { return atomicAdd(word_, kBlock); });
-    if (decode(seen).blocks + 1 == schedule_.ctas) once([&] { return atomicExch(word_, kZero); });
+    Word const seen = once([&] { return atomicAdd(word_, kOneCta); });
+    if (decode(seen).retired + 1 == schedule_.ctas) once([&] { return atomicExch(word_, kZero); });
   }
 
  private:
-  // With only the atomic in a branch, ptxas can tell that the warp stays together.
+  // Runs `atomic` in one lane. With only the atomic inside the branch, ptxas can tell that the warp
+  // stays together.
   template <class Atomic>
   static FAE_DEVICE Word once(Atomic atomic) {
     Word result = 0;
@@ -52,18 +54,19 @@ class WorkCounter {
     return __shfl_sync(kWholeWarp, result, 0);
   }
 
-  // word = kZero + (items * kMaxCtas + blocks) * kBlock, modulo 2^64. An odd factor can be
-  // undone, and spreads a count over all bytes, so that a word which was partly overwritten is no
-  // count either. With 4096 items, foreign bytes pass for one with a chance of 2^-44.
+  // word = kZero + (fetched * kMaxCtas + retired) * kOneCta, modulo 2^64. The factor kOneCta is
+  // odd, so multiplying by kInverse undoes it. It spreads a count over all bytes, so that a word
+  // which was partly overwritten is no count either. With 4096 work tiles, foreign bytes pass for a
+  // count with a chance of 2^-44.
   static constexpr Word kZero = WorkQueue::kZeroCount;
-  static constexpr Word kBlock = 0x9e3779b97f4a7c15;
+  static constexpr Word kOneCta = 0x9e3779b97f4a7c15;
   static constexpr Word kInverse = 0xf1de83e19937733d;
-  static constexpr Word kItem = kBlock * Schedule::kMaxCtas;
-  static_assert(kBlock * kInverse == 1);
+  static constexpr Word kOneWorkTile = kOneCta * Schedule::kMaxCtas;
+  static_assert(kOneCta * kInverse == 1);
 
   struct Count {
-    Word items;       // drawn
-    uint32_t blocks;  // retired
+    Word fetched;      // work tiles
+    uint32_t retired;  // CTAs
   };
 
   static FAE_DEVICE Count decode(Word word) {
@@ -71,11 +74,12 @@ class WorkCounter {
     return {fields / Schedule::kMaxCtas, uint32_t(fields % Schedule::kMaxCtas)};
   }
 
-  // Every block ends on a draw that goes past the last item.
+  // Every CTA ends on a fetch that goes past the last work tile, so a count may exceed their
+  // number.
   FAE_DEVICE bool is_count(Word word) const {
     Count const count = decode(word);
-    uint32_t const blocks = schedule_.ctas;
-    return count.items <= schedule_.max_work_tiles + kMaxPerFetch * blocks && count.blocks < blocks;
+    uint32_t const ctas = schedule_.ctas;
+    return count.fetched <= schedule_.max_work_tiles + kMaxPerFetch * ctas && count.retired < ctas;
   }
 
   Schedule const& schedule_;

@@ -1,11 +1,21 @@
-// The order of a call's work. An item is one tile of one head: of queries in the forward pass, of
-// keys in the backward pass. Blocks take items by rising index, each when it is ready for one. So a
-// block that starts late, because another stream holds its SM, delays no item.
+// The tile scheduler of the forward and backward kernels: maps the index of a work tile to its
+// sequence, head and tile.
 //
-// Heads go in small sets, so that blocks which run together read the same rows from L2, and each
-// set's longest tiles go first. The last set is larger, so that the call ends on many short items.
-// Ragged batches do this per sequence, longest sequence first. In a paired forward pass, items 2i
-// and 2i + 1 take one place in this order.
+// A work tile is one tile of one head: of queries in the forward pass, of keys in the backward
+// pass. Scheduling is dynamic. CTAs take work tiles by ascending index, each when it is ready for
+// one. So a CTA that starts late, because another stream holds its SM, delays no work tile.
+//
+// The order has two aims. Heads go in small sets, so that CTAs which run together read the same
+// rows from L2 (L2 swizzling). Within a set the longest work tiles go first, which balances the
+// load (longest processing time first). With sets of two heads and three causal query tiles:
+//
+//   index   0  1  2  3  4  5 | 6  7  8  9 10 11 | ...
+//   head    0  1  0  1  0  1 | 2  3  2  3  2  3 |
+//   tile    2  2  1  1  0  0 | 2  2  1  1  0  0 |
+//
+// The last set is larger, so that the call ends on many short work tiles. A varlen batch is ordered
+// like this within each sequence, longest sequence first. In a forward pass with multicast, work
+// tiles 2i and 2i + 1 go to the two CTAs of a cluster, and take one place in this order.
 #pragma once
 
 #include "common/problem/geometry.h"
@@ -14,44 +24,47 @@ namespace fae {
 
 struct WorkTile {
   Sequence sequence;
-  int head;  // a query head in the forward pass, a KV head in the backward pass
-  int tile;  // counted from the sequence's start
-  int split;
+  int head;   // a query head in the forward pass, a KV head in the backward pass
+  int tile;   // counted from the sequence's start
+  int split;  // below Schedule::splits
 };
 
-// At the start of the workspace. For a ragged batch the prepare kernel writes it.
+// The scheduler's state in global memory, at the start of the workspace. For a varlen batch,
+// auxiliary/prepare_schedule.cu writes it.
 struct WorkQueue {
   static constexpr unsigned long long kZeroCount = 0x6a09e667f3bcc908;
 
   unsigned long long work_counter = kZeroCount;  // forward only: see pipeline/work_counter.cuh
   int next_work;                                 // backward only: backward_preprocess zeroes it
-  int tiles;                                     // ragged only: of all sequences, for one head
-  int extents_are_valid;                         // ragged only: 0 if cu_seqlens is unusable
-  int sms_for_decode;  // ragged only: the last so many leave their SMs to decode (sm_partition.h)
+  int tiles;                                     // varlen only: of all sequences, for one head
+  int extents_are_valid;                         // varlen only: 0 if cu_seqlens is unusable
+  int sms_for_decode;  // varlen only: CTAs that exit at once (sm_partition.h)
 };
 
-// A ragged batch's sequences follow the WorkQueue, longest first.
+// A varlen batch's sequences follow the WorkQueue in memory, longest first.
 struct QueuedSequence {
   Sequence sequence;
-  int first_tile;
+  int first_tile;  // the number of tiles in the sequences before this one
 };
 
 struct Schedule {
   static constexpr int kMaxCtas = 1024;
 
-  bool is_backward;  // the backward pass
+  bool is_backward;  // work tiles are tiles of keys
   bool varlen;       // lengths are known only on the device
   int tile_rows;
-  int splits;  // items that share one tile
-  int l2_swizzle_heads;
-  int merged_work_tiles;  // about this many, at the end, are merged across heads
-  int max_work_tiles;     // exact unless ragged
+  int splits;             // work tiles that share one tile's main loop
+  int l2_swizzle_heads;   // heads in a set
+  int merged_work_tiles;  // the last set has at least this many, if the call does
+  int max_work_tiles;     // exact, or for varlen an upper bound
   int ctas;               // of a persistent kernel: at most one per SM
-  bool multicast;         // blocks 2i and 2i + 1 form a cluster, and their items read the same keys
-  WorkQueue* queue;       // null if every item has a block of its own
-  // Forward only. An item has the same rows of 2^packed_heads_log2 heads, all of one KV head.
+  bool multicast;         // CTAs 2i and 2i + 1 form a cluster, and read the same keys
+  WorkQueue* queue;       // null if every work tile has a CTA of its own
+  // GQA packing, forward only: a work tile has the same rows of 2^packed_heads_log2 query heads,
+  // which all read one KV head.
   int packed_heads_log2;
-  // One of these holds in a paired forward pass: the two items are neighbouring tiles, or heads.
+  // In a forward pass with multicast, one of these holds: a cluster's two work tiles are
+  // neighbouring tiles of one head, or the same tile of neighbouring heads.
   bool cluster_spans_tiles;
   bool cluster_spans_heads;
 
@@ -59,7 +72,8 @@ struct Schedule {
     return reinterpret_cast<QueuedSequence*>(queue + 1);
   }
 
-  // These two count as one the heads and the tiles that an item, or a pair, takes together.
+  // `heads` and `tiles` count as one the heads and the tiles that a work tile, or a cluster, takes
+  // together.
   FAE_PORTABLE int heads(BatchLayout const& layout) const {
     return is_backward ? layout.k.heads : layout.q.heads >> heads_log2();
   }
@@ -72,22 +86,23 @@ struct Schedule {
     return varlen ? queue->tiles * heads(layout) * splits << cluster_spans_heads : max_work_tiles;
   }
 
-  // For 0 <= item < items(g).
-  FAE_PORTABLE WorkTile work(BatchLayout const& layout, int item) const {
-    int const twins = cluster_spans_tiles || cluster_spans_heads;
-    int const second = item & twins;
-    WorkTile work = shared_work(layout, item >> twins);
+  // For 0 <= index < work_tiles(layout).
+  FAE_PORTABLE WorkTile work(BatchLayout const& layout, int index) const {
+    int const cluster_log2 = cluster_spans_tiles || cluster_spans_heads;
+    int const cta_rank = index & cluster_log2;
+    WorkTile work = cluster_work(layout, index >> cluster_log2);
     work.head <<= heads_log2();
     if (cluster_spans_tiles) {
-      work.tile = 2 * work.tile + second;
+      work.tile = 2 * work.tile + cta_rank;
     } else {
-      work.head += second << packed_heads_log2;
+      work.head += cta_rank << packed_heads_log2;
     }
     return work;
   }
 
-  // How many times the items before this one in its set would fill all blocks. For a dense backward
-  // pass without splits.
+  // The wave in which a work tile runs, counted from the start of its set: how many times the
+  // earlier work tiles of the set would fill all CTAs. Only for a dense backward pass without
+  // splits.
   FAE_PORTABLE int wave_of(BatchLayout const& layout, WorkTile const& work) const {
     int const head = work.sequence.batch * heads(layout) + work.head;
     HeadSet const set = set_of(head, layout.batch * heads(layout), tiles(work.sequence));
@@ -97,17 +112,19 @@ struct Schedule {
  private:
   FAE_PORTABLE int heads_log2() const { return packed_heads_log2 + cluster_spans_heads; }
 
-  FAE_PORTABLE WorkTile shared_work(BatchLayout const& layout, int item) const {
+  // The work at one place in the order, in the units of `heads` and `tiles`.
+  FAE_PORTABLE WorkTile cluster_work(BatchLayout const& layout, int index) const {
     if (varlen) {
       QueuedSequence const* list = queued();
-      int const items_per_tile = heads(layout) * splits;
-      QueuedSequence const& entry = list[last_at_most(layout.batch, floor_div(item, items_per_tile),
+      int const work_per_tile = heads(layout) * splits;
+      QueuedSequence const& entry = list[last_at_most(layout.batch, floor_div(index, work_per_tile),
                                                       [&](int i) { return list[i].first_tile; })];
-      return place(entry.sequence, heads(layout), item - entry.first_tile * items_per_tile);
+      return work_in_sequence(entry.sequence, heads(layout),
+                              index - entry.first_tile * work_per_tile);
     }
-    // Equal sequences are ordered as one sequence with all their heads.
-    WorkTile work =
-        place({0, {0, layout.q.rows}, {0, layout.k.rows}}, layout.batch * heads(layout), item);
+    // A dense batch is ordered as one sequence that has the heads of all.
+    WorkTile work = work_in_sequence({0, {0, layout.q.rows}, {0, layout.k.rows}},
+                                     layout.batch * heads(layout), index);
     work.sequence.batch = floor_div(work.head, heads(layout));
     work.head -= work.sequence.batch * heads(layout);
     return work;
@@ -118,21 +135,21 @@ struct Schedule {
     int heads;
   };
 
-  FAE_PORTABLE HeadSet set_of(int head, int heads, int items_per_head) const {
-    int const last_heads = min(heads, ceil_div(merged_work_tiles, items_per_head));
+  FAE_PORTABLE HeadSet set_of(int head, int heads, int work_per_head) const {
+    int const last_heads = min(heads, ceil_div(merged_work_tiles, work_per_head));
     int const last_set = floor_div(heads - last_heads, l2_swizzle_heads) * l2_swizzle_heads;
     int const first = min(floor_div(head, l2_swizzle_heads) * l2_swizzle_heads, last_set);
     return {first, first < last_set ? l2_swizzle_heads : heads - last_set};
   }
 
-  FAE_PORTABLE WorkTile place(Sequence const& sequence, int heads, int item) const {
+  FAE_PORTABLE WorkTile work_in_sequence(Sequence const& sequence, int heads, int index) const {
     int const per_head = tiles(sequence) * splits;
-    auto const [set, set_heads] = set_of(floor_div(item, per_head), heads, per_head);
-    int const within = item - set * per_head;
+    auto const [set, set_heads] = set_of(floor_div(index, per_head), heads, per_head);
+    int const within = index - set * per_head;
     int const rank = floor_div(within, set_heads);
     int const head = set + within - rank * set_heads;
     // Under a causal mask, late queries and early keys have the most to do. The deterministic
-    // backward pass also relies on key tiles starting in rising order.
+    // backward pass also relies on key tiles starting in ascending order.
     int const nth = floor_div(rank, splits);
     return {sequence, head, is_backward ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
   }

@@ -5,7 +5,7 @@ namespace fae {
 
 enum class DType { fp16, bf16 };
 
-// Which of the inputs are e4m3 instead.
+// Which inputs are e4m3, in place of the DType.
 enum class Fp8Inputs { none, kv, qkv };
 
 }  // namespace fae

@@ -1,4 +1,5 @@
-// Conversions to and from e4m3. Every e4m3 value is exact in both 16-bit formats.
+// Conversions to and from FP8 in the e4m3 format (4 exponent bits, 3 mantissa bits). Every e4m3
+// value is exact in both fp16 and bf16.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -7,24 +8,25 @@
 
 namespace fae {
 
-// The four bytes of a word, as two pairs of 16-bit values.
+// Converts the four bytes of a word to two pairs of 16-bit values.
 template <DType kDType>
 FAE_DEVICE uint2 widen_e4m3(uint32_t bytes) {
   auto const widen = [](uint16_t pair) {
 #if __CUDA_ARCH__ >= 890
     __half2 const values = __nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3);
 #else
-    // With its fields moved into place, a byte is its value / 256 in fp16. Only NaN carries when 1
-    // is added to it, and the carry completes the exponent of fp16's NaN.
+    // This GPU has no conversion instruction. With its fields moved into fp16's places, a byte
+    // reads as its value / 256. Only NaN carries when 1 is added to its magnitude, and that carry
+    // completes the exponent of fp16's NaN.
     uint32_t const spread = __byte_perm(pair, 0, 0x1404);
-    uint32_t const size = spread >> 1 & 0x3f803f80;
-    uint32_t const bits = spread & 0x80008000 | size | (size + 0x00800080) & 0x40004000;
+    uint32_t const magnitude = spread >> 1 & 0x3f803f80;
+    uint32_t const bits = spread & 0x80008000 | magnitude | (magnitude + 0x00800080) & 0x40004000;
     __half2 const values = __hmul2(reinterpret_cast<__half2 const&>(bits), __float2half2_rn(256.f));
 #endif
     if constexpr (kDType == DType::fp16) return reinterpret_cast<uint32_t const&>(values);
     return pack_pair<kDType>(__low2float(values), __high2float(values));
   };
-  uint16_t low, high;  // taken apart like this, they cost no shift
+  uint16_t low, high;  // unpacked by mov, the halves cost no shift
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(bytes));
   return {widen(low), widen(high)};
 }

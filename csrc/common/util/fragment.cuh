@@ -1,7 +1,12 @@
-// A warp's 16 rows of a matrix, in the register layout that mma.sync and wgmma share.
+// A warp's 16 rows of a matrix, in the accumulator layout that mma.sync and wgmma share.
 //
-// Lane 4g + t holds rows g and g + 8. In each block of 8 columns it holds columns 2t and 2t + 1, so
-// the four lanes of a quad share a row.
+// Lane 4g + t holds rows g and g + 8, which the code calls half 0 and half 1. In each block of 8
+// columns it holds columns 2t and 2t + 1. So a row is spread over a quad (four neighbouring lanes),
+// and a row max or row sum takes two shuffles. The values of lane 4g + t, by index:
+//
+//   column      2t  2t+1     8+2t  8+2t+1     ...
+//   row g        0     1        4       5
+//   row g + 8    2     3        6       7
 #pragma once
 
 #include <cuda_bf16.h>
@@ -31,7 +36,7 @@ struct RowPair {
   FAE_DEVICE float operator[](int half) const { return v[half]; }
 };
 
-// Of value i in a Fragment: its row, and its column counted from the lane's first.
+// The half and the column of value i of a Fragment. The column counts from the lane's first.
 FAE_DEVICE constexpr int half_of(int i) { return i / 2 % 2; }
 FAE_DEVICE constexpr int col_of(int i) { return i / 4 * 8 + i % 2; }
 
@@ -59,7 +64,8 @@ struct Fragment {
   }
 };
 
-// The same values in 16 bits. Words 4k to 4k + 3 are the A operand for columns 16k to 16k + 15.
+// A Fragment in 16 bits, two values to a word. Words 4k to 4k + 3 are the A operand of an MMA for
+// columns 16k to 16k + 15, so P goes from the softmax to the next MMA without leaving its lane.
 template <int kCols>
 struct PackedFragment {
   static constexpr int kSize = kCols / 4;
@@ -102,8 +108,8 @@ FAE_DEVICE PackedFragment<kCols> pack(Fragment<kCols> values, RowPair factor) {
   return pack<kDType>(values);
 }
 
-// One flag for each value of a Fragment. Testing a word's bits compiles to R2P, which costs far
-// less than comparing each column.
+// One flag for each value of a Fragment, such as a mask. Testing a word's bits compiles to R2P,
+// which sets several predicates at once and costs far less than comparing each column.
 template <int kCols>
 struct FragmentFlags {
   using Word = std::conditional_t<(kCols <= 128), uint32_t, uint64_t>;
@@ -120,7 +126,8 @@ struct FragmentFlags {
     return count >= int(8 * sizeof(Word)) ? ~Word(0) : (Word(1) << count) - 1;
   }
 
-  // By selection, never by arithmetic, so that a NaN is replaced too.
+  // Replaces the values whose flag is clear. This selects and does no arithmetic, so that a NaN is
+  // replaced too.
   FAE_DEVICE void fill_others(Fragment<kCols>& values, float filler) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -142,8 +149,8 @@ struct FragmentFlags {
 
 FAE_DEVICE RowPair quad_max(RowPair x) { return {quad_max(x[0]), quad_max(x[1])}; }
 
-// Writes a fragment into consecutive blocks of a lane-major Accumulator, or of its image in shared
-// memory.
+// Writes a fragment into consecutive 16x8 blocks of a lane-major Accumulator, or of its image in
+// shared memory. A lane's four values of a block lie side by side.
 template <int kCols>
 FAE_DEVICE void store_blocks(Fragment<kCols> const& values, float* blocks,
                              int lane = lane_index()) {

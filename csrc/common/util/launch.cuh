@@ -1,4 +1,5 @@
-// Launching a kernel.
+// The one way in which kernels are launched, with large shared memory, clusters and programmatic
+// dependent launch (PDL) as options.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -14,7 +15,7 @@ struct LaunchShape {
   int threads;
   int smem_bytes = 0;
   int cluster_size = 1;
-  bool use_pdl = false;  // only for kernels that call pdl_wait_and_launch_dependents()
+  bool use_pdl = false;  // only for kernels that call pdl_wait() (ptx/sync.cuh)
 };
 
 inline constexpr uint64_t kNoContext = 0;
@@ -32,8 +33,9 @@ inline uint64_t current_context() {
   return get_id && get_id(nullptr, &id) == CUDA_SUCCESS ? id + 1 : kNoContext;
 }
 
-// More than 48 KB of shared memory must be asked for, once per kernel and context. Contexts that
-// meet in one entry of the cache only ask again, as does a new thread, which has no context yet.
+// More than 48 KB of shared memory must be requested, once per kernel and context. A small cache
+// remembers the contexts that have done so. Contexts that collide in the cache merely request it
+// again, as does a new thread, which has no context yet.
 template <auto kKernel>
 cudaError_t allow_shared_memory(int bytes) {
   constexpr int kEntries = 32;

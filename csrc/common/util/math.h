@@ -27,7 +27,8 @@ FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return min(max(x, l
 FAE_PORTABLE constexpr int floor_div(int x, int y) { return int(unsigned(x) / unsigned(y)); }
 FAE_PORTABLE constexpr int ceil_div(int x, int y) { return floor_div(x + y - 1, y); }
 
-// Divides numbers below 2^31 by one that is fixed at run time, with a product and a shift.
+// Divides numbers below 2^31 by a divisor that is known only at run time, with a multiplication and
+// a shift. The GPU has no instruction for integer division.
 struct FastDivmod {
   int value;
   int shift;
@@ -43,7 +44,7 @@ struct FastDivmod {
   }
 };
 
-// Half-open.
+// The half-open range [begin, end).
 struct Range {
   int begin;
   int end;
@@ -57,7 +58,7 @@ struct Range {
   }
 };
 
-// The last i in [0, count) with key(i) <= value, or -1. `key` must not fall.
+// Binary search: the last i in [0, count) with key(i) <= value, or -1. `key` must not decrease.
 template <class Key>
 FAE_PORTABLE int last_at_most(int count, int value, Key key) {
   int low = -1;

@@ -1,4 +1,5 @@
-// Lanes, and reductions over a quad or a CTA.
+// Lane indices, reductions over a quad (the four lanes that share a row of a Fragment), and a
+// prefix sum over a CTA.
 #pragma once
 
 #include "common/util/math.h"
@@ -19,19 +20,20 @@ FAE_DEVICE float quad_sum(float x) {
   return x + __shfl_xor_sync(kWholeWarp, x, 2);
 }
 
-// The sum of `value` over the block's earlier threads. Adds the sum over all of them to `total`.
+// Called by the whole CTA. Returns the sum of `value` over the threads before this one, and adds
+// the sum over all threads to `total`.
 template <int kThreads, class T>
 __device__ T cta_exclusive_sum(T value, T& total) {
   __shared__ T warp_sums[kThreads / 32];
-  T through = value;
+  T inclusive = value;
   for (int distance = 1; distance < 32; distance *= 2) {
-    T const earlier = __shfl_up_sync(kWholeWarp, through, distance);
-    if (lane_index() >= distance) through += earlier;
+    T const earlier = __shfl_up_sync(kWholeWarp, inclusive, distance);
+    if (lane_index() >= distance) inclusive += earlier;
   }
   __syncthreads();
-  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = through;
+  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = inclusive;
   __syncthreads();
-  T before = through - value;
+  T before = inclusive - value;
   for (int warp = 0; warp < kThreads / 32; ++warp) {
     if (warp < threadIdx.x / 32) before += warp_sums[warp];
     total += warp_sums[warp];
