@@ -14,7 +14,9 @@
 #include <vector>
 
 #include "common/attention/speculation.h"
+#include "common/params/backward.h"
 #include "common/schedule/backward_loop.h"
+#include "common/schedule/backward_work.h"
 #include "common/schedule/dq_order.h"
 #include "common/schedule/sm_partition.h"
 #include "common/schedule/stream_k.h"
@@ -102,35 +104,116 @@ void longest_sequences_do_not_overflow() {
   CHECK(mask.key_tiles(0, 128, 128).visible.begin == 0);
 }
 
-// Key tiles run in the schedule's order. Each step must find that its turn has come.
-void backward_steps_come_once_and_in_turn() {
+void backward_steps_come_once_and_know_their_mask() {
   MaskCase const c;
   int const group = draw(1, 4);
   int const splits = draw(1, 7);
-  BackwardParams params = {};
-  params.window = c.window;
-  params.first_writer_stores = draw(0, 1);
-  params.last_writer_finishes = draw(0, 1);
-  std::map<std::pair<int, int>, int> turns;
   for (int j = 0; j < c.kv_tiles; ++j) {
     bool const ascending = draw(0, 1);
-    int steps = 0;
+    int const keys = draw(1, c.tile_kv);
+    int const first_key = j * c.tile_kv + draw(0, c.tile_kv - keys);
+    StepMask const step_mask(c.mask, first_key, keys, c.tile_q);
+    std::set<std::pair<int, int>> steps;
     for (int split = 0; split < splits; ++split) {
       WorkTile const work = {c.sequence, 2, j, split};
-      BackwardLoop walk(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, ascending);
-      DqWriters const ends(params, work, c.tile_q, c.tile_kv);
-      for (; !walk.done(); walk.advance(), ++steps) {
-        CHECK(walk.head() / group == work.head);
-        CHECK(c.visible_scores(walk.q_tile(), j) > 0);
-        int& turn = turns[{walk.head(), walk.q_tile()}];
-        bool const is_last = c.visible_scores(walk.q_tile(), j + 1) == 0;
-        CHECK(ends.stores(walk.q_tile()) == (params.first_writer_stores && turn == 0));
-        CHECK(ends.finishes(walk.q_tile()) == (params.last_writer_finishes && is_last));
-        CHECK(turn++ == dq_write_rank(c.mask, walk.q_tile(), j, c.tile_q, c.tile_kv));
+      BackwardLoop loop(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, ascending);
+      for (; !loop.done(); loop.advance()) {
+        CHECK(loop.head() / group == work.head);
+        CHECK(c.visible_scores(loop.q_tile(), j) > 0);
+        CHECK(steps.insert({loop.head(), loop.q_tile()}).second);
+        int visible = 0;
+        for (int i = 0; i < c.tile_q * keys; ++i) {
+          visible += c.sees(loop.q_tile() * c.tile_q + i / keys, first_key + i % keys);
+        }
+        CHECK(step_mask.is_visible(loop) || visible == 0);
+        CHECK(step_mask.needs_mask(loop) == (visible < c.tile_q * keys));
       }
     }
-    for (int i = 0; i < c.q_tiles; ++i) steps -= group * (c.visible_scores(i, j) > 0);
-    CHECK(steps == 0);
+    size_t expected = 0;
+    for (int i = 0; i < c.q_tiles; ++i) expected += group * (c.visible_scores(i, j) > 0);
+    CHECK(steps.size() == expected);
+  }
+}
+
+// A dense backward call of two sequences, with any policy that a plan may choose.
+BackwardParams draw_backward_call(MaskCase const& c) {
+  int const group = draw(1, 3), kv_heads = draw(1, 2), splits = draw(1, 3);
+  BackwardParams p = {};
+  p.window = c.window;
+  p.layout = {2, group, {c.sequence.q.len, kv_heads * group}, {c.sequence.k.len, kv_heads}};
+  p.schedule = {.is_backward = true,
+                .tile_rows = c.tile_kv,
+                .splits = splits,
+                .l2_swizzle_heads = draw(1, 4),
+                .merged_work_tiles = draw(1, 60),
+                .max_work_tiles = p.layout.batch * kv_heads * c.kv_tiles * splits,
+                .ctas = draw(1, 7)};
+  p.work_list.tile_q = c.tile_q;
+  p.loops_alternate = splits == 1 && draw(0, 1);
+  p.dq_order =
+      std::array{DqOrder::atomic, DqOrder::first_stores, DqOrder::deterministic}[draw(0, 2)];
+  p.first_writer_stores =
+      p.dq_order == DqOrder::first_stores || (p.dq_order == DqOrder::deterministic && draw(0, 1));
+  p.last_writer_finishes = p.first_writer_stores && draw(0, 1);
+  return p;
+}
+
+// Runs the work tiles one at a time, in the schedule's order. A writer that would have to wait here
+// would wait for ever on a GPU with one SM.
+void dq_writers_rank_in_the_order_of_the_work_tiles() {
+  MaskCase const c;
+  BackwardParams const p = draw_backward_call(c);
+  DqPolicy const policy = p.dq_policy();
+  DqRanks const ranks(c.mask, c.tile_q, c.tile_kv);
+  struct DqTile {
+    std::vector<DqRank> writers;
+    int semaphore = 0;
+  };
+  std::map<std::array<int, 3>, DqTile> dq_tiles;  // by sequence, head and query tile
+  for (int index = 0; index < p.schedule.max_work_tiles; ++index) {
+    BackwardWork item;
+    item.describe(p, index);
+    for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+      int const q_tile = loop.q_tile();
+      DqTile& dq = dq_tiles[{item.work.sequence.batch, loop.head(), q_tile}];
+      DqRank const place = ranks.at(q_tile, item.work.tile);
+      dq.writers.push_back(place);
+      bool const finishes = item.dq_writers.finishes(q_tile);
+      CHECK(item.dq_writers.stores(q_tile) == (policy.first_writer_stores && place.is_first));
+      CHECK(finishes == (policy.last_writer_finishes && place.is_last));
+
+      int const awaited = item.dq_writers.writers_to_await(policy, ranks, q_tile, item.work.tile);
+      CHECK(awaited <= dq.semaphore);
+      if (policy.order == DqOrder::deterministic || finishes) CHECK(awaited == place.rank);
+      if (policy.first_writer_stores) CHECK((awaited == 0) == place.is_first);
+      dq.semaphore += item.dq_writers.is_awaited(policy, q_tile);
+      if (policy.order == DqOrder::atomic) CHECK(dq.semaphore == 0);
+    }
+  }
+
+  for (int i = 0; i < c.q_tiles; ++i) {
+    int count = 0;
+    for (int j = 0; j < c.kv_tiles; ++j) count += c.visible_scores(i, j) > 0;
+    for (int nth = 0; nth < p.layout.batch * p.layout.q.heads; ++nth) {
+      auto const& writers = dq_tiles[{nth / p.layout.q.heads, nth % p.layout.q.heads, i}].writers;
+      CHECK(int(writers.size()) == count);
+      for (int rank = 0; rank < count; ++rank) {
+        CHECK(writers[rank].rank == rank);
+        CHECK(writers[rank].is_first == (rank == 0));
+        CHECK(writers[rank].is_last == (rank == count - 1));
+      }
+    }
+  }
+}
+
+void fully_masked_rows_see_no_key() {
+  MaskCase const c;
+  FullyMaskedRows const rows(c.mask);
+  for (int row = 0; row < c.sequence.q.len; ++row) {
+    bool sees_a_key = false;
+    for (int key = 0; key < c.sequence.k.len; ++key) sees_a_key |= c.sees(row, key);
+    CHECK(rows.contains(row) == !sees_a_key);
+    if (rows.come_first() && row > 0 && !sees_a_key) CHECK(rows.contains(row - 1));
   }
 }
 
@@ -377,7 +460,9 @@ int main(int argc, char** argv) {
       PROPERTY(rows_match_the_definition),
       PROPERTY(tiles_are_skipped_and_masked_exactly),
       PROPERTY(longest_sequences_do_not_overflow),
-      PROPERTY(backward_steps_come_once_and_in_turn),
+      PROPERTY(backward_steps_come_once_and_know_their_mask),
+      PROPERTY(dq_writers_rank_in_the_order_of_the_work_tiles),
+      PROPERTY(fully_masked_rows_see_no_key),
       PROPERTY(schedules_hold_each_work_tile_once),
       PROPERTY(waves_count_from_the_start_of_a_set),
       PROPERTY(clusters_read_the_same_keys),

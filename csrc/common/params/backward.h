@@ -6,15 +6,53 @@
 
 namespace fae {
 
-// For the sm90 backward kernels: schedule.max_work_tiles and one more. See
-// schedule/backward_work.h.
+// A gradient that several CTAs contribute to, kept in fp32 in the workspace. The layout follows the
+// tensor cores' registers, so that kernels write contiguous runs:
+//
+//   [part][head][slab of 16 rows][block of 8 columns][128 floats]
+//
+// Each sequence starts a new slab.
+struct Accumulator {
+  static constexpr int kSlabRows = 16;
+  static constexpr int kBlockCols = 8;
+  static constexpr int kBlockFloats = kSlabRows * kBlockCols;
+
+  float* data;
+  int parts;  // partials, which backward_postprocess sums in order
+  int heads;
+  int slabs;       // per head
+  int slabs_each;  // per dense batch entry; 1 with cu_seqlens, for a sequence's partial slab
+  int cols;        // the kernel's head size, which may exceed the tensor's
+  // If set, a block holds each lane's four Fragment values side by side, for 16-byte writes.
+  // Otherwise it holds the first value of all lanes, then the second and so on, for scalar atomics.
+  bool lane_major;
+
+  // Sequence b, whose rows begin at `start`, owns the slabs from here on.
+  FAE_PORTABLE int first_slab(int b, int start) const {
+    return floor_div(start, kSlabRows) + b * slabs_each;
+  }
+
+  FAE_PORTABLE int64_t slab_index(int head, int slab, int part = 0) const {
+    return (int64_t(part) * heads + head) * slabs + slab;
+  }
+
+  FAE_PORTABLE float* slab(int head, int slab, int part = 0) const {
+    return data + slab_index(head, slab, part) * (kSlabRows * cols);
+  }
+
+  FAE_PORTABLE int64_t floats() const { return slab_index(0, 0, parts) * (kSlabRows * cols); }
+};
+
+// The work descriptors of an sm90 backward kernel (schedule/backward_work.h). There are
+// schedule.max_work_tiles of them, and one more that always marks the end.
 struct BackwardWorkList {
   struct BackwardWork* first;  // null for other kernels
   int tile_q;
 };
 
 struct BackwardParams : ForwardParams {
-  // Each query tile has this many counters in `dq_semaphores`, so that its parts can go separately.
+  // Each query tile has this many semaphores, so that the two CTAs of a cluster, which write
+  // different columns of its dQ, need not wait for each other.
   static constexpr int kSemaphoresPerTile = 2;
 
   TensorView dout, dq, dk, dv;
@@ -22,19 +60,23 @@ struct BackwardParams : ForwardParams {
   StridedView<float> dsinks;
   StridedView<float> delta;    // sum(dout * out) - dlse, indexed as lse
   Accumulator dq_acc;          // the main kernel adds unscaled terms
-  Accumulator dk_acc, dv_acc;  // only if schedule.splits > 1: one unscaled part per split
+  Accumulator dk_acc, dv_acc;  // only if schedule.splits > 1: one unscaled partial per split
   DqOrder dq_order;
   int* dq_semaphores;  // zeroed; null if dq_order is `atomic`
-  // The first key tile overwrites its tile of dq_acc, which is then not zeroed. That saves a
+  // The first writer of a dQ tile overwrites dq_acc, which then need not be zeroed. That saves a
   // quarter of the backward pass's traffic to GPU memory.
   bool first_writer_stores;
-  // The last key tile waits for all others, adds their sum to its own term, and writes dq itself.
+  // The last writer waits for all others, adds their sum to its own term, and writes dq itself.
   bool last_writer_finishes;
-  // The walks of every second round of items rise (see BackwardLoop).
+  // The main loops of every second wave of work tiles are ascending (see BackwardLoop).
   bool loops_alternate;
   BackwardWorkList work_list;
 
-  // The counters of the query tile that begins at this slab of dq_acc.
+  FAE_PORTABLE DqPolicy dq_policy() const {
+    return {dq_order, first_writer_stores, last_writer_finishes};
+  }
+
+  // The semaphores of the query tile that begins at this slab of dq_acc.
   FAE_PORTABLE int* semaphores_of(int head, int slab) const {
     return dq_semaphores + dq_acc.slab_index(head, slab) * kSemaphoresPerTile;
   }

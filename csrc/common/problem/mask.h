@@ -29,6 +29,8 @@ class Mask {
   FAE_PORTABLE Mask(Window window, Sequence const& sequence)
       : window_(window), q_len_(sequence.q.len), k_len_(sequence.k.len) {}
 
+  FAE_PORTABLE int key_count() const { return k_len_; }
+
   // Alignment is bottom-right: the last query sits at the last key.
   FAE_PORTABLE int position(int query) const { return query + (k_len_ - q_len_); }
 

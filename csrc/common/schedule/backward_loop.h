@@ -1,24 +1,32 @@
-// The steps of one backward item, and the order in which items add to dq.
+// The main loop of a backward work tile: which query tiles it visits, in what order, and which of
+// them need the mask. Every role of every backward kernel takes its steps from here, so that
+// producers and consumers cannot disagree about them.
 #pragma once
 
-#include "common/params/backward.h"
+#include "common/problem/mask.h"
+#include "common/schedule/tile_scheduler.h"
 
 namespace fae {
 
-// On sm90, two blocks share each item of such a head.
+// On sm90, a cluster of two CTAs shares each work tile at these head sizes.
 constexpr bool needs_two_ctas(int head_dim) { return head_dim > 128; }
 
-// A block that holds one tile of keys meets each query tile that sees them, once for each query
-// head of the group. The order keeps neighbouring key tiles close together, so that they share Q,
-// dO and dq in L2 and hardly wait for each other's turn at dq:
-// - Query tiles go last to first. Under a causal mask, key tiles that start together are then at
-//   the same place. But they end one after the other, and so the next ones start apart. If those go
-//   first to last (`ascending`), each joins the others at its diagonal, and all end together again.
-// - With heads innermost, walks of different lengths stay in step. But in a sliding window,
-//   neighbours start a tile apart, and that order multiplies the distance: a window of 1024 with
-//   groups of 4 runs at 320 TFLOP/s with it, and at 416 without (sm90 kernel, H200).
+// An iterator over the steps of a work tile. A tile of keys meets each query tile that sees it,
+// once for each query head of the GQA group. If the loop is split, each of `splits` work tiles
+// takes a consecutive run of those steps.
+//
+// The order keeps the CTAs of neighbouring key tiles close together, so that they share Q, dO and
+// dq_acc in L2 and hardly wait for each other at the dQ semaphores:
+// - Query tiles go from last to first. Under a causal mask, key tiles that start together are then
+//   at the same query tile. But they end one after the other, and so the next wave starts spread
+//   out. If that wave goes from first to last (`ascending`), each key tile joins the others at its
+//   diagonal, and all end together again.
+// - With heads innermost, loops of different lengths stay in step. But in a sliding window,
+//   neighbours start a query tile apart, and that order multiplies the distance: a window of 1024
+//   with groups of 4 runs at 320 TFLOP/s with it, and at 416 without (sm90 kernel, H200).
 class BackwardLoop {
  public:
+  BackwardLoop() = default;
   FAE_PORTABLE BackwardLoop(Mask const& mask, WorkTile const& work, int group, int splits,
                             int tile_q, int tile_kv, bool heads_innermost, bool ascending = false)
       : heads_innermost_(heads_innermost), ascending_(ascending) {
@@ -57,50 +65,33 @@ class BackwardLoop {
  private:
   bool heads_innermost_;
   bool ascending_;
-  int inner_steps_;  // of the inner loop
+  int inner_steps_;  // of the inner loop: over heads if they are innermost, or else query tiles
   int inner_index_;
   int steps_left_;
   int q_tile_;
   int head_;
 };
 
-// How many key tiles come before `kv_tile` among those that add to this query tile's dq. All
-// of them are earlier items, so waiting for them cannot deadlock if items are claimed in order.
-FAE_PORTABLE int dq_write_rank(Mask const& mask, int q_tile, int kv_tile, int tile_q, int tile_kv) {
-  return kv_tile - mask.key_tiles(q_tile * tile_q, tile_q, tile_kv).visible.begin;
-}
-
-// The query tiles at which a key tile does other than add to dq_acc: it stores if it has the first
-// turn, and finishes if it has the last, as far as the call asks for either.
-class DqWriters {
+// What the mask does to the steps of a BackwardLoop, for those of the work tile's keys that one
+// warpgroup or warp holds.
+class StepMask {
  public:
-  DqWriters() = default;
-  FAE_PORTABLE DqWriters(BackwardParams const& params, WorkTile const& work, int tile_q,
-                         int tile_kv) {
-    auto const q_tiles_of = [&](int tile) {
-      Mask const mask(params.window, work.sequence);
-      return mask.query_tiles(tile * tile_kv, tile_kv, tile_q).visible;
-    };
-    if (params.first_writer_stores)
-      stores_from_ = work.tile > 0 ? q_tiles_of(work.tile - 1).end : 0;
-    if (params.last_writer_finishes) {
-      bool const has_next = (work.tile + 1) * tile_kv < work.sequence.k.len;
-      finishes_below_ = has_next ? q_tiles_of(work.tile + 1).begin : kMaxRows;
-    }
+  StepMask() = default;
+  FAE_PORTABLE StepMask(Mask const& mask, int first_key, int keys, int tile_q)
+      : q_tiles_(mask.query_tiles(first_key, keys, tile_q)) {}
+
+  // Whether any query of the step sees any of these keys.
+  FAE_PORTABLE bool is_visible(BackwardLoop const& step) const {
+    return q_tiles_.visible.contains(step.q_tile());
   }
 
-  FAE_PORTABLE bool stores(int q_tile) const { return q_tile >= stores_from_; }
-  FAE_PORTABLE bool finishes(int q_tile) const { return q_tile < finishes_below_; }
-
-  // Whether another key tile may wait for this one's turn to end.
-  FAE_PORTABLE bool is_awaited(BackwardParams const& params, int q_tile) const {
-    bool const all_are = params.dq_order == DqOrder::deterministic || params.last_writer_finishes;
-    return !finishes(q_tile) && (all_are || stores(q_tile));
+  // False for a full tile, in which every query sees all of these keys.
+  FAE_PORTABLE bool needs_mask(BackwardLoop const& step) const {
+    return !q_tiles_.full_tiles.contains(step.q_tile());
   }
 
  private:
-  int stores_from_ = kMaxRows;
-  int finishes_below_ = 0;
+  TileRanges q_tiles_;
 };
 
 }  // namespace fae

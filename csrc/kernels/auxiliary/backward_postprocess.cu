@@ -9,6 +9,7 @@
 #include "common/params/auxiliary.h"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/sync.cuh"
+#include "common/schedule/dq_order.h"
 #include "common/util/fragment.cuh"
 #include "common/util/launch.cuh"
 
@@ -103,15 +104,17 @@ FAE_DEVICE uint4 pack_row(float const (&row)[8], float scale) {
 template <DType kDType>
 FAE_DEVICE void convert_rows(Window window, Conversion const& job, LaneRows const& lane_rows) {
   auto const& [sequence, span, head, slab, row, first_block] = lane_rows;
-  // A query that sees no key is blank: its sum may never have been written. Such queries come first
-  // in a sequence.
-  Mask const mask(window, sequence);
-  bool const fully_masked[] = {!job.of_keys && mask.keys_of(row).empty(),
-                               !job.of_keys && mask.keys_of(min(row + 8, span.len - 1)).empty()};
+  // The dq_acc of a fully masked row may never have been written.
+  FullyMaskedRows const masked_rows(Mask(window, sequence));
+
+  bool const fully_masked[] = {!job.of_keys && masked_rows.contains(row),
+                               !job.of_keys && masked_rows.contains(min(row + 8, span.len - 1))};
 
   for (int block = first_block; 8 * block < job.to.cols; block += 4 * job.warps_per_slab()) {
     float rows[2][8] = {};
-    if (!fully_masked[1]) load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
+    // Skip the loads if both rows are fully masked.
+    if (!fully_masked[1] || (!masked_rows.come_first() && !fully_masked[0]))
+      load_row_pair(job.from, head, slab, block, lane_index() / 4, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row + 8 * half >= span.len) break;
@@ -157,11 +160,15 @@ __global__ void __launch_bounds__(kThreads)
   pdl_wait_and_launch_dependents();
   if (p.schedule.varlen && !p.schedule.queue->extents_are_valid) return;
   Sequence const sequence = p.layout.sequence(blockIdx.x);
-  Mask const mask(p.window, sequence);
+  FullyMaskedRows const masked_rows(Mask(p.window, sequence));
   int const heads = p.layout.q.heads;
   for (int64_t nth = blockIdx.y * kWarps + threadIdx.x / 32;; nth += gridDim.y * kWarps) {
     int const row = nth / heads;
-    if (row >= sequence.q.len || !mask.keys_of(row).empty()) return;
+    if (row >= sequence.q.len) return;
+    if (!masked_rows.contains(row)) {
+      if (masked_rows.come_first()) return;
+      continue;
+    }
     uint16_t* const to = p.dq.at(sequence.batch, sequence.q.start + row, nth % heads);
     static_assert(kMaxHeadDim <= 8 * 32, "a warp zeroes a row with one store");
     if (8 * lane_index() < p.dq.cols) reinterpret_cast<uint4*>(to)[lane_index()] = {};
@@ -196,7 +203,8 @@ __global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ Backwar
 
 bool may_have_fully_masked_rows(BackwardParams const& p) {
   Sequence const dense = {0, {0, p.layout.q.rows}, {0, p.layout.k.rows}};
-  return p.schedule.varlen || Mask(p.window, dense).keys_of(0).empty();
+  FullyMaskedRows const masked_rows(Mask(p.window, dense));
+  return p.schedule.varlen || !masked_rows.come_first() || masked_rows.contains(0);
 }
 
 cudaError_t launch_zero_fully_masked_dq(BackwardParams const& p, cudaStream_t stream) {

@@ -27,6 +27,7 @@
 #include "common/mma_sync/mma.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/schedule/backward_loop.h"
+#include "common/schedule/dq_order.h"
 #include "common/util/launch.cuh"
 #include "kernels/sm80/backward/config.cuh"
 #include "kernels/sm80/backward/dkv.cuh"
@@ -51,7 +52,7 @@ class BackwardCta {
         work_(work),
         mask_(params.window, work.sequence),
         warp_(warp_index()),
-        full_q_tiles_(mask_.query_tiles(first_own_key(), ScoreGrid::kRows, kTileQ).full_tiles),
+        step_mask_(mask_, first_own_key(), ScoreGrid::kRows, kTileQ),
         dkv_(warp_) {}
 
   FAE_DEVICE void run() {
@@ -141,7 +142,7 @@ class BackwardCta {
     dprobs.template add<Cfg::kHeadDimV>(rows_as<Operand::a>(shared_.v(), origin.row),
                                         rows_as<Operand::b>(shared_.dout(stage), origin.col));
 
-    bool const needs_mask = !full_q_tiles_.contains(at.q_tile());
+    bool const needs_mask = step_mask_.needs_mask(at);
     PackedSlabs<kSlabs, kCols> probs, dscores;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -170,7 +171,7 @@ class BackwardCta {
     if (params_.dq_order == DqOrder::deterministic) {
       if (threadIdx.x == 0) {
         semaphore_wait(semaphore_of(at),
-                       dq_write_rank(mask_, at.q_tile(), work_.tile, kTileQ, kTileKv));
+                       DqRanks(mask_, kTileQ, kTileKv).at(at.q_tile(), work_.tile).rank);
       }
       __syncthreads();
     }
@@ -210,7 +211,7 @@ class BackwardCta {
   Config shared_;
   Mask mask_;
   int warp_;
-  Range full_q_tiles_;
+  StepMask step_mask_;
   DkvAccumulator<Cfg> dkv_;
 };
 

@@ -95,12 +95,10 @@ struct BackwardWorkTile : BackwardWork {
            q_tile * kTileSlabs;
   }
 
-  // How many key tiles must have ended their turn at a step's dq before this one may begin.
+  // The count that a step's dQ semaphore must reach before this key tile may write.
   FAE_DEVICE int writers_to_await(BackwardParams const& params, int q_tile) const {
-    if (params.dq_order == DqOrder::atomic || dq_writers.stores(q_tile)) return 0;
-    if (params.dq_order == DqOrder::first_stores && !dq_writers.finishes(q_tile)) return 1;
-    return dq_write_rank(Mask(params.window, work.sequence), q_tile, work.tile, Cfg::kTileQ,
-                         Cfg::kTileKv);
+    DqRanks const ranks(Mask(params.window, work.sequence), Cfg::kTileQ, Cfg::kTileKv);
+    return dq_writers.writers_to_await(params.dq_policy(), ranks, q_tile, work.tile);
   }
 
   // If the main loop is split among several work tiles, each stores its partial dK or dV in fp32,

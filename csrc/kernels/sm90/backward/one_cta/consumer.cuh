@@ -28,7 +28,7 @@ class BackwardConsumer {
       dk_.clear();
       dv_.clear();
       BackwardLoop loop = work_tiles_.current().loop;
-      q_tiles_ = work_tiles_.current().q_tiles[warpgroup_];
+      step_mask_ = work_tiles_.current().step_masks[warpgroup_];
       dq_writers_ = work_tiles_.current().dq_writers;
       bool const has_steps = !loop.done();
       if (has_steps) mainloop(loop);
@@ -54,7 +54,7 @@ class BackwardConsumer {
     for (; !loop.done(); loop.advance()) {
       int const tile = loop.q_tile();
       q_pipeline_.wait_full();
-      q_tiles_.visible.contains(tile) ? step(loop) : skip_step(loop);
+      step_mask_.is_visible(loop) ? step(loop) : skip_step(loop);
       q_pipeline_.release();
       pending_dq_ = {true, dq_writers_.stores(tile), dq_writers_.finishes(tile),
                      loop.steps_left() == 1};
@@ -65,7 +65,7 @@ class BackwardConsumer {
   FAE_DEVICE void step(BackwardLoop const& loop) {
     Operands operands(params_, shared_, {k_pipeline_.stage(), q_pipeline_.stage()}, lane_);
     operands.start(warpgroup_ * kWarpgroupRows, [&](auto& softmax) {
-      bool const needs_mask = !q_tiles_.full_tiles.contains(loop.q_tile());
+      bool const needs_mask = step_mask_.needs_mask(loop);
       work_tiles_.current().place(softmax, params_, loop, first_key(), needs_mask);
     });
     v_pipeline_.release_if(loop.steps_left() == 1);
@@ -212,12 +212,12 @@ class BackwardConsumer {
   int const lane_ = kept_lane_index();
   WorkConsumer<typename Config::WorkInfo> work_tiles_{shared_.work_pipeline};
   PipelineState<Cfg::kKStages> k_pipeline_{shared_.k_pipeline};     // at the K of this step
-  PipelineState<Cfg::kKStages> dq_k_pipeline_{shared_.k_pipeline};  // at that of the owed dQ
+  PipelineState<Cfg::kKStages> dq_k_pipeline_{shared_.k_pipeline};  // at that of the pending dQ
   PipelineState<1> v_pipeline_{shared_.v_pipeline};
   PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};
   PipelineState<Cfg::kOutStages> epilogue_pipeline_{shared_.epilogue_pipeline[warpgroup_]};
   PipelineState<Cfg::kOutStages> dq_acc_pipeline_{shared_.dq_acc_pipeline[warpgroup_]};
-  TileRanges q_tiles_;
+  StepMask step_mask_;
   DqWriters dq_writers_;
   PendingDq pending_dq_;
   int published_stage_ = 0;

@@ -86,7 +86,7 @@ class BackwardEpilogue {
     item.dq_writers.stores(step.q_tile()) ? write(BulkWrite::store) : write(BulkWrite::add);
     commit_bulk_copies();
     release_stage();
-    if (item.dq_writers.is_awaited(params_, step.q_tile())) {
+    if (item.dq_writers.is_awaited(params_.dq_policy(), step.q_tile())) {
       dq_written_pipeline_.wait_empty();
       wait_bulk_writes();
       fence_bulk_copies();

@@ -69,7 +69,7 @@ FAE_DEVICE void release_semaphores(BackwardParams const& params,
                                    typename BackwardConfig<Cfg>::SharedStorage& shared) {
   PipelineState dq_written(shared.dq_written_pipeline);
   for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* semaphores) {
-    if (!item.dq_writers.is_awaited(params, q_tile)) return;
+    if (!item.dq_writers.is_awaited(params.dq_policy(), q_tile)) return;
     dq_written.wait_full();
     if (is_elected_lane()) semaphore_release(semaphores);
     dq_written.release();

@@ -23,10 +23,10 @@ class ConsumerDv {
     for (; work_tiles_.next(); work_tiles_.release_current()) {
       dv_.clear();
       BackwardLoop loop = item().loop;
-      Range const full_tiles = item().q_tiles[Config::half()].full_tiles;
+      StepMask const step_mask = item().step_masks[Config::half()];
       dq_.begin_work_tile(item());
       if (!loop.done()) k_pipeline_.wait_full();
-      for (; !loop.done(); loop.advance()) step(loop, !full_tiles.contains(loop.q_tile()));
+      for (; !loop.done(); loop.advance()) step(loop, step_mask.needs_mask(loop));
       weights_pipeline_.wait_empty();
       Config::store_dkv(params_, item(), warp_, dv_, params_.dropout.keep_scale,
                         shared_.weights[warp_].stage, params_.dv, params_.dv_acc);

@@ -81,7 +81,7 @@ struct TwoCtaProducer {
     PipelineState pipeline(shared.semaphore_pipeline);
     PipelineState dq_written(shared.dq_written_pipeline);
     for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* pair) {
-      bool const is_awaited = item.dq_writers.is_awaited(params, q_tile);
+      bool const is_awaited = item.dq_writers.is_awaited(params.dq_policy(), q_tile);
       dq_written.wait_full();
       dq_written.advance();
       if (is_awaited && is_elected_lane()) semaphore_release(pair + Config::half());
