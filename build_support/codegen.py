@@ -1,9 +1,10 @@
 """The C++ that the kernel table stands for: a file for each row, and one that lists them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from build_support.table import DISPATCH_COLUMNS, Kernel
+from build_support.targets import LEAST_SMEM_KB, SMEM_KB
 
 _BANNER = "// Generated from csrc/kernel_table.txt. Edit that file, not this one."
 
@@ -51,7 +52,7 @@ namespace fae {{
 
 {declarations}
 
-std::span<Kernel const> compiled_kernels() {{
+std::span<Kernel const> kernel_table() {{
   static constexpr std::array<Kernel, {kernel_count}> kKernels{{
 {entries}
   }};
@@ -61,6 +62,11 @@ std::span<Kernel const> compiled_kernels() {{
 std::span<int const> compiled_capabilities() {{
   static constexpr std::array<int, {capability_count}> kCapabilities{{{capabilities}}};
   return kCapabilities;
+}}
+
+int smem_kb(int capability) {{
+{smem_rules}
+  return {least_smem_kb};
 }}
 
 }}  // namespace fae
@@ -77,15 +83,23 @@ def row_source(kernels: Sequence[Kernel]) -> str:
     )
 
 
-def list_source(kernels: Sequence[Kernel], capabilities: Sequence[int]) -> str:
-    """Defines what csrc/plan/kernel_table.h declares."""
+def list_source(
+    table: Sequence[Kernel], compiled: Sequence[Kernel], capabilities: Sequence[int]
+) -> str:
+    """Defines what csrc/plan/kernel_table.h declares. Only `compiled` kernels get a launcher."""
+    compiled_names = {kernel.name for kernel in compiled}
     return _LIST_FILE.format(
         banner=_BANNER,
-        declarations="\n".join(f"{_signature(kernel)};" for kernel in kernels),
-        kernel_count=len(kernels),
-        entries="\n".join(map(_entry, kernels)),
+        declarations="\n".join(f"{_signature(kernel)};" for kernel in compiled),
+        kernel_count=len(table),
+        entries="\n".join(_entry(kernel, kernel.name in compiled_names) for kernel in table),
         capability_count=len(capabilities),
         capabilities=", ".join(map(str, capabilities)),
+        smem_rules="\n".join(
+            f"  if ({gpus.start} <= capability && capability < {gpus.stop}) return {kb};"
+            for gpus, kb in SMEM_KB.items()
+        ),
+        least_smem_kb=LEAST_SMEM_KB,
     )
 
 
@@ -103,6 +117,7 @@ def _signature(kernel: Kernel) -> str:
 
 
 def _pass_enum(kernel: Kernel) -> str:
+    """The table and the kernels' names say "prefill" for Pass::forward_cache."""
     return {"prefill": "forward_cache"}.get(kernel.row.pass_name, kernel.row.pass_name)
 
 
@@ -128,18 +143,26 @@ def _definition(kernel: Kernel) -> str:
     )
 
 
-def _entry(kernel: Kernel) -> str:
+def _entry(kernel: Kernel, is_compiled: bool) -> str:
     row = kernel.row
-    launcher = f"launch_{kernel.name}"
+    families = (family.upper().replace("-", "_") for family in row.families)
     fields = {
         "name": f'"{kernel.name}"',
-        "arch": f"Arch::{row.arch}",
-        "pass": f"Pass::{_pass_enum(kernel)}",
+        "section": f'"{row.arch} {row.pass_name}"',
+        "task": f"Task::{row.task}",
         "dtype": f"DType::{kernel.dtype}",
-        "path": f"Path::{kernel.path}",
+        "families": _enum_set("FAE_KERNELS_", families),
+        "features": _enum_set("Feature::", kernel.features),
+        "traits": _enum_set("Trait::", row.declared["traits"]),
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
-        "fp8_inputs": f"Fp8Inputs::{_FP8_INPUTS[row.e4m3_inputs]}",
-        "launch_backward" if row.pass_name == "backward" else "launch_forward": launcher,
+        "ctas_per_tile": str(row.numbers.get("ctas_per_tile", 1)),
     }
+    if is_compiled:
+        launcher = "launch_backward" if row.task == "backward" else "launch_forward"
+        fields[launcher] = f"launch_{kernel.name}"
     initialisers = ", ".join(f".{name} = {value}" for name, value in fields.items())
     return f"      Kernel{{{initialisers}}},"
+
+
+def _enum_set(prefix: str, names: Iterable[str]) -> str:
+    return "{" + ", ".join(prefix + name for name in names) + "}"

@@ -42,6 +42,9 @@ class Unit:
 
     source: Path
     command: list[str]
+    root: Path | None = (
+        None  # the objects mirror the folders below this; by default the source's own
+    )
 
     @property
     def on_device(self) -> bool:
@@ -53,7 +56,8 @@ class Unit:
 
     @property
     def object_name(self) -> str:
-        return f"objects/{self.source.parent.name}/{self.source.name}.o"
+        """Folders and files of one name recur in csrc/, so only the whole path is unique."""
+        return f"objects/{self.source.relative_to(self.root or self.source.parent)}.o"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from build_support import codegen
 from build_support.ninja import Unit
-from build_support.table import Kernel
+from build_support.table import Kernel, read_table
 from build_support.targets import Targets
 from build_support.toolchain import CudaToolkit
 
@@ -44,7 +44,8 @@ class Recipe:
             units.append(self._device_unit(source, self.targets.common_gencode()))
         for source in self._find("python/*.cpp"):
             units.append(self._host_unit(source, self.binding_flags))
-        listing = codegen.list_source(kernels, self.targets.capabilities)
+        table = read_table(self.csrc / "kernel_table.txt")
+        listing = codegen.list_source(table, kernels, self.targets.capabilities)
         for source in (*self._find("**/*.cpp"), self._generate("kernel_list.cpp", listing)):
             if source.parent.name != "python":
                 units.append(self._host_unit(source, []))
@@ -58,11 +59,16 @@ class Recipe:
             command.append(f"-ccbin={self.host_compiler[-1]}")
         if _debug():
             command.append("-lineinfo")
-        return Unit(source, command + shlex.split(os.environ.get("FLASHATTN_EXT_NVCC_FLAGS", "")))
+        command += shlex.split(os.environ.get("FLASHATTN_EXT_NVCC_FLAGS", ""))
+        return self._unit(source, command)
 
     def _host_unit(self, source: Path, flags: list[str]) -> Unit:
         command = [*self.host_compiler, *self._shared_flags(), *self._library_flags(), "-Wall"]
-        return Unit(source, command + system_includes(self.cuda.include_dirs) + flags)
+        return self._unit(source, command + system_includes(self.cuda.include_dirs) + flags)
+
+    def _unit(self, source: Path, command: list[str]) -> Unit:
+        is_generated = source.parent == self.generated
+        return Unit(source, command, root=self.generated.parent if is_generated else self.csrc)
 
     def _library_flags(self) -> list[str]:
         # objcopy cannot make a "unique" symbol local for the static library. Only g++ emits them.

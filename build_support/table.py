@@ -7,8 +7,21 @@ from pathlib import Path
 
 from build_support.errors import BuildError
 
-ARCHS = ("sm80", "sm90", "sm100")
-PASSES = ("forward", "backward", "decode", "prefill", "fp8")
+# The values of FLASHATTN_EXT_KERNELS that may choose each architecture's rows.
+FAMILIES_OF_ARCH = {
+    "sm80": ("sm80", "sm80-99k", "sm90", "sm100"),
+    "sm90": ("sm90",),
+    "sm100": ("sm100",),
+}
+# The fae::Task that each pass's kernels do.
+TASK_OF_PASS = {
+    "forward": "forward",
+    "backward": "backward",
+    "decode": "decode",
+    "prefill": "forward",
+    "fp8": "forward",
+}
+DECLARATIONS = ("takes", "general takes", "e4m3 takes", "traits")
 DTYPES = ("fp16", "bf16")
 PATHS = {"plain": ("plain",), "general": ("general",), "both": ("plain", "general")}
 # Every section has these. Dispatch reads them, as the fields of fae::Kernel with the same names.
@@ -25,6 +38,15 @@ class Row:
     pass_name: str
     path: str
     numbers: Mapping[str, int]
+    declared: Mapping[str, tuple[str, ...]]  # by its section, for each of DECLARATIONS
+
+    @property
+    def task(self) -> str:
+        return TASK_OF_PASS[self.pass_name]
+
+    @property
+    def families(self) -> tuple[str, ...]:
+        return FAMILIES_OF_ARCH[self.arch]
 
     @property
     def prefix(self) -> str:
@@ -51,6 +73,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Kernel:
+    """One row, for one dtype and one path."""
+
     row: Row
     dtype: str
     path: str
@@ -59,12 +83,20 @@ class Kernel:
     def name(self) -> str:
         return f"{self.row.prefix}_{self.dtype}_{self.path}{self.row.suffix}"
 
+    @property
+    def features(self) -> tuple[str, ...]:
+        declared = self.row.declared
+        of_inputs = declared["e4m3 takes"] if self.row.e4m3_inputs else ("qkv_16bit",)
+        of_path = declared["general takes"] if self.path == "general" else ()
+        return (*of_inputs, *declared["takes"], *of_path)
+
 
 def read_table(path: Path) -> list[Kernel]:
     """Every kernel of the table, in its order."""
     kernels: list[Kernel] = []
     line_of_name: dict[str, int] = {}
     section: tuple[str, str] | None = None
+    declared: dict[str, tuple[str, ...]] = {}
     columns: list[str] | None = None
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
         text = line.partition("#")[0].strip()
@@ -73,10 +105,16 @@ def read_table(path: Path) -> list[Kernel]:
         try:
             if section is None or text.startswith("["):
                 section, columns = _parse_section(text), None
+                declared = dict.fromkeys(DECLARATIONS, ())
+            elif ":" in text:
+                if columns is not None:
+                    raise ValueError("a declaration follows the column names. Move it above them.")
+                key, names = _parse_declaration(text)
+                declared[key] += names
             elif columns is None:
                 columns = _parse_columns(text)
             else:
-                for kernel in _parse_row(text, section, columns).kernels:
+                for kernel in _parse_row(text, section, declared, columns).kernels:
                     if (first := line_of_name.setdefault(kernel.name, number)) != number:
                         raise ValueError(
                             f"line {first} also gives a kernel named {kernel.name}. "
@@ -102,12 +140,20 @@ def matching(kernels: Iterable[Kernel], pattern: str) -> list[Kernel]:
 
 def _parse_section(text: str) -> tuple[str, str]:
     match = re.fullmatch(r"\[(\w+)\s+(\w+)\]", text)
-    if not match or match[1] not in ARCHS or match[2] not in PASSES:
+    if not match or match[1] not in FAMILIES_OF_ARCH or match[2] not in TASK_OF_PASS:
         raise ValueError(
             f"{text!r} is not a section heading. Write [architecture pass], with "
-            f"{' or '.join(ARCHS)} and then {' or '.join(PASSES)}."
+            f"{' or '.join(FAMILIES_OF_ARCH)} and then {' or '.join(TASK_OF_PASS)}."
         )
     return match[1], match[2]
+
+
+def _parse_declaration(text: str) -> tuple[str, tuple[str, ...]]:
+    """The names become C++ enumerators, so it is the compiler that refuses an unknown one."""
+    key, _, names = text.partition(":")
+    if key not in DECLARATIONS:
+        raise ValueError(f"{key!r} is not a declaration. Use one of {', '.join(DECLARATIONS)}.")
+    return key, tuple(names.split())
 
 
 def _parse_columns(text: str) -> list[str]:
@@ -120,7 +166,9 @@ def _parse_columns(text: str) -> list[str]:
     return columns
 
 
-def _parse_row(text: str, section: tuple[str, str], columns: list[str]) -> Row:
+def _parse_row(
+    text: str, section: tuple[str, str], declared: Mapping[str, tuple[str, ...]], columns: list[str]
+) -> Row:
     values = text.split()
     if len(values) != len(columns):
         raise ValueError(
@@ -133,7 +181,7 @@ def _parse_row(text: str, section: tuple[str, str], columns: list[str]) -> Row:
     for name, value in cells.items():
         if not re.fullmatch(r"-?[0-9]+", value):
             raise ValueError(f"{name} is {value!r}. Give a whole number.")
-    row = Row(*section, path, {name: int(value) for name, value in cells.items()})
+    row = Row(*section, path, {name: int(value) for name, value in cells.items()}, declared)
     if row.e4m3_inputs not in E4M3_SUFFIXES:
         raise ValueError(f"e4m3_inputs is {row.e4m3_inputs}. Use 0, 2 (k and v) or 3 (q too).")
     return row

@@ -18,6 +18,11 @@ HOPPER = 90
 BLACKWELL = 100
 ALL_FAMILIES = (80, 90, 100, 120)
 
+# The most shared memory that one CTA may use, in KB, for ranges of compute capabilities. Dispatch
+# gets these figures through the generated code. Any other GPU is taken to have the least.
+SMEM_KB = {range(80, 81): 163, range(87, 88): 163, range(90, 120): 227}
+LEAST_SMEM_KB = 99
+
 _NAMED = {
     "ampere": (80, 86),
     "ada": (89,),
@@ -41,7 +46,9 @@ MODEL_FLAGS = ("-DFAE_TCGEN05_MODEL", f"-I{_MODEL_HEADERS}")
 class Targets:
     requested: tuple[int, ...]
     nvcc_knows_sm100f: bool = True
-    models_sm100: bool = False  # the sm100 kernels are for Hopper, over the tests' model of tcgen05
+    models_sm100: bool = (
+        False  # the sm100 kernels run on Hopper, with tcgen05 emulated by the tests
+    )
 
     @property
     def capabilities(self) -> list[int]:
@@ -53,7 +60,7 @@ class Targets:
             return HOPPER in self.requested
         if kernel.row.arch == "sm100":
             return self.models_sm100 or (BLACKWELL in self.capabilities and self.nvcc_knows_sm100f)
-        return kernel.row.numbers["smem_kb"] <= max(map(_smem_kb, self.requested))
+        return kernel.row.numbers["smem_kb"] <= max(map(smem_kb, self.requested))
 
     def capabilities_of(self, arch: str) -> list[int]:
         if arch == "sm100":
@@ -152,16 +159,13 @@ def dotted(capabilities: Iterable[int]) -> str:
     return ", ".join(f"{capability // 10}.{capability % 10}" for capability in capabilities)
 
 
+def smem_kb(capability: int) -> int:
+    return next((kb for gpus, kb in SMEM_KB.items() if capability in gpus), LEAST_SMEM_KB)
+
+
 def _served_by(capability: int) -> int:
     """Machine code for X.0 also runs on X.1 and up."""
     return capability if capability in _JETSON else capability // 10 * 10
-
-
-def _smem_kb(capability: int) -> int:
-    """The most shared memory that one block can have."""
-    if capability in (80, 87):
-        return 163
-    return 99 if capability // 10 in (8, 12) else 227
 
 
 def _gencode(virtual: int, capabilities: list[int]) -> list[str]:

@@ -1,4 +1,4 @@
-// fae_append_kv: checked, described and launched.
+// fae_append_kv and its workspace query: a call is read, validated, described and launched.
 #include <optional>
 
 #include "api/cache_arguments.h"
@@ -84,7 +84,7 @@ void check_counts(fae_append_args const& args, Pointers pointers) {
   }
 }
 
-// c, if `part` is the channels of `whole` from c on.
+// If `part` is a slice of the channels of `whole`, the channel at which it begins.
 std::optional<int64_t> first_channel(fae_tensor const& part, fae_tensor whole) {
   int64_t const first = (intptr_t(part.data) - intptr_t(whole.data)) / element_bytes(whole.dtype);
   if (first < 0 || first + Shape(part).cols() > Shape(whole).cols()) return std::nullopt;
@@ -189,7 +189,7 @@ AppendParams describe(fae_append_args const& args, fae_kernels family) {
           .rotary = rotary_of(args),
           .q_advances = args.q_advances != 0,
           .error_word = args.error_word,
-          .use_pdl = family == FAE_KERNELS_SM90};
+          .use_pdl = uses_pdl(family)};
 }
 
 }  // namespace

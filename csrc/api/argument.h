@@ -30,7 +30,7 @@ struct Shape {
   }
   bool operator==(Shape const&) const = default;
 
-  // Axes counted from the end, so that dense and packed tensors read alike.
+  // Axes counted from the end, so that dense and varlen tensors read alike.
   int64_t cols() const { return sizes[ndim - 1]; }
   int64_t heads() const { return sizes[ndim - 2]; }
   int64_t rows() const { return sizes[ndim - 3]; }
@@ -62,7 +62,7 @@ inline int element_bytes(int dtype) {
   return dtype == FAE_INT64 ? 8 : dtype == FAE_FLOAT8_E4M3 ? 1 : is_16_bit(dtype) ? 2 : 4;
 }
 
-// Of q, k, v or a result, in the 16 bytes that the kernels move at a time.
+// How many elements of q, k, v or a result fill the 16 bytes that the kernels move at a time.
 inline int vector_elements(int dtype) {
   return dtype == FAE_FLOAT8_E4M3 ? 16 : dtype == FAE_FLOAT32 ? 4 : 8;
 }
@@ -95,7 +95,7 @@ class Argument {
     return aligned_to(element_bytes(dtype));
   }
 
-  // Kernels move these tensors in 16-byte pieces.
+  // Kernels move these tensors 16 bytes at a time.
   Argument const& has_aligned_rows() const {
     if (!given(tensor_) || Shape(tensor_).empty()) return *this;
     int const last = tensor_.ndim - 1;
@@ -144,14 +144,14 @@ class Argument {
   Pointers pointers_;
 };
 
-enum class Layout { dense, packed, cache };
+enum class Layout { dense, varlen, cache };
 
 inline void check_layout(char const* name, fae_tensor const& tensor, Layout layout) {
   Shape const shape(tensor);
-  if (tensor.ndim != (layout == Layout::packed ? 3 : 4)) {
+  if (tensor.ndim != (layout == Layout::varlen ? 3 : 4)) {
     fail(kInvalid, "%s has %d dimensions, %s. Give it the layout %s.", name, tensor.ndim,
          shape.text().c_str(),
-         layout == Layout::packed ? "(tokens, heads, head_dim), as cu_seqlens_q is given"
+         layout == Layout::varlen ? "(tokens, heads, head_dim), as cu_seqlens_q is given"
          : layout == Layout::cache
              ? "of a cache, (rows or pages, slots, heads, head_dim)"
              : "(batch, seqlen, heads, head_dim), or give cu_seqlens_q for packed sequences");

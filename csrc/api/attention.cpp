@@ -1,4 +1,6 @@
-// The functions of flashattn_ext.h. A call is read, checked, described, planned and launched.
+// fae_forward and fae_backward, with their queries. A call goes through five steps: its struct is
+// read (call.h), validated (validate.h), described in the kernels' terms (describe.h), planned
+// (plan/plan.h) and launched. A query stops before the launch.
 #include <algorithm>
 #include <cstring>
 
@@ -36,6 +38,7 @@ Device read(fae_device const* given) {
   return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
 }
 
+// `kernel` is null, and the schedule empty, if the decode kernel takes every sequence.
 void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
   if (kernel && params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
@@ -56,18 +59,18 @@ void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream
   }
   if (plan.decode_kernel) {
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
-    check_cuda(launch_combine(params, stream), "launch the join kernel");
+    check_cuda(launch_combine(params, stream), "launch the combine kernel");
   }
 }
 
 void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
   if (params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
-  check_cuda(launch_backward_preprocess(params, stream), "launch the first backward pass");
+  check_cuda(launch_backward_preprocess(params, stream), "launch the backward preprocess kernel");
   if (params.schedule.max_work_tiles > 0) {
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
   }
-  check_cuda(launch_backward_postprocess(params, stream), "launch the last backward pass");
+  check_cuda(launch_backward_postprocess(params, stream), "launch the backward postprocess kernel");
 }
 
 template <class Args>
@@ -139,8 +142,11 @@ fae_status fae_backward_plan(fae_backward_args const* args, fae_device const* de
 }
 
 char const* fae_kernel_name(int index) {
-  auto const kernels = fae::compiled_kernels();
-  return 0 <= index && index < std::ssize(kernels) ? kernels[index].name : nullptr;
+  int compiled = 0;
+  for (fae::Kernel const& kernel : fae::kernel_table()) {
+    if (kernel.is_compiled() && compiled++ == index) return kernel.name;
+  }
+  return nullptr;
 }
 
 int fae_version() { return FAE_VERSION; }

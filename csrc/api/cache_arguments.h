@@ -29,10 +29,10 @@ struct CacheArguments {
     return given(block_table) || given(block_table_v) || given(batch_idx) || given(leftpad);
   }
 
-  // All but k and v themselves.
+  // Checks the index tensors. The caller checks k and v themselves.
   void check(int64_t batch, Pointers pointers) const;
 
-  // That each sequence has.
+  // The capacity of one sequence, in tokens.
   int slots() const;
 
   PageTable k_pages(int batch) const { return pages_in(block_table, batch); }
@@ -48,9 +48,10 @@ inline bool is_cache(fae_forward_args const& args) {
   return args.kv_cache || CacheArguments(args, args.k, args.v).has_indices();
 }
 
-// The descale of `tensor`. Unless that is e4m3, it is ignored.
+// The descale of `tensor`, which is ignored unless `tensor` is e4m3.
 struct DescaleArgument {
-  // How its blocks, if it has any, must match the tensor.
+  // How many blocks a per-block descale may have: exactly those of the tensor's length, any number
+  // (the device then checks that they suffice), or none at all.
   enum class Blocks { exactly, as_needed, none };
 
   char const* name;
@@ -60,7 +61,7 @@ struct DescaleArgument {
   void check(int64_t batch, int64_t kv_heads, Blocks blocks, Pointers pointers) const;
   Descale describe() const;
 
-  // Absent if it is ignored, as it then has not been checked.
+  // For the overlap check. An ignored descale has not been validated, and so counts as absent.
   Buffer buffer() const {
     static constexpr fae_tensor kAbsent = FAE_TENSOR_INIT;
     return {name, tensor.dtype == FAE_FLOAT8_E4M3 ? descale : kAbsent};

@@ -1,4 +1,5 @@
-// What every function of flashattn_ext.h begins with.
+// What every function of flashattn_ext.h shares: reading a struct of any version, and turning a
+// Failure into a status.
 #pragma once
 
 #include <cstring>
@@ -10,6 +11,7 @@ namespace fae {
 
 inline thread_local char last_error[sizeof(Failure::message)] = "";
 
+// Runs the body of a C function, out of which no exception may pass.
 template <class Body>
 fae_status guarded(Body body) noexcept {
   try {

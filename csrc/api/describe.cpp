@@ -9,14 +9,6 @@
 namespace fae {
 namespace {
 
-SeqlenInfo seqlen_info_of(fae_tensor const& tensor, fae_tensor const& cu_seqlens,
-                          fae_tensor const& seqused) {
-  return {.rows = size_from_end(tensor, 3),
-          .heads = size_from_end(tensor, 2),
-          .cu_seqlens = strided<int const>(cu_seqlens),
-          .seqused = strided<int const>(seqused)};
-}
-
 BatchLayout batch_layout_of(fae_forward_args const& args) {
   SeqlenInfo const q = seqlen_info_of(args.q, args.cu_seqlens_q, args.seqused_q);
   SeqlenInfo k = seqlen_info_of(args.k, args.cu_seqlens_k, args.seqused_k);
@@ -30,8 +22,8 @@ BatchLayout batch_layout_of(fae_forward_args const& args) {
 }
 
 Window window_of(fae_forward_args const& args) {
-  auto const bound = [](int seqlens) {
-    return seqlens < 0 ? Window::kUnbounded : std::min(seqlens, Window::kUnbounded);
+  auto const bound = [](int side) {
+    return side < 0 ? Window::kUnbounded : std::min(side, Window::kUnbounded);
   };
   return {.left = bound(args.window_left),
           .right = args.causal ? 0 : bound(args.window_right),
@@ -60,6 +52,11 @@ DropoutParams dropout_of(fae_forward_args const& args) {
           .rng_state = strided<int64_t const>(args.rng_state)};
 }
 
+Fp8Inputs fp8_inputs_of(fae_forward_args const& args) {
+  if (args.q.dtype == FAE_FLOAT8_E4M3) return Fp8Inputs::qkv;
+  return args.k.dtype == FAE_FLOAT8_E4M3 ? Fp8Inputs::kv : Fp8Inputs::none;
+}
+
 ForwardParams forward_params(fae_forward_args const& args) {
   return {.dtype = dtype_of(args.out),
           .layout = batch_layout_of(args),
@@ -75,24 +72,43 @@ ForwardParams forward_params(fae_forward_args const& args) {
           .error_word = args.error_word};
 }
 
+// Those of both passes. They depend on which tensors are given, never on a data pointer.
+Features features_of(fae_forward_args const& args, ForwardParams const& params) {
+  bool const is_varlen = given(args.cu_seqlens_q) || given(args.seqused_q) ||
+                         given(args.seqused_k) || given(args.cache_leftpad);
+  Fp8Inputs const fp8_inputs = fp8_inputs_of(args);
+  Features features;
+  features.add_if(fp8_inputs == Fp8Inputs::none, Feature::qkv_16bit);
+  features.add_if(fp8_inputs == Fp8Inputs::kv, Feature::e4m3_kv);
+  features.add_if(fp8_inputs == Fp8Inputs::qkv, Feature::e4m3_qkv);
+  features.add_if(given(args.score_offsets), Feature::score_offsets);
+  features.add_if(params.layout.group > 1, Feature::gqa);
+  features.add_if(is_varlen, Feature::varlen);
+  features.add_if(args.causal || args.window_left >= 0 || args.window_right >= 0, Feature::window);
+  features.add_if(args.attention_chunk > 0, Feature::chunk);
+  features.add_if(given(args.sinks), Feature::sinks);
+  features.add_if(params.score.capped, Feature::softcap);
+  features.add_if(given(args.alibi_slopes), Feature::alibi);
+  features.add_if(args.dropout_p > 0.f, Feature::dropout);
+  features.add_if(!params.score.capped && params.score.prescale != 1.f, Feature::any_scale);
+  features.add_if(is_cache(args), Feature::kv_cache);
+  features.add_if(given(args.block_table), Feature::paged);
+  return features;
+}
+
 template <class Params>
 Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
-  bool const general = params.score.capped || params.score.prescale != 1.f ||
-                       given(args.alibi_slopes) || args.dropout_p > 0.f;
-  bool const packed = given(args.cu_seqlens_q);
+  bool const has_cu_seqlens = given(args.cu_seqlens_q);
   int const rows = params.layout.q.rows;
   return {.params = params,
           .kernels = fae_kernels(args.kernels),
-          .path = general ? Path::general : Path::plain,
-          .packed = packed,
-          .varlen =
-              packed || given(args.seqused_q) || given(args.seqused_k) || given(args.cache_leftpad),
+          .features = features_of(args, params),
+          .has_cu_seqlens = has_cu_seqlens,
           .head_dim = size_from_end(args.q, 1),
           .head_dim_v = size_from_end(args.v, 1),
-          .batch_invariant = args.batch_invariant != 0,
-          .drops = args.dropout_p > 0.f,
-          .queries_vary = packed || given(args.seqused_q),
-          .max_queries = packed && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
+          .queries_vary = has_cu_seqlens || given(args.seqused_q),
+          .max_queries =
+              has_cu_seqlens && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
           .num_splits = args.num_splits};
 }
 
@@ -102,9 +118,7 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   InferenceParams params = {forward_params(args)};
   CacheArguments const cache(args, args.k, args.v);
   params.is_cache = is_cache(args);
-  params.fp8_inputs = args.q.dtype == FAE_FLOAT8_E4M3   ? Fp8Inputs::qkv
-                      : args.k.dtype == FAE_FLOAT8_E4M3 ? Fp8Inputs::kv
-                                                        : Fp8Inputs::none;
+  params.fp8_inputs = fp8_inputs_of(args);
   params.q_descale = DescaleArgument{"", args.q_descale, args.q}.describe();
   params.k_descale = DescaleArgument{"", args.k_descale, args.k}.describe();
   params.v_descale = DescaleArgument{"", args.v_descale, args.v}.describe();
@@ -112,7 +126,9 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   params.k_pages = cache.k_pages(params.layout.batch);
   params.v_pages = cache.v_pages(params.layout.batch);
   params.first_slot = strided<int const>(args.cache_leftpad);
-  return problem_of(params, args);
+  Problem<InferenceParams> problem = problem_of(params, args);
+  problem.features.add_if(args.batch_invariant, Feature::batch_invariant);
+  return problem;
 }
 
 Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args) {
@@ -124,7 +140,8 @@ Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_a
   params.dlse = strided<float const>(args.dlse, 3);
   params.dsinks = strided<float>(args.dsinks);
   Problem<BackwardParams> problem = problem_of(params, forward);
-  problem.deterministic = args.deterministic != 0;
+  problem.features.add_if(given(args.dlse), Feature::dlse);
+  problem.features.add_if(args.deterministic, Feature::deterministic);
   return problem;
 }
 

@@ -1,4 +1,4 @@
-// Checked tensors, in the kernels' terms.
+// Turns checked arguments into the kernels' terms: views of tensors, params and features.
 #pragma once
 
 #include "api/argument.h"
@@ -10,7 +10,7 @@ namespace fae {
 Problem<InferenceParams> describe(fae_forward_args const& args);
 Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_args const& args);
 
-// The size and stride of an axis counted from the end. One that is missing, or of size 1, has
+// The size and stride of the nth axis from the end. An axis that is missing, or of size 1, gets
 // stride 0.
 inline int size_from_end(fae_tensor const& tensor, int nth) {
   return tensor.sizes[tensor.ndim - nth];
@@ -21,6 +21,7 @@ inline int64_t stride_from_end(fae_tensor const& tensor, int nth) {
                                                               : 0;
 }
 
+// A TensorView counts 16-bit words, each of which holds two e4m3 values.
 inline TensorView view_of(fae_tensor const& tensor) {
   if (!given(tensor)) return {};
   int const per_word = tensor.dtype == FAE_FLOAT8_E4M3 ? 2 : 1;
@@ -37,7 +38,8 @@ inline DType dtype_of(fae_tensor const& tensor) {
   return tensor.dtype == FAE_FLOAT16 ? DType::fp16 : DType::bf16;
 }
 
-// With `axes` indices; the tensor may lack leading ones, and is then the same along them.
+// A view that takes `axes` indices. The tensor may lack leading axes, and is then broadcast along
+// them.
 template <class T>
 StridedView<T> strided(fae_tensor const& tensor, int axes = 1) {
   StridedView<T> view = {};
@@ -45,6 +47,14 @@ StridedView<T> strided(fae_tensor const& tensor, int axes = 1) {
   view.data = static_cast<T*>(tensor.data);
   for (int axis = 0; axis < axes; ++axis) view.strides[axis] = stride_from_end(tensor, axes - axis);
   return view;
+}
+
+inline SeqlenInfo seqlen_info_of(fae_tensor const& tensor, fae_tensor const& cu_seqlens,
+                                 fae_tensor const& seqused) {
+  return {.rows = size_from_end(tensor, 3),
+          .heads = size_from_end(tensor, 2),
+          .cu_seqlens = strided<int const>(cu_seqlens),
+          .seqused = strided<int const>(seqused)};
 }
 
 }  // namespace fae

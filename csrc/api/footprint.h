@@ -1,4 +1,6 @@
-// Whether strided tensors have a byte in common. The answer is exact.
+// Whether strided tensors have a byte in common. The answer is exact, as that of
+// numpy.shares_memory is: it searches for a solution of the bounded linear equation that a common
+// byte would satisfy.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +19,7 @@ class Footprint {
   // elements, and may be negative.
   static std::optional<Footprint> of(void const* data, int element_bytes,
                                      std::span<int64_t const> sizes, int64_t const* strides) {
-    if (sizes.size() >= kMostAxes || element_bytes < 1) return std::nullopt;
+    if (sizes.size() >= kMaxAxes || element_bytes < 1) return std::nullopt;
     Footprint footprint;
     footprint.lowest_ = reinterpret_cast<intptr_t>(data);
     footprint.add_axis(element_bytes, 1);
@@ -28,19 +30,20 @@ class Footprint {
     return footprint;
   }
 
-  // A common byte lies some steps up from this one's lowest, and some down from the other's
-  // highest. So it exists if steps along the axes of both can add up to the distance between those
-  // two.
+  // A common byte lies some steps up from this footprint's lowest byte, and some steps down from
+  // the other's highest. So there is one if steps along the axes of both can add up to the distance
+  // between those two bytes.
   bool overlaps(Footprint const& other) const {
     int64_t const distance = other.lowest_ + reach(other.axes()) - lowest_;
     if (distance < 0 || distance > reach(axes()) + reach(other.axes())) return false;
-    std::array<Axis, 2 * kMostAxes> both;
+    std::array<Axis, 2 * kMaxAxes> both;
     auto const end =
         std::ranges::copy(other.axes(), std::ranges::copy(axes(), both.begin()).out).out;
-    return can_walk(distance, fused({both.begin(), end}));
+    return can_reach(distance, fused({both.begin(), end}));
   }
 
-  // Two indices of one byte first differ along some axis. Shift them, so that one is 0 there.
+  // If two indices name one byte, they first differ along some axis, and can be shifted so that one
+  // of them is 0 there. So it suffices to test, for each axis, its first slice against the others.
   bool overlaps_itself() const {
     Footprint slice = *this;
     while (slice.count_ > 0) {
@@ -53,7 +56,7 @@ class Footprint {
   }
 
  private:
-  static constexpr size_t kMostAxes = 5;
+  static constexpr size_t kMaxAxes = 5;
 
   struct Axis {
     int64_t stride;
@@ -99,20 +102,20 @@ class Footprint {
   }
 
   // Tries each number of the longest strides that leaves no more than the other axes can reach.
-  static bool can_walk(int64_t distance, std::span<Axis const> axes) {
+  static bool can_reach(int64_t distance, std::span<Axis const> axes) {
     if (axes.empty()) return distance == 0;
-    auto const [stride, most] = axes.back();
+    auto const [stride, max_steps] = axes.back();
     auto const others = axes.first(axes.size() - 1);
-    for (int64_t steps = std::min(most, distance / stride); steps >= 0; --steps) {
+    for (int64_t steps = std::min(max_steps, distance / stride); steps >= 0; --steps) {
       int64_t const rest = distance - steps * stride;
       if (rest > reach(others)) return false;
-      if (can_walk(rest, others)) return true;
+      if (can_reach(rest, others)) return true;
     }
     return false;
   }
 
   int64_t lowest_ = 0;
-  std::array<Axis, kMostAxes> axes_ = {};
+  std::array<Axis, kMaxAxes> axes_ = {};
   size_t count_ = 0;
 };
 

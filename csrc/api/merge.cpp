@@ -1,4 +1,4 @@
-// fae_merge and its workspace query.
+// fae_merge and its workspace query: a call is read, validated, described and launched.
 #include "common/params/auxiliary.h"
 
 #include <string>
@@ -10,8 +10,8 @@
 namespace fae {
 namespace {
 
-// The tensor that sets a dtype and a layout for others.
-void check_model(char const* name, fae_tensor const& tensor, Pointers pointers) {
+// Checks a tensor whose dtype and layout other arguments must match.
+void check_dtype_and_layout(char const* name, fae_tensor const& tensor, Pointers pointers) {
   Argument(name, tensor, pointers).required();
   if (!is_16_bit(tensor.dtype) && tensor.dtype != FAE_FLOAT32) {
     fail(kInvalid, "%s has dtype %s. Convert it to float16, bfloat16 or float32.", name,
@@ -23,7 +23,7 @@ void check_model(char const* name, fae_tensor const& tensor, Pointers pointers) 
          "(tokens, heads, head_dim).",
          name, tensor.ndim);
   }
-  check_layout(name, tensor, tensor.ndim == 3 ? Layout::packed : Layout::dense);
+  check_layout(name, tensor, tensor.ndim == 3 ? Layout::varlen : Layout::dense);
 }
 
 std::string part_name(char const* list, int index) {
@@ -55,9 +55,9 @@ fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
     fail(kInvalid, "count is %zu. Give from 1 to %d parts, and merge more in several calls.",
          args.count, FAE_MAX_MERGE_PARTS);
   }
-  check_model("outs[0]", not_null(args.outs, "outs"), pointers);
+  check_dtype_and_layout("outs[0]", not_null(args.outs, "outs"), pointers);
   not_null(args.lses, "lses");
-  check_model("out", args.out, pointers);
+  check_dtype_and_layout("out", args.out, pointers);
   for (int index = 0; index < int(args.count); ++index) check_part(args, index, pointers);
   Argument("out", args.out, pointers)
       .is(args.out.dtype, args.out, "")

@@ -1,4 +1,4 @@
-// fae_quantize_fp8: checked, described and launched.
+// fae_quantize_fp8 and its workspace query: a call is read, validated, described and launched.
 #include "common/params/quantize.h"
 
 #include <array>
@@ -31,13 +31,13 @@ std::array<Operand, 3> operands_of(fae_quantize_args const& args) {
            {"v_out", "v_descale", args.v, args.v_out, args.v_descale}}};
 }
 
-bool is_packed(fae_quantize_args const& args) { return given(args.cu_seqlens_q); }
+bool has_cu_seqlens(fae_quantize_args const& args) { return given(args.cu_seqlens_q); }
 
 int batch_of(fae_quantize_args const& args) {
-  return is_packed(args) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
+  return has_cu_seqlens(args) ? args.cu_seqlens_q.sizes[0] - 1 : args.q.sizes[0];
 }
 
-// They are those of a 16-bit attention call, whose checks they get.
+// q, k and v are the inputs of a 16-bit attention call, and get the same checks.
 void check_inputs(fae_quantize_args const& args, Pointers pointers) {
   for (auto const& [name, tensor] : {std::pair{"q", &args.q}, {"k", &args.k}, {"v", &args.v}}) {
     Argument(name, *tensor, pointers).required();
@@ -45,7 +45,7 @@ void check_inputs(fae_quantize_args const& args, Pointers pointers) {
       fail(kInvalid, "%s has dtype %s. Convert q, k and v to float16 or bfloat16.", name,
            dtype_name(tensor->dtype));
     }
-    check_layout(name, *tensor, is_packed(args) ? Layout::packed : Layout::dense);
+    check_layout(name, *tensor, has_cu_seqlens(args) ? Layout::varlen : Layout::dense);
   }
   fae_forward_args attention = FAE_FORWARD_ARGS_INIT;
   attention.q = args.q;
@@ -99,7 +99,8 @@ void check_memory(fae_quantize_args const& args, void* workspace, size_t bytes) 
                  {"seqused_k", args.seqused_k}});
 }
 
-int64_t slots_of(fae_tensor const& tensor, int batch) {
+// A bound on the tiles of FAE_FP8_BLOCK tokens that one head has in all sequences.
+int64_t token_tiles_of(fae_tensor const& tensor, int batch) {
   if (size_from_end(tensor, 2) == 0) return 0;
   int const rows = size_from_end(tensor, 3);
   return tensor.ndim == 3 ? first_varlen_tile(batch + 1, rows)
@@ -122,7 +123,7 @@ fae_quantize_args read(fae_quantize_args const* given_args, Pointers pointers) {
   double ctas = 0;
   for (Operand const& operand : operands_of(args)) {
     check_results(operand, batch_of(args), pointers);
-    ctas += double(slots_of(operand.from, batch_of(args))) * Shape(operand.from).heads();
+    ctas += double(token_tiles_of(operand.from, batch_of(args))) * Shape(operand.from).heads();
   }
   if (ctas > INT_MAX) {
     fail(FAE_UNSUPPORTED,
@@ -154,45 +155,39 @@ Hadamard hadamard_of(fae_quantize_args const& args) {
   return hadamard;
 }
 
-SeqlenInfo seqlen_info_of(fae_tensor const& tensor, fae_tensor const& cu_seqlens,
-                          fae_tensor const& seqused) {
-  return {size_from_end(tensor, 3), size_from_end(tensor, 2), strided<int const>(cu_seqlens),
-          strided<int const>(seqused)};
-}
-
-// Four in a row take 17% less time than one, and eight gain no more (H200). But a small call must
-// still fill the GPU.
-int heads_per_thread_block(int token_blocks) { return std::clamp(token_blocks / 512, 1, 4); }
+// A CTA that quantises four heads in a row takes 17% less time than four CTAs, and eight gain no
+// more (H200). But a small call must still fill the GPU.
+int choose_heads_per_cta(int tiles) { return std::clamp(tiles / 512, 1, 4); }
 
 QuantizeJob job_of(Operand const& operand, int batch) {
   int const blocks = size_from_end(operand.descale, 1);
-  int const slots = int(slots_of(operand.from, batch));
+  int const token_tiles = int(token_tiles_of(operand.from, batch));
   int const heads = size_from_end(operand.from, 2);
-  int const heads_per_cta = heads_per_thread_block(slots * heads);
+  int const heads_per_cta = choose_heads_per_cta(token_tiles * heads);
   return {.from = view_of(operand.from),
           .to = view_of(operand.to),
           .descales = strided<float>(operand.descale, 3),
           .blocks = blocks,
-          .token_tiles = slots,
+          .token_tiles = token_tiles,
           .heads_per_cta = heads_per_cta,
           .head_sets = FastDivmod::of(std::max(ceil_div(heads, heads_per_cta), 1)),
           .by_blocks = FastDivmod::of(std::max(blocks, 1))};
 }
 
-int* take_rooms_valid(fae_quantize_args const& args, WorkspaceAllocator& carver) {
+int* take_extents_valid(fae_quantize_args const& args, WorkspaceAllocator& allocator) {
   bool const has_many = given(args.cu_seqlens_q) && batch_of(args) > QuantizeParams::kFewSequences;
-  return has_many ? carver.take<int>(1) : nullptr;
+  return has_many ? allocator.take<int>(1) : nullptr;
 }
 
-KeyMeans take_key_means(fae_quantize_args const& args, WorkspaceAllocator& carver) {
+KeyMeans take_key_means(fae_quantize_args const& args, WorkspaceAllocator& allocator) {
   if (!given(args.score_offsets)) return {};
   size_t const heads = size_t(batch_of(args)) * size_from_end(args.k, 2);
   int const cols = size_from_end(args.k, 1);
-  return {carver.take<int>(heads), carver.take<uint16_t>(heads * cols), cols};
+  return {allocator.take<int>(heads), allocator.take<uint16_t>(heads * cols), cols};
 }
 
 QuantizeParams describe(fae_quantize_args const& args, fae_kernels family,
-                        WorkspaceAllocator& carver) {
+                        WorkspaceAllocator& allocator) {
   int const batch = batch_of(args);
   auto const [q, k, v] = operands_of(args);
   return {.dtype = dtype_of(args.q),
@@ -205,10 +200,10 @@ QuantizeParams describe(fae_quantize_args const& args, fae_kernels family,
           .v = job_of(v, batch),
           .hadamard = hadamard_of(args),
           .error_word = args.error_word,
-          .use_pdl = family == FAE_KERNELS_SM90,
-          .extents_valid = take_rooms_valid(args, carver),
+          .use_pdl = uses_pdl(family),
+          .extents_valid = take_extents_valid(args, allocator),
           .score_offsets = strided<float>(args.score_offsets, 3),
-          .key_means = take_key_means(args, carver)};
+          .key_means = take_key_means(args, allocator)};
 }
 
 }  // namespace
@@ -220,10 +215,10 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
   return guarded([&] {
     fae_quantize_args const checked = read(args, Pointers::check);
     fae_kernels const family = choose_family(current_device(), FAE_KERNELS_AUTO);
-    WorkspaceAllocator carver(workspace);
-    QuantizeParams const params = describe(checked, family, carver);
-    check_workspace(workspace, bytes, carver.bytes());
-    check_memory(checked, workspace, carver.bytes());
+    WorkspaceAllocator allocator(workspace);
+    QuantizeParams const params = describe(checked, family, allocator);
+    check_workspace(workspace, bytes, allocator.bytes());
+    check_memory(checked, workspace, allocator.bytes());
     if (params.score_offsets) check_cuda(launch_key_mean(params, stream), "launch the mean kernel");
     check_cuda(launch_quantize(params, stream), "launch the quantise kernel");
   });
@@ -232,8 +227,8 @@ fae_status fae_quantize_fp8(fae_quantize_args const* args, void* workspace, size
 fae_status fae_quantize_fp8_workspace(fae_quantize_args const* args, size_t* bytes) {
   using namespace fae;
   return guarded([&] {
-    WorkspaceAllocator carver(nullptr);
-    describe(read(args, Pointers::ignore), FAE_KERNELS_AUTO, carver);
-    not_null(bytes, "bytes") = carver.bytes();
+    WorkspaceAllocator allocator(nullptr);
+    describe(read(args, Pointers::ignore), FAE_KERNELS_AUTO, allocator);
+    not_null(bytes, "bytes") = allocator.bytes();
   });
 }

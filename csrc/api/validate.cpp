@@ -9,14 +9,14 @@
 namespace fae {
 namespace {
 
-constexpr float kMaxFactor = 1e30f;  // of softmax_scale and softcap, which kernels multiply further
+// The limit on softmax_scale and softcap, which the kernels multiply further.
+constexpr float kMaxFactor = 1e30f;
 
 void check_attention_tensors(fae_forward_args const& args, Pointers pointers) {
   auto const argument = [&](char const* name, fae_tensor const& tensor) {
     return Argument(name, tensor, pointers);
   };
-  bool const packed = given(args.cu_seqlens_q);
-  Layout const layout = packed ? Layout::packed : Layout::dense;
+  Layout const layout = given(args.cu_seqlens_q) ? Layout::varlen : Layout::dense;
   argument("q", args.q).required();
   argument("k", args.k).required();
   argument("v", args.v).required();
@@ -87,7 +87,7 @@ void check_descales(fae_forward_args const& args, int64_t batch, Pointers pointe
   DescaleArgument{"v_descale", args.v_descale, args.v}.check(batch, kv_heads, of_kv, pointers);
 }
 
-// Null for a call that could be one of training.
+// What makes this call one of inference, which has neither dropout nor a backward pass; or null.
 char const* inference_feature(fae_forward_args const& args) {
   return is_cache(args) ? "a KV cache" : args.k.dtype == FAE_FLOAT8_E4M3 ? "e4m3" : nullptr;
 }

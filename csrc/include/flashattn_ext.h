@@ -53,6 +53,7 @@ typedef enum fae_dtype {
   FAE_FLOAT8_E4M3 = 6 /* true value = stored value * descale */
 } fae_dtype;
 
+/* A family of kernels. The sm90 and sm100 families use the sm80 kernels for what their own lack. */
 typedef enum fae_kernels {
   FAE_KERNELS_AUTO = 0, /* by the device's compute capability */
   FAE_KERNELS_SM80 = 1,
@@ -135,7 +136,7 @@ typedef struct fae_forward_args {
   /* Optional, float32, ignored for a 16-bit tensor. Each is one element; or (B, Hk), for q too; or,
    * unpaged, (B, the tensor's heads, blocks), by FAE_FP8_BLOCK tokens from a sequence's start. */
   fae_tensor q_descale, k_descale, v_descale;
-  int32_t num_splits; /* the most pieces that a sequence's keys may be split into; 0: no limit */
+  int32_t num_splits; /* the most splits of a sequence's keys in decode; 0: no limit */
   /* With packed q and a cache: no sequence has more queries; 0: unknown. At 32 or less the kernels
    * for prefill are not launched. A bound that is too low costs time, and nothing else. */
   int32_t max_seqlen_q;
@@ -173,26 +174,26 @@ typedef struct fae_append_args {
   fae_tensor block_table, block_table_v, cache_batch_idx,
       cache_leftpad;               /* as in fae_forward_args */
   fae_tensor k_descale, v_descale; /* likewise */
-  /* Optional, float32 or k's dtype, (positions, r / 2) with r a multiple of 16. They turn the first
-   * r channels of k, and of q. A token's position is its slot. */
+  /* Optional, float32 or k's dtype, (positions, r / 2) with r a multiple of 16. They rotate the
+   * first r channels of k, and of q. A token's position is its slot. */
   fae_tensor rotary_cos, rotary_sin;
   fae_tensor q, q_rotated;    /* optional, k's dtype, (B, Nq, H, d); they may be the same view */
   int32_t rotary_interleaved; /* non-zero: pairs channels (2m, 2m + 1); 0: (m, m + r / 2) */
   int32_t q_advances;  /* non-zero: query i is at cache_seqlens + i; 0: all are at the first */
   int32_t* error_word; /* as in fae_forward_args */
-  /* Optional, int32 (B): only the first n new tokens of a sequence are appended and turned. If q is
-   * given, Nq is then Nnew. */
+  /* Optional, int32 (B): only the first n new tokens of a sequence are appended and rotated. If q
+   * is given, Nq is then Nnew. */
   fae_tensor seqused_q;
 } fae_append_args;
 
-/* Joins the results of attention over disjoint sets of keys. */
+/* Merges the results of attention over disjoint sets of keys. */
 typedef struct fae_merge_args {
   size_t struct_size;
   size_t count; /* of parts, from 1 to FAE_MAX_MERGE_PARTS */
-  const fae_tensor*
-      outs; /* `count` in host memory, each shaped as out; all 16-bit or all float32 */
-  const fae_tensor*
-      lses;       /* likewise, as lse. Where one is -inf, that row of its part is ignored. */
+  /* `count` tensors in host memory, each shaped as out; all 16-bit or all float32. */
+  const fae_tensor* outs;
+  /* Likewise, shaped as lse. Where one is -inf, that row of its part is ignored. */
+  const fae_tensor* lses;
   fae_tensor out; /* 16-bit or float32, dense or packed; may be one of `outs` */
   fae_tensor lse; /* optional, float32; may be one of `lses` */
 } fae_merge_args;
@@ -239,7 +240,7 @@ typedef struct fae_plan {
   int32_t kernels;    /* fae_kernels, never AUTO */
   int32_t tile_q;     /* query rows per tile */
   int32_t tile_kv;    /* keys per tile */
-  int32_t splits;     /* blocks that share one tile's work */
+  int32_t splits;     /* thread blocks that share one tile's work */
   size_t workspace_bytes;
 } fae_plan;
 

@@ -2,20 +2,25 @@
 
 #include <algorithm>
 #include <string>
+#include <string_view>
 
 #include "plan/error.h"
 
 namespace fae {
 namespace {
 
-constexpr int kSmallSmemKb = 99;
+constexpr int kSmallSmemKb = 99;  // of FAE_KERNELS_SM80_99K
+constexpr char const* kFamilyNames[] = {"auto", "sm80", "sm80-99k", "sm90", "sm100"};
+constexpr char const* kTaskNames[] = {"forward", "backward", "decode"};
 constexpr char kLetUsChoose[] =
     "Unset FLASHATTN_EXT_KERNELS, or from C, set kernels to FAE_KERNELS_AUTO.";
+constexpr char kUse16BitQueries[] = "Give 16-bit queries; k and v may stay e4m3.";
 
 std::string dotted(int capability) {
   return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
 }
 
+// The GPU as an error message names it.
 std::string title(Device const& device) {
   std::string name = device.name ? device.name : "This GPU";
   int index;
@@ -54,12 +59,13 @@ void check_supported(Device const& device) {
 }
 
 void check_runs_sm100(Device const& device) {
-  bool const is_built = std::ranges::any_of(
-      compiled_kernels(), [](Kernel const& kernel) { return kernel.arch == Arch::sm100; });
-  // Only the tests' build for Hopper, over a model of tcgen05, holds them without being for 10.x.
-  bool const is_modelled = is_built && !is_built_for(100);
+  bool const is_built = std::ranges::any_of(kernel_table(), [](Kernel const& kernel) {
+    return kernel.families == EnumSet{FAE_KERNELS_SM100} && kernel.is_compiled();
+  });
+  // Only the tests' build for Hopper, which emulates tcgen05, holds them without being for 10.x.
+  bool const is_emulated = is_built && !is_built_for(100);
   bool const is_blackwell = device.capability / 10 == 10 && device.capability != 101;
-  if (!is_blackwell && !is_modelled) {
+  if (!is_blackwell && !is_emulated) {
     fail(FAE_UNSUPPORTED, "%s cannot run the sm100 kernels, which need 10.0 or 10.3. %s",
          title(device).c_str(), kLetUsChoose);
   }
@@ -69,38 +75,97 @@ void check_runs_sm100(Device const& device) {
   }
 }
 
-// The sm80 kernels take what a family's own cannot. Only they decode, and widen e4m3 keys.
-Arch arch_for(fae_kernels family, KernelRequest const& request) {
-  if (request.pass == Pass::decode || request.fp8_inputs == Fp8Inputs::kv) return Arch::sm80;
-  if (family == FAE_KERNELS_SM90) return Arch::sm90;
-  // Two tiles' O must fit in half of tensor memory.
-  bool const fits = request.is_basic && request.head_dim <= 192 && request.head_dim_v <= 128;
-  return family == FAE_KERNELS_SM100 && fits ? Arch::sm100 : Arch::sm80;
+bool covers(Kernel const& kernel, KernelRequest const& request) {
+  return kernel.task == request.task && kernel.features.covers(request.features) &&
+         kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
+         kernel.dtype == request.dtype && kernel.min_rows <= request.rows;
 }
 
-void check_takes_e4m3_queries(Device const& device, fae_kernels family, Arch arch, Pass pass) {
-  constexpr char kRemedy[] = "Give 16-bit queries; k and v may stay e4m3.";
-  if (family == FAE_KERNELS_SM100 && arch == Arch::sm80 && pass != Pass::decode) {
-    fail(FAE_UNSUPPORTED,
-         "q has dtype float8_e4m3fn, which the sm100 kernels take only with head sizes up to 192 "
-         "for q and 128 for v, and without batch_invariant or a prefill over a KV cache. %s",
-         kRemedy);
+// What some kernels take between them. No single one need take all of it.
+struct Offer {
+  Features features;
+  int head_dim = 0;
+  int head_dim_v = 0;
+};
+
+// Of the family's kernels for a task that take the features `with`.
+Offer offer_of(fae_kernels family, Task task, Features with = {}) {
+  Offer offer;
+  for (Kernel const& kernel : kernel_table()) {
+    if (kernel.task != task || !kernel.families.has(family) || !kernel.features.covers(with)) {
+      continue;
+    }
+    offer = {offer.features | kernel.features, std::max(offer.head_dim, kernel.head_dim),
+             std::max(offer.head_dim_v, kernel.head_dim_v)};
   }
-  if (family != FAE_KERNELS_SM90 && family != FAE_KERNELS_SM100) {
-    fail(FAE_UNSUPPORTED,
-         "q has dtype float8_e4m3fn, which needs the sm90 or sm100 kernels, and %s runs the sm80 "
-         "ones. %s",
-         title(device).c_str(), kRemedy);
+  return offer;
+}
+
+std::string names_of(Features features, char const* separator) {
+  std::string names;
+  for (int index = 0; index < int(Feature::count); ++index) {
+    if (!features.has(Feature(index))) continue;
+    names += (names.empty() ? "" : separator) + std::string(kFeatureNames[index]);
   }
+  return names;
+}
+
+// Those that have a forward kernel for e4m3 queries.
+EnumSet<fae_kernels> families_for_e4m3_queries() {
+  static auto const families = [] {
+    EnumSet<fae_kernels> found;
+    for (Kernel const& kernel : kernel_table()) {
+      if (kernel.task == Task::forward && kernel.features.has(Feature::e4m3_qkv)) {
+        found = found | kernel.families;
+      }
+    }
+    return found;
+  }();
+  return families;
+}
+
+// The decode kernel could widen e4m3 queries on any GPU. But a family that has no forward kernel
+// for them refuses them all, so that whether a call runs does not depend on its number of queries.
+void check_takes_e4m3_queries(Device const& device, fae_kernels family) {
+  if (families_for_e4m3_queries().has(family)) return;
+  std::string others;
+  for (int other = 0; other < std::ssize(kFamilyNames); ++other) {
+    if (!families_for_e4m3_queries().has(fae_kernels(other))) continue;
+    others += (others.empty() ? "" : " or ") + std::string(kFamilyNames[other]);
+  }
+  fail(FAE_UNSUPPORTED,
+       "q has dtype float8_e4m3fn, which needs the %s kernels, and %s runs the %s ones. %s",
+       others.c_str(), title(device).c_str(), kFamilyNames[family], kUse16BitQueries);
+}
+
+// Says why no row of the table covers the request.
+[[noreturn]] void refuse(fae_kernels family, KernelRequest const& request) {
+  char const* const family_name = kFamilyNames[family];
+  char const* const task_name = kTaskNames[int(request.task)];
+  Features const undeclared = request.features - offer_of(family, request.task).features;
+  if (!undeclared.empty()) {
+    fail(FAE_UNSUPPORTED,
+         "No %s kernel of the %s family takes %s. Leave that out, or from Python, set "
+         "FLASHATTN_EXT_KERNELS=tiled.",
+         task_name, family_name, names_of(undeclared, " or ").c_str());
+  }
+  if (request.features.has(Feature::e4m3_qkv)) {
+    Offer const offer = offer_of(family, request.task, {Feature::e4m3_qkv});
+    std::string const excess = names_of(request.features - offer.features, " or ");
+    fail(FAE_UNSUPPORTED,
+         "q has dtype float8_e4m3fn, which the %s %s kernels take only with head sizes up to %d "
+         "for q and %d for v%s%s. %s",
+         family_name, task_name, offer.head_dim, offer.head_dim_v,
+         excess.empty() ? "" : ", and without ", excess.c_str(), kUse16BitQueries);
+  }
+  fail(FAE_UNSUPPORTED,
+       "No %s kernel of the %s family takes head sizes %d and %d together with all of these: %s. "
+       "Leave one out, or from Python, set FLASHATTN_EXT_KERNELS=tiled.",
+       task_name, family_name, request.head_dim, request.head_dim_v,
+       names_of(request.features, "; ").c_str());
 }
 
 }  // namespace
-
-int smem_kb(int capability) {
-  if (capability == 80 || capability == 87) return 163;
-  if (90 <= capability && capability < 120) return 227;
-  return kSmallSmemKb;
-}
 
 Device current_device() {
   int index;
@@ -130,31 +195,35 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
 
 Kernel const& choose_kernel(Device const& device, fae_kernels family,
                             KernelRequest const& request) {
-  Arch const arch = arch_for(family, request);
-  if (request.fp8_inputs == Fp8Inputs::qkv)
-    check_takes_e4m3_queries(device, family, arch, request.pass);
-  Pass const pass = arch == Arch::sm100 ? Pass::forward : request.pass;  // one kernel for all types
-  // The decode kernel widens e4m3 queries itself.
-  Fp8Inputs const fp8_inputs =
-      pass == Pass::decode ? std::min(request.fp8_inputs, Fp8Inputs::kv) : request.fp8_inputs;
+  if (request.features.has(Feature::e4m3_qkv)) check_takes_e4m3_queries(device, family);
   int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
-  for (Kernel const& kernel : compiled_kernels()) {
-    if (kernel.arch == arch && kernel.pass == pass && kernel.dtype == request.dtype &&
-        kernel.fp8_inputs == fp8_inputs &&
-        (kernel.path == request.path || kernel.path == Path::general) &&
-        kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
-        kernel.smem_kb <= offered_kb && kernel.min_rows <= request.rows) {
-      return kernel;
+  // If the build left the first choice out, a later row of its section may stand in for it. One of
+  // another section may not, since that would be a silent fallback to a slower kernel.
+  Kernel const* left_out = nullptr;
+  for (Kernel const& kernel : kernel_table()) {
+    if (!covers(kernel, request) || !kernel.families.has(family) || kernel.smem_kb > offered_kb) {
+      continue;
     }
+    if (left_out && std::string_view(kernel.section) != left_out->section) break;
+    if (kernel.is_compiled()) return kernel;
+    if (!left_out) left_out = &kernel;
   }
-  constexpr char const* kArchNames[] = {"sm80", "sm90", "sm100"};
-  constexpr char const* kPassNames[] = {"forward", "backward", "decode", "prefill", "fp8"};
+  if (!left_out) refuse(family, request);
   fail(FAE_UNSUPPORTED,
-       "This build has no %s %s %s %s%s kernel for head sizes %d and %d. Reinstall without "
-       "FLASHATTN_EXT_ROWS.",
-       kArchNames[int(arch)], kPassNames[int(pass)], request.dtype == DType::fp16 ? "fp16" : "bf16",
-       request.path == Path::plain ? "plain" : "general",
-       fp8_inputs != Fp8Inputs::none ? " e4m3" : "", request.head_dim, request.head_dim_v);
+       "This build has no %s kernel for this call with head sizes %d and %d, such as %s. Reinstall "
+       "without FLASHATTN_EXT_ROWS.",
+       left_out->section, request.head_dim, request.head_dim_v, left_out->name);
+}
+
+Features decode_features() {
+  static Features const features = [] {
+    Features found;
+    for (Kernel const& kernel : kernel_table()) {
+      if (kernel.task == Task::decode) found = found | kernel.features;
+    }
+    return found;
+  }();
+  return features;
 }
 
 }  // namespace fae

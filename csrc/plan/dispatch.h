@@ -1,4 +1,8 @@
-// Which kernel serves a call on a GPU.
+// Dispatch: which kernel serves a call on a GPU.
+//
+// A family (fae_kernels) is the set of kernels that a kind of GPU uses: those of its own
+// architecture, and the sm80 ones for what they do not take. Within the family, a call gets the
+// first row of the kernel table that fits the GPU and covers the request.
 #pragma once
 
 #include "flashattn_ext.h"
@@ -14,24 +18,26 @@ struct Device {
 
 Device current_device();
 
-// The most shared memory that one block may use.
-int smem_kb(int capability);
-
 // Resolves FAE_KERNELS_AUTO. Fails if this build or this GPU cannot run the family.
 fae_kernels choose_family(Device const& device, fae_kernels wanted);
 
+// Whether the family launches its kernels with programmatic dependent launch (PDL), which lets
+// each one start while the kernel before it ends.
+inline bool uses_pdl(fae_kernels family) { return family == FAE_KERNELS_SM90; }
+
 struct KernelRequest {
-  Pass pass;
+  Task task;
   DType dtype;
-  Path path;
+  Features features;
   int head_dim;
   int head_dim_v;
-  int rows;  // queries per sequence, on average; in the decode pass, times the heads of a group
-  Fp8Inputs fp8_inputs;
-  bool is_basic;  // a forward call without dropout, a KV cache or batch_invariant
+  int rows;  // compared with a row's min_rows, which csrc/kernel_table.txt describes
 };
 
-// The first row of the table that fits.
+// Fails, with the reason, if no kernel of the family covers the request or the build lacks it.
 Kernel const& choose_kernel(Device const& device, fae_kernels family, KernelRequest const& request);
+
+// The features that at least one decode kernel takes.
+Features decode_features();
 
 }  // namespace fae

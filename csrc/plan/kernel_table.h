@@ -1,4 +1,5 @@
-// The compiled kernels. The build generates the definitions from csrc/kernel_table.txt.
+// The kernel table as dispatch and planning read it. The build generates the definitions from
+// csrc/kernel_table.txt (see build_support/codegen.py).
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,33 +8,65 @@
 
 #include "common/params/backward.h"
 #include "common/params/inference.h"
+#include "flashattn_ext.h"
+#include "plan/features.h"
 
 namespace fae {
 
-enum class Arch { sm80, sm90, sm100 };
+// What planning asks of a kernel. The table's forward, prefill and fp8 sections all do `forward`,
+// and differ in the features that they take.
+enum class Task { forward, backward, decode };
 
+// How a kernel works, as far as its plan must allow for it.
+enum class Trait {
+  persistent,  // It runs at most one CTA per SM, and each CTA takes one work tile after another.
+
+  // Forward kernels.
+  packs_gqa,         // A work tile may hold the same rows of several query heads of one KV head.
+  multicast,         // In a dense batch, a 2-CTA cluster on two heads may share its K and V loads.
+  multicast_tiles,   // So may a cluster on two query tiles of one head.
+  multicast_varlen,  // A cluster on two heads may do so in a varlen batch and over a KV cache too.
+  vt_cache,          // It can transpose V once for all work tiles, into the workspace.
+
+  // Backward kernels.
+  work_list,      // It reads its work tiles from a list that the preprocess kernel writes.
+  lane_major_dq,  // It writes dq_acc 16 bytes at a time (see Accumulator::lane_major).
+  dq_writers,     // The first writer of a dQ tile may store, and the last may write dq itself.
+};
+
+using Traits = EnumSet<Trait>;
+
+// One row of the table, for one dtype and one path.
 struct Kernel {
   char const* name;
-  Arch arch;
-  Pass pass;
+  char const* section;  // such as "sm90 forward"
+  Task task;
   DType dtype;
-  Path path;
+  EnumSet<fae_kernels> families;  // that may choose this kernel
+  Features features;
+  Traits traits;
   int head_dim;
   int head_dim_v;
   int tile_q;
   int tile_kv;
   int smem_kb;
   int min_rows;
-  Fp8Inputs fp8_inputs;
-  // The one that matches `pass` is set.
+  int ctas_per_tile;
+  // The launcher that matches `task` is set, unless this build leaves the kernel out.
   cudaError_t (*launch_forward)(InferenceParams const&, cudaStream_t);
   cudaError_t (*launch_backward)(BackwardParams const&, cudaStream_t);
+
+  bool is_compiled() const { return launch_forward || launch_backward; }
 };
 
-// In the table's order.
-std::span<Kernel const> compiled_kernels();
+// Every kernel of the table, in its order. Those that this build leaves out are listed too, so that
+// dispatch can report one as missing rather than fall back to a slower section in silence.
+std::span<Kernel const> kernel_table();
 
 // The compute capabilities (major * 10 + minor) that this build holds machine code for.
 std::span<int const> compiled_capabilities();
+
+// The most shared memory that one CTA may use on a GPU, as build_support/targets.py states it.
+int smem_kb(int capability);
 
 }  // namespace fae

@@ -1,41 +1,55 @@
-// How a call will run: its kernel, its schedule and the layout of its workspace.
+// Planning: how a call will run. It chooses the kernels, fills in their schedule and lays out the
+// workspace, all on the host and without reading device memory. Where kernels differ, planning goes
+// by the traits that the kernel table declares, never by an architecture's name.
 #pragma once
 
 #include <cstddef>
 
 #include "plan/dispatch.h"
 #include "plan/problem.h"
+#include "plan/workspace.h"
 
 namespace fae {
 
-// A call with at most this many items per SM depends more on its balance than on L2.
+// A call with at most this many work tiles per SM depends more on its load balance than on L2.
 inline constexpr int kFewWaves = 4;
 
 struct Plan {
   fae_kernels family;
-  Kernel const* kernel;  // null if the decode kernel does everything
-  Kernel const* decode_kernel;
-  Kernel const* lse_kernel;  // null if `kernel` finds the lse itself
+  Kernel const* kernel;         // null if the decode kernel does everything
+  Kernel const* decode_kernel;  // null if no sequence decodes
+  Kernel const* lse_kernel;     // null if `kernel` finds the lse itself
   Schedule lse_schedule;
   int splits;
   size_t workspace_bytes;
   size_t workspace_bound;  // enough for every smaller call too
 };
 
-inline KernelRequest request_for(Problem<InferenceParams> const& problem, Pass pass, int rows) {
-  InferenceParams const& p = problem.params;
-  return {.pass = pass,
-          .dtype = p.dtype,
-          .path = problem.path,
-          .head_dim = problem.head_dim,
-          .head_dim_v = problem.head_dim_v,
-          .rows = rows,
-          .fp8_inputs = p.fp8_inputs,
-          .is_basic = !problem.drops && !p.is_cache && !problem.batch_invariant};
-}
-
-// Completes `problem.params`, with pointers into `workspace`, which may be null for a query.
+// Each completes `problem.params`, with pointers into `workspace`, which may be null for a query.
 Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspace);
 Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace);
+
+template <class Params>
+KernelRequest request_for(Problem<Params> const& problem, Task task, int rows) {
+  return {.task = task,
+          .dtype = problem.params.dtype,
+          .features = problem.features,
+          .head_dim = problem.head_dim,
+          .head_dim_v = problem.head_dim_v,
+          .rows = rows};
+}
+
+// The rest is the part of a forward plan that concerns the decode kernel (decode.cpp).
+
+// Whether this call, or one with fewer queries, could run the decode kernel.
+bool may_decode(Problem<InferenceParams> const& problem);
+
+// If any sequence may decode, this sets `plan.decode_kernel`, and the stream-K schedule and the
+// partials of `problem.params`. It returns whether the decode kernel takes every sequence.
+bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& plan,
+                 WorkspaceAllocator& allocator);
+
+// The most workspace that plan_decode takes for any call of this head size.
+size_t max_decode_bytes(Device const& device, int head_dim_v);
 
 }  // namespace fae

@@ -1,29 +1,29 @@
-// Checked arguments, in the kernels' terms.
+// A checked call in the kernels' terms: what api/describe.cpp hands to planning.
 #pragma once
 
 #include "common/params/backward.h"
 #include "common/params/inference.h"
 #include "flashattn_ext.h"
+#include "plan/features.h"
 
 namespace fae {
 
-// `params` lacks what planning adds: the schedule and the workspace. The other fields say what a
-// plan depends on without a look at any pointer.
+// `params` lacks what planning adds: the schedule and the workspace. A query for a plan may come
+// with null data pointers, so the other fields say which optional tensors the call has.
 template <class Params>
 struct Problem {
   Params params;
-  fae_kernels kernels;
-  Path path;
-  bool packed;
-  bool varlen;
+  fae_kernels kernels;  // the family that the caller asks for
+  Features features;
+  bool has_cu_seqlens;
   int head_dim;
   int head_dim_v;
-  bool deterministic;  // backward only; the rest are forward only
-  bool batch_invariant;
-  bool drops;
-  bool queries_vary;  // their counts are known only on the device
-  int max_queries;    // of one sequence; the caller's word for it may be too low
+  // Only the forward pass reads the rest.
+  bool queries_vary;  // the sequences' numbers of queries are known only on the device
+  int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low
   int num_splits;
+
+  bool needs(Feature feature) const { return features.has(feature); }
 };
 
 }  // namespace fae

@@ -6,7 +6,8 @@
 
 namespace fae {
 
-// Hands out consecutive pieces of the workspace, each starting on a cache line.
+// A bump allocator whose every allocation starts on a cache line. With a null workspace it only
+// counts bytes, so a size query runs the same code as the call.
 class WorkspaceAllocator {
  public:
   static constexpr size_t kAlignment = 128;
@@ -20,6 +21,7 @@ class WorkspaceAllocator {
     return reinterpret_cast<T*>(address);
   }
 
+  // The workspace may start at any address, so this includes the room to align it.
   size_t bytes() const { return taken_ > 0 ? taken_ + kAlignment : 0; }
 
  private:
