@@ -46,8 +46,8 @@ constexpr int kMaxRunSlots = 8;
 // lengths.
 constexpr int kLikelySlots = 384;
 
-// Under PDL, the decode kernel prefetches the first keys and values of every sequence into L2 as it
-// starts. A run is as many rows as lie side by side in memory.
+// The decode kernel prefetches the first keys and values of every sequence into L2 as it starts. A
+// run is as many rows as lie side by side in memory.
 KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
   BatchLayout const& layout = p.layout;
   bool const reads_first_slots =
@@ -140,7 +140,7 @@ bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& 
                 .tile_keys = kernel.tile_kv};
   p.partials = take_partials(allocator, ctas, std::min(kernel.tile_q, layout.q.rows * layout.group),
                              p.out.cols);
-  if (takes_all && p.use_pdl) p.kv_prefetch = plan_kv_prefetch(p, device);
+  if (takes_all && prefetches_kv(plan.family)) p.kv_prefetch = plan_kv_prefetch(p, device);
   plan.decode_kernel = &kernel;
   plan.splits = std::max(1, std::min({int(ctas / work_tiles), kv_tiles, p.stream_k.max_splits}));
   return takes_all;

@@ -201,7 +201,7 @@ Kernel const& choose_kernel(Device const& device, fae_kernels family,
   // another section may not, since that would be a silent fallback to a slower kernel.
   Kernel const* left_out = nullptr;
   for (Kernel const& kernel : kernel_table()) {
-    if (!covers(kernel, request) || !kernel.families.has(family) || kernel.smem_kb > offered_kb) {
+    if (!kernel.families.has(family) || !covers(kernel, request) || kernel.smem_kb > offered_kb) {
       continue;
     }
     if (left_out && std::string_view(kernel.section) != left_out->section) break;

@@ -19,6 +19,10 @@ NVCC_KNOWS = {75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121}
 COLUMNS = "path head_dim head_dim_v tile_q tile_kv smem_kb min_rows"
 TABLE = f"""
 [sm90 forward]
+takes: gqa
+general takes: softcap
+general takes: alibi
+traits: persistent
 {COLUMNS} q_in_registers
 both    128 128 128 176 227 0 1  # a comment
 
@@ -67,10 +71,12 @@ class TestTable:
     @pytest.mark.parametrize(
         ("addition", "message"),
         [
-            ("both 64 64 64 128 99 0", "line 8 also gives a kernel named sm80_backward_d64v64"),
+            ("both 64 64 64 128 99 0", "line 12 also gives a kernel named sm80_backward_d64v64"),
             ("both 96 96 64 128 99", "has 6 values"),
             ("fast 96 96 64 128 99 0", "path is 'fast'"),
             ("both 96 96 big 128 99 0", "tile_q is 'big'"),
+            ("takes: gqa", "follows the column names"),
+            ("[sm80 forward]\nneeds: gqa", "'needs' is not a declaration"),
             ("[sm70 forward]", "not a section heading"),
             ("[sm80 forward]\npath head_dim", "lack head_dim_v, tile_q"),
             (f"[sm80 forward]\n{COLUMNS} tile_q", "'tile_q' is repeated"),
@@ -80,6 +86,18 @@ class TestTable:
         text = TABLE + addition
         with pytest.raises(BuildError, match=rf"table.txt:{len(text.splitlines())}: .*{message}"):
             parse(text)
+
+    def test_a_kernel_takes_the_features_of_its_section_path_and_inputs(self, parse):
+        e4m3 = f"[sm80 decode]\ne4m3 takes: e4m3_kv\n{COLUMNS} e4m3_inputs\n"
+        kernels = parse(TABLE + e4m3 + "plain 64 64 64 64 99 0 0\nplain 64 64 64 64 99 0 2")
+        assert [set(kernel.features) for kernel in kernels if kernel.dtype == "bf16"] == [
+            {"qkv_16bit", "gqa"},
+            {"qkv_16bit", "gqa", "softcap", "alibi"},
+            {"qkv_16bit"},
+            {"qkv_16bit"},
+            {"qkv_16bit"},
+            {"e4m3_kv"},
+        ]
 
     def test_rows_are_chosen_by_a_search_in_kernel_names(self, parse):
         assert len(matching(parse(TABLE), "")) == 8
@@ -131,7 +149,14 @@ class TestTargets:
 
     @pytest.mark.parametrize(
         ("capability", "smem_kb"),
-        [(80, {163, 99}), (89, {99}), (90, {227, 163, 99}), (100, {163, 99}), (120, {99})],
+        [
+            (80, {163, 99}),
+            (89, {99}),
+            (90, {227, 163, 99}),
+            (100, {163, 99}),
+            (120, {99}),
+            (130, {99}),
+        ],
     )
     def test_a_gpu_gets_the_rows_it_can_run(self, parse, capability, smem_kb):
         needed = filter(Targets((capability,)).need, parse(TABLE))
@@ -147,7 +172,7 @@ class TestRecipe:
             "python/module.cpp",
             "common/pipeline/maps.cpp",
         )
-        write_files(tmp_path / "csrc", dict.fromkeys(sources, ""))
+        write_files(tmp_path / "csrc", dict.fromkeys(sources, "") | {"kernel_table.txt": TABLE})
         return Recipe(
             csrc=tmp_path / "csrc",
             generated=tmp_path / "generated",
@@ -174,6 +199,13 @@ class TestRecipe:
             "maps.cpp": [],
             "kernel_list.cpp": [],
         }
+
+    def test_sources_of_one_name_get_objects_of_their_own(self, recipe, parse):
+        twins = ("kernels/sm80/forward/setup.cu", "kernels/sm90/forward/setup.cu")
+        write_files(recipe.csrc, dict.fromkeys(twins, ""))
+        names = [unit.object_name for unit in recipe.units(parse(TABLE))]
+        assert len(set(names)) == len(names)
+        assert {f"objects/{name}.o" for name in twins} < set(names)
 
     def test_columns_become_constants(self, parse):
         source = codegen.row_source(parse(TABLE)[:1])

@@ -8,13 +8,14 @@ import torch
 from support.build import built_capabilities, needs_build, skip_unless_built_for
 from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
 
+from build_support.table import read_table
 from flashattn_ext import explain
 from flashattn_ext._backends.cuda import extension, sm100_gate
 
 BF16 = torch.bfloat16
-KERNEL_TABLE = Path(__file__).parents[2] / "csrc" / "kernel_table.txt"
+TABLE = read_table(Path(__file__).parents[2] / "csrc" / "kernel_table.txt")
 
-# Compute capability -> its family, and the shared memory that a block may use, in KB.
+# Compute capability -> its family, and the shared memory that a CTA may use, in KB.
 GPUS = {
     80: ("sm80", 163),
     86: ("sm80-99k", 99),
@@ -36,18 +37,6 @@ def plan(capability, *, n=2048, batch=4, heads=16, kv_heads=16, d=(128, 128), dt
     return explain(q, k, v, compute_capability=capability, **rest)
 
 
-def table_rows():
-    """The name that each row of the kernel table gives its kernels, and its shared memory."""
-    for section, columns, *rows in (
-        [line.split() for line in block.splitlines() if line.strip() and not line.startswith("#")]
-        for block in KERNEL_TABLE.read_text().split("\n[")[1:]
-    ):
-        for values in rows:
-            row = dict(zip(columns, values, strict=True))
-            name = "_d{head_dim}v{head_dim_v}_q{tile_q}k{tile_kv}_".format(**row)
-            yield "_".join(section).rstrip("]") + name, int(row["smem_kb"])
-
-
 def test_cpu_tensors_get_the_tiled_path():
     explanation = plan(None)
     assert explanation.family == "tiled"
@@ -61,7 +50,7 @@ class TestPlans:
         skip_unless_built_for(capability)
         monkeypatch.setattr(sm100_gate, "is_candidate", lambda _: False)  # as from C
         family, smem_kb = GPUS[capability]
-        fitting = tuple(name for name, needed_kb in table_rows() if needed_kb <= smem_kb)
+        fitting = {kernel.name for kernel in TABLE if kernel.row.numbers["smem_kb"] <= smem_kb}
         for d, n in itertools.product(HEAD_SIZES, (1, 100, 8192)):
             explanation = plan(capability, d=d, n=n)
             assert explanation.family == family
@@ -69,7 +58,7 @@ class TestPlans:
                 chosen = getattr(explanation, name)
                 assert chosen.kernel.startswith(f"{family[:4]}_{name}_d{d[0]}v")
                 assert f"_q{chosen.tile_q}k{chosen.tile_kv}_" in chosen.kernel
-                assert chosen.kernel.startswith(fitting)
+                assert chosen.kernel in fitting
 
     def test_a_gpu_that_is_too_old(self):
         with pytest.raises(

@@ -1,4 +1,4 @@
-"""Masks, schedules and walks: the kernels' own headers, compiled for the host."""
+"""Masks, schedules and main-loop orders: the kernels' own headers, compiled for the host."""
 
 import re
 import shutil
