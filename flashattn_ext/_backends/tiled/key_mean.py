@@ -1,4 +1,4 @@
-"""Takes the keys' mean off before they are quantised. csrc/common/key_mean.cu has the reasons."""
+"""Subtracts the keys' mean before quantising. csrc/kernels/auxiliary/key_mean.cu says why."""
 
 import torch
 from torch import Tensor

@@ -9,7 +9,7 @@ from ..._core.problem import E4M3, FP8_BLOCK, Problem, Quantized, Rotation
 from .geometry import check_bound, locate
 from .operands import E4M3_MAX, to_e4m3
 
-# csrc/common/quantize.cu has the reason for this value.
+# csrc/kernels/auxiliary/quantize.cu has the reason for this value.
 MIN_DESCALE = 2.0**-48
 UINT64 = 2**64 - 1
 
