@@ -8,9 +8,6 @@
 
 namespace fae {
 
-// On sm90, a cluster of two CTAs shares each work tile at these head sizes.
-constexpr bool needs_two_ctas(int head_dim) { return head_dim > 128; }
-
 // An iterator over the steps of a work tile. A tile of keys meets each query tile that sees it,
 // once for each query head of the GQA group. If the loop is split, each of `splits` work tiles
 // takes a consecutive run of those steps.

@@ -24,7 +24,7 @@ cudaError_t launch_persistent(BackwardParams const& params, cudaStream_t stream)
 
 template <class Cfg>
 cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
-  if constexpr (needs_two_ctas(Cfg::kHeadDim)) {
+  if constexpr (Cfg::kCtasPerTile == 2) {
     return launch_persistent<backward_two_cta<Cfg>, TwoCtaConfig<Cfg>>(params, stream);
   } else {
     return launch_persistent<backward<Cfg>, BackwardConfig<Cfg>>(params, stream);
