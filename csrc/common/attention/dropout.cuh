@@ -2,7 +2,8 @@
 // so every kernel and pass finds the same one. flashattn_ext/_dropout.py is its twin.
 #pragma once
 
-#include "common/attention/score_mod.cuh"
+#include "common/attention/score_layout.cuh"
+#include "common/problem/score.h"
 #include "common/util/fragment.cuh"
 
 namespace fae {

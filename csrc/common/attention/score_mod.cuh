@@ -1,110 +1,111 @@
-// What general kernels do to a product q.k before softmax; see ScoreParams.
+// What happens to a product q.k before softmax, in every kernel and in this order:
+//
+//   1. descale   only for e4m3 inputs: from the stored values to the true ones
+//   2. softcap   tanh of the prescaled product; without a cap, the prescale alone
+//   3. ALiBi     minus the slope times the distance between query and key
+//   4. mask      -inf for the keys that the query does not see
+//
+// A plain kernel compiles only 1 and 4. The result still lacks the factor ScoreParams::exp_scale,
+// which softmax folds into its exponent. Dropout acts on P, after softmax: see dropout.cuh.
 #pragma once
 
-#include "common/problem/mask.h"
+#include "common/attention/score_layout.cuh"
 #include "common/problem/score.h"
 #include "common/ptx/arithmetic.cuh"
-#include "common/util/fragment.cuh"
 
 namespace fae {
 
-// Forward kernels hold S, whose rows are queries. Backward kernels hold its transpose.
-enum class RowsAre { queries, keys };
-
-// The scores of a fragment that the mask lets through.
-template <int kCols, RowsAre kRowsAre>
-FAE_DEVICE FragmentFlags<kCols> visible_scores(Mask const& mask, TileCoord coord) {
-  FragmentFlags<kCols> flags;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    int const row = coord.lane_row(half);
-    Range const cols = kRowsAre == RowsAre::queries ? mask.keys_of(row) : mask.queries_of(row);
-    flags.rows[half] =
-        flags.before(cols.end - coord.lane_col()) & ~flags.before(cols.begin - coord.lane_col());
-  }
-  return flags;
+// What a layout's `alibi_slope` returns for this head.
+FAE_DEVICE float alibi_slope_of(ScoreParams const& params, int batch, int head) {
+  return params.slopes ? params.slopes(batch, head) / params.exp_scale : 0.f;
 }
 
-// How many of a fragment's keys one of the lane's queries sees, in all four lanes of its quad.
-template <int kCols>
-FAE_DEVICE int count_visible_keys(Mask const& mask, TileCoord coord, int half) {
-  return mask.keys_of(coord.lane_row(half)).clamped({coord.col, coord.col + kCols}).size();
-}
+// For one tile of scores. `Layout` maps their registers to queries and keys (score_layout.cuh).
+template <Path kPath, class Layout>
+class ScoreMod {
+  using Scores = typename Layout::Scores;
+  static constexpr bool kGeneral = kPath == Path::general;
 
-class ScoreChange {
  public:
-  FAE_DEVICE ScoreChange(ScoreParams const& params, int batch, int head)
-      : ScoreChange(params, slope_of(params, batch, head)) {}
-  FAE_DEVICE ScoreChange(ScoreParams const& params, float slope) : params_(params), slope_(slope) {}
+  FAE_DEVICE ScoreMod(ScoreParams const& params, Layout const& layout)
+      : params_(params), layout_(layout) {}
 
-  static FAE_DEVICE float slope_of(ScoreParams const& params, int batch, int head) {
-    return params.slopes ? params.slopes(batch, head) / params.exp_scale : 0.f;
+  FAE_DEVICE void apply(Scores& scores) const { apply_prescaled(scores, params_.prescale); }
+
+  // For e4m3 inputs. `offset` is what taking the keys' mean off has removed from each row's q.k.
+  template <class Offset>
+  FAE_DEVICE void apply(Scores& scores, float descale, Offset offset) const {
+    scores.scale_and_add(descale, offset);
+    apply(scores);
   }
 
-  template <RowsAre kRowsAre, int kCols>
-  FAE_DEVICE void apply(Fragment<kCols>& scores, Mask const& mask, TileCoord coord) const {
-    apply(scores, first_distance<kRowsAre>(mask, coord));
+  // For e4m3 inputs whose rows have different descales.
+  FAE_DEVICE void apply(Scores& scores, RowPair descales) const {
+    scores.scale_rows(descales);
+    apply(scores);
   }
 
-  template <int kCols>
-  FAE_DEVICE void apply(Fragment<kCols>& scores, float first_distance) const {
-    cap_or_prescale(scores);
-    if (params_.slopes) {
+  // For a caller that has folded the descale into `prescale`. A plain kernel ignores `prescale`.
+  FAE_DEVICE void apply_prescaled(Scores& scores, float prescale) const {
+    apply_without_mask(scores, prescale);
+    if (layout_.needs_mask()) layout_.mask(scores);
+  }
+
+  // Steps 2 and 3, for a caller that masks parts of the tile as it gets to them.
+  FAE_DEVICE void apply_without_mask(Scores& scores, float prescale) const {
+    if constexpr (kGeneral) {
+      if (params_.capped) {
+        cap(scores, prescale);
+      } else if (prescale != 1.f) {
+        scores.scale(prescale);
+      }
+      if (params_.slopes) {
 #pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores[i] = add_alibi(scores[i], first_distance, i);
-    }
-  }
-
-  // For rows of any heads and positions, each with its own slope and first distance.
-  template <int kCols>
-  static FAE_DEVICE void apply_by_row(ScoreParams const& params, Fragment<kCols>& scores,
-                                      RowPair slopes, RowPair first_distances) {
-    ScoreChange(params, 0.f).cap_or_prescale(scores);
-    if (params.slopes) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) {
-        int const half = half_of(i);
-        scores[i] = ScoreChange(params, slopes[half])
-                        .add_alibi(scores[i], first_distances[half], i - 2 * half);
+        for (int i = 0; i < Scores::kSize; ++i) scores.set(i, add_alibi(scores[i], i));
       }
     }
   }
 
-  template <int kCols>
-  FAE_DEVICE void cap(Fragment<kCols>& scores) const {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) scores[i] = cap(scores[i]);
+  // Whether `apply_cap` does all that `apply` would in a tile that needs no mask. It has no branch.
+  static FAE_DEVICE bool only_caps(ScoreParams const& params) {
+    return kGeneral && params.capped && !params.slopes;
+  }
+  FAE_DEVICE void apply_cap(Scores& scores) const { cap(scores, params_.prescale); }
+
+  // The backward pass with a softcap takes one value at a time, so that the cap's derivative needs
+  // no second tile of registers. No other step has a derivative that differs from 1 or 0.
+
+  struct Capped {
+    float score;  // as `apply` leaves it
+    float tanh;
+  };
+
+  FAE_DEVICE Capped apply_capped(float product, int i) const {
+    float const tanh = cap(product, params_.prescale);
+    return {layout_.is_visible(i) ? add_alibi(tanh, i) : -kInfinity, tanh};
   }
 
-  FAE_DEVICE float cap(float product) const { return tanh_approx(product * params_.prescale); }
-
-  // The score's derivative by the product, over softmax_scale, from the result of cap().
-  static FAE_DEVICE float cap_derivative(float capped) { return fmaf(-capped, capped, 1.f); }
-
-  // Row position minus column position, of the lane's first value.
-  template <RowsAre kRowsAre>
-  static FAE_DEVICE float first_distance(Mask const& mask, TileCoord coord) {
-    return float(kRowsAre == RowsAre::queries
-                     ? mask.position(coord.lane_row(0)) - coord.lane_col()
-                     : coord.lane_row(0) - mask.position(coord.lane_col()));
-  }
-
-  FAE_DEVICE float add_alibi(float score, float first_distance, int i) const {
-    return fmaf(-slope_, fabsf(first_distance + float(8 * half_of(i) - col_of(i))), score);
+  // Multiplies `factor` by the derivative of score i by its product, without softmax_scale.
+  FAE_DEVICE float backward(float factor, Capped capped, int i) const {
+    return layout_.is_visible(i) ? factor * fmaf(-capped.tanh, capped.tanh, 1.f) : 0.f;
   }
 
  private:
-  template <int kCols>
-  FAE_DEVICE void cap_or_prescale(Fragment<kCols>& scores) const {
-    if (params_.capped) {
-      cap(scores);
-    } else if (params_.prescale != 1.f) {
-      scores.scale_rows({params_.prescale, params_.prescale});
-    }
+  static FAE_DEVICE float cap(float product, float prescale) {
+    return tanh_approx(product * prescale);
+  }
+
+  static FAE_DEVICE void cap(Scores& scores, float prescale) {
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) scores.set(i, cap(scores[i], prescale));
+  }
+
+  FAE_DEVICE float add_alibi(float score, int i) const {
+    return fmaf(-layout_.alibi_slope(i), fabsf(layout_.distance(i)), score);
   }
 
   ScoreParams const& params_;
-  float slope_;
+  Layout const& layout_;
 };
 
 }  // namespace fae

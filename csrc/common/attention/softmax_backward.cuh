@@ -17,18 +17,16 @@ namespace fae {
 
 template <DType kDType, Path kPath, int kCols>
 class SoftmaxGradient {
+  using Layout = FragmentLayout<kCols, RowsAre::keys>;
+
  public:
   FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
       : params_(params), has_large_lse_(has_large_lse) {}
 
-  // `coord` is the fragment's first key and query. `cut` says whether the mask hides any of the
-  // scores; if not, a plain kernel may skip this. Call it while the MMAs run: it works out the mask
-  // and draws the dropout.
-  FAE_DEVICE void place(Mask const& mask, int batch, int head, TileCoord coord, bool cut) {
-    slope_ = ScoreChange::slope_of(params_.score, batch, head);
-    distance_ = ScoreChange::first_distance<RowsAre::keys>(mask, coord);
-    cut_ = cut;
-    if (cut) visible_ = visible_scores<kCols, RowsAre::keys>(mask, coord);
+  // Works out the mask and draws the dropout bits, so call it while the MMAs run. `coord` is the
+  // fragment's first key and query. A plain kernel may skip this for a tile that needs no mask.
+  FAE_DEVICE void place(Mask const& mask, int batch, int head, TileCoord coord, bool needs_mask) {
+    layout_ = Layout(mask, coord, alibi_slope_of(params_.score, batch, head), needs_mask);
     if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
   }
 
@@ -72,14 +70,13 @@ class SoftmaxGradient {
   static constexpr bool kGeneral = kPath == Path::general;
   static constexpr int kSize = Fragment<kCols>::kSize;
 
-  FAE_DEVICE ScoreChange change() const { return {params_.score, slope_}; }
+  FAE_DEVICE ScoreMod<kPath, Layout> score_mod() const { return {params_.score, layout_}; }
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
 
   // Leaves log2(P).
   template <class Lse>
   FAE_DEVICE void to_exponents(Fragment<kCols>& scores, Lse const& lse) const {
-    if constexpr (kGeneral) change().apply(scores, distance_);
-    if (cut_) visible_.fill_others(scores, -kInfinity);
+    score_mod().apply(scores);
     if (has_large_lse_) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
@@ -123,20 +120,16 @@ class SoftmaxGradient {
     Fragment<kCols> probs;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      float const capped = change().cap(scores[i]);
-      float const score = visible_[i] ? change().add_alibi(capped, distance_, i) : -kInfinity;
-      probs[i] = exp2f(exact_exponent(score, lse.of(i), has_large_lse_));
-      scores[i] = visible_[i] ? probs[i] * change().cap_derivative(capped) : 0.f;
+      auto const capped = score_mod().apply_capped(scores[i], i);
+      probs[i] = exp2f(exact_exponent(capped.score, lse.of(i), has_large_lse_));
+      scores[i] = score_mod().backward(probs[i], capped, i);
     }
     return pack<kDType>(probs);
   }
 
   BackwardParams const& params_;
   bool has_large_lse_;
-  float slope_ = 0.f;
-  float distance_ = 0.f;
-  bool cut_ = false;
-  FragmentFlags<kCols> visible_ = FragmentFlags<kCols>::all();
+  Layout layout_;
   FragmentFlags<kCols> kept_ = {};
 };
 

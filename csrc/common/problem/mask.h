@@ -22,6 +22,8 @@ struct Window {
 struct TileRanges {
   Range visible;     // hold a score that counts
   Range full_tiles;  // hold no other, and so need no mask
+
+  FAE_PORTABLE bool needs_mask(int tile) const { return !full_tiles.contains(tile); }
 };
 
 class Mask {

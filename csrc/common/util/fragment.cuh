@@ -47,6 +47,7 @@ struct Fragment {
 
   FAE_DEVICE float& operator[](int i) { return v[i]; }
   FAE_DEVICE float operator[](int i) const { return v[i]; }
+  FAE_DEVICE void set(int i, float value) { v[i] = value; }
 
   FAE_DEVICE void clear() {
 #pragma unroll
@@ -57,6 +58,8 @@ struct Fragment {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) v[i] = fmaf(v[i], factor, terms[half_of(i)]);
   }
+
+  FAE_DEVICE void scale(float factor) { scale_rows({factor, factor}); }
 
   FAE_DEVICE void scale_rows(RowPair factor) {
 #pragma unroll

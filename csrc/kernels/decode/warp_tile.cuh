@@ -8,6 +8,7 @@
 #include "common/attention/v_descale.cuh"
 #include "common/mma_sync/e4m3_operand.cuh"
 #include "common/params/inference.h"
+#include "kernels/decode/score_layout.cuh"
 
 namespace fae::decode {
 
@@ -51,9 +52,9 @@ class WarpTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       auto const [token, head] = mine[half];
-      keys_[half] = mask.keys_of(token);
-      positions_[half] = mask.position(token);
-      slopes_[half] = ScoreChange::slope_of(params.score, batch, head);
+      queries_.keys[half] = mask.keys_of(token);
+      queries_.positions[half] = mask.position(token);
+      queries_.slopes[half] = alibi_slope_of(params.score, batch, head);
       if constexpr (kE4m3) {
         q_descales_[half] = params.q_descale.at(batch, head, token, params.error_word);
       }
@@ -87,20 +88,15 @@ class WarpTile {
     Product<kDType, 1, kKeys> product;
     product.template add<Cfg::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
     Fragment<kKeys>& scores = product[0];
+    ScoreLayout<kKeys> const layout = {queries_, full_tiles_, first_key};
+    ScoreMod<Path::general, ScoreLayout<kKeys>> const score_mod(params_.score, layout);
     if constexpr (kE4m3) {
-      scores.scale_rows({q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
-    }
-    int const lane_key = TileCoord{0, first_key}.lane_col();
-    ScoreChange::apply_by_row(params_.score, scores, slopes_,
-                              {float(positions_[0] - lane_key), float(positions_[1] - lane_key)});
-    if (!full_tiles_.contains(floor_div(first_key, kKeys))) {
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) {
-        if (!keys_[half_of(i)].contains(lane_key + col_of(i))) scores[i] = -kInfinity;
-      }
+      score_mod.apply(scores, {q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
+    } else {
+      score_mod.apply(scores);
     }
     Fragment<kKeys> probs = softmax_step(scores, first_key);
-    if constexpr (kE4m3) v_scale_.admit(v_descale_, first_key, keys_, probs, out_[0]);
+    if constexpr (kE4m3) v_scale_.admit(v_descale_, first_key, queries_.keys, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
   }
@@ -146,7 +142,7 @@ class WarpTile {
       }
     }
     auto const seen = [&](int half) {
-      return keys_[half].clamped({first_key, first_key + kKeys}).size();
+      return queries_.keys[half].clamped({first_key, first_key + kKeys}).size();
     };
     RowPair const factor =
         softmax_.update(scores, params_.score,
@@ -211,9 +207,7 @@ class WarpTile {
   Range full_tiles_;  // the steps that need no mask
   bool has_row_max_ = false;
   PackedSlabs<1, Cfg::kHeadDim> q_;
-  Range keys_[2];
-  int positions_[2];
-  RowPair slopes_;
+  PackedQueries queries_;
   Softmax<kDType> softmax_;
   Product<kDType, 1, Cfg::kHeadDimV> out_;
 

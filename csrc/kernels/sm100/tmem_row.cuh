@@ -10,6 +10,7 @@ inline constexpr int kChunkCols = 32;  // the columns of one tcgen05.ld
 
 template <int kCols>
 struct TmemRow {
+  static constexpr int kSize = kCols;
   static constexpr int kChunks = kCols / kChunkCols;
 
   hw::TmemCells<kChunkCols> chunks[kChunks];

@@ -4,6 +4,7 @@
 
 #include "common/params/inference.h"
 #include "common/pipeline/work_pipeline.cuh"
+#include "common/problem/tile_iterator.h"
 #include "kernels/sm100/tcgen05.cuh"
 #include "kernels/sm100/tmem_row.cuh"
 
@@ -74,16 +75,13 @@ struct ForwardConfig {
 
     WorkTile work;
     int kv_head;
-    Range kv_tiles;  // every role visits them from last to first
+    BandTiles kv_tiles;
 
     FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
       work = fetched;
       kv_head = floor_div(fetched.head, params.layout.group);
       Mask const mask(params.window, fetched.sequence);
-      Range const visible = mask.key_tiles(first_row(0), Cfg::kTileQ, Cfg::kTileKv).visible;
-      // A work tile that sees no key takes one fully masked step, so that no role needs a special
-      // case.
-      kv_tiles = {visible.begin, max(visible.end, visible.begin + 1)};
+      kv_tiles = BandTiles(mask, first_row(0), Cfg::kTileQ, Cfg::kTileKv).at_least_one();
     }
 
     FAE_DEVICE int first_row(int tile) const { return work.tile * Cfg::kTileQ + tile * kMmaRows; }

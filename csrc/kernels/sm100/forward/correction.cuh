@@ -59,7 +59,7 @@ class ForwardCorrection {
     Promoted promoted[kQueryTiles];
     for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
       auto const& item = items.current();
-      int const steps = uniform(item.kv_tiles.size());
+      int const steps = uniform(item.kv_tiles.count());
       for (steps_done_ = 1; steps_done_ <= steps; ++steps_done_) {
 #pragma unroll 1
         for (int tile = 0; tile < kQueryTiles; ++tile) {

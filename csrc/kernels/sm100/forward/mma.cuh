@@ -47,7 +47,7 @@ class ForwardMma {
     is_first_step_ = steps_left_ == 0;
     if (is_first_step_) {
       if (!items_.next()) return false;
-      steps_left_ = uniform(items_.current().kv_tiles.size());
+      steps_left_ = uniform(items_.current().kv_tiles.count());
       items_.release_current();
       q_phase_ ^= 1;
     }

@@ -23,7 +23,7 @@ struct ForwardProducer {
     hw::PipelineState<Cfg::kVStages> v_pipeline(shared.v_pipeline);
     for (WorkProducer items(shared.work_pipeline); items.next(params);) {
       WorkInfo const& item = items.current();
-      for (int kv_tile = item.kv_tiles.end - 1; kv_tile >= item.kv_tiles.begin; --kv_tile) {
+      for (int const kv_tile : item.kv_tiles) {
         maps.k.load(shared.k[k_pipeline.wait_empty()], k_pipeline.full(), item.keys(kv_tile));
         k_pipeline.advance();
         maps.v.load(shared.v[v_pipeline.wait_empty()], v_pipeline.full(), item.keys(kv_tile));

@@ -3,8 +3,9 @@
 // P back to TMEM. row_softmax.cuh has the arithmetic.
 #pragma once
 
-#include "kernels/sm100/forward/row_edits.cuh"
+#include "kernels/sm100/forward/row_descales.cuh"
 #include "kernels/sm100/forward/row_softmax.cuh"
+#include "kernels/sm100/forward/score_layout.cuh"
 
 namespace fae::sm100 {
 
@@ -28,29 +29,38 @@ class ForwardSoftmax {
     for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
       WorkInfo const& item = items.current();
       int const row = item.first_row(tile_) + row_in_tile();
-      RowEdits<Cfg> edits(params_, item, row);
+      ScoreLayout<Cfg> layout(params_, item.work, row);
+      RowDescales<Cfg> descales(params_, item, row);
       Softmax softmax(params_.score);
-      int const first = uniform(item.kv_tiles.begin), last = uniform(item.kv_tiles.end) - 1;
-      for (int kv_tile = last; kv_tile >= first; --kv_tile) {
-        edits.move_to(kv_tile);
-        step(softmax, edits, kv_tile == last);
+      BandTiles const kv_tiles = item.kv_tiles.with([](int bound) { return uniform(bound); });
+      for (int const kv_tile : kv_tiles) {
+        layout.move_to(kv_tile);
+        descales.move_to(kv_tile);
+        step(softmax, layout, descales, kv_tile == kv_tiles.first());
       }
-      finalize(softmax, edits.v_scale(), item.work, row);
+      finalize(softmax, descales.v_scale(), item.work, row);
     }
   }
 
  private:
-  FAE_DEVICE void step(Softmax& softmax, RowEdits<Cfg>& edits, bool is_first_step) {
+  FAE_DEVICE void step(Softmax& softmax, ScoreLayout<Cfg> const& layout, RowDescales<Cfg>& descales,
+                       bool is_first_step) {
     typename Softmax::Scores scores;
     score_pipeline_.wait_full();
     hw::fence_after_thread_sync();
     scores.load(tmem_.scores(tile_));
-    edits.apply(scores);
+    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>> const score_mod(params_.score, layout);
+    if constexpr (Config::kIsE4m3) {
+      score_mod.apply(scores, descales.score_descale(), descales.score_offset());
+    } else {
+      score_mod.apply(scores);
+    }
 
     // The factor is sent first, so that O is rescaled while the exponentials are computed. Its
     // stage is known to be empty: this S was issued after a PV that had to wait until the previous
     // factor had been used.
-    float const factor = softmax.update_row_max(scores) * edits.update_v_scale();
+    float const factor =
+        softmax.update_row_max(scores) * descales.update_v_scale(layout.visible_keys());
     if (!is_first_step) publish_scale(factor);
 
 #pragma unroll
@@ -61,7 +71,7 @@ class ForwardSoftmax {
     hw::wait_stores();
     hw::fence_before_thread_sync();
     score_pipeline_.release();
-    softmax.update_row_sum(edits.visible_keys());
+    softmax.update_row_sum(layout.visible_keys());
   }
 
   // Sends the factor that turns O into the output, and stores the lse.

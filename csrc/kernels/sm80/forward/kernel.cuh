@@ -12,6 +12,7 @@
 // lse, for which the sums of Hopper's e4m3 tensor cores are too coarse.
 #pragma once
 
+#include "common/problem/tile_iterator.h"
 #include "common/util/launch.cuh"
 #include "kernels/sm80/forward/kv_loads.cuh"
 #include "kernels/sm80/forward/warp_tile.cuh"
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
   Mask const mask(params.window, work.sequence);
-  Range const kv_tiles = mask.key_tiles(work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv).visible;
+  BandTiles const kv_tiles(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv);
 
   uint32_t const shared = dynamic_shared_memory();
   typename Config::QTile const q_tile = {shared + Config::kQOffset};
@@ -37,15 +38,15 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   typename Config::VTile const v_tile = {shared + Config::kVOffset};
   typename Config::OutTile const out_tile = {q_tile.address};
   GlobalTiles<typename Config::QTile, kThreads> const q(params.q, batch, queries, work.head);
-  KeyTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.end - 1);
-  KeyTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.end - 1);
+  KeyTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.first());
+  KeyTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.first());
 
   bool lse_only = false;
   if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) lse_only = params.fp8_inputs == Fp8Inputs::qkv;
 
   if (!kv_tiles.empty()) {
     if (!lse_only) q.load(work.tile, q_tile);
-    k.load(kv_tiles.end - 1, k_tile);
+    k.load(kv_tiles.first(), k_tile);
   }
   QueryRows<Cfg> rows(params, work, mask, q_tile);
   if (lse_only) rows.load_widened_q();
@@ -54,14 +55,14 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
     rows.move_q_to_registers();
   }
 
-  auto const step = [&](int kv_tile) {
+  auto const step = [&](int kv_tile, BandTiles::Iterator next) {
     typename QueryRows<Cfg>::Probabilities probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
     if (rows.sees(kv_tile)) rows.softmax_step(kv_tile, k_tile, probs);
 
     finish_loads();
-    if (kv_tile > kv_tiles.begin) k.load(kv_tile - 1, k_tile);
+    if (next != kv_tiles.end()) k.load(*next, k_tile);
     if (rows.sees(kv_tile) && !lse_only) rows.add_values(probs, v_tile);
   };
 
@@ -70,12 +71,15 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   typename QueryRows<Cfg>::Promoted promoted;
   bool has_promoted = false;
 #pragma unroll 1
-  for (int kv_tile = kv_tiles.end; kv_tile > kv_tiles.begin;) {
+  for (auto next = kv_tiles.begin(); next != kv_tiles.end();) {
+    int kv_tile;
 #pragma unroll 1
     do {
-      step(--kv_tile);
-    } while (kv_tile > kv_tiles.begin && kv_tile % kSegment != 0);
-    if (kv_tile == kv_tiles.begin) break;
+      kv_tile = *next;
+      ++next;
+      step(kv_tile, next);
+    } while (next != kv_tiles.end() && kv_tile % kSegment != 0);
+    if (next == kv_tiles.end()) break;
     rows.promote(promoted, !has_promoted);
     has_promoted = true;
   }

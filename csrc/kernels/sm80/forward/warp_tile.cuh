@@ -53,7 +53,7 @@ class QueryRows {
       : params_(params),
         work_(work),
         mask_(mask),
-        change_(params.score, work.sequence.batch, work.head),
+        slope_(alibi_slope_of(params.score, work.sequence.batch, work.head)),
         dropout_(params.dropout, work.sequence.batch, work.head),
         q_tile_(q_tile),
         row_in_tile_(warp_index() * Config::kWarpRows),
@@ -81,12 +81,12 @@ class QueryRows {
 
   // Finds P against one tile of keys.
   FAE_DEVICE void softmax_step(int kv_tile, typename Config::KTile keys, Probabilities& probs) {
-    bool const cut = !kv_tiles_.full_tiles.contains(kv_tile);
-    if (!kGeneral && !cut && !speculation_.searches(kv_tile) && has_limits()) {
+    bool const needs_mask = kv_tiles_.needs_mask(kv_tile);
+    if (!kGeneral && !needs_mask && !speculation_.searches(kv_tile) && has_limits()) {
       if (weigh_without_maximum(keys, probs)) return;
       speculation_.note_excess(kv_tile);
     }
-    bool const moved = weigh_with_maximum(kv_tile, cut, keys, probs);
+    bool const moved = weigh_with_maximum(kv_tile, needs_mask, keys, probs);
     if (moved && speculation_.searches(kv_tile - 1)) speculation_.note_excess(kv_tile);
   }
 
@@ -169,7 +169,7 @@ class QueryRows {
   }
 
   // Returns whether a row of the warp moved.
-  FAE_DEVICE bool weigh_with_maximum(int kv_tile, bool cut, typename Config::KTile keys,
+  FAE_DEVICE bool weigh_with_maximum(int kv_tile, bool needs_mask, typename Config::KTile keys,
                                      Probabilities& probs) {
     constexpr int kKeys = Cfg::kTileKv;
     Scores scores = multiply_by(keys);
@@ -177,16 +177,9 @@ class QueryRows {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       TileCoord const coord = {first_row_ + slab * kBlock, kv_tile * kKeys};
-      if constexpr (kE4m3) {
-        float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
-        scores[slab].scale_and_add(descale, score_offsets(coord));
-      }
-      if constexpr (kGeneral) change_.apply<RowsAre::queries>(scores[slab], mask_, coord);
-      RowPair slopes = softmax_[slab].template limit_slopes<kKeys>();
-      if (cut) {
-        slopes = softmax_[slab].template limit_slopes<kKeys>(mask_, coord);
-        visible_scores<kKeys, RowsAre::queries>(mask_, coord).fill_others(scores[slab], -kInfinity);
-      }
+      RowPair const slopes = needs_mask ? softmax_[slab].template limit_slopes<kKeys>(mask_, coord)
+                                        : softmax_[slab].template limit_slopes<kKeys>();
+      modify_scores(scores[slab], coord, kv_tile, needs_mask);
       RowPair const factor = softmax_[slab].update(scores[slab], params_.score, slopes);
       if (rescale(out_[slab], factor)) moved = true;
       if constexpr (kE4m3) {
@@ -202,6 +195,19 @@ class QueryRows {
     return moved;
   }
 
+  FAE_DEVICE void modify_scores(Fragment<Cfg::kTileKv>& scores, TileCoord coord, int kv_tile,
+                                bool needs_mask) const {
+    using Layout = FragmentLayout<Cfg::kTileKv, RowsAre::queries>;
+    Layout const layout(mask_, coord, slope_, needs_mask);
+    ScoreMod<Cfg::kPath, Layout> const score_mod(params_.score, layout);
+    if constexpr (kE4m3) {
+      float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
+      score_mod.apply(scores, descale, score_offsets(coord));
+    } else {
+      score_mod.apply(scores);
+    }
+  }
+
   FAE_DEVICE float descale_of(Descale const& descale, int kv_tile) const {
     return descale.at(work_.sequence.batch, floor_div(work_.head, params_.layout.group),
                       kv_tile * Cfg::kTileKv, params_.error_word);
@@ -210,7 +216,7 @@ class QueryRows {
   ParamsOf<Cfg> const& params_;
   WorkTile const& work_;
   Mask const& mask_;
-  ScoreChange change_;
+  float slope_;
   Dropout dropout_;
   typename Config::QTile q_tile_;
   int row_in_tile_;

@@ -41,7 +41,7 @@ class ForwardConsumer {
     while (true) {
       // With no branch between tanh and exp, all else runs in the shadow of the unit that does
       // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
-      if (ScoreEdits<Cfg>::only_cap(params_.score)) {
+      if (ScoreLayout<Cfg>::Mod::only_caps(params_.score)) {
         unmasked_steps</*kOnlyCap=*/true>();
       } else {
         unmasked_steps</*kOnlyCap=*/false>();
@@ -72,12 +72,12 @@ class ForwardConsumer {
   FAE_DEVICE void opening_step() {
     Scores scores;
     products_.take_first_turn(scores);
-    ScoreEdits<Cfg> const edits = prepare_edits(/*cut=*/true);
+    ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/true);
     wgmma_wait<0>(scores);
     release_keys();
-    edits.apply(scores);
-    weights().weigh_alone(scores, edits.limit_slopes());
-    edits.drop(products_.probs);
+    layout.score_mod().apply(scores);
+    weights().weigh_alone(scores, layout.limit_slopes());
+    layout.drop(products_.probs);
     // As after an idle step, or NaN in V would reach other rows in a block's first item.
     products_.has_probs = sees_tile();
   }
@@ -99,7 +99,7 @@ class ForwardConsumer {
     Scores scores;
     products_.template take_turn<Probs::maybe>(scores);
     int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
-    ScoreEdits<Cfg> const edits(params_, rows, kv_tile_, uncut_keys < kKeys);
+    ScoreLayout<Cfg> const layout(params_, rows, kv_tile_, uncut_keys < kKeys);
     RowPair out_factor = {};
     if (opens_item) {
       out_factor = close_previous_item();
@@ -109,9 +109,9 @@ class ForwardConsumer {
     products_.template finish_qk<Probs::maybe>(scores);
     release_keys();
     RowPair const factor =
-        weights().weigh_carefully(scores, edits, uncut_keys, is_wide, opens_item);
+        weights().weigh_carefully(scores, layout, uncut_keys, is_wide, opens_item);
     if (!opens_item) rescale(products_.out, factor);
-    edits.drop(products_.probs);
+    layout.drop(products_.probs);
     products_.has_probs = true;
     return out_factor;
   }
@@ -142,32 +142,32 @@ class ForwardConsumer {
         }
         offset = weights().steady_offset();
       }
-      ScoreEdits<Cfg> const edits = take_steady_scores<kOnlyCap>(scores);
+      ScoreLayout<Cfg> const layout = take_steady_scores<kOnlyCap>(scores);
       in_range = weights().try_to_weigh(scores, offset);
-      edits.drop(products_.probs);
+      layout.drop(products_.probs);
     } while (in_range & (kv_tile_ > last_tile));
     if (__builtin_expect(in_range, true)) return;
     weights().template weigh_steadily</*kPvRuns=*/false>(scores);
-    prepare_edits(/*cut=*/false).drop(products_.probs);
+    prepare_layout(/*needs_mask=*/false).drop(products_.probs);
     speculation_.note_excess_or_sink(kv_tile_);
   }
 
   // A row that has no limit moves with any rise, which says nothing of its scores.
   template <bool kOnlyCap>
   FAE_DEVICE void search(Scores& scores, bool has_limits) {
-    ScoreEdits<Cfg> const edits = take_steady_scores<kOnlyCap>(scores);
+    ScoreLayout<Cfg> const layout = take_steady_scores<kOnlyCap>(scores);
     bool const moved = weights().template weigh_steadily</*kPvRuns=*/true>(scores);
     if (moved && has_limits) speculation_.note_excess_or_sink(kv_tile_);
-    edits.drop(products_.probs);
+    layout.drop(products_.probs);
   }
 
   template <bool kOnlyCap>
-  FAE_DEVICE ScoreEdits<Cfg> take_steady_scores(Scores& scores) {
-    ScoreEdits<Cfg> const edits = prepare_edits(/*cut=*/false);
+  FAE_DEVICE ScoreLayout<Cfg> take_steady_scores(Scores& scores) {
+    ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/false);
     products_.template finish_qk<Probs::some>(scores);
     release_keys();
-    kOnlyCap ? edits.apply_cap(scores) : edits.apply(scores);
-    return edits;
+    kOnlyCap ? layout.score_mod().apply_cap(scores) : layout.score_mod().apply(scores);
+    return layout;
   }
 
   // The parts of a step.
@@ -180,8 +180,8 @@ class ForwardConsumer {
   // As a member, it would point into this object, and so keep all of it out of registers.
   FAE_DEVICE Weights weights() { return {params_, products_, softmax_}; }
 
-  FAE_DEVICE ScoreEdits<Cfg> prepare_edits(bool cut) const {
-    return {params_, items_.current(), int(warp_), kv_tile_, cut};
+  FAE_DEVICE ScoreLayout<Cfg> prepare_layout(bool needs_mask) const {
+    return {params_, items_.current().view_of(warp_), kv_tile_, needs_mask};
   }
 
   FAE_DEVICE void release_keys() { products_.release_keys(kv_tile_ == first_kv_tile_); }
@@ -205,8 +205,8 @@ class ForwardConsumer {
     if (!items_.next()) return false;
     auto const& item = items_.current();
     int const last_tile = kv_tile_;
-    first_kv_tile_ = uniform(item.kv_tiles.begin);
-    kv_tile_ = uniform(item.kv_tiles.end) - 1;
+    first_kv_tile_ = uniform(item.kv_tiles.range().begin);
+    kv_tile_ = uniform(item.kv_tiles.range().end) - 1;
     speculation_.jump(last_tile, kv_tile_);
     seen_ = {uniform(item.keys_of_any[group_].begin), uniform(item.keys_of_any[group_].end)};
     steady_ = {uniform(item.steady[group_].begin), uniform(item.steady[group_].end)};

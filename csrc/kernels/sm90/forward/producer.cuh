@@ -18,14 +18,14 @@ struct ForwardProducer {
 
   FAE_DEVICE void load_keys() const {
     stream(Kv::keys, maps.k, shared.k, PipelineState(shared.k_pipeline),
-           [&](Range tiles, int tile) {
-             if (tile == min(tiles.begin + kTilesPerClaim, tiles.end - 1))
+           [&](BandTiles tiles, int tile) {
+             if (tile == tiles.before_last(kTilesPerClaim))
                arrive_as_warp(shared.item_nearly_loaded);
            });
   }
 
   FAE_DEVICE void load_values() const {
-    stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](Range, int) {});
+    stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](BandTiles, int) {});
   }
 
   // This warp also loads the items' queries.
@@ -81,17 +81,18 @@ struct ForwardProducer {
     KvMulticast const pair(params.schedule, shared.peer_empty, which);
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
       WorkInfo const& item = items.current();
-      Range const tiles = item.kv_tiles;
+      BandTiles const tiles = item.kv_tiles;
       if (which == Kv::values && items.current_index() == 0) first_queries_started().sync();
       if constexpr (Config::kReadsCache) {
-        stream_cache(item.cached(params, which), map, maps.box_rows, tiles, stages, pipeline, pair,
-                     [&](int tile) { after_tile(item.kv_tiles, tile); });
+        stream_cache(item.cached(params, which), map, maps.box_rows, tiles.range(), stages,
+                     pipeline, pair, [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {
         TileRows rows = item.keys(0);  // to read the item for each tile would cost 1% (H200)
-        for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, pipeline.advance()) {
+        for (int const tile : tiles) {
           rows.first_row = tile * Tile::kRows;
           fill_stage(map, rows, stages, pipeline, pair);
           after_tile(tiles, tile);
+          pipeline.advance();
         }
       }
     }

@@ -4,7 +4,7 @@
 #include "common/attention/softmax.cuh"
 #include "kernels/sm90/forward/mma.cuh"
 #include "kernels/sm90/forward/row_max.cuh"
-#include "kernels/sm90/forward/scores.cuh"
+#include "kernels/sm90/forward/score_layout.cuh"
 
 namespace fae::sm90 {
 
@@ -31,14 +31,14 @@ class ForwardSoftmax {
 
   // Masks the keys from `uncut_keys` on, and finds the maximum. Returns the factors for the output
   // so far.
-  FAE_DEVICE RowPair weigh_carefully(Scores& scores, ScoreEdits<Cfg> const& edits, int uncut_keys,
+  FAE_DEVICE RowPair weigh_carefully(Scores& scores, ScoreLayout<Cfg> const& layout, int uncut_keys,
                                      bool is_wide, bool is_first) {
-    edits.change(scores, params_.score);
+    layout.score_mod().apply_without_mask(scores, params_.score.prescale);
     RowPair highest;
-    search<0, kFirstKeys>(scores, edits, uncut_keys, highest);
-    if (is_wide) search<kFirstKeys, kKeys>(scores, edits, uncut_keys, highest);
+    search<0, kFirstKeys>(scores, layout, uncut_keys, highest);
+    if (is_wide) search<kFirstKeys, kKeys>(scores, layout, uncut_keys, highest);
     auto const move = softmax_.move_references(scores, quad_max(highest), params_.score,
-                                               edits.limit_slopes(), is_first);
+                                               layout.limit_slopes(), is_first);
     products_.finish_pv();
 
     RowPair sums;
@@ -91,9 +91,9 @@ class ForwardSoftmax {
   // These three take keys kBegin to kEnd of the tile.
 
   template <int kBegin, int kEnd>
-  static FAE_DEVICE void search(Scores& scores, ScoreEdits<Cfg> const& edits, int uncut_keys,
+  static FAE_DEVICE void search(Scores& scores, ScoreLayout<Cfg> const& layout, int uncut_keys,
                                 RowPair& highest) {
-    if (uncut_keys < kEnd) edits.template mask<kBegin, kEnd>(scores);
+    if (uncut_keys < kEnd) layout.template mask_keys<kBegin, kEnd>(scores);
     find_highest<kBegin / 2, kEnd / 2>(scores, highest);
   }
 

@@ -8,6 +8,7 @@
 #include "common/params/inference.h"
 #include "common/pipeline/multicast.cuh"
 #include "common/pipeline/pipeline.cuh"
+#include "common/problem/tile_iterator.h"
 #include "common/util/launch.cuh"
 #include "kernels/sm90/smem_tile.cuh"
 
@@ -56,7 +57,7 @@ struct ForwardWorkTile {
 
   WorkTile work;
   int kv_head;
-  Range kv_tiles;  // every role walks them from last to first
+  BandTiles kv_tiles;
 
   // Of each math group.
   int heads[kConsumers];
@@ -75,10 +76,7 @@ struct ForwardWorkTile {
     // Two blocks that share their loads walk the keys of both their tiles.
     int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
     int const shared_row = (claimed.tile & -tiles) * schedule.tile_rows;
-    Range const visible =
-        mask.key_tiles(shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).visible;
-    // An item that sees no key takes one step, fully masked, so that no role has a special case.
-    kv_tiles = {visible.begin, max(visible.end, visible.begin + 1)};
+    kv_tiles = BandTiles(mask, shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).at_least_one();
 #pragma unroll 1
     for (int group = lane_index() % kLanes; group < kConsumers; group += kLanes) {
       heads[group] = claimed.head + (group & ((1 << schedule.packed_heads_log2) - 1));
@@ -118,7 +116,7 @@ struct ForwardWorkTile {
   FAE_DEVICE void describe_keys(ForwardParams const& params, Mask const& mask, int group) {
     int const row = first_rows[group];
     TileRanges keys = mask.key_tiles(row, kWarpgroupRows, 1);
-    if (keys.visible.empty()) keys.visible = Range{0, 1}.shifted(kv_tiles.begin * Cfg::kTileKv);
+    if (keys.visible.empty()) keys.visible = Range{0, 1}.shifted(kv_tiles.last() * Cfg::kTileKv);
     if (row >= work.sequence.q.len) keys = {};
     keys_of_any[group] = keys.visible;
     keys_of_all[group] = keys.full_tiles;
@@ -128,7 +126,7 @@ struct ForwardWorkTile {
     // The first tile that the group sees sets its references.
     tiles.end = min(tiles.end, ceil_div(keys.visible.end, Cfg::kTileKv) - 1);
     if constexpr (Cfg::kPath == Path::general) {
-      slopes[group] = ScoreChange::slope_of(params.score, work.sequence.batch, heads[group]);
+      slopes[group] = alibi_slope_of(params.score, work.sequence.batch, heads[group]);
       // Until the walk has passed the diagonal, ALiBi raises the scores with every tile.
       int const diagonal = floor_div(max(mask.position(row), 0), Cfg::kTileKv);
       if (params.score.slopes) tiles.end = min(tiles.end, diagonal);

@@ -5,7 +5,7 @@
 #include "kernels/sm90/forward/fp8/config.cuh"
 #include "kernels/sm90/forward/fp8/softmax.cuh"
 #include "kernels/sm90/forward/fp8/transpose_v.cuh"
-#include "kernels/sm90/forward/scores.cuh"
+#include "kernels/sm90/forward/score_layout.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
 namespace fae::sm90 {
@@ -62,7 +62,7 @@ class Fp8Consumer {
     Range unmasked = maps_.go_by_rows() ? Range{} : item.full_tiles[group_];
     if constexpr (kReleasesQEarly) unmasked.begin = max(unmasked.begin, visible.begin + 1);
     auto const in_all_lanes = [](Range r) { return Range{uniform(r.begin), uniform(r.end)}; };
-    return {in_all_lanes(item.kv_tiles), in_all_lanes(visible), in_all_lanes(unmasked)};
+    return {in_all_lanes(item.kv_tiles.range()), in_all_lanes(visible), in_all_lanes(unmasked)};
   }
 
   FAE_DEVICE void mainloop(Softmax& softmax) {
@@ -93,13 +93,13 @@ class Fp8Consumer {
     auto const& item = items_.current();
     bool const needs_mask =
         kKind == StepKind::masked && uniform(!item.full_tiles[group_].contains(tile));
-    ScoreEdits<Cfg> const edits(params_, item, int(warp_), tile, needs_mask);
+    ScoreLayout<Cfg> const layout(params_, item.view_of(warp_), tile, needs_mask);
     wgmma_wait<0>(scores);
     k_pipeline().release();
     if (releases_q) q_pipeline().release();
 
     ping_pong_wait();
-    float const c = modify_scores<kKind>(scores, edits, descales.scores);
+    float const c = modify_scores<kKind>(scores, layout, descales.scores);
     TileScale const scale = softmax.prepare_tile(scores, c, descales.values);
     RowPair const weights = softmax.exponentiate(scores, scale);
     Probs probs = pack_in_key_order(scores);
@@ -127,18 +127,19 @@ class Fp8Consumer {
   // Returns the factor that turns the modified scores into exponents of two. The plain kernel folds
   // the descale into that factor, instead of multiplying every score.
   template <StepKind kKind>
-  FAE_DEVICE float modify_scores(Scores& scores, ScoreEdits<Cfg> const& edits,
+  FAE_DEVICE float modify_scores(Scores& scores, ScoreLayout<Cfg> const& layout,
                                  float descale) const {
-    ScoreParams score = params_.score;
+    ScoreParams const& score = params_.score;
+    float prescale = score.prescale;
     float c = score.exp_scale_log2;
     if constexpr (Cfg::kPath == Path::general) {
       if (score.capped && params_.score_offsets) add_offsets(scores, descale);
-      score.prescale *= descale;
+      prescale *= descale;
     } else {
       c *= descale;
       if constexpr (kKind == StepKind::masked) make_positive(c, scores);
     }
-    edits.apply(scores, score);
+    layout.score_mod().apply_prescaled(scores, prescale);
     return c;
   }
 

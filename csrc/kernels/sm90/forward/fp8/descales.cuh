@@ -44,7 +44,7 @@ class DescaleLoader {
   FAE_DEVICE TileDescales look_up_tile(int tile) const {
     TileRows const rows = item_.keys(tile);
     // A work tile without keys still has one KV tile, which may have no descales.
-    if (tile < item_.kv_tiles.begin || rows.first_row >= rows.span.len) return {1.f, 1.f};
+    if (tile < item_.kv_tiles.last() || rows.first_row >= rows.span.len) return {1.f, 1.f};
     return {look_up(params_.k_descale, rows), look_up(params_.v_descale, rows)};
   }
 

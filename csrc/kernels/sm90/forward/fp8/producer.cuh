@@ -30,13 +30,13 @@ struct Fp8Producer {
       WorkInfo const& item = items.current();
       if (loads_q && kPrefetchesQ) prefetch_queries(maps.q, item);
       DescaleLoader descales(params, item);
-      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin; --tile) {
+      for (int const tile : item.kv_tiles) {
         PipelineState pipeline = nth_use(shared.k_pipeline, steps++);
         descales.advance_to(tile);
         load(Kv::keys, maps.k, item, tile, shared.k, pipeline);
         descales.write(shared.descales[pipeline.stage()]);
         pipeline.publish();
-        if (loads_q && tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
+        if (loads_q && tile == item.kv_tiles.first()) load_queries(maps.q, items, shared);
       }
     }
     finish_cache_streams();
@@ -48,12 +48,12 @@ struct Fp8Producer {
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
       WorkInfo const& item = items.current();
       if (kPrefetchesQ) prefetch_queries(maps.q, item);
-      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin;
-           --tile, pipeline.advance()) {
+      for (int const tile : item.kv_tiles) {
         load(Kv::values, maps.v, item, tile, shared.raw, pipeline);
         // Q may have to wait for the previous work tile, so it follows the first V tile, which is
         // transposed in the meantime.
-        if (tile == item.kv_tiles.end - 1) load_queries(maps.q, items, shared);
+        if (tile == item.kv_tiles.first()) load_queries(maps.q, items, shared);
+        pipeline.advance();
       }
     }
     finish_cache_streams();
@@ -89,7 +89,7 @@ struct Fp8Producer {
     PipelineState raw_pipeline(shared.raw_pipeline);
     PipelineState v_pipeline(shared.v_pipeline);
     for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      for (int left = uniform(items.current().kv_tiles.size()); left > 0; --left) {
+      for (int left = uniform(items.current().kv_tiles.count()); left > 0; --left) {
         auto const& raw = shared.raw[raw_pipeline.wait_full()];
         transposer.run(raw, shared.v[v_pipeline.wait_empty()]);
         fence_async_proxy();

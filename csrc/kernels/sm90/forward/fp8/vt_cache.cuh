@@ -52,9 +52,9 @@ struct VtCacheProducer {
       VtCache::Progress& progress = vt_cache.progress[entry.index];
       semaphore_wait(&progress.chunks_written, (entry.phase + 1) * vt_cache.tiles_each * kChunks);
       fence_bulk_copies();
-      for (int tile = item.kv_tiles.end - 1; tile >= item.kv_tiles.begin;
-           --tile, pipeline.advance()) {
+      for (int const tile : item.kv_tiles) {
         fill_stage(maps.vt_tiles, entry.rows(tile), shared.v, pipeline, pair);
+        pipeline.advance();
       }
       wait_for_loads(pipeline);
       increment(progress.work_tiles_done);

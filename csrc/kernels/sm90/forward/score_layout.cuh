@@ -1,0 +1,87 @@
+// What a consumer warp needs to know about a tile of scores before they arrive: the layout for
+// ScoreMod, dropout's bits, and how many keys each row sees.
+#pragma once
+
+#include "common/attention/dropout.cuh"
+#include "common/attention/softmax.cuh"
+#include "kernels/sm90/forward/work_tile.cuh"
+
+namespace fae::sm90 {
+
+// Construct this while QK runs, so that its index arithmetic is hidden under the MMAs.
+template <class Cfg>
+class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
+  using RowSoftmax = Softmax<Cfg::kDType>;
+  static constexpr int kKeys = Cfg::kTileKv;
+  static constexpr bool kGeneral = Cfg::kPath == Path::general;
+
+ public:
+  using Mod = ScoreMod<Cfg::kPath, ScoreLayout>;
+
+  FAE_DEVICE ScoreLayout(ForwardParams const& params, WarpRows const& rows, int kv_tile,
+                         bool needs_mask)
+      : params_(params) {
+    WorkTile const& work = rows.work;
+    Mask const mask(params.window, work.sequence);
+    TileCoord const coord = {rows.first_row, kv_tile * kKeys};
+    this->needs_mask_ = needs_mask;
+    this->visible_ = {};  // read only if needs_mask
+    if (kGeneral && params.score.slopes) {
+      this->slope_ = rows.slope;
+      this->first_distance_ = this->first_distance(mask, coord);
+    }
+    if (drops()) {
+      kept_ = Dropout(params.dropout, work.sequence.batch, work.head)
+                  .kept<kKeys, RowsAre::queries>(coord);
+    }
+    if (needs_mask) find_visible(params.window, work.sequence, coord);
+  }
+
+  FAE_DEVICE Mod score_mod() const { return {params_.score, *this}; }
+
+  FAE_DEVICE void mask(Fragment<kKeys>& scores) const { mask_keys<0, kKeys>(scores); }
+
+  // Masks only the keys from kBegin to kEnd.
+  template <int kBegin, int kEnd>
+  FAE_DEVICE void mask_keys(Fragment<kKeys>& scores) const {
+    Fragment<kKeys> masked = scores;
+    this->visible_.fill_others(masked, -kInfinity);
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) scores[i] = masked[i];
+  }
+
+  // For Softmax::update.
+  FAE_DEVICE RowPair limit_slopes() const { return limit_slopes_; }
+
+  FAE_DEVICE void drop(PackedFragment<kKeys>& probs) const {
+    if (drops()) kept_.zero_others(probs);
+  }
+
+ private:
+  // Most masks bound a row's keys only on the right. Telling the compiler so saves half of the
+  // work, and all branches.
+  FAE_DEVICE void find_visible(Window window, Sequence const& sequence, TileCoord coord) {
+    if (__builtin_expect(window.left != Window::kUnbounded || window.chunk != 0, false)) {
+      Mask const mask(window, sequence);
+      this->visible_ = this->visible_scores(mask, coord);
+      limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(mask, coord);
+      return;
+    }
+    Mask const mask({Window::kUnbounded, window.right, 0}, sequence);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int const end = mask.keys_of(coord.lane_row(half)).end;
+      this->visible_.rows[half] = FragmentFlags<kKeys>::before(end - coord.lane_col());
+      limit_slopes_[half] =
+          RescaleRule<Cfg::kDType>::template limit_slope<kKeys>(min(end - coord.col, kKeys));
+    }
+  }
+
+  FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
+
+  ForwardParams const& params_;
+  RowPair limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>();
+  FragmentFlags<kKeys> kept_ = {};
+};
+
+}  // namespace fae::sm90
