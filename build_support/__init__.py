@@ -11,5 +11,5 @@ cmake/        the CMake package, which is installed as it is
 ninja.py      writes all that as a ninja file, and runs it
 command.py    the setuptools command that joins them
 
-feature_table.py is no part of the build: it writes the tables of docs/features.md.
+feature_table.py is no part of the build: it writes the table of docs/features.md.
 """

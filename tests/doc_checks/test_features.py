@@ -1,23 +1,28 @@
 """The table in docs/features.md says what the code does."""
 
-from pathlib import Path
+import inspect
 
 import pytest
 import torch
-from support.calls import FAMILIES
+from support.build import needs_build, skip_unless_built_for
+from support.calls import FAMILIES, Family
+from support.guards import Guards
 from support.inference import cached, quantised
 from support.quantizer import Quantizing
 
-BF16 = torch.bfloat16
-PAGE = Path(__file__).parents[2] / "docs" / "features.md"
+from build_support import feature_table
+from flashattn_ext import explain
+from flashattn_ext._backends.cuda import sm100_gate
 
-# Each row of the table -> a call that needs its feature.
-FEATURES = {
+BF16 = torch.bfloat16
+
+# Each line of the table -> the options of a call that needs its feature.
+FORWARD = {
     "fp16": {"dtype": torch.float16},
     "bf16": {"dtype": torch.bfloat16},
     "fp32": {"dtype": torch.float32},
-    "Head sizes from 1 to 256": {"d": 251},
-    "Head size 192 with values of 128": {"d": (192, 128)},
+    "Head sizes up to 192 for q and k, and 128 for v": {"d": (192, 128)},
+    "Head sizes up to 256": {"d": 251},
     "Grouped heads (GQA, MQA)": {"kv_heads": 2},
     "Packed sequences (`cu_seqlens_q`, `cu_seqlens_k`)": {},
     "`seqused_q`, `seqused_k`": {"seqused_q": [60, 20], "seqused_k": [30, 80]},
@@ -26,58 +31,118 @@ FEATURES = {
     "`attention_chunk`": {"attention_chunk": 32},
     "`softcap`": {"softcap": 2.0},
     "`alibi_slopes`": {"alibi": "BH"},
-    "`sinks`, with their gradient": {"sinks": True},
+    "`sinks`": {"sinks": True},
     "`dropout_p`": {"dropout_p": 0.2},
-    "Gradient through the LSE": {"dlse": True},
-    "`deterministic`": {"deterministic": True},
     "`batch_invariant`": {"batch_invariant": True},
 }
-# The rows that are forward only -> the call of a family.
+BACKWARD = {
+    "Backward pass": {},
+    "Gradient of `sinks`": {"sinks": True},
+    "Gradient through the lse": {"dlse": True},
+    "`deterministic`": {"deterministic": True},
+}
+TRAINING = FORWARD | BACKWARD
+
+
+def in_e4m3(family, names, **options):
+    return quantised(family, family.dense(BF16, 70, 90, **options), names, "head")
+
+
+# The lines that are forward only -> the call of a family. Each call also asks for the lse.
 INFERENCE = {
     "KV cache, with append and rotary": lambda family: cached(
-        family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
+        family, BF16, 70, [80, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
     ),
-    "Paged keys and values (`block_table`)": lambda family: cached(
+    "Paged KV cache (`block_table`)": lambda family: cached(
         family, BF16, [70, 1], [90, 50], page_size=16
     ),
-    "e4m3 k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "kv", "head"),
-    "e4m3 q, k and v": lambda family: quantised(family, family.dense(BF16, 70, 90), "qkv", "head"),
-    "Quantising to FP8 (`fp8`)": lambda family: Quantizing.of(family.dense(BF16, 70, 90)),
+    "Decode": lambda family: cached(
+        family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
+    ),
+    "e4m3 k and v with 16-bit q": lambda family: in_e4m3(family, "kv"),
+    "e4m3 q, k and v": lambda family: in_e4m3(family, "qkv"),
+    "Quantising to e4m3 (`fp8=True`)": lambda family: Quantizing.of(family.dense(BF16, 70, 90)),
+    "e4m3 q: the lse": lambda family: in_e4m3(family, "qkv"),
+    "e4m3 q: head sizes up to 256": lambda family: in_e4m3(family, "qkv", d=256),
+    "e4m3 q: `batch_invariant`": lambda family: in_e4m3(family, "qkv", batch_invariant=True),
+    "e4m3 q: KV cache": lambda family: cached(
+        family, BF16, 70, [80, 90], e4m3="qkv", descale="head"
+    ),
+    "e4m3 q: decode": lambda family: cached(family, BF16, 2, [50, 90], e4m3="qkv", descale="head"),
 }
+
+
+def call_for(family, feature):
+    if feature in INFERENCE:
+        return INFERENCE[feature](family)
+    options = {"dtype": BF16, "heads": 8} | TRAINING[feature]
+    return family.packed(q_lengths=[70, 33], k_lengths=[50, 90], **options)
 
 
 def read_table():
     """feature -> family -> "yes", "no", or "sm80" for yes on those kernels."""
-    first_section = PAGE.read_text().partition("\n## ")[0]
-    lines = [line for line in first_section.splitlines() if line.startswith("| ")]
+    section = feature_table.PAGE.read_text().split("## What each family runs")[1].split("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("| ")]
     (_, *families), *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     return {feature: dict(zip(families, cells, strict=True)) for feature, *cells in rows}
 
 
+def test_the_page_is_up_to_date():
+    assert feature_table.PAGE.read_text() == feature_table.updated_page(), (
+        "run python -m build_support.feature_table"
+    )
+
+
 def test_the_table_has_every_feature_and_family():
     table = read_table()
-    assert list(table) == [*FEATURES, *INFERENCE]
+    assert list(table) == [*TRAINING, *INFERENCE]
     for cells in table.values():
         assert tuple(cells) == FAMILIES
         assert set(cells.values()) <= {"yes", "no", "sm80"}
 
 
-@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("feature", TRAINING)
 def test_each_cell(family, feature):
-    options = {"dtype": torch.bfloat16, "heads": 8} | FEATURES[feature]
-    call = family.packed(q_lengths=[70, 33], k_lengths=[50, 90], **options)
+    call = call_for(family, feature)
     if read_table()[feature][family.name] != "no":
         call.check()
     else:
-        with pytest.raises((ValueError, NotImplementedError), match="|".join(FEATURES[feature])):
+        with pytest.raises((ValueError, NotImplementedError), match="|".join(TRAINING[feature])):
             call.run()
 
 
 @pytest.mark.parametrize("feature", INFERENCE)
 def test_each_cell_that_is_forward_only(family, feature):
-    call = INFERENCE[feature](family)
+    call = call_for(family, feature)
     if read_table()[feature][family.name] != "no":
         call.check()
     else:
         with pytest.raises(NotImplementedError, match="e4m3"):
             call.run()
+
+
+# `explain` does not name the kernel of an lse pass: tests/plan/test_declarations.py checks that
+# line. And only a call on a GPU refuses fp32.
+@needs_build
+@pytest.mark.parametrize(
+    "feature", [name for name in TRAINING | INFERENCE if name not in ("e4m3 q: the lse", "fp32")]
+)
+@pytest.mark.parametrize("forced", feature_table.GPU_FAMILIES)
+def test_each_cell_says_whose_kernel_runs(monkeypatch, forced, feature):
+    capability = 100 if forced == "sm100" else 90
+    skip_unless_built_for(capability)
+    if forced == "sm100" and not sm100_gate.is_candidate(capability):
+        pytest.skip("needs a build by nvcc 12.9 or later")
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
+    call = call_for(Family("tiled", "cpu", Guards()), feature)
+    known = inspect.signature(explain).parameters.keys() - {"k", "v"}  # not those of an append
+    options = {name: value for name, value in call.options.items() if name in known}
+    try:
+        explanation = explain(*call.qkv, compute_capability=capability, **options)
+    except NotImplementedError:
+        found = "no"
+    else:
+        plan = explanation.backward if feature in BACKWARD else explanation.forward
+        arch = plan.kernel.partition("_")[0]
+        found = "yes" if forced.startswith(arch) else arch
+    assert found == read_table()[feature][forced]
