@@ -98,7 +98,8 @@ def test_e4m3_queries_need_hopper():
 
 
 def test_keys_are_split_only_to_fill_the_gpu():
-    assert plan(1, batch=1).splits == 2 * 132 // 8
+    sms = 132 - 132 // 16  # decode leaves one SM in 16 to other streams
+    assert plan(1, batch=1).splits == 2 * sms // 8
     assert plan(1, batch=1, num_splits=3).splits == 3
     assert plan(1, batch=128).splits == 1
 
