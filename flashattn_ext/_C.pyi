@@ -13,6 +13,9 @@ _Gpu: TypeAlias = tuple[int, int] | None
 _Plan: TypeAlias = tuple[int, str, int, int, int, int]
 
 def use_tensor_type(tensor_type: type[Tensor], /) -> None: ...
+
+# The name and role of each field of Problem, in order.
+def use_problem_fields(fields: list[tuple[str, str]], /) -> None: ...
 def forward(
     problem: Problem,
     kernels: int,
@@ -48,10 +51,7 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
-    dsinks: Tensor | None,
+    gradients: tuple[Tensor | None, ...],  # one for each differentiable field, in order
     deterministic: bool,
     error_word: int,
     allocate_workspace: Callable[[int], Tensor],

@@ -1,6 +1,8 @@
-// flashattn_ext._C: tensors to the C API's structs, and statuses to exceptions.
+// flashattn_ext._C, the binding: it turns tensors into the C API's structs, calls the C library,
+// and turns a status into an exception.
 //
-// Python passes addresses as integers, and owns all memory.
+// Python owns all memory. It passes the stream and the error word as integer addresses, and a
+// callback that allocates the workspace once the plan has said how large that must be.
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -54,7 +56,7 @@ void run(Args const& args, size_t workspace_bytes, Launch launch, py::handle all
 
 void forward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
              uintptr_t error_word, py::handle allocate, uintptr_t stream) {
-  fae_forward_args args = to_forward_args(problem, kernels, Pass::forward);
+  fae_forward_args args = to_forward_args(problem, kernels);
   args.out = to_tensor(out, "out");
   args.lse = to_tensor(lse, "lse");
   args.error_word = reinterpret_cast<int32_t*>(error_word);
@@ -66,7 +68,7 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
             py::handle rotary_cos, py::handle rotary_sin, bool rotary_interleaved, bool q_advances,
             py::handle counts, py::handle q_rotated, py::handle seqused_k, uintptr_t error_word,
             py::handle allocate, uintptr_t stream) {
-  fae_forward_args attention = to_forward_args(problem, kernels, Pass::forward);
+  fae_forward_args attention = to_forward_args(problem, kernels);
   attention.out = to_tensor(out, "out");
   plan_of(attention, fae_forward_plan);  // a call that will be refused must not write first
 
@@ -96,10 +98,9 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
 }
 
 void backward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
-              py::handle dout, py::handle dlse, py::handle dq, py::handle dk, py::handle dv,
-              py::handle dsinks, bool deterministic, uintptr_t error_word, py::handle allocate,
-              uintptr_t stream) {
-  fae_forward_args forward = to_forward_args(problem, kernels, Pass::backward);
+              py::handle dout, py::handle dlse, py::tuple const& gradients, bool deterministic,
+              uintptr_t error_word, py::handle allocate, uintptr_t stream) {
+  fae_forward_args forward = to_forward_args(problem, kernels);
   forward.out = to_tensor(out, "out");
   forward.lse = to_tensor(lse, "lse");
   forward.error_word = reinterpret_cast<int32_t*>(error_word);
@@ -107,10 +108,7 @@ void backward(py::tuple const& problem, int32_t kernels, py::handle out, py::han
   args.forward = &forward;
   args.dout = to_tensor(dout, "dout");
   args.dlse = to_tensor(dlse, "dlse");
-  args.dq = to_tensor(dq, "dq");
-  args.dk = to_tensor(dk, "dk");
-  args.dv = to_tensor(dv, "dv");
-  args.dsinks = to_tensor(dsinks, "dsinks");
+  set_gradients(args, gradients);
   args.deterministic = deterministic;
   run(args, plan_of(args, fae_backward_plan).workspace_bytes, fae_backward, allocate, stream);
 }
@@ -129,7 +127,7 @@ py::tuple plan_for(Args const& args, Plan make_plan, Gpu const& gpu) {
 
 py::tuple plan_forward(py::tuple const& problem, int32_t kernels, Gpu const& gpu) {
   try {
-    return plan_for(to_planned_args(problem, kernels, Pass::forward), fae_forward_plan, gpu);
+    return plan_for(to_planned_args(problem, kernels), fae_forward_plan, gpu);
   } catch (py::error_already_set const& error) {
     if (!quantizes(problem) || !error.matches(PyExc_NotImplementedError)) throw;
     PyErr_Format(
@@ -142,14 +140,11 @@ py::tuple plan_forward(py::tuple const& problem, int32_t kernels, Gpu const& gpu
 
 py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool deterministic,
                         Gpu const& gpu) {
-  fae_forward_args const forward = to_planned_args(problem, kernels, Pass::backward);
+  fae_forward_args const forward = to_planned_args(problem, kernels);
   fae_backward_args args = FAE_BACKWARD_ARGS_INIT;
   args.forward = &forward;
   args.dout = forward.out;
-  args.dq = unallocated_like(forward.q);
-  args.dk = unallocated_like(forward.k);
-  args.dv = unallocated_like(forward.v);
-  args.dsinks = unallocated_like(forward.sinks);
+  set_unallocated_gradients(args);
   args.deterministic = deterministic;
   return plan_for(args, fae_backward_plan, gpu);
 }
@@ -159,7 +154,7 @@ void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 
               int32_t hadamard_channels, uint64_t seed, uintptr_t error_word, py::handle allocate,
               uintptr_t stream) {
   if (quantizes(problem)) plan_forward(problem, kernels, {});  // refuses before any launch
-  fae_forward_args const inputs = to_forward_args(problem, kernels, Pass::forward);
+  fae_forward_args const inputs = to_forward_args(problem, kernels);
   fae_quantize_args args = FAE_QUANTIZE_ARGS_INIT;
   args.q = inputs.q;
   args.k = inputs.k;
@@ -196,6 +191,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace fae::python;
   module.doc() = "The C library of flashattn_ext. Private: _C.pyi describes it.";
   module.def("use_tensor_type", use_tensor_type);
+  module.def("use_problem_fields", use_problem_fields);
   module.def("forward", forward);
   module.def("append", append);
   module.def("backward", backward);

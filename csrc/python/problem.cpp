@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string_view>
+#include <variant>
 #include <vector>
 
 #include "tensors.h"
@@ -13,27 +15,80 @@ namespace py = pybind11;
 namespace fae::python {
 namespace {
 
-// Reads a flashattn_ext._problem.Problem. That is a tuple, and an index is far cheaper than a name.
-class ProblemReader {
- public:
-  explicit ProblemReader(py::tuple const& problem) : problem_(problem) {}
+using Forward = fae_forward_args;
+using Backward = fae_backward_args;
 
-  py::handle next() { return problem_[index_++].ptr(); }
-  fae_tensor tensor(char const* name) { return to_tensor(next(), name); }
-  float real() { return next().cast<float>(); }
-  int32_t integer() { return next().cast<int32_t>(); }
-  bool flag() { return next().cast<bool>(); }
-  template <class T>
-  T optional(T if_none) {
-    py::handle const value = next();
-    return value.is_none() ? if_none : value.cast<T>();
+// A field that the C API has no member for.
+struct NotPassed {};
+
+// Where one field of Python's Problem goes in the C API's structs.
+struct Field {
+  char const* name;
+  std::variant<NotPassed, fae_tensor Forward::*, float Forward::*, int32_t Forward::*> member;
+  fae_tensor Backward::* gradient = nullptr;
+
+  // The value of Python's Role.
+  std::string_view role() const {
+    if (gradient != nullptr) return "differentiable";
+    return std::holds_alternative<fae_tensor Forward::*>(member) ? "tensor" : "scalar";
   }
-
- private:
-  py::tuple const& problem_;
-  size_t index_ = 0;
 };
 
+// One row for each field of Problem, in any order.
+constexpr Field kFields[] = {
+    {"q", &Forward::q, &Backward::dq},
+    {"k", &Forward::k, &Backward::dk},
+    {"v", &Forward::v, &Backward::dv},
+    {"sinks", &Forward::sinks, &Backward::dsinks},
+    {"alibi_slopes", &Forward::alibi_slopes},
+    {"cu_seqlens_q", &Forward::cu_seqlens_q},
+    {"cu_seqlens_k", &Forward::cu_seqlens_k},
+    {"seqused_q", &Forward::seqused_q},
+    {"seqused_k", &Forward::seqused_k},
+    {"rng_state", &Forward::rng_state},
+    {"softmax_scale", &Forward::softmax_scale},
+    {"softcap", &Forward::softcap},
+    {"dropout_p", &Forward::dropout_p},
+    {"window_left", &Forward::window_left},
+    {"window_right", &Forward::window_right},
+    {"attention_chunk", &Forward::attention_chunk},
+    {"max_seqlen_q", &Forward::max_seqlen_q},
+    {"max_seqlen_k", NotPassed{}},   // no kernel needs it
+    {"deterministic", NotPassed{}},  // an argument of `backward`, as torch's own mode sets it too
+    {"kv_cache", &Forward::kv_cache},
+    {"block_table", &Forward::block_table},
+    {"cache_batch_idx", &Forward::cache_batch_idx},
+    {"cache_leftpad", &Forward::cache_leftpad},
+    {"q_descale", &Forward::q_descale},
+    {"k_descale", &Forward::k_descale},
+    {"v_descale", &Forward::v_descale},
+    {"num_splits", &Forward::num_splits},
+    {"batch_invariant", &Forward::batch_invariant},
+    {"fp8", NotPassed{}},  // Python quantises first: see `quantizes`
+    {"score_offsets", &Forward::score_offsets},
+};
+
+// The rows of kFields in the order of Problem's fields. A Problem is a tuple, and an index is far
+// cheaper than a name, so the names are matched only once.
+std::vector<Field const*> fields_in_order;
+
+[[noreturn]] void fail_mismatch(std::string const& finding) {
+  throw std::runtime_error("flashattn_ext._C does not match the Python sources: " + finding +
+                           ". Reinstall flashattn_ext. A new field of Problem needs a row in "
+                           "csrc/python/problem.cpp.");
+}
+
+void read_field(Field const& field, py::handle value, Forward& args) {
+  if (auto const* tensor = std::get_if<fae_tensor Forward::*>(&field.member)) {
+    args.*(*tensor) = to_tensor(value, field.name);
+  } else if (auto const* real = std::get_if<float Forward::*>(&field.member)) {
+    args.*(*real) = value.cast<float>();
+  } else if (auto const* integer = std::get_if<int32_t Forward::*>(&field.member)) {
+    args.*(*integer) = value.cast<int32_t>();  // a bool too
+  }
+}
+
+// A contiguous tensor with no memory behind it, which is all that a plan needs of a result.
 fae_tensor unallocated(int32_t dtype, std::vector<int64_t> const& sizes) {
   fae_tensor tensor = FAE_TENSOR_INIT;
   if (sizes.size() > std::size(tensor.sizes)) throw std::logic_error("Too many dimensions.");
@@ -52,7 +107,7 @@ bool is_16_bit(fae_tensor const& tensor) {
   return tensor.dtype == FAE_FLOAT16 || tensor.dtype == FAE_BFLOAT16;
 }
 
-// With the head size of an e4m3 tensor, which is a multiple of 16.
+// `tensor` in `dtype`, with its head size rounded up to a multiple of 16, as e4m3 needs.
 fae_tensor padded(fae_tensor const& tensor, int32_t dtype) {
   std::vector<int64_t> sizes(tensor.sizes, tensor.sizes + tensor.ndim);
   sizes.back() = (sizes.back() + 15) / 16 * 16;
@@ -74,47 +129,55 @@ void quantize_shapes(fae_forward_args& args, int64_t batch) {
 
 }  // namespace
 
-fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels, Pass pass) {
-  fae_forward_args args = FAE_FORWARD_ARGS_INIT;
-  ProblemReader fields(problem);
-  args.q = fields.tensor("q");
-  args.k = fields.tensor("k");
-  args.v = fields.tensor("v");
-  args.sinks = fields.tensor("sinks");
-  args.alibi_slopes = fields.tensor("alibi_slopes");
-  args.cu_seqlens_q = fields.tensor("cu_seqlens_q");
-  args.cu_seqlens_k = fields.tensor("cu_seqlens_k");
-  args.seqused_q = fields.tensor("seqused_q");
-  args.seqused_k = fields.tensor("seqused_k");
-  args.rng_state = fields.tensor("rng_state");
-  args.softmax_scale = fields.optional(args.softmax_scale);
-  args.softcap = fields.real();
-  args.dropout_p = fields.real();
-  args.window_left = fields.integer();
-  args.window_right = fields.integer();
-  args.attention_chunk = fields.integer();
-  args.kernels = kernels;
-  if (pass == Pass::backward) return args;
+void use_problem_fields(std::vector<std::pair<std::string, std::string>> const& fields) {
+  std::vector<Field const*> rows;
+  for (auto const& [name, role] : fields) {
+    Field const* const row = std::ranges::find(kFields, name, &Field::name);
+    if (row == std::end(kFields) || row->role() != role) {
+      fail_mismatch("it has no " + role + " field " + name);
+    }
+    rows.push_back(row);
+  }
+  for (Field const& row : kFields) {
+    if (std::ranges::find(rows, &row) == rows.end()) {
+      fail_mismatch(std::string("Problem has no field ") + row.name);
+    }
+  }
+  fields_in_order = std::move(rows);
+}
 
-  args.max_seqlen_q = fields.optional(0);
-  fields.next();  // max_seqlen_k
-  fields.next();  // deterministic
-  args.kv_cache = fields.flag();
-  args.block_table = fields.tensor("block_table");
-  args.cache_batch_idx = fields.tensor("cache_batch_idx");
-  args.cache_leftpad = fields.tensor("cache_leftpad");
-  args.q_descale = fields.tensor("q_descale");
-  args.k_descale = fields.tensor("k_descale");
-  args.v_descale = fields.tensor("v_descale");
-  args.num_splits = fields.integer();
-  args.batch_invariant = fields.flag();
-  fields.next();  // fp8
-  args.score_offsets = fields.tensor("score_offsets");
+fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels) {
+  if (problem.size() != fields_in_order.size()) {
+    throw std::logic_error("Call use_problem_fields first, and pass a Problem.");
+  }
+  fae_forward_args args = FAE_FORWARD_ARGS_INIT;
+  args.kernels = kernels;
+  for (size_t index = 0; index < fields_in_order.size(); ++index) {
+    py::handle const value = PyTuple_GET_ITEM(problem.ptr(), index);
+    // None leaves the C API's default: an absent tensor, the usual scale, or no bound.
+    if (!value.is_none()) read_field(*fields_in_order[index], value, args);
+  }
   return args;
 }
 
-fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels, Pass pass) {
-  fae_forward_args args = to_forward_args(problem, kernels, pass);
+void set_gradients(fae_backward_args& args, py::tuple const& gradients) {
+  size_t index = 0;
+  for (Field const* field : fields_in_order) {
+    if (field->gradient == nullptr) continue;
+    args.*field->gradient = to_tensor(gradients[index++], field->name);
+  }
+}
+
+void set_unallocated_gradients(fae_backward_args& args) {
+  for (Field const& field : kFields) {
+    if (field.gradient == nullptr) continue;
+    fae_tensor const& input = args.forward->*std::get<fae_tensor Forward::*>(field.member);
+    args.*field.gradient = unallocated(input.dtype, {input.sizes, input.sizes + input.ndim});
+  }
+}
+
+fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels) {
+  fae_forward_args args = to_forward_args(problem, kernels);
   int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? FAE_BFLOAT16 : args.q.dtype;
   args.out = unallocated(out_dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
   args.lse = unallocated(FAE_FLOAT32, problem.attr("lse_shape").cast<std::vector<int64_t>>());
@@ -124,9 +187,5 @@ fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels, Pass
 }
 
 bool quantizes(py::tuple const& problem) { return problem.attr("fp8").cast<bool>(); }
-
-fae_tensor unallocated_like(fae_tensor const& tensor) {
-  return unallocated(tensor.dtype, {tensor.sizes, tensor.sizes + tensor.ndim});
-}
 
 }  // namespace fae::python

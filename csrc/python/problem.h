@@ -1,24 +1,35 @@
-// From a flashattn_ext._core.problem.Problem to the arguments of the C API.
+// From Python's Problem (flashattn_ext/_core/problem.py) to the arguments of the C API. One table
+// in problem.cpp says where each field, and each gradient, goes.
 #pragma once
 
 #include <pybind11/pybind11.h>
+
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "flashattn_ext.h"
 
 namespace fae::python {
 
-enum class Pass { forward, backward };
+// Matches the table against the name and role of each field of Problem, and throws if they differ.
+// Must come before the functions below.
+void use_problem_fields(std::vector<std::pair<std::string, std::string>> const& fields);
 
-// Without the results.
-fae_forward_args to_forward_args(pybind11::tuple const& problem, int32_t kernels, Pass pass);
+// The problem as the C API takes it, in both passes. The caller adds out and lse.
+fae_forward_args to_forward_args(pybind11::tuple const& problem, int32_t kernels);
 
-// With results that have no memory. If the problem quantises, this is the call that comes after.
-fae_forward_args to_planned_args(pybind11::tuple const& problem, int32_t kernels, Pass pass);
+// The same for planning, with an out and lse that have no memory. If the problem has fp8=True, this
+// is the attention call that follows the quantiser.
+fae_forward_args to_planned_args(pybind11::tuple const& problem, int32_t kernels);
 
-// Whether it has fp8=True.
+// `gradients` has a tensor or None for each differentiable field of Problem, in the fields' order.
+void set_gradients(fae_backward_args& args, pybind11::tuple const& gradients);
+
+// For planning: a gradient without memory for each differentiable tensor of `args.forward`.
+void set_unallocated_gradients(fae_backward_args& args);
+
+// Whether the problem has fp8=True.
 bool quantizes(pybind11::tuple const& problem);
-
-// A contiguous tensor with no memory behind it, which is all that a plan needs of a result.
-fae_tensor unallocated_like(fae_tensor const& tensor);
 
 }  // namespace fae::python

@@ -3,12 +3,16 @@
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._core.describe import describe
+from .._core.options import spell_out_options
+from .._core.problem import Options
 from .._core.scalars import WindowSize
 from .._pytorch.route import attend
 
 
+@spell_out_options
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -24,16 +28,7 @@ def flash_attn_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """Exact attention, softmax(q k^T * softmax_scale) v, in memory linear in the lengths.
 
@@ -92,6 +87,7 @@ def flash_attn_func(
     """
     inputs, problem = describe(
         (q, k, v),
+        options,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -99,18 +95,11 @@ def flash_attn_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
+@spell_out_options
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -124,16 +113,7 @@ def flash_attn_qkvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on q, k and v stacked in one tensor, `qkv` of shape (B, N, 3, H, d).
 
@@ -141,6 +121,7 @@ def flash_attn_qkvpacked_func(
     """
     inputs, problem = describe(
         (qkv,),
+        options,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -148,18 +129,11 @@ def flash_attn_qkvpacked_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
+@spell_out_options
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -174,16 +148,7 @@ def flash_attn_kvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on k and v stacked in one tensor, `kv` of shape (B, Nk, 2, Hk, d).
 
@@ -191,6 +156,7 @@ def flash_attn_kvpacked_func(
     """
     inputs, problem = describe(
         (q, kv),
+        options,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
@@ -198,13 +164,5 @@ def flash_attn_kvpacked_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)

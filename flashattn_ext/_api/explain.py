@@ -6,13 +6,15 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._backends import tiled
 from .._backends.cuda import extension, launch, sm100_gate
 from .._core import scalars
 from .._core.describe import describe
 from .._core.families import Family, family_for, requested_family
-from .._core.problem import Problem
+from .._core.options import spell_out_options
+from .._core.problem import Options, Problem
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import validate
 from .kvcache import CacheSeqlens, cache_ends
@@ -59,6 +61,7 @@ class Explanation:
         return plans + "".join(f"\nnote:     {note}" for note in self.notes)
 
 
+@spell_out_options
 def explain(
     q: Tensor,
     k: Tensor,
@@ -82,18 +85,9 @@ def explain(
     cache_leftpad: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
     compute_capability: int | tuple[int, int] | None = None,
     sm_count: int | None = None,
+    **options: Unpack[Options],
 ) -> Explanation:
     """Which kernels, tiles, splits and workspace a call would use. Nothing is launched.
 
@@ -111,9 +105,10 @@ def explain(
     """
     kv_cache = not (cache_seqlens is cache_batch_idx is cache_leftpad is None)
     if kv_cache:
-        seqused_k = cache_ends(q, cache_seqlens, seqused_k, cu_seqlens_q)
+        options["seqused_k"] = cache_ends(q, cache_seqlens, options.get("seqused_k"), cu_seqlens_q)
     _, problem = describe(
         (q, k, v),
+        options,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -125,14 +120,6 @@ def explain(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
         kv_cache=kv_cache,
         block_table=block_table,
         cache_batch_idx=cache_batch_idx,

@@ -4,17 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._core import scalars
 from .._core.describe import autocast, describe
-from .._core.problem import UNUSED_ROW, Append, Problem
-from .._core.scalars import WindowSize
+from .._core.options import spell_out_options
+from .._core.problem import UNUSED_ROW, Append, CacheOptions, Problem
+from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import check_tensor
 from .._pytorch.route import append_and_attend, attend
 
 CacheSeqlens = int | Tensor | None
 
 
+@spell_out_options
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -38,15 +41,10 @@ def flash_attn_with_kvcache(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    batch_invariant: bool = False,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: MaxSeqlen = None,
+    max_seqlen_k: MaxSeqlen = None,
+    **options: Unpack[CacheOptions],
 ) -> Any:
     """Writes k and v to a KV cache in place, if they are given, and attends to that cache.
 
@@ -55,7 +53,7 @@ def flash_attn_with_kvcache(
     bytes. The arguments that are not listed here are those of `flash_attn_func`.
 
     Args:
-        q: (B, Nq, H, d).
+        q: (B, Nq, H, d), or with `cu_seqlens_q` (Tq, H, d).
         k_cache: (rows, slots, Hk, d), or with `block_table` (pages, page_size, Hk, d). q's dtype or
             float8_e4m3fn.
         v_cache: As k_cache, with head size dv.
@@ -75,39 +73,46 @@ def flash_attn_with_kvcache(
         block_table: int32 (B, max_pages): each sequence's pages, in order.
         rotary_interleaved: Pair the channels (2m, 2m + 1), rather than (m, m + r / 2).
         return_softmax_lse: Another name for `return_lse`.
+        cu_seqlens_q: int32 (B + 1,): the queries are varlen, as in `flash_attn_varlen_func`, so
+            one batch can mix prefill and decode. Such a call needs `cache_seqlens`, and cannot
+            append.
+        max_seqlen_q: As in `flash_attn_varlen_func`.
+        max_seqlen_k: The same for the keys.
         seqused_k: Another name for `cache_seqlens`.
 
     Returns:
-        out, of shape (B, Nq, H, dv). Where asked for, also lse, of shape (B, H, Nq).
+        out, of shape (B, Nq, H, dv). Where asked for, also lse, of shape (B, H, Nq). With
+        `cu_seqlens_q` they are (Tq, H, dv) and (H, Tq).
     """
     check_tensor("q", q, None)
     device = q.device
     check_tensor("k_cache", k_cache, device)
     check_tensor("v_cache", v_cache, device)
+    appends = not (k is None and v is None and rotary_cos is None and rotary_sin is None)
+    if appends and cu_seqlens_q is not None:
+        raise NotImplementedError(
+            "cu_seqlens_q is given with k, v or rotary tables, but only a dense q can append. "
+            "Write the new tokens to the cache first, and count them in cache_seqlens."
+        )
+    options["seqused_k"] = cache_ends(q, cache_seqlens, options.get("seqused_k"), cu_seqlens_q)
     inputs, problem = describe(
         (q, k_cache, v_cache),
+        {**options, "num_splits": num_splits},
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k,
         kv_cache=True,
         block_table=block_table,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
-        dropout_p=0.0,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        deterministic=False,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=cache_ends(q, cache_seqlens, seqused_k),
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
     )
     return_lse = return_lse or return_softmax_lse
-    if k is None and v is None and rotary_cos is None and rotary_sin is None:
+    if not appends:
         return attend(inputs, problem, out, return_lse, return_attn_probs=False)
     new = _describe_append(problem, k, v, rotary_cos, rotary_sin, rotary_interleaved)
     return append_and_attend(problem, new, out, return_lse)
@@ -116,10 +121,10 @@ def flash_attn_with_kvcache(
 def cache_ends(
     q: Tensor,
     cache_seqlens: CacheSeqlens,
-    seqused_k: Tensor | None = None,
-    cu_seqlens_q: Tensor | None = None,
+    seqused_k: Tensor | None,
+    cu_seqlens_q: Tensor | None,
 ) -> Tensor | None:
-    """`cache_seqlens` as a Problem's seqused_k."""
+    """The slot where each sequence ends, from either argument, as a Problem's seqused_k."""
     if cache_seqlens is None:
         return seqused_k
     if seqused_k is not None:
@@ -129,7 +134,10 @@ def cache_ends(
         return cache_seqlens
     expected = "a length, -1 for unused rows, or an int32 tensor of those"
     end = scalars.integer("cache_seqlens", cache_seqlens, UNUSED_ROW, expected)
-    batch = q.shape[:1] if cu_seqlens_q is None else cu_seqlens_q[1:].shape
+    batch = q.shape[:1]
+    if cu_seqlens_q is not None:
+        check_tensor("cu_seqlens_q", cu_seqlens_q, q.device)
+        batch = cu_seqlens_q[1:].shape
     return torch.full(batch, end, dtype=torch.int32, device=q.device)
 
 

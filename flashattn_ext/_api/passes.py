@@ -2,18 +2,23 @@
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .. import _backends
 from .._core import overlap
 from .._core.describe import describe
-from .._core.problem import Inputs, Problem, accumulator_dtype
+from .._core.options import check_accepted, spell_out_options
+from .._core.problem import BackwardOptions, Gradients, Inputs, Options, Problem, accumulator_dtype
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import check_like, validate
 from .._pytorch import ops
 from .._pytorch.autograd import check_differentiable
 from .._pytorch.route import run_forward, with_rng_state
 
+_BACKWARD_OPTIONS = frozenset(BackwardOptions.__annotations__)
 
+
+@spell_out_options
 def attention_forward(
     q: Tensor,
     k: Tensor,
@@ -32,16 +37,7 @@ def attention_forward(
     deterministic: bool = False,
     block_table: Tensor | None = None,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The forward pass alone, unseen by autograd.
 
@@ -54,6 +50,7 @@ def attention_forward(
     """
     inputs, problem = describe(
         (q, k, v),
+        options,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -65,14 +62,6 @@ def attention_forward(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
         block_table=block_table,
     )
     if problem.dropout_p > 0:
@@ -83,6 +72,7 @@ def attention_forward(
     return out, lse, problem.rng_state
 
 
+@spell_out_options
 def attention_backward(
     dout: Tensor,
     q: Tensor,
@@ -107,12 +97,7 @@ def attention_backward(
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[BackwardOptions],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The backward pass alone, unseen by autograd.
 
@@ -134,8 +119,10 @@ def attention_backward(
     Returns:
         (dq, dk, dv, dsinks), the last of which is None without sinks.
     """
+    check_accepted(options, _BACKWARD_OPTIONS)
     inputs, problem = describe(
         (q, k, v),
+        options,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -147,19 +134,14 @@ def attention_backward(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
         rng_state=rng_state,
     )
     buffers = (dq, dk, dv)
     _check_backward(problem, out, lse, dout, dlse, buffers)
     with torch.no_grad():
-        grads = _run_backward(inputs, problem, out, lse, dout, dlse, buffers)
-    return grads[0], grads[1], grads[2], None if sinks is None else grads[3].to(sinks.dtype)
+        (dq, dk, dv), others = _run_backward(inputs, problem, out, lse, dout, dlse, buffers)
+    sinks = options.get("sinks")
+    return dq, dk, dv, None if sinks is None else others["sinks"].to(sinks.dtype)
 
 
 def _run_backward(
@@ -170,16 +152,14 @@ def _run_backward(
     dout: Tensor,
     dlse: Tensor | None,
     buffers: tuple[Tensor | None, ...],
-) -> list[Tensor]:
+) -> Gradients:
     if not ops.is_traced(problem, out, lse, dout, dlse, *buffers):
         torch.autograd.graph.increment_version([x for x in buffers if x is not None])
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
     overlap.check_backward(problem, out, lse, dout, dlse, buffers)
-    grads = ops.backward(out, lse, dout, dlse, *ops.arguments(inputs, problem))
-    return [
-        grad if buffer is None else buffer.copy_(grad)
-        for grad, buffer in zip(grads, (*buffers, None), strict=False)
-    ]
+    dqkv, others = ops.gradients(inputs, problem, out, lse, dout, dlse)
+    pairs = zip(dqkv, buffers, strict=True)
+    return [grad if buffer is None else buffer.copy_(grad) for grad, buffer in pairs], others
 
 
 def _check_backward(

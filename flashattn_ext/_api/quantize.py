@@ -56,24 +56,12 @@ def quantize_fp8(
     rotation = Rotation(scalars.flag("hadamard", hadamard), int(seed))
     inputs, problem = describe(
         (q, k, v),
+        {"seqused_q": seqused_q, "seqused_k": seqused_k},
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         # Left unread on every device, so that the results have the same shapes on all.
         max_seqlen_q=scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed=False),
         max_seqlen_k=scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed=False),
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        dropout_p=0.0,
-        softmax_scale=None,
-        causal=False,
-        window_size=None,
-        softcap=0.0,
-        alibi_slopes=None,
-        deterministic=False,
-        sinks=None,
-        attention_chunk=0,
-        num_splits=0,
-        batch_invariant=False,
     )
     check_no_tangents(problem)
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):

@@ -3,12 +3,16 @@
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from .._core.describe import check_offsets_given, describe
+from .._core.options import spell_out_options
+from .._core.problem import Options
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._pytorch.route import attend
 
 
+@spell_out_options
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -29,16 +33,7 @@ def flash_attn_varlen_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on B sequences that are packed end to end, without padding.
 
@@ -68,6 +63,7 @@ def flash_attn_varlen_func(
     check_offsets_given(cu_seqlens_q=cu_seqlens_q)
     inputs, problem = describe(
         (q, k, v),
+        options,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -79,20 +75,13 @@ def flash_attn_varlen_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
         block_table=block_table,
         return_attn_probs=return_attn_probs,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
+@spell_out_options
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -108,16 +97,7 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_varlen_func` on q, k and v stacked in one tensor, `qkv` of shape (T, 3, H, d).
 
@@ -127,6 +107,7 @@ def flash_attn_varlen_qkvpacked_func(
     check_offsets_given(cu_seqlens=cu_seqlens)
     inputs, problem = describe(
         (qkv,),
+        options,
         cu_seqlens_q=cu_seqlens,
         cu_seqlens_k=cu_seqlens,
         max_seqlen_q=max_seqlen,
@@ -138,19 +119,12 @@ def flash_attn_varlen_qkvpacked_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
         return_attn_probs=return_attn_probs,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
+@spell_out_options
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -169,16 +143,7 @@ def flash_attn_varlen_kvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
-    sinks: Tensor | None = None,
-    seqused_q: Tensor | None = None,
-    seqused_k: Tensor | None = None,
-    attention_chunk: int = 0,
-    q_descale: Tensor | None = None,
-    k_descale: Tensor | None = None,
-    v_descale: Tensor | None = None,
-    fp8: bool = False,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
+    **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_varlen_func` on k and v stacked in one tensor, `kv` of shape (Tk, 2, Hk, d).
 
@@ -187,6 +152,7 @@ def flash_attn_varlen_kvpacked_func(
     check_offsets_given(cu_seqlens_q=cu_seqlens_q)
     inputs, problem = describe(
         (q, kv),
+        options,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         max_seqlen_q=max_seqlen_q,
@@ -198,14 +164,6 @@ def flash_attn_varlen_kvpacked_func(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-        attention_chunk=attention_chunk,
-        num_splits=num_splits,
-        batch_invariant=batch_invariant,
-        descales=(q_descale, k_descale, v_descale),
-        fp8=fp8,
         return_attn_probs=return_attn_probs,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)

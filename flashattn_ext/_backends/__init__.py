@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core import overlap
 from .._core.families import Family, family_for
-from .._core.problem import Append, Inputs, Problem, Quantized, Rotation, unpack
+from .._core.problem import Append, Gradients, Inputs, Problem, Quantized, Rotation, unpack
 from .._core.validate import validate, validate_append, validate_quantize
 from . import tiled
 from .cuda import launch
@@ -17,9 +17,10 @@ from .cuda.sm100_gate import automatic_family
 def forward(
     problem: Problem, out: Tensor | None = None, with_lse: bool = True, new: Append | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """out, which is contiguous unless it was given, and the lse, at least if `with_lse`.
+    """Returns out and lse. The lse may be None unless `with_lse` is set.
 
-    Any `new` tokens are first written to the cache, and are attended to.
+    out is contiguous unless it was given. Any `new` tokens are first written to the KV cache, and
+    are attended to.
     """
     family = family_for(problem.q)
     if family is Family.AUTO:
@@ -55,8 +56,8 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     buffers: Sequence[Tensor | None] = (),
-) -> list[Tensor]:
-    """The gradient of each of `inputs`, in `buffers` where given; then that of any sinks."""
+) -> Gradients:
+    """The gradients of `inputs` are written to `buffers`, where those are given."""
     family = family_for(problem.q)
     grads = [
         launch.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
@@ -65,9 +66,9 @@ def backward(
     if family is Family.TILED:
         validate(problem)
         overlap.check_backward(problem, out, lse, dout, dlse, buffers)
-        dsinks = tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
+        others = tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
     else:
         if buffers:
             launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        dsinks = launch.backward(problem, family, out, lse, dout, dlse, unpack(grads))
-    return grads if dsinks is None else [*grads, dsinks]
+        others = launch.backward(problem, family, out, lse, dout, dlse, unpack(grads))
+    return grads, others

@@ -1,17 +1,20 @@
-"""From the arguments of a public function to a Problem.
+"""Turns the arguments of a public function into a Problem.
 
 This checks what no lower layer can see: Python types, devices, and options that do not combine.
-Shapes and dtypes are left to the backend. Every eager call pays for this code, so a default value
-costs one comparison.
+Shapes and dtypes are left to the backend. Every eager call pays for this code, so an argument that
+has its default value costs one comparison, and is left to the Problem's own default.
 """
+
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import families, scalars
+from .options import DESCALES, read_options
 from .problem import (
     E4M3,
-    OPTIONAL_TENSORS,
     UNBOUNDED,
     UNUSED_ROW,
     Inputs,
@@ -24,30 +27,22 @@ from .scalars import MaxSeqlen, WindowSize
 from .validate import check_tensor
 
 INPUT_NAMES = {3: ("q", "k", "v"), 2: ("q", "kv"), 1: ("qkv",)}
-OPTIONAL_NAMES = Problem._fields[OPTIONAL_TENSORS]
+NO_WINDOW = (UNBOUNDED, UNBOUNDED)
 
-Descales = tuple[Tensor | None, ...]
-NO_DESCALES = (None, None, None)
+Fields = dict[str, Any]  # of a Problem, by name
 
 
 def describe(
     inputs: Inputs,
+    options: Mapping[str, Any],
     *,
-    dropout_p: float,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: WindowSize,
-    softcap: float,
-    alibi_slopes: Tensor | None,
-    deterministic: bool,
-    sinks: Tensor | None,
-    seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
-    attention_chunk: int,
-    num_splits: int,
-    batch_invariant: bool,
-    descales: Descales = NO_DESCALES,
-    fp8: bool = False,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: WindowSize = NO_WINDOW,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: MaxSeqlen = None,
@@ -59,80 +54,65 @@ def describe(
     rng_state: Tensor | None = None,
     return_attn_probs: bool = False,
 ) -> tuple[Inputs, Problem]:
-    """The inputs after autocast, and the problem on them."""
+    """The inputs after autocast, and the problem on them.
+
+    `options` are the caller's `Options`. The keywords are FlashAttention-2's own parameters.
+    """
     device = _device_of(inputs)
     if len(inputs) != 3:
         _check_packing(inputs, ndim=5 if cu_seqlens_q is None else 4)
-    optional = (alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, rng_state)
-    for index, tensor in enumerate((sinks, *optional)):
-        if tensor is not None:
-            check_tensor(OPTIONAL_NAMES[index], tensor, device)
-
+    fields = read_options(options, device) if options else {}
+    if alibi_slopes is not None:
+        _set_tensor(fields, "alibi_slopes", alibi_slopes, device)
+    if rng_state is not None:
+        _set_tensor(fields, "rng_state", rng_state, device)
     if kv_cache or block_table is not None:
-        kv_cache = True
-        _check_tables(device, block_table, cache_batch_idx, cache_leftpad)
-        if cu_seqlens_q is not None or cu_seqlens_k is not None:
-            cu_seqlens_k, seqused_k = None, _cached_lengths(cu_seqlens_k, seqused_k)
-    elif cu_seqlens_q is not None or cu_seqlens_k is not None:
-        check_offsets_given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        fields["kv_cache"] = kv_cache = True
+        _set_cache_tables(fields, block_table, cache_batch_idx, cache_leftpad, device)
+    if cu_seqlens_q is not None or cu_seqlens_k is not None:
+        _set_varlen(fields, cu_seqlens_q, cu_seqlens_k, device)
 
     if torch._C._is_any_autocast_enabled() and _autocasts(device):
-        # A cast would copy a cache.
+        # A KV cache keeps its dtype, because a cast would copy all of it.
         inputs = (*autocast(inputs[:1]), *inputs[1:]) if kv_cache else autocast(inputs)
-        sinks = None if sinks is None else _cast(sinks, torch.float32)
+        if "sinks" in fields:
+            fields["sinks"] = _cast(fields["sinks"], torch.float32)
     q, k, v = unpack(inputs)
-    if fp8 is not False:
-        fp8 = scalars.fp8(fp8, descales)
-    quantised = k.dtype is E4M3
-    descales = _used_descales((q, k, v), descales) if quantised else NO_DESCALES
-    if sinks is not None:
-        sinks = _widen_sinks(sinks, result_dtype(q.dtype))
+    if "sinks" in fields:
+        fields["sinks"] = _widen_sinks(fields["sinks"], result_dtype(q.dtype))
+    fp8 = fields.get("fp8", False)
+    if fp8:
+        _check_no_descales(options)
+    elif k.dtype is E4M3:
+        _set_descales(fields, (q, k, v), options)
 
     if softmax_scale is not None:
-        softmax_scale = scalars.softmax_scale(softmax_scale)
+        fields["softmax_scale"] = scalars.softmax_scale(softmax_scale)
     if type(softcap) is not float or softcap != 0.0:
-        softcap = scalars.softcap(softcap)
+        fields["softcap"] = scalars.softcap(softcap)
     if type(dropout_p) is not float or dropout_p != 0.0:
-        dropout_p = scalars.dropout_p(dropout_p)
-        if dropout_p > 0 and (kv_cache or quantised or fp8):
+        fields["dropout_p"] = dropout_p = scalars.dropout_p(dropout_p)
+        if dropout_p > 0 and (kv_cache or k.dtype is E4M3 or fp8):
             raise ValueError(
                 f"dropout_p is {dropout_p}, but a KV cache, e4m3 inputs and fp8=True are for "
                 "inference, and have no dropout. Pass dropout_p=0.0."
             )
-    if type(attention_chunk) is not int or attention_chunk != 0:
-        attention_chunk = scalars.integer(
-            "attention_chunk", attention_chunk, 0, "a chunk length, or 0 for no chunks"
-        )
-    if type(num_splits) is not int or num_splits != 0:
-        num_splits = scalars.integer(
-            "num_splits", num_splits, 0, "a positive bound, or 0 for our choice"
-        )
-    if type(causal) is not bool:
-        causal = scalars.flag("causal", causal)
-    if type(deterministic) is not bool:
-        deterministic = scalars.flag("deterministic", deterministic)
-    if type(batch_invariant) is not bool:
-        batch_invariant = scalars.flag("batch_invariant", batch_invariant)
-    left = right = UNBOUNDED
-    if type(window_size) is not tuple or window_size != (UNBOUNDED, UNBOUNDED):
-        left, right = scalars.window(window_size)
+    if type(window_size) is not tuple or window_size != NO_WINDOW:
+        fields["window_left"], fields["window_right"] = scalars.window(window_size)
+    if causal is not False and scalars.flag("causal", causal):
+        fields["window_right"] = 0
+    if deterministic is not False:
+        fields["deterministic"] = scalars.flag("deterministic", deterministic)
     if max_seqlen_q is not None or max_seqlen_k is not None:
         # The CPU path holds the lengths to these bounds, and they are the shape of the probs.
         needed = _runs_tiled_on_cpu(q) or (return_attn_probs and dropout_p > 0)
-        max_seqlen_q = scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
-        max_seqlen_k = scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
-
-    return inputs, Problem(
-        q, k, v, sinks, alibi_slopes, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, rng_state,
-        softmax_scale, softcap, dropout_p, left, 0 if causal else right, attention_chunk,
-        max_seqlen_q, max_seqlen_k, deterministic,
-        kv_cache, block_table, cache_batch_idx, cache_leftpad,
-        descales[0], descales[1], descales[2], num_splits, batch_invariant, fp8,
-    )  # fmt: skip
+        fields["max_seqlen_q"] = scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
+        fields["max_seqlen_k"] = scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
+    return inputs, Problem(q, k, v, **fields)
 
 
 def autocast(tensors: Inputs) -> Inputs:
-    """Tensors of one device, in the dtype that SDPA would give them here."""
+    """Casts tensors of one device as torch's SDPA would under the current autocast state."""
     device = tensors[0].device
     if not _autocasts(device):
         return tensors
@@ -167,18 +147,26 @@ def _check_packing(inputs: Inputs, ndim: int) -> None:
         )
 
 
-def _check_tables(
-    device: torch.device,
+def _set_tensor(fields: Fields, name: str, tensor: Tensor, device: torch.device) -> None:
+    check_tensor(name, tensor, device)
+    fields[name] = tensor
+
+
+def _set_cache_tables(
+    fields: Fields,
     block_table: Tensor | None,
     cache_batch_idx: Tensor | None,
     cache_leftpad: Tensor | None,
+    device: torch.device,
 ) -> None:
     if block_table is not None:
-        check_tensor("block_table", block_table, device)
+        _set_tensor(fields, "block_table", block_table, device)
+    if cache_batch_idx is None and cache_leftpad is None:
+        return
     for name, tensor in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if tensor is None:
             continue
-        check_tensor(name, tensor, device)
+        _set_tensor(fields, name, tensor, device)
         if block_table is not None:
             raise ValueError(
                 f"{name} is given with block_table, but it is for unpaged caches. Leave it None, "
@@ -186,10 +174,25 @@ def _check_tables(
             )
 
 
-def _cached_lengths(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None) -> Tensor:
+def _set_varlen(
+    fields: Fields, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, device: torch.device
+) -> None:
+    """The keys of a KV cache do not lie end to end, so they have lengths rather than offsets."""
+    if cu_seqlens_q is not None:
+        _set_tensor(fields, "cu_seqlens_q", cu_seqlens_q, device)
+    if cu_seqlens_k is not None:
+        check_tensor("cu_seqlens_k", cu_seqlens_k, device)
+    if "kv_cache" in fields:
+        if "seqused_k" not in fields:
+            fields["seqused_k"] = _cached_lengths(cu_seqlens_k)
+    elif cu_seqlens_q is None or cu_seqlens_k is None:
+        check_offsets_given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    else:
+        fields["cu_seqlens_k"] = cu_seqlens_k
+
+
+def _cached_lengths(cu_seqlens_k: Tensor | None) -> Tensor:
     """Callers of FlashAttention-2 give the lengths of paged keys as offsets."""
-    if seqused_k is not None:
-        return seqused_k
     if cu_seqlens_k is None:
         raise ValueError(
             "seqused_k is None, but a paged call needs it. Pass each sequence's number of keys, "
@@ -200,20 +203,26 @@ def _cached_lengths(cu_seqlens_k: Tensor | None, seqused_k: Tensor | None) -> Te
             f"cu_seqlens_k is a {cu_seqlens_k.dtype} tensor of shape {tuple(cu_seqlens_k.shape)}. "
             "Pass int32 offsets of shape (batch + 1,), or the lengths in seqused_k."
         )
-    # Offsets that fall by one are as bad as any that fall, and must not pass for an unused row.
+    # Offsets that fall by one give a length of -1, which would pass for an unused row. They are as
+    # bad as any that fall, so every negative length becomes -2.
     return torch.threshold_(cu_seqlens_k.diff(), UNUSED_ROW, UNUSED_ROW - 1)
 
 
-def _used_descales(tensors: Inputs, descales: Descales) -> Descales:
+def _set_descales(fields: Fields, qkv: Inputs, options: Mapping[str, Any]) -> None:
     """Engines send descales whatever the dtype, so those of wider tensors are dropped unread."""
-    used = []
-    for name, tensor, descale in zip(INPUT_NAMES[3], tensors, descales, strict=True):
-        if tensor.dtype is not E4M3:
-            descale = None
-        elif descale is not None:
-            check_tensor(f"{name}_descale", descale, tensor.device)
-        used.append(descale)
-    return tuple(used)
+    for name, tensor in zip(DESCALES, qkv, strict=True):
+        descale = options.get(name)
+        if descale is not None and tensor.dtype is E4M3:
+            _set_tensor(fields, name, descale, tensor.device)
+
+
+def _check_no_descales(options: Mapping[str, Any]) -> None:
+    for name in DESCALES:
+        if options.get(name) is not None:
+            raise ValueError(
+                f"{name} is given, but fp8=True finds its own descales. Leave it None, or "
+                "pass e4m3 inputs with fp8=False."
+            )
 
 
 def _runs_tiled_on_cpu(q: Tensor) -> bool:

@@ -1,12 +1,19 @@
-"""The one description of an attention call, which every layer below the public functions takes."""
+"""The one description of an attention call, which every layer below the public functions takes.
+
+A new option is declared here and nowhere else in Python: as a key of `Options`, which puts it into
+the public signatures, and as the field of `Problem` with the same name. The ops' schemas, what
+autograd saves, the gradients and the checks of device and overlap all follow from those two. Its
+shape and dtype are checked in validate.py, and it needs a row in csrc/python/problem.cpp.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 import torch
 from torch import Tensor
 
-UNBOUNDED = -1
+UNBOUNDED = -1  # as one side of a window
 UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and has no keys
 
 E4M3 = torch.float8_e4m3fn
@@ -20,31 +27,80 @@ Inputs = Sequence[Tensor]
 Quantized = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-class Problem(NamedTuple):
-    """What to compute. The ops and the binding (csrc/python) take these fields in order.
+# The gradient of each of the Inputs, and by name those of the other differentiable fields given.
+Gradients = tuple[list[Tensor], dict[str, Tensor]]
 
-    Exported programs hold calls of the ops, so a new field goes at the end and has a default.
-    """
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None  # in the lse's dtype
-    alibi_slopes: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
+class _CommonOptions(TypedDict, total=False):
+    sinks: Tensor | None
     seqused_q: Tensor | None
     seqused_k: Tensor | None
-    rng_state: Tensor | None
-    softmax_scale: float | None
-    softcap: float
-    dropout_p: float
-    window_left: int
-    window_right: int  # 0 if causal
-    attention_chunk: int
-    max_seqlen_q: int | None
-    max_seqlen_k: int | None
-    deterministic: bool
+    attention_chunk: Annotated[int, "a chunk length, or 0 for no chunks"]
+    batch_invariant: bool
+
+
+class _Fp8Options(TypedDict, total=False):
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
+    fp8: bool
+
+
+class _SplitKvOptions(TypedDict, total=False):
+    num_splits: Annotated[int, "a positive bound, or 0 for our choice"]
+
+
+class Options(_CommonOptions, _Fp8Options, _SplitKvOptions):
+    """The keyword-only options that the attention functions share. `flash_attn_func` explains them.
+
+    Each sets the field of `Problem` with its name, and has that field's default. An int counts from
+    0, and its annotation ends the error message "Pass ...".
+    """
+
+
+class CacheOptions(_CommonOptions, _Fp8Options):
+    """For `flash_attn_with_kvcache`, where FlashAttention-2 takes num_splits by position."""
+
+
+class BackwardOptions(_CommonOptions, _SplitKvOptions):
+    """For `attention_backward`. FP8 is forward only."""
+
+
+class Role(Enum):
+    """What a field of Problem holds. Only DIFFERENTIABLE is marked: the type tells the others."""
+
+    DIFFERENTIABLE = "differentiable"  # a tensor that gets a gradient
+    TENSOR = "tensor"  # a tensor that gets none
+    SCALAR = "scalar"
+
+
+class Problem(NamedTuple):
+    """What to compute. A field has the meaning of the public argument with its name.
+
+    The ops take these fields in order, and exported programs hold calls of the ops. A new field
+    therefore goes at the end, with a default that leaves the feature off.
+    """
+
+    q: Annotated[Tensor, Role.DIFFERENTIABLE]
+    k: Annotated[Tensor, Role.DIFFERENTIABLE]
+    v: Annotated[Tensor, Role.DIFFERENTIABLE]
+    sinks: Annotated[Tensor | None, Role.DIFFERENTIABLE] = None  # in the lse's dtype
+    alibi_slopes: Tensor | None = None
+    # With these the call is varlen: its sequences lie end to end along one axis of tokens.
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    rng_state: Tensor | None = None  # fixes the dropout mask
+    softmax_scale: float | None = None
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    window_left: int = UNBOUNDED
+    window_right: int = UNBOUNDED  # 0 if causal
+    attention_chunk: int = 0
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+    deterministic: bool = False
     # k and v are (rows or pages, slots, Hk, d), and seqused_k is the slot where a sequence ends.
     kv_cache: bool = False
     block_table: Tensor | None = None
@@ -56,9 +112,9 @@ class Problem(NamedTuple):
     num_splits: int = 0
     batch_invariant: bool = False
     fp8: bool = False  # q, k and v are yet to be quantised, and out has their dtype
-    score_offsets: Tensor | None = (
-        None  # q.mean, shaped as the lse, once fp8 took the keys' mean off
-    )
+    # fp8=True takes the keys' mean off before it quantises them. These are the products of each
+    # query with that mean, shaped as the lse, which the kernel adds back to the scores.
+    score_offsets: Tensor | None = None
 
     @property
     def scale(self) -> float:
@@ -86,26 +142,22 @@ class Problem(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, Tensor | None]:
-        """All of them, under the names that the caller knows."""
+        """The tensors that are given, under the names that the caller knows."""
         k, v, seqused_k = self.kv_names
-        return {
-            "q": self.q,
-            k: self.k,
-            v: self.v,
-            "sinks": self.sinks,
-            "alibi_slopes": self.alibi_slopes,
-            "cu_seqlens_q": self.cu_seqlens_q,
-            "cu_seqlens_k": self.cu_seqlens_k,
-            "seqused_q": self.seqused_q,
-            seqused_k: self.seqused_k,
-            "rng_state": self.rng_state,
-            "block_table": self.block_table,
-            "cache_batch_idx": self.cache_batch_idx,
-            "cache_leftpad": self.cache_leftpad,
-            "q_descale": self.q_descale,
-            "k_descale": self.k_descale,
-            "v_descale": self.v_descale,
-        }
+        tensors: dict[str, Tensor | None] = {"q": self.q, k: self.k, v: self.v}
+        for name in OPTIONAL_TENSORS:
+            if (tensor := getattr(self, name)) is not None:
+                tensors[seqused_k if name == "seqused_k" else name] = tensor
+        return tensors
+
+    @property
+    def optional_differentiable(self) -> dict[str, Tensor]:
+        """The tensors besides q, k and v that are given and get a gradient, in field order."""
+        tensors = {}
+        for name in OPTIONAL_DIFFERENTIABLE:
+            if (tensor := getattr(self, name)) is not None:
+                tensors[name] = tensor
+        return tensors
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -130,7 +182,7 @@ class Problem(NamedTuple):
         return (self.batch, self.q.shape[-2], rows, keys)
 
     def descale_shape(self, name: str) -> tuple[int, int, int]:
-        """Of the descales that quantising q, k or v gives."""
+        """The shape of the descales that quantising `name`, which is q, k or v, gives."""
         tokens, heads, _ = getattr(self, name).shape[-3:]
         bound = self.max_seqlen_q if name == "q" else self.max_seqlen_k
         if self.cu_seqlens_q is not None and bound is not None:
@@ -138,7 +190,10 @@ class Problem(NamedTuple):
         return self.batch, heads, (tokens + FP8_BLOCK - 1) // FP8_BLOCK
 
     def on_quantized(self, results: Quantized, score_offsets: Tensor) -> "Problem":
-        """What is left of an fp8=True call after the quantiser, which may pad the head sizes."""
+        """The attention that remains of an fp8=True call once the quantiser has given `results`.
+
+        The quantiser may pad the head sizes, which must not change the default scale.
+        """
         names = ("q", "k", "v", "q_descale", "k_descale", "v_descale")
         fields: dict[str, Any] = dict(zip(names, results, strict=True))
         if results[0].shape != self.q.shape:
@@ -146,8 +201,24 @@ class Problem(NamedTuple):
         return self._replace(**fields, fp8=False, score_offsets=score_offsets)
 
 
+def _role(name: str) -> Role:
+    if Role.DIFFERENTIABLE in getattr(Problem.__annotations__[name], "__metadata__", ()):
+        return Role.DIFFERENTIABLE
+    return Role.TENSOR if FIELD_TYPES[name] == Tensor | None else Role.SCALAR
+
+
+FIELD_TYPES = get_type_hints(Problem)
+ROLES = {name: _role(name) for name in Problem._fields}
+
+# The names of the fields after q, k and v. Those three are apart because they may come packed.
+OPTIONAL_FIELDS = Problem._fields[3:]
+OPTIONAL_TENSORS = tuple(name for name in OPTIONAL_FIELDS if ROLES[name] is not Role.SCALAR)
+OPTIONAL_DIFFERENTIABLE = tuple(n for n in OPTIONAL_FIELDS if ROLES[n] is Role.DIFFERENTIABLE)
+SCALARS = tuple(name for name in OPTIONAL_FIELDS if ROLES[name] is Role.SCALAR)
+
+
 class Append(NamedTuple):
-    """New tokens for a Problem's cache. They take the slots from its seqused_k on."""
+    """New tokens for a Problem's KV cache. They take the slots from the Problem's seqused_k on."""
 
     k: Tensor
     v: Tensor
@@ -167,7 +238,8 @@ class Append(NamedTuple):
     def counts(self, problem: Problem) -> Tensor | None:
         """How many of each sequence's new tokens are appended, or None for all of them.
 
-        As many new keys as queries are those queries' own keys, and so have the same padding.
+        If there are as many new keys as queries, they are those queries' own keys, and so
+        seqused_q counts them too.
         """
         if problem.seqused_q is None or self.k.shape[1:2] != problem.q.shape[1:2]:
             return None
@@ -175,24 +247,21 @@ class Append(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """What q and k are multiplied by before they are quantised. fp8=True takes the defaults."""
+    """The Hadamard transform that spreads the outliers of q and k before they are quantised.
+
+    fp8=True takes the defaults.
+    """
 
     hadamard: bool = True
     seed: int = 0
 
     def channels(self, head_dim: int) -> int:
-        """How many are rotated. The kernel takes them eight at a time."""
+        """How many channels are rotated. The kernel takes them eight at a time."""
         return head_dim - head_dim % 8 if self.hadamard else 0
 
 
-# A Problem's fields come in four runs: q, k and v, the optional tensors, the scalars, and those
-# that backward does not read.
-OPTIONAL_TENSORS = slice(Problem._fields.index("sinks"), Problem._fields.index("softmax_scale"))
-SCALARS = slice(OPTIONAL_TENSORS.stop, Problem._fields.index("kv_cache"))
-
-
 def unpack(inputs: Inputs) -> Sequence[Tensor]:
-    """q, k and v, as views."""
+    """q, k and v, as views of `inputs`."""
     if len(inputs) == 3:
         return inputs
     return (*inputs[:-1], *inputs[-1].unbind(-3))

@@ -50,22 +50,12 @@ def integer(name: str, value: Any, low: int, expected: str) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     value = number(name, value)
     if isinstance(value, _ARRAYS) or value not in (True, False, None):
         raise ValueError(f"{name} is {value!r}. Pass True or False.")
     return bool(value)
-
-
-def fp8(value: Any, descales: Sequence[Tensor | None]) -> bool:
-    if not flag("fp8", value):
-        return False
-    for name, descale in zip("qkv", descales, strict=True):
-        if descale is not None:
-            raise ValueError(
-                f"{name}_descale is given, but fp8=True finds its own descales. Leave it None, or "
-                "pass e4m3 inputs with fp8=False."
-            )
-    return True
 
 
 def softmax_scale(value: Any) -> float:

@@ -1,5 +1,10 @@
-"""The derivative of attention: one formula, for eager calls and for the ops."""
+"""The derivative of attention, for eager calls and for the ops alike.
 
+Forward saves every field of its Problem, and backward gets the same Problem back. Which fields are
+tensors, and which of those get a gradient, comes from their roles, so no field is named here.
+"""
+
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -7,48 +12,61 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _backends
-from .._core.problem import OPTIONAL_TENSORS, SCALARS, Inputs, Problem
+from .._core.problem import (
+    OPTIONAL_DIFFERENTIABLE,
+    OPTIONAL_FIELDS,
+    OPTIONAL_TENSORS,
+    SCALARS,
+    Gradients,
+    Inputs,
+    Problem,
+)
 from . import ops
 
-_OPTIONAL_COUNT = OPTIONAL_TENSORS.stop - OPTIONAL_TENSORS.start
+# Tensors go through save_for_backward, which notices a change in place and lets checkpointing drop
+# them. These getters sort the fields into tensors and scalars, and back, in one C call each.
+_tensors_of = itemgetter(*map(Problem._fields.index, OPTIONAL_TENSORS))
+_scalars_of = itemgetter(*map(Problem._fields.index, SCALARS))
+_in_field_order = itemgetter(*map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
 
 
-class Attention(torch.autograd.Function):
-    """Takes the problem, and again those of its tensors that autograd must follow."""
+class _Attention(torch.autograd.Function):
+    """Autograd does not look inside the problem, so its differentiable tensors are passed again."""
 
     @staticmethod
-    def forward(ctx: Any, problem: Problem, sinks: Tensor | None, *inputs: Tensor) -> Any:
+    def forward(ctx: Any, problem: Problem, *tensors: Any) -> Any:
         out, lse = _backends.forward(problem)
-        _save(ctx, inputs, problem, out, lse)
+        _save(ctx, tensors[len(OPTIONAL_DIFFERENTIABLE) :], problem, out, lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
-        dinputs, dsinks = _gradients(ctx, *grad_outputs)
-        return None, dsinks, *dinputs
+        dinputs, others = _gradients(ctx, *grad_outputs)
+        return None, *[others.get(name) for name in OPTIONAL_DIFFERENTIABLE], *dinputs
+
+
+def forward_with_autograd(inputs: Inputs, problem: Problem) -> tuple[Tensor, Tensor]:
+    """out and lse of an eager call, as nodes of the autograd graph."""
+    optional = [getattr(problem, name) for name in OPTIONAL_DIFFERENTIABLE]
+    return _Attention.apply(problem, *optional, *inputs)  # type: ignore[no-any-return]
 
 
 def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
-    fields: tuple[Any, ...] = tuple(problem)
-    ctx.save_for_backward(out, lse, *fields[OPTIONAL_TENSORS], *inputs)
-    ctx.scalars = fields[SCALARS]
+    ctx.save_for_backward(out, lse, *_tensors_of(problem), *inputs)
+    ctx.scalars = _scalars_of(problem)
     ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
 
 
-def _gradients(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None
-) -> tuple[list[Tensor], Tensor | None]:
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
     out, lse, *tensors = ctx.saved_tensors
-    optional, inputs = tensors[:_OPTIONAL_COUNT], tensors[_OPTIONAL_COUNT:]
-    problem = ops.problem_from(inputs, *optional, *ctx.scalars)
+    optional, inputs = tensors[: len(OPTIONAL_TENSORS)], tensors[len(OPTIONAL_TENSORS) :]
+    problem = ops.problem_from(inputs, *_in_field_order((*optional, *ctx.scalars)))
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.
     if torch.is_grad_enabled() or ops.is_traced(problem, out, lse, dout, dlse):
-        grads = ops.backward(out, lse, dout, dlse, *ops.arguments(inputs, problem))
-    else:
-        grads = _backends.backward(inputs, problem, out, lse, dout, dlse)
-    return grads[: len(inputs)], None if problem.sinks is None else grads[-1]
+        return ops.gradients(inputs, problem, out, lse, dout, dlse)
+    return _backends.backward(inputs, problem, out, lse, dout, dlse)
 
 
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -59,8 +77,10 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
 
 
 def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    after_sinks = len(ctx.needs_input_grad) - 2  # torch leaves out trailing defaults
-    return *_gradients(ctx, dout, dlse), *[None] * after_sinks
+    dinputs, others = _gradients(ctx, dout, dlse)
+    # torch leaves out the op's last arguments where they have their defaults.
+    passed = OPTIONAL_FIELDS[: len(ctx.needs_input_grad) - 1]
+    return dinputs, *[others.get(name) for name in passed]
 
 
 def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
@@ -68,6 +88,16 @@ def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
         "flashattn_ext has no second derivative (double backward). Where one is needed, compute "
         "attention with matmul and softmax, or with torch's SDPA under SDPBackend.MATH."
     )
+
+
+def needs_gradient(problem: Problem) -> bool:
+    check_slopes_are_constant(problem)
+    if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
+        return True
+    for name in OPTIONAL_DIFFERENTIABLE:
+        if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
+            return True
+    return False
 
 
 def check_differentiable(problem: Problem) -> None:
@@ -89,8 +119,8 @@ def check_slopes_are_constant(problem: Problem) -> None:
 
 
 def check_no_tangents(problem: Problem) -> None:
-    """The kernels would drop a tangent, and torch takes a missing one for zeros."""
-    for name in ("q", "k", "v", "sinks", "alibi_slopes"):
+    """The kernels would drop a forward-mode tangent, and torch takes a missing one for zeros."""
+    for name in ("q", "k", "v", *OPTIONAL_DIFFERENTIABLE, "alibi_slopes"):
         tensor = getattr(problem, name)
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(

@@ -1,11 +1,12 @@
-"""The backends as `torch.library` ops, for whoever traces a call rather than runs it.
+"""The backends as `torch.library` ops, which torch.compile and torch.export can record.
 
-Each op ends in q, k and v, or the `inputs` that hold them, and then a Problem's other fields.
-autograd.py gives them their derivatives.
+An op's arguments end in q, k and v, or the `inputs` that hold them, and then a Problem's other
+fields. Each op has a fake twin, which gives only the shapes of its results. autograd.py gives the
+ops their derivatives.
 """
 
 from types import NoneType
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
@@ -14,7 +15,10 @@ from .. import _backends
 from .._backends import tiled
 from .._core.problem import (
     E4M3,
+    FIELD_TYPES,
+    OPTIONAL_FIELDS,
     Append,
+    Gradients,
     Inputs,
     Problem,
     Quantized,
@@ -36,21 +40,21 @@ _SCHEMA_TYPES: dict[Any, str] = {
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, NoneType, bool, int, float))
 
 
-def _schema(record: type[Problem | Append], first: int = 0) -> str:
-    defaults = {name: f"={value}" for name, value in record._field_defaults.items()}
-    return ", ".join(
-        f"{_SCHEMA_TYPES[record.__annotations__[name]]} {name}{defaults.get(name, '')}"
-        for name in record._fields[first:]
-    )
+def _argument(name: str) -> str:
+    """A field of Problem in a schema. The schemas require the fields that come before kv_cache."""
+    argument = f"{_SCHEMA_TYPES[FIELD_TYPES[name]]} {name}"
+    is_required = Problem._fields.index(name) < Problem._fields.index("kv_cache")
+    return argument if is_required else f"{argument}={Problem._field_defaults[name]}"
 
 
-_AFTER_QKV = _schema(Problem, first=3)
+_APPEND = ", ".join(f"{_SCHEMA_TYPES[t]} {name}" for name, t in get_type_hints(Append).items())
+_AFTER_QKV = ", ".join(map(_argument, OPTIONAL_FIELDS))
 _PROBLEM = f"Tensor[] inputs, {_AFTER_QKV}"
 _CACHE_PROBLEM = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_QKV}"
 
 
 def is_traced(problem: Problem, *others: object) -> bool:
-    """Whether torch must see this call as an op. Otherwise that only costs host time.
+    """Whether torch must see this call as an op. A plain eager call skips the op's host time.
 
     A tensor subclass among the problem's fields or the `others` may have no memory of its own, or
     a collective to wait for. Only an op lets it hand over its data.
@@ -96,7 +100,7 @@ def _empty_results(problem: Problem) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "flashattn_ext::append_and_forward",
     mutates_args=("k_cache", "v_cache"),
-    schema=f"({_schema(Append)}, {_CACHE_PROBLEM}) -> (Tensor, Tensor)",
+    schema=f"({_APPEND}, {_CACHE_PROBLEM}) -> (Tensor, Tensor)",
 )
 def append_and_forward(*fields: Any) -> Any:
     new, problem = _append_and_problem(fields)
@@ -142,15 +146,27 @@ def _quantize_shapes(hadamard: bool, seed: int, *fields: Any) -> tuple[Tensor, .
 def backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, inputs: Inputs, *fields: Any
 ) -> list[Tensor]:
-    return _backends.backward(inputs, problem_from(inputs, *fields), out, lse, dout, dlse)
+    """The gradients of `inputs`, and then those of the problem's other differentiable tensors."""
+    problem = problem_from(inputs, *fields)
+    dinputs, others = _backends.backward(inputs, problem, out, lse, dout, dlse)
+    return dinputs + [others[name] for name in problem.optional_differentiable]
 
 
 @backward.register_fake
 def _backward_shapes(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, inputs: Inputs, *fields: Any
 ) -> list[Tensor]:
-    sinks = problem_from(inputs, *fields).sinks
-    return [tensor.new_empty(tensor.shape) for tensor in (*inputs, sinks) if tensor is not None]
+    others = problem_from(inputs, *fields).optional_differentiable
+    return [tensor.new_empty(tensor.shape) for tensor in (*inputs, *others.values())]
+
+
+def gradients(
+    inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> Gradients:
+    """`_backends.backward`, through the op."""
+    grads = backward(out, lse, dout, dlse, *arguments(inputs, problem))
+    others = zip(problem.optional_differentiable, grads[len(inputs) :], strict=True)
+    return grads[: len(inputs)], dict(others)
 
 
 @torch.library.custom_op(

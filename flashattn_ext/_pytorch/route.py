@@ -1,4 +1,8 @@
-"""Takes a described call by the cheapest route that serves it: an op, autograd, or neither."""
+"""Sends a Problem down the cheapest of three routes that serves it.
+
+A call that torch is tracing goes through an op. An eager call that needs a gradient goes through an
+autograd Function. Any other call goes straight to a backend, and pays for neither.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ from .._core import overlap
 from .._core.problem import Append, Inputs, Problem
 from .._core.validate import check_like, validate
 from . import ops
-from .autograd import Attention, check_differentiable, check_no_tangents, check_slopes_are_constant
+from .autograd import check_differentiable, check_no_tangents, forward_with_autograd, needs_gradient
 
 
 def attend(
@@ -35,7 +39,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
         check_no_tangents(problem)
         check_no_tangents(problem._replace(k=new.k, v=new.v))
     if torch.is_grad_enabled() and (
-        _needs_gradient(problem) or any(x is not None and x.requires_grad for x in new[:4])
+        needs_gradient(problem) or any(x is not None and x.requires_grad for x in new[:4])
     ):
         check_differentiable(problem)
     if out is not None:
@@ -58,7 +62,7 @@ def run_forward(
 ) -> tuple[Tensor, Tensor | None]:
     if forward_ad._current_level >= 0:
         check_no_tangents(problem)
-    differentiate = torch.is_grad_enabled() and _needs_gradient(problem)
+    differentiate = torch.is_grad_enabled() and needs_gradient(problem)
     if differentiate:
         check_differentiable(problem)
     if out is not None:
@@ -68,15 +72,8 @@ def run_forward(
         result, lse = ops.forward(*ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
     if differentiate:
-        return Attention.apply(problem, problem.sinks, *inputs)  # type: ignore[no-any-return]
+        return forward_with_autograd(inputs, problem)
     return _backends.forward(problem, out, with_lse)
-
-
-def _needs_gradient(problem: Problem) -> bool:
-    check_slopes_are_constant(problem)
-    if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
-        return True
-    return problem.sinks is not None and problem.sinks.requires_grad
 
 
 def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:

@@ -197,19 +197,8 @@ def _forward(qkv: tuple[Tensor, Tensor, Tensor], return_softmax: bool, **options
 def _probs(
     qkv: tuple[Tensor, Tensor, Tensor], lse: Tensor, rng_state: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    options = {"seqused_k": None, **options}
-    _, problem = describe(
-        qkv,
-        rng_state=rng_state,
-        return_attn_probs=True,
-        deterministic=False,
-        sinks=None,
-        seqused_q=None,
-        attention_chunk=0,
-        num_splits=0,
-        batch_invariant=False,
-        **options,
-    )
+    lengths = {"seqused_k": options.pop("seqused_k", None)}
+    _, problem = describe(qkv, lengths, rng_state=rng_state, return_attn_probs=True, **options)
     with torch.no_grad():
         return tiled.probs(problem, lse)
 

@@ -30,19 +30,13 @@ def describe_shards(
     """The checked problem on this rank's shards, after autocast, and what all ranks must share."""
     _, problem = describe(
         (q, k, v),
-        dropout_p=0.0,
+        {"sinks": sinks},
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
-        sinks=sinks,
-        seqused_q=None,
-        seqused_k=None,
-        attention_chunk=0,
-        num_splits=0,
-        batch_invariant=False,
     )
     # The local attention would check these too, but only once the others are waiting for it.
     validate(problem)

@@ -113,9 +113,7 @@ def test_message_gives_argument_value_and_remedy(family, fault):
 @pytest.mark.parametrize("fault", BAD_PROBLEMS)
 def test_the_c_library_rejects_the_same_problems(fault):
     arguments, pattern = BAD_PROBLEMS[fault]
-    fields = dict.fromkeys(Problem._fields) | Problem._field_defaults
-    fields |= {"softcap": 0.0, "dropout_p": 0.0}
-    fields |= {"attention_chunk": 0, "deterministic": False} | arguments
+    fields = dict(arguments)
     fields["window_left"], fields["window_right"] = fields.pop("window_size", (-1, -1))
     gpu = (built_capabilities()[0], 132)
     with pytest.raises(ValueError, match=pattern):

@@ -71,7 +71,8 @@ def test_the_cache_signature_follows_flash_attention_2():
     }
     positional = [n for n, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
     assert positional == ["q", "k_cache", "v_cache", *options]
-    assert {n: p.default for n, p in list(parameters.items())[3:]} == options | KEYWORDS
+    varlen = dict.fromkeys(["cu_seqlens_q", "max_seqlen_q", "max_seqlen_k"])
+    assert {n: p.default for n, p in list(parameters.items())[3:]} == options | KEYWORDS | varlen
 
 
 def test_the_default_result_is_out_alone(family, dtype):

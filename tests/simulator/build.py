@@ -23,6 +23,7 @@ from build_support.ninja import Unit
 from build_support.recipe import Recipe, system_includes
 from build_support.table import Kernel, matching, read_table
 from build_support.targets import ALL_FAMILIES, HOPPER, Targets
+from flashattn_ext._backends.cuda import extension
 from simulator import cache
 
 HERE = Path(__file__).resolve().parent
@@ -104,7 +105,7 @@ class Build:
         spec = importlib.util.spec_from_file_location(f"simulated_{self.key}._C", path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        module.use_tensor_type(torch.Tensor)
+        extension.initialize(module)
         return module
 
     def load_kernel(self, name: str) -> ctypes.CDLL:

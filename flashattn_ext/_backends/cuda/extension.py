@@ -1,4 +1,4 @@
-"""The compiled module, or the reason why there is none."""
+"""Loads the binding (csrc/python), or says why this install has none."""
 
 import functools
 import importlib
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._core.families import VARIABLE
+from ..._core.problem import ROLES
 from ..._paths import build_info
 
 
@@ -24,5 +25,11 @@ def load() -> Any:
             f"Until then, use CPU tensors, or set {VARIABLE}=tiled to run the much slower PyTorch "
             "implementation on the GPU."
         ) from error
-    module.use_tensor_type(torch.Tensor)
+    initialize(module)
     return module
+
+
+def initialize(module: Any) -> None:
+    """Tells the binding how to read a tensor and a Problem. It raises if its own fields differ."""
+    module.use_tensor_type(torch.Tensor)
+    module.use_problem_fields([(name, role.value) for name, role in ROLES.items()])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._core import overlap
 from ..._core.families import Family
-from ..._core.problem import E4M3, Append, Problem, Quantized, Rotation
+from ..._core.problem import E4M3, OPTIONAL_DIFFERENTIABLE, Append, Problem, Quantized, Rotation
 from ..._core.validate import validate, validate_append
 from . import extension, index_errors
 
@@ -68,21 +68,24 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     grads: Sequence[Tensor],
-) -> Tensor | None:
-    """Overwrites `grads`, which are dq, dk and dv, and returns the gradient of the sinks."""
+) -> dict[str, Tensor]:
+    """Overwrites `grads`, which are dq, dk and dv, and returns the other gradients by name."""
     binding = extension.load()
-    device, sinks = problem.q.device, problem.sinks
+    device = problem.q.device
     aligned = _with_aligned_inputs(problem)
     targets = [_writable(grad) for grad in grads]
-    dsinks = None if sinks is None else allocate(sinks.shape, torch.float32, device)
+    others = {
+        name: allocate(tensor.shape, tensor.dtype, device)
+        for name, tensor in problem.optional_differentiable.items()
+    }
     _launch(
-        binding.backward, device, aligned, family,
-        _readable(out), lse, _readable(dout), dlse, *targets, dsinks, is_deterministic(problem),
+        binding.backward, device, aligned, family, _readable(out), lse, _readable(dout), dlse,
+        (*targets, *map(others.get, OPTIONAL_DIFFERENTIABLE)), is_deterministic(problem),
     )  # fmt: skip
     for grad, target in zip(grads, targets, strict=True):
         if target is not grad:
             _copy_back(grad, target)
-    return dsinks
+    return others
 
 
 def check_gradient_buffers(

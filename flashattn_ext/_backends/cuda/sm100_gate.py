@@ -15,11 +15,9 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import torch
 
@@ -187,32 +185,19 @@ def _is_shared_by_mps(device_index: int) -> bool:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """So that of a job's many processes only one runs the trial. A read-only home goes without."""
-    import fcntl  # only Unix has it, and the tiled path runs elsewhere too
+    """Lets only one of a job's processes run the trial. Raises TimeoutError if kept waiting."""
+    import filelock  # here, so that only a Blackwell GPU's first call pays for the import
 
-    deadline = time.monotonic() + TOTAL_SECONDS
+    lock = filelock.FileLock(path.with_suffix(".lock"), timeout=TOTAL_SECONDS)
     with contextlib.ExitStack() as stack:
-        is_busy = False
-        with contextlib.suppress(OSError):
+        try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(path.with_suffix(".lock").open("w"))
-            while (is_busy := not _try_to_lock(lock)) and time.monotonic() < deadline:
-                time.sleep(0.1)
-            # Closing would not do, if another thread has forked meanwhile.
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)
-        if is_busy:
-            raise TimeoutError
+            stack.enter_context(lock)
+        except filelock.Timeout:  # which is an OSError too
+            raise
+        except (OSError, NotImplementedError):
+            pass  # a read-only home, or a file system without locks: the trial runs unlocked
         yield
-
-
-def _try_to_lock(file: IO[str]) -> bool:
-    import fcntl
-
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _recall(path: Path) -> Verdict | None:

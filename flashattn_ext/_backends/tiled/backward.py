@@ -29,21 +29,21 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     grads: Sequence[Tensor],
-) -> Tensor | None:
-    """Overwrites `grads`, which are dq, dk and dv, and returns the gradient of the sinks."""
+) -> dict[str, Tensor]:
+    """Overwrites `grads`, which are dq, dk and dv, and returns the other gradients by name."""
     dq, dk, dv = (grad.zero_() for grad in grads)
-    dsinks = None if problem.sinks is None else problem.sinks.new_zeros(problem.sinks.shape)
+    others = {name: x.new_zeros(x.shape) for name, x in problem.optional_differentiable.items()}
     with torch.autocast(dq.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):
             group = _Group(problem, queries, keys)
             for span in group.scores.mask.query_tiles():
                 rows = group.load(span, out, lse, dout, dlse)
                 queries.view(dq)[:, :, span] = group.differentiate(rows)
-                if dsinks is not None:
-                    dsinks += _sink_gradient(problem, rows)
+                if problem.sinks is not None:
+                    others["sinks"] += _sink_gradient(problem, rows)
             keys.view(dk).copy_(group.dk.mul_(problem.scale))
             keys.view(dv).copy_(group.dv)
-    return dsinks
+    return others
 
 
 class _Rows(NamedTuple):

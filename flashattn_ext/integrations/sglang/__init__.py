@@ -10,9 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._api import kvcache, varlen
-from ..._core.describe import describe
 from ..._core.scalars import MaxSeqlen, WindowSize
-from ..._pytorch.route import attend
 from .._engines import is_switched_on, refuse
 
 __all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
@@ -56,52 +54,46 @@ def flash_attn_with_kvcache(
     batch_invariant: bool = False,
     **others: Any,
 ) -> Any:
-    """`flashattn_ext.flash_attn_with_kvcache`, where q may also be packed, by `cu_seqlens_q`.
+    """`flashattn_ext.flash_attn_with_kvcache` under SGLang's names.
 
     SGLang writes the cache itself, so `cache_seqlens` counts the new tokens, and `cu_seqlens_k_new`
     is ignored. Only a dense q can come with k and v to append.
     """
     _refuse_all_but_tuning(others)
-    shared: dict[str, Any] = {
-        "block_table": page_table,
-        "cache_batch_idx": cache_batch_idx,
-        "cache_leftpad": cache_leftpad,
-        "softmax_scale": softmax_scale,
-        "causal": causal,
-        "window_size": window_size,
-        "attention_chunk": attention_chunk or 0,
-        "softcap": softcap,
-        "sinks": sinks,
-        "num_splits": num_splits,
-        "batch_invariant": batch_invariant or is_switched_on(_DETERMINISTIC),
-    }
     if cu_seqlens_q is None:
-        refuse(cu_seqlens_k_new=None if k is None else cu_seqlens_k_new)
-        return kvcache.flash_attn_with_kvcache(
-            q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens,
-            rotary_interleaved=rotary_interleaved, return_lse=return_softmax_lse, out=out,
-            q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, **shared,
-        )  # fmt: skip
-    if not (k is v is rotary_cos is rotary_sin is None):
-        raise NotImplementedError(
-            "cu_seqlens_q is given with k, v or rotary tables, but only a dense q can append. "
-            "Write the new tokens to the cache first, and count them in cache_seqlens."
-        )
-    inputs, problem = describe(
-        (q, k_cache, v_cache),
-        kv_cache=True,
+        max_seqlen_q = max_seqlen_k = None  # they bound varlen sequences only
+        if k is not None:
+            refuse(cu_seqlens_k_new=cu_seqlens_k_new)
+    return kvcache.flash_attn_with_kvcache(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        rotary_cos,
+        rotary_sin,
+        cache_seqlens,
+        cache_batch_idx,
+        cache_leftpad,
+        page_table,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        rotary_interleaved,
+        num_splits=num_splits,
+        return_lse=return_softmax_lse,
+        out=out,
         cu_seqlens_q=cu_seqlens_q,
-        seqused_q=None,
-        seqused_k=kvcache.cache_ends(q, cache_seqlens, cu_seqlens_q=cu_seqlens_q),
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
-        descales=(q_descale, k_descale, v_descale),
-        dropout_p=0.0,
-        alibi_slopes=None,
-        deterministic=False,
-        **shared,
+        sinks=sinks,
+        attention_chunk=attention_chunk or 0,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        batch_invariant=batch_invariant or is_switched_on(_DETERMINISTIC),
     )
-    return attend(inputs, problem, out, return_softmax_lse, return_attn_probs=False)
 
 
 def flash_attn_varlen_func(
