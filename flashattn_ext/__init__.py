@@ -1,4 +1,14 @@
-"""Exact attention in O(N) memory: CUDA kernels for NVIDIA GPUs, and a tiled path for CPUs."""
+"""Exact attention in O(N) memory: CUDA kernels for NVIDIA GPUs, and a tiled path for CPUs.
+
+The package has layers. A call goes down through them, and each imports only from those below it:
+
+    _cli                               the commands of `python -m flashattn_ext`
+    compat, distributed, integrations  adapters, which build on the public functions
+    _api                               the public functions
+    _pytorch                           ops for torch.compile, and autograd
+    _backends                          the CUDA kernels, or the tiled path in PyTorch operations
+    _core                              `Problem`, the description of a call, and its checks
+"""
 
 from . import _torch_version as _torch_version  # first: the modules below need a recent torch
 from . import bert_padding

@@ -42,10 +42,11 @@ def flash_attn_func(
     Args:
         q: (B, Nq, H, d), with d at most 256. float16 or bfloat16; on CPU also float32 or float64.
             Forward only, it may be float8_e4m3fn if k and v are, and out is then bfloat16.
-        k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk). k and v have
+        k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk): with Hk < H
+            this is grouped-query attention (GQA), and with Hk = 1 multi-query (MQA). k and v have
             q's dtype or, forward only, float8_e4m3fn.
         v: (B, Nk, Hk, dv).
-        dropout_p: The share of attention weights to drop, by torch's generator for q's device.
+        dropout_p: The fraction of attention weights to drop, by torch's generator for q's device.
             Pass 0.0 when evaluating.
         softmax_scale: None means d ** -0.5.
         causal: Keep only the keys j <= p.
@@ -72,7 +73,8 @@ def flash_attn_func(
         v_descale: The same for v.
         fp8: Forward only: apply `quantize_fp8` to q, k and v, and attend in e4m3. out keeps q's
             dtype. Not with dropout, descales, `batch_invariant` or a KV cache.
-        num_splits: The most pieces that the keys may be split into; 0 leaves the choice to us.
+        num_splits: Split-KV gives a call with few queries more parallel work, by dividing each
+            sequence's keys among thread blocks. This bounds the splits; 0 leaves the choice to us.
         batch_invariant: On one GPU model and build, make the bits of a row of out depend only on
             its query and its keys, not on the rest of the batch. On CPU it promises nothing.
 

@@ -36,7 +36,7 @@ class Plan:
     kernel: str
     tile_q: int  # query rows per tile
     tile_kv: int  # keys per tile
-    splits: int  # blocks that share one tile's work
+    splits: int  # thread blocks (CTAs) among which one tile's work is split, as in split-KV
     workspace_bytes: int
 
     def __str__(self) -> str:
@@ -48,7 +48,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class Explanation:
-    """How a call would run. `family` is a value of FLASHATTN_EXT_KERNELS."""
+    """How a call would run.
+
+    `family` says which architecture's kernels it gets: sm80, sm80-99k, sm90, sm100, or tiled for
+    the implementation in PyTorch operations. These are the values of FLASHATTN_EXT_KERNELS.
+    """
 
     family: str
     forward: Plan

@@ -1,4 +1,8 @@
-"""Attention over a KV cache, to which the call may first append."""
+"""Attention for inference, over a KV cache that holds the keys and values of earlier tokens.
+
+Prefill attends with a prompt's many queries, and decode with one or a few. A cache has a row for
+each sequence, or is paged: `block_table` then lists each sequence's pages in a shared pool.
+"""
 
 from typing import Any
 
@@ -61,9 +65,9 @@ def flash_attn_with_kvcache(
             cache they are divided by `k_descale`, and saturate. If Nnew is Nq, only the first
             `seqused_q` of a sequence are appended.
         v: Their values, (B, Nnew, Hk, dv).
-        rotary_cos: (positions, r / 2), float32 or k's dtype, with r a multiple of 16. Turns the
-            first r channels of k and q, from position `cache_seqlens` on. Without a mask, every
-            query takes that first position. Needs k and v.
+        rotary_cos: (positions, r / 2), float32 or k's dtype, with r a multiple of 16. Rotates
+            the first r channels of k and q, from position `cache_seqlens` on. Without a mask,
+            every query takes that first position. Needs k and v.
         rotary_sin: As rotary_cos.
         cache_seqlens: An int, or int32 (B,): the slot where each sequence ends before this call.
             None means that the cache is full. -1 marks an unused row, which gets out 0 and writes
@@ -85,9 +89,6 @@ def flash_attn_with_kvcache(
         `cu_seqlens_q` they are (Tq, H, dv) and (H, Tq).
     """
     check_tensor("q", q, None)
-    device = q.device
-    check_tensor("k_cache", k_cache, device)
-    check_tensor("v_cache", v_cache, device)
     appends = not (k is None and v is None and rotary_cos is None and rotary_sin is None)
     if appends and cu_seqlens_q is not None:
         raise NotImplementedError(

@@ -1,4 +1,7 @@
-"""Joins attention results that were computed over disjoint sets of keys."""
+"""Combines attention results over disjoint sets of keys, as split-KV and ring attention need.
+
+A part's lse is the log of its softmax denominator, so its out has the weight exp(its lse - lse).
+"""
 
 import math
 from collections.abc import Sequence
@@ -33,12 +36,12 @@ def merge_attention(
         _check_out(out, outs, lses)
     stacked = torch.stack(list(lses))
     largest = stacked.detach().amax(0)
-    keyless = largest == -math.inf
-    # Keyless rows get harmless values, so that no NaN arises in them or in their gradients.
-    shift = largest.masked_fill(keyless, 0)
+    fully_masked = largest == -math.inf
+    # Fully masked rows get harmless values, so that no NaN arises in them or their gradients.
+    shift = largest.masked_fill(fully_masked, 0)
     weights = (stacked - shift).exp()
-    total = weights.sum(0).masked_fill(keyless, 1)
-    lse = (shift + total.log()).masked_fill(keyless, -math.inf)
+    total = weights.sum(0).masked_fill(fully_masked, 1)
+    lse = (shift + total.log()).masked_fill(fully_masked, -math.inf)
 
     merged = torch.zeros_like(outs[0], dtype=lse.dtype, memory_format=torch.contiguous_format)
     for part, part_lse, weight in zip(outs, lses, (weights / total).unbind(), strict=True):

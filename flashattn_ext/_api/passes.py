@@ -173,11 +173,12 @@ def _check_backward(
     validate(problem)
     check_differentiable(problem)
     dtype, device = problem.q.dtype, problem.q.device
-    check_like("out", out, problem.out_shape, dtype, device)
-    check_like("dout", dout, problem.out_shape, dtype, device)
-    check_like("lse", lse, problem.lse_shape, accumulator_dtype(dtype), device)
+    out_shape, lse_shape = problem.out_shape, problem.lse_shape
+    check_like("out", out, out_shape, dtype, device)
+    check_like("dout", dout, out_shape, dtype, device)
+    check_like("lse", lse, lse_shape, accumulator_dtype(dtype), device)
     if dlse is not None:
-        check_like("dlse", dlse, problem.lse_shape, lse.dtype, device)
+        check_like("dlse", dlse, lse_shape, lse.dtype, device)
     for name, buffer, tensor in zip(("dq", "dk", "dv"), buffers, problem[:3], strict=True):
         if buffer is not None:
             check_like(name, buffer, tensor.shape, dtype, device)

@@ -39,7 +39,7 @@ def quantize_fp8(
     Args:
         q: As for `flash_attn_func`, or with `cu_seqlens_q` as for `flash_attn_varlen_func`, whose
             offsets and `seqused_*` these are too. float16 or bfloat16; on CPU also float32.
-        max_seqlen_q: When packed, an int that is at least the longest length. It sets the number
+        max_seqlen_q: With varlen, an int that is at least the longest length. It sets the number
             of descales. With None or a tensor, they cover all of q for each sequence.
         max_seqlen_k: The same for k and v.
         hadamard: First multiply the channels of q and k by one orthogonal matrix: random signs,

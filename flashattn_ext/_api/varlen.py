@@ -1,4 +1,7 @@
-"""Attention over sequences of different lengths that are packed end to end."""
+"""Variable-length (varlen) attention: sequences lie end to end, so no work goes to padding.
+
+`cu_seqlens` are the cumulative lengths, which give each sequence's first token.
+"""
 
 from typing import Any
 
@@ -50,7 +53,7 @@ def flash_attn_varlen_func(
         cu_seqlens_k: The same for the keys. A paged call gives `seqused_k` in its place.
         max_seqlen_q: Any upper bound of the query lengths, or None. Only fp8=True relies on it. It
             is checked on CPU, and gives the shape of the probs of `return_attn_probs`. In a paged
-            call, an int of 32 or less spares the launch of the kernel for prefill.
+            call, an int of 32 or less spares the launch of the prefill kernel.
         max_seqlen_k: The same for the keys.
         block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
             only. Slots outside a sequence, and entries that no query sees, may hold anything. A

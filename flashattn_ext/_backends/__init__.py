@@ -70,5 +70,7 @@ def backward(
     else:
         if buffers:
             launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        others = launch.backward(problem, family, out, lse, dout, dlse, unpack(grads))
+        others = launch.backward(
+            problem, family, out, lse, dout, dlse, unpack(grads), grads_are_new=not buffers
+        )
     return grads, others

@@ -80,7 +80,7 @@ def _print_speeds(device: torch.device) -> None:
     for (d, dv), seqlen, causal in itertools.product(HEAD_DIMS, SEQLENS, (False, True)):
         shape = (TOKENS // seqlen, seqlen, HEADS)
         q, k, v = (torch.randn(*shape, n, dtype=torch.bfloat16, device=device) for n in (d, d, dv))
-        contestants = (
+        implementations = (
             (Family.SM100, partial(flash_attn_func, q, k, v)),
             (Family.SM100, partial(flash_attn_func, q.to(E4M3), k.to(E4M3), v.to(E4M3))),
             (Family.SM80, partial(flash_attn_func, q, k, v)),
@@ -88,7 +88,7 @@ def _print_speeds(device: torch.device) -> None:
         )
         flops = (1 if causal else 2) * TOKENS * seqlen * HEADS * (d + dv)
         line = f"{f'{d}/{dv}':>9}{seqlen:8}{causal!s:>8}"
-        for family, attend in contestants:
+        for family, attend in implementations:
             try:
                 with forced_family(family):
                     seconds = median_seconds(partial(attend, causal=causal), device)

@@ -30,8 +30,8 @@ class Case:
     def kernels(self, device: torch.device) -> list[str]:
         raise NotImplementedError
 
-    def error_shares(self, device: torch.device) -> list[float]:
-        """Each kernel's error, as a share of what is allowed. NaN stays NaN."""
+    def error_ratios(self, device: torch.device) -> list[float]:
+        """Each kernel's error, as a fraction of the tolerance. NaN stays NaN."""
         raise NotImplementedError
 
     def _name(self, kernel: str, variant: str = "") -> str:
@@ -53,7 +53,7 @@ class TrainingCase(Case):
         plans = explain(q, k, v, causal=self.causal, softcap=self.softcap)
         return [self._name(plan.kernel) for plan in (plans.forward, plans.backward) if plan]
 
-    def error_shares(self, device: torch.device) -> list[float]:
+    def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self._shapes()]
         attention, reference = (
@@ -66,8 +66,8 @@ class TrainingCase(Case):
             _out_and_gradients(reference, [tensor.double() for tensor in tensors]),
             strict=True,
         )
-        shares = torch.tensor([_error_share(*versions) for versions in results])
-        return [shares[0].item(), shares[1:].max().item()]
+        ratios = torch.tensor([_error_ratio(*versions) for versions in results])
+        return [ratios[0].item(), ratios[1:].max().item()]
 
     def _shapes(self) -> list[tuple[int, ...]]:
         """Those of q, k, v and dout."""
@@ -90,7 +90,7 @@ class CacheCase(Case):
         plan = explain(q, k, v, **self._options(device)).forward
         return [self._name(plan.kernel, "_e4m3_cache" if self.e4m3 else "_cache")]
 
-    def error_shares(self, device: torch.device) -> list[float]:
+    def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         q, *stored = (torch.randn(shape, device=device) for shape in self._shapes())
         q, stored = q.to(self.dtype), [x.to(self._cache_dtype).to(self.dtype) for x in stored]
@@ -102,7 +102,7 @@ class CacheCase(Case):
         out = flash_attn_with_kvcache(q, k_cache, v_cache, k[:, -1:], v[:, -1:], **options)
         reference = partial(naive_attention, causal=True, softcap=self.softcap)
         exact = reference(q.double(), k.double(), v.double())
-        return [_error_share(out, reference(q, k, v), exact)]
+        return [_error_ratio(out, reference(q, k, v), exact)]
 
     @property
     def _cache_dtype(self) -> torch.dtype:
@@ -140,7 +140,7 @@ class Fp8Case(Case):
         q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
         return [explain(q, k, v, fp8=True, **self._options()).forward.kernel]
 
-    def error_shares(self, device: torch.device) -> list[float]:
+    def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         q, k, v = (torch.randn(shape, dtype=self.dtype) for shape in self._shapes())
         options = self._options()
@@ -149,7 +149,7 @@ class Fp8Case(Case):
             tiled, quantized = flash_attn_func(q, k, v, fp8=True, **options), quantize_fp8(q, k, v)
         q, k, v = map(_dequantized, quantized[:3], quantized[3:])
         exact = naive_attention(q, k, v, **options)
-        return [_error_share(out.cpu(), tiled, exact)]
+        return [_error_ratio(out.cpu(), tiled, exact)]
 
     def _shapes(self) -> list[tuple[int, ...]]:
         d, dv = self.head_dims
@@ -165,7 +165,7 @@ def _dequantized(stored: Tensor, descale: Tensor) -> Tensor:
     return stored.double() * by_token.transpose(1, 2)[..., None]
 
 
-def _error_share(ours: Tensor, naive: Tensor, exact: Tensor) -> float:
+def _error_ratio(ours: Tensor, naive: Tensor, exact: Tensor) -> float:
     return max_error(ours, exact) / allowed_error(naive, exact)
 
 

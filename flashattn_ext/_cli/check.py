@@ -1,4 +1,4 @@
-"""`check`: finds a call for each kernel that this device can run, and holds it to float64."""
+"""`check`: finds a call for each kernel that this device can run, and compares it with float64."""
 
 import itertools
 import re
@@ -32,12 +32,12 @@ def run(device: torch.device) -> int:
                 continue
             if checked.issuperset(kernels):
                 continue
-            shares = case.error_shares(device)
-        for kernel, share in zip(kernels, shares, strict=True):
-            passed = share <= 1
+            ratios = case.error_ratios(device)
+        for kernel, ratio in zip(kernels, ratios, strict=True):
+            passed = ratio <= 1
             if kernel not in checked or not passed:
                 verdict = "ok    " if passed else "FAILED"
-                print(f"{verdict} {kernel:52} error {share:4.2f} of the limit", flush=True)
+                print(f"{verdict} {kernel:52} error {ratio:4.2f} of the limit", flush=True)
             checked.add(kernel)
             if not passed:
                 failed.add(kernel)

@@ -1,4 +1,4 @@
-"""`info`: the build, the GPUs, and the family of kernels that each device gets."""
+"""`info`: the build, the GPUs, and which architecture's kernels each device gets."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""Holds the sm100 kernels to the sm80 ones. It runs in a process of its own: see sm100_gate.py."""
+"""Compares the sm100 kernels with the sm80 ones, in a child process that sm100_gate.py starts."""
 
 import itertools
 import signal
@@ -17,13 +17,13 @@ from .._core.problem import E4M3
 HEAD_DIMS = ((64, 64), (128, 128), (192, 128))
 DTYPES = (torch.bfloat16, torch.float16, E4M3)
 
-# Sequences with several query tiles, with enough keys to go round every ring, and with none.
+# Sequences with several query tiles, with enough keys to wrap every pipeline, and with none.
 Q_LENGTHS = (300, 70, 5)
 K_LENGTHS = (333, 1100, 0)
 ITEMS_PER_HEAD = 4
 ITEMS_PER_BLOCK = 3
 KV_HEADS = 2
-DENSE_BATCH = 7  # more items for each block than its feed has stages
+DENSE_BATCH = 7  # more work tiles for each CTA than its scheduler pipeline has stages
 HEAD_PADDING = 48  # the general cases leave this much of a kernel's head size to TMA's zeros
 
 Results = tuple[Tensor, Tensor]
@@ -48,7 +48,7 @@ class Case:
                 (K_LENGTHS, KV_HEADS, dv),
             )
         )
-        # In every third row the scores climb as the keys are walked, so that O is rescaled.
+        # In every third row the scores climb from one key tile to the next, so that O is rescaled.
         q[..., 0] = 0
         q[::3, :, 0] = 16
         k[..., 0] = -(torch.arange(len(k), device=device) // 200 * 4)[:, None]
@@ -72,8 +72,8 @@ class Case:
         stored = {name: (2 * call[name]).to(E4M3) for name in "qkv"}
         return call | stored | {f"{name}_descale": descale for name in "qkv"}
 
-    def error_share(self, ours: Results, theirs: Results) -> float:
-        """The worst row's error, as a share of what is allowed. NaN stays NaN."""
+    def error_ratio(self, ours: Results, theirs: Results) -> float:
+        """The worst row's error, as a fraction of the tolerance. NaN stays NaN."""
         (out, lse), (their_out, their_lse) = ours, theirs
         eps = torch.finfo(self.dtype).eps
         # A row whose terms happen to cancel has no smaller errors than the others.
@@ -85,7 +85,7 @@ class Case:
 
 
 class DenseCase(Case):
-    """Without offsets no prepare kernel runs, so the blocks start their own item counter."""
+    """Without offsets no prepare kernel runs, so the CTAs start their own work counter."""
 
     def call(self, device: torch.device, sm_count: int) -> dict[str, Any]:
         packed = super().call(device, sm_count)
@@ -110,7 +110,7 @@ def main(device_index: int, seconds: int) -> NoReturn:
 
 
 def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) -> int:
-    # All that can go wrong through no fault of the sm100 kernels goes first.
+    # Whatever can fail through no fault of the sm100 kernels runs before them.
     names, expected = [], []
     for case in cases:
         call = case.call(device, sm_count)
@@ -119,7 +119,7 @@ def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) ->
             names.append(explain(**case.as_stored(call)).forward.kernel)
 
     print(STARTED)
-    # Its default action ends the process, even inside a CUDA call that never returns.
+    # SIGALRM's default action ends the process, even inside a CUDA call that never returns.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.alarm(seconds)
@@ -127,22 +127,22 @@ def run(cases: list[Case], device: torch.device, sm_count: int, seconds: int) ->
         print(name, end=": ")
         call = case.call(device, sm_count)
         first, second = (_attend(Family.SM100, case.as_stored(call)) for _ in range(2))
-        share = case.error_share(first, (out.to(device), lse.to(device)))
-        if share <= 1 and case.dtype is E4M3:
-            share = max(_error_share_of_fp16_output(case, call), share)  # NaN wins if it is first
+        ratio = case.error_ratio(first, (out.to(device), lse.to(device)))
+        if ratio <= 1 and case.dtype is E4M3:
+            ratio = max(_error_ratio_of_fp16_output(case, call), ratio)  # NaN wins if it is first
         repeats = all(map(torch.equal, first, second))
-        print(f"error {share:.2f} of the limit" + ("" if repeats else ", and two runs differ"))
-        if not (share <= 1 and repeats):
+        print(f"error {ratio:.2f} of the limit" + ("" if repeats else ", and two runs differ"))
+        if not (ratio <= 1 and repeats):
             return WRONG
     print(PASSED)
     return 0
 
 
-def _error_share_of_fp16_output(case: Case, call: dict[str, Any]) -> float:
+def _error_ratio_of_fp16_output(case: Case, call: dict[str, Any]) -> float:
     """Only fp8=True reaches that kernel, so it is held to its bf16 twin, which has just passed."""
     call = call | {"fp8": True}
     in_fp16 = call | {name: call[name].half() for name in "qkv"}
-    return case.error_share(_attend(Family.SM100, in_fp16), _attend(Family.SM100, call))
+    return case.error_ratio(_attend(Family.SM100, in_fp16), _attend(Family.SM100, call))
 
 
 def _attend(family: Family, call: dict[str, Any]) -> Results:

@@ -27,6 +27,7 @@ from .scalars import MaxSeqlen, WindowSize
 from .validate import check_tensor
 
 INPUT_NAMES = {3: ("q", "k", "v"), 2: ("q", "kv"), 1: ("qkv",)}
+CACHE_NAMES = ("q", "k_cache", "v_cache")
 NO_WINDOW = (UNBOUNDED, UNBOUNDED)
 
 Fields = dict[str, Any]  # of a Problem, by name
@@ -58,7 +59,7 @@ def describe(
 
     `options` are the caller's `Options`. The keywords are FlashAttention-2's own parameters.
     """
-    device = _device_of(inputs)
+    device = _device_of(inputs, CACHE_NAMES if kv_cache else INPUT_NAMES[len(inputs)])
     if len(inputs) != 3:
         _check_packing(inputs, ndim=5 if cu_seqlens_q is None else 4)
     fields = read_options(options, device) if options else {}
@@ -128,8 +129,7 @@ def check_offsets_given(**offsets: Tensor | None) -> None:
             )
 
 
-def _device_of(inputs: Inputs) -> torch.device:
-    names = INPUT_NAMES[len(inputs)]
+def _device_of(inputs: Inputs, names: tuple[str, ...]) -> torch.device:
     check_tensor(names[0], inputs[0], None)
     device = inputs[0].device
     for index in range(1, len(inputs)):

@@ -1,4 +1,10 @@
-"""Which family of kernels a call goes to."""
+"""Which family of kernels a call goes to.
+
+A family is the set of kernels written for one GPU architecture: sm80 (Ampere and later), sm80-99k
+(the same with smaller tiles, for GPUs with 99 KB of shared memory), sm90 (Hopper) or sm100
+(Blackwell). The tiled path, which is PyTorch operations, counts as one more. The environment
+variable FLASHATTN_EXT_KERNELS forces a family.
+"""
 
 import contextlib
 import os
@@ -40,7 +46,7 @@ def requested_family() -> Family:
 
 @contextlib.contextmanager
 def forced_family(family: Family) -> Iterator[None]:
-    """For the whole process, so only commands may use this."""
+    """Sets the variable, which affects every thread. Only the command line may do that."""
     before = os.environ.get(VARIABLE, "")
     os.environ[VARIABLE] = family.label
     try:
@@ -50,6 +56,7 @@ def forced_family(family: Family) -> Iterator[None]:
 
 
 def family_for(q: Tensor) -> Family:
+    """The requested family on a GPU, which may be AUTO, and always the tiled path on the CPU."""
     family = requested_family()
     if q.is_cuda or family is Family.TILED:
         return family

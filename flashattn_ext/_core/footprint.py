@@ -72,7 +72,7 @@ class Footprint(NamedTuple):
         )
 
     def first_channel_in(self, whole: "Footprint") -> int | None:
-        """c, if this is `whole[..., c : c + n]`."""
+        """c if this view is `whole[..., c : c + n]` for some c and n, and otherwise None."""
         if not (self.strides and self.strides[-1] == 1):
             return None
         first = (self.address - whole.address) // self.itemsize
@@ -105,7 +105,11 @@ def _overlap(distance: int, first: _Layout, second: _Layout) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _overlaps_itself(layout: _Layout) -> bool:
-    """Two indices of one element first differ along some axis. Shift them to make one 0 there."""
+    """Whether two different indices have one address, as in an expanded tensor.
+
+    Two such indices first differ along some axis. Subtracting the same from both makes one of them
+    0 on that axis, so it is enough to compare slice 0 with the other slices, axis by axis.
+    """
     array = _array(1, *layout)
     while array.ndim > 0 and array.size > 0:
         if np.shares_memory(array[:1], array[1:]):

@@ -16,7 +16,8 @@ MaxSeqlen = int | Tensor | None
 INT32_MAX = 2**31 - 1
 
 MAX_FACTOR = 1e30  # the kernels multiply the scale and the cap further, in float32
-
+_VALID_SCALE = f"a number below {MAX_FACTOR} in size, or None for d ** -0.5"
+_VALID_CAP = f"a positive number below {MAX_FACTOR}, or 0.0 for no cap"
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -43,6 +44,8 @@ def real(name: str, value: Any, low: float, high: float, expected: str) -> float
 
 def integer(name: str, value: Any, low: int, expected: str) -> int:
     """`value` as an int from `low` up. Lengths are int32, so larger bounds all mean the same."""
+    if type(value) is int and value >= low:
+        return min(value, INT32_MAX)
     value = number(name, value)
     if not isinstance(value, (int, torch.SymInt, numbers.Integral)) or value < low:
         raise ValueError(f"{name} is {value!r}. Pass {expected}.")
@@ -59,13 +62,11 @@ def flag(name: str, value: Any) -> bool:
 
 
 def softmax_scale(value: Any) -> float:
-    wanted = f"a number below {MAX_FACTOR} in size, or None for d ** -0.5"
-    return real("softmax_scale", value, -MAX_FACTOR, MAX_FACTOR, wanted)
+    return real("softmax_scale", value, -MAX_FACTOR, MAX_FACTOR, _VALID_SCALE)
 
 
 def softcap(value: Any) -> float:
-    wanted = f"a positive number below {MAX_FACTOR}, or 0.0 for no cap"
-    return real("softcap", value, 0.0, MAX_FACTOR, wanted)
+    return real("softcap", value, 0.0, MAX_FACTOR, _VALID_CAP)
 
 
 def dropout_p(value: Any) -> float:
@@ -84,15 +85,15 @@ def window(value: WindowSize) -> tuple[int, int]:
     if not is_pair(value):
         raise ValueError(f"window_size is {value!r}. Pass a pair (left, right).")
     expected = "a number of keys from 0 up, or -1 or None for no bound"
-    left, right = (UNBOUNDED if side is None else side for side in value)
+    left, right = value
     return (
-        integer("window_size[0]", left, UNBOUNDED, expected),
-        integer("window_size[1]", right, UNBOUNDED, expected),
+        integer("window_size[0]", UNBOUNDED if left is None else left, UNBOUNDED, expected),
+        integer("window_size[1]", UNBOUNDED if right is None else right, UNBOUNDED, expected),
     )
 
 
 def max_seqlen(name: str, value: MaxSeqlen, needed: bool) -> int | None:
-    """No kernel needs this bound, so a tensor, whose reading may synchronise, is left unread."""
+    """Reading a tensor may wait for the GPU, so a bound in one is dropped unless it is `needed`."""
     if value is None:
         return None
     expected = "an int or a 0-d integer tensor that is at least the longest length, or None"

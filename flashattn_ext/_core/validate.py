@@ -12,11 +12,11 @@ from torch import Tensor
 from .problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
 
 MAX_HEAD_DIM = 256
-ROTARY_MULTIPLE = 16  # of the channels that are turned
+ROTARY_MULTIPLE = 16  # rotary embeddings rotate a multiple of this many channels
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 DENSE = "(batch, seqlen, heads, head_dim)"
-PACKED = "(total_tokens, heads, head_dim)"
+VARLEN = "(total_tokens, heads, head_dim)"
 CACHE = "(rows or pages, slots, heads, head_dim)"
 
 
@@ -35,7 +35,7 @@ def validate(problem: Problem) -> None:
 
 
 def validate_append(problem: Problem, new: Append) -> None:
-    """For a problem that is valid."""
+    """Checks the new tokens against `problem`, which must have passed `validate`."""
     if problem.k.dtype is not E4M3:
         dtype = problem.k.dtype
     else:
@@ -114,7 +114,7 @@ def _check_dtypes(problem: Problem) -> None:
 
 
 def _check_layout(name: str, tensor: Tensor, layout: str) -> None:
-    if tensor.ndim != (3 if layout == PACKED else 4):
+    if tensor.ndim != (3 if layout == VARLEN else 4):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}. Pass it as {layout}.")
     if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(
@@ -126,7 +126,7 @@ def _check_layout(name: str, tensor: Tensor, layout: str) -> None:
 def _check_shapes(problem: Problem) -> None:
     q, k, v = problem.q, problem.k, problem.v
     k_name, v_name, _ = problem.kv_names
-    q_layout = DENSE if problem.cu_seqlens_q is None else PACKED
+    q_layout = DENSE if problem.cu_seqlens_q is None else VARLEN
     layout = CACHE if problem.kv_cache else q_layout
     _check_layout("q", q, q_layout)
     _check_layout(k_name, k, layout)
@@ -145,6 +145,7 @@ def _check_shapes(problem: Problem) -> None:
             f"{v_name} has shape {tuple(v.shape)}, but {k_name} has {tuple(k.shape)}. "
             "Give them the same sizes, apart from the head size."
         )
+    # In grouped-query attention (GQA), each KV head serves an equal group of query heads.
     heads_q, heads_kv = q.shape[-2], k.shape[-2]
     if heads_q % heads_kv != 0 if heads_kv > 0 else heads_q > 0:
         raise ValueError(
@@ -201,7 +202,7 @@ def _check_descales(problem: Problem) -> None:
         shapes: list[tuple[int, ...]] = [(1,) * descale.ndim, per_head]
         if name == "q" or problem.block_table is None:
             blocks = (tensor.shape[-3] + FP8_BLOCK - 1) // FP8_BLOCK
-            if tensor.ndim == descale.ndim == 3:  # packed: only the longest sequence matters
+            if tensor.ndim == descale.ndim == 3:  # varlen: only the longest sequence matters
                 blocks = descale.shape[2]
             shapes.append((problem.batch, tensor.shape[-2], blocks))
         _check(f"{name}_descale", descale, torch.float32, *shapes)
@@ -228,6 +229,8 @@ def _check(name: str, tensor: Tensor | None, dtype: torch.dtype, *shapes: tuple[
         return
     if tensor.dtype != dtype:
         raise ValueError(f"{name} has dtype {tensor.dtype}. Convert it with {name}.to({dtype}).")
-    if not any(tensor.ndim == len(shape) and tensor.shape == shape for shape in shapes):
-        expected = " or ".join(str(shape) for shape in shapes)
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}. This call needs {expected}.")
+    for shape in shapes:
+        if tensor.ndim == len(shape) and tensor.shape == shape:
+            return
+    expected = " or ".join(str(shape) for shape in shapes)
+    raise ValueError(f"{name} has shape {tuple(tensor.shape)}. This call needs {expected}.")

@@ -24,10 +24,11 @@ from .._core.problem import (
 from . import ops
 
 # Tensors go through save_for_backward, which notices a change in place and lets checkpointing drop
-# them. These getters sort the fields into tensors and scalars, and back, in one C call each.
+# them. These getters sort the fields into tensors and scalars, in one C call each.
 _tensors_of = itemgetter(*map(Problem._fields.index, OPTIONAL_TENSORS))
 _scalars_of = itemgetter(*map(Problem._fields.index, SCALARS))
-_in_field_order = itemgetter(*map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
+# Where each field then lies. Compiled autograd traces backward, and cannot trace an itemgetter.
+_SAVED_AT = tuple(map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
 
 
 class _Attention(torch.autograd.Function):
@@ -60,7 +61,8 @@ def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor |
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
     out, lse, *tensors = ctx.saved_tensors
     optional, inputs = tensors[: len(OPTIONAL_TENSORS)], tensors[len(OPTIONAL_TENSORS) :]
-    problem = ops.problem_from(inputs, *_in_field_order((*optional, *ctx.scalars)))
+    saved = (*optional, *ctx.scalars)
+    problem = ops.problem_from(inputs, *[saved[index] for index in _SAVED_AT])
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.

@@ -1,4 +1,4 @@
-"""What both forms of attention ask of one rank's arguments."""
+"""Checks one rank's arguments, for ring attention and head-parallel attention alike."""
 
 from torch import Tensor
 

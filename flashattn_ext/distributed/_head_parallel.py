@@ -1,4 +1,7 @@
-"""Head-parallel attention: ranks trade their tokens of all heads for all tokens of some heads."""
+"""Head-parallel (Ulysses) attention.
+
+By an all-to-all, ranks trade their tokens of all heads for all tokens of some heads.
+"""
 
 import math
 from typing import Any

@@ -55,7 +55,7 @@ def flash_forward(
     block_table: Tensor | None = None,
     num_splits: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """On (B, N, H, d), or packed (T, H, d). Returns (out, lse, rng_state, unused, debug mask)."""
+    """On (B, N, H, d), or varlen (T, H, d). Returns (out, lse, rng_state, unused, debug mask)."""
     if return_debug_mask:
         raise NotImplementedError(
             "return_debug_mask is True, but that mask is laid out by torch's own tiles. "

@@ -127,6 +127,17 @@ class TestCompile:
         compiled = torch.compile(with_lse(call.function), fullgraph=True, backend="aot_eager")
         assert_identical(call.differentiate(compiled), call.run())
 
+    @pytest.mark.families("tiled")
+    def test_compiled_autograd_traces_an_eager_call(self, family):
+        call = family.dense(BF16, 70, causal=True, sinks=True)
+        sinks = call.options["sinks"].detach().requires_grad_()
+        out = flash_attn_func(*call.qkv, causal=True, sinks=sinks)
+        with torch._dynamo.compiled_autograd._enable(
+            torch.compile(backend="eager", fullgraph=True)
+        ):
+            out.backward(call.dout)
+        call.assert_accurate({"dsinks": sinks.grad})
+
     def test_autocast(self, family):
         call = family.dense(BF16, 70)
         compiled = torch.compile(flash_attn_func, fullgraph=True, backend="aot_eager")

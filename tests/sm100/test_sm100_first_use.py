@@ -109,12 +109,12 @@ class TestWithKernels:
 def test_one_row_that_is_a_little_wrong_fails_the_trial(dtype):
     case = sm100_trial.Case((64, 64), dtype, general=False)
     out, lse = torch.randn(50, 2, 64), torch.randn(2, 50)
-    assert case.error_share((out, lse), (out, lse)) == 0
+    assert case.error_ratio((out, lse), (out, lse)) == 0
     wrong_out, wrong_lse = out.clone(), lse.clone()
     wrong_out[7, 1] *= 1 + 4 * torch.finfo(dtype).eps
     wrong_lse[1, 7] += 0.02
-    assert case.error_share((wrong_out, lse), (out, lse)) > 1
-    assert case.error_share((out, wrong_lse), (out, lse)) > 1
+    assert case.error_ratio((wrong_out, lse), (out, lse)) > 1
+    assert case.error_ratio((out, wrong_lse), (out, lse)) > 1
 
 
 class TestTheVerdict:

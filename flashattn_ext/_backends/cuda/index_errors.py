@@ -47,7 +47,7 @@ class _Words:
         with self.lock:
             if self._count % _WORDS_PER_BLOCK == 0:
                 block = _pinned_block()
-                # The host clears it, as any work that was queued for that a capture would record.
+                # The host clears the block, since a graph capture would record a queued fill.
                 ctypes.memset(block.data_ptr(), 0, block.nbytes)
                 self.blocks.append(block)
             index = max(self._count, 1)
@@ -57,7 +57,7 @@ class _Words:
         return ctypes.c_int32.from_address(address)
 
     def set_and_unowned(self) -> Iterator[ctypes.c_int32]:
-        """The words that hold a code, of graphs and of threads that have ended."""
+        """The words that hold a code and belong to the graphs, or to a thread that has ended."""
         for block in self.blocks:
             for index in block.numpy().nonzero()[0].tolist():
                 address = block.data_ptr() + index * _WORD_BYTES
@@ -70,7 +70,7 @@ _words = _Words()
 
 
 def address(device_index: int) -> int:
-    """Where the kernels of a call that is made now report, or 0 for nowhere."""
+    """The address of the error word for the call that is being made, or 0 for none."""
     # Autograd runs the backward passes of all threads in one of its own. Its calls have the indices
     # of earlier forward calls, which have reported to the right thread.
     if torch._C._current_graph_task_id() != -1:

@@ -68,12 +68,14 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     grads: Sequence[Tensor],
+    grads_are_new: bool,
 ) -> dict[str, Tensor]:
     """Overwrites `grads`, which are dq, dk and dv, and returns the other gradients by name."""
     binding = extension.load()
     device = problem.q.device
     aligned = _with_aligned_inputs(problem)
-    targets = [_writable(grad) for grad in grads]
+    # A new tensor with the head size of an aligned input is aligned too.
+    targets = grads if grads_are_new and aligned is problem else [_writable(x) for x in grads]
     others = {
         name: allocate(tensor.shape, tensor.dtype, device)
         for name, tensor in problem.optional_differentiable.items()
@@ -101,7 +103,7 @@ def check_gradient_buffers(
 
 
 def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
-    """For a problem that is valid."""
+    """`problem` must have passed `validate_quantize`. The results lose any padding again."""
     index_errors.raise_if_set()
     q, k, v, q_descale, k_descale, v_descale = _quantize_padded(problem, family, rotation)
     d, dv = problem.q.shape[-1], problem.v.shape[-1]
@@ -119,7 +121,11 @@ def padded_head_dim(tensor: Tensor) -> int:
 
 
 def _check_written(problem: Problem, out: Tensor | None, new: Append | None) -> None:
-    """The C library's own check would miss what is copied, and see out only after the append."""
+    """Refuses an `out` or a KV cache that overlaps another argument.
+
+    The C library has such a check, but it never sees a tensor that goes through an aligned copy,
+    and it would see `out` only after the append has written to the cache.
+    """
     overlaps = extension.load().overlaps
     if new is None:
         found = overlaps((out,), problem)
@@ -132,7 +138,7 @@ def _check_written(problem: Problem, out: Tensor | None, new: Append | None) -> 
 def _quantize_padded(
     problem: Problem, family: Family, rotation: Rotation, score_offsets: Tensor | None = None
 ) -> Quantized:
-    """Takes the keys' mean off if given `score_offsets` to write."""
+    """Pads the head sizes to 16. Takes the keys' mean off if given `score_offsets` to write."""
     run, device = extension.load().quantize, problem.q.device
     q, k, v = (
         allocate((*x.shape[:-1], x.shape[-1] + -x.shape[-1] % VECTOR_BYTES), E4M3, device)
@@ -149,7 +155,7 @@ def _quantize_padded(
 
 
 def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Problem:
-    """Writes `new` to the cache, and returns the problem that is left."""
+    """Writes `new` to the cache, and returns the attention over the longer cache that remains."""
     q, device = problem.q, out.device
     if not (_is_aligned(new.k) and _is_aligned(new.v)):
         _validate(problem, new)
@@ -173,6 +179,7 @@ def _validate(problem: Problem, new: Append | None) -> None:
 def _launch(
     run: Callable[..., None], device: torch.device, problem: Problem, family: Family, *tensors: Any
 ) -> None:
+    """Calls the binding on `device` and its current stream, with an allocator for the workspace."""
     index = device.index
     has_indices = problem.kv_cache or not (
         problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is None
@@ -231,7 +238,10 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def _writable(tensor: Tensor, head_dim: int | None = None) -> Tensor:
-    """`head_dim` is for q and out, which are padded as far as k and v are."""
+    """`tensor` if the kernels can address it, and otherwise an aligned, uninitialised stand-in.
+
+    `head_dim` is for q and out, which must be padded as far as k and v are.
+    """
     if _is_aligned(tensor) and (head_dim is None or head_dim == tensor.shape[-1]):
         return tensor
     shape = (*tensor.shape[:-1], head_dim or padded_head_dim(tensor))
@@ -239,6 +249,7 @@ def _writable(tensor: Tensor, head_dim: int | None = None) -> Tensor:
 
 
 def _readable(tensor: Tensor, head_dim: int | None = None) -> Tensor:
+    """`tensor` if the kernels can address it, and otherwise an aligned, zero-padded copy."""
     copy = _writable(tensor, head_dim)
     if copy is not tensor:
         copy[..., : tensor.shape[-1]] = tensor

@@ -1,9 +1,16 @@
 """The kernels' algorithm in PyTorch operations: every feature, on any device, in O(N) memory.
 
-Start with forward.py, then backward.py. Both walk the tiles that mask.py picks, within the
-sequences that geometry.py finds, and take each tile's scores from scores.py. operands.py reads q,
-k and v, through cache.py where they are a KV cache, and append.py writes to one. quantize.py
-turns them into e4m3, after key_mean.py.
+This is the place to learn the algorithm. Start with forward.py, then backward.py.
+
+forward.py    the online softmax, which takes the keys a tile at a time
+backward.py   the gradients, from tiles of P that are recomputed rather than stored
+scores.py     one tile of S = Q K^T, with its scale, softcap, ALiBi and mask; GQA
+mask.py       which keys a query sees, and so which tiles can be skipped
+geometry.py   where each sequence lies in a dense or varlen batch
+operands.py   reads q, k and v, and applies the descales of e4m3
+cache.py      finds keys in a KV cache, paged or not; append.py writes to one
+dropout.py    the random mask; probs.py returns the whole of P, to test it
+quantize.py   the quantiser to e4m3, which key_mean.py precedes under fp8=True
 """
 
 from .append import append

@@ -11,15 +11,15 @@ from .operands import descale_of, to_e4m3
 
 
 def append(problem: Problem, new: Append) -> Problem:
-    """Returns the problem that is left. A bad index raises before anything is written."""
+    """Returns the attention that remains. A bad index raises before anything is written."""
     q, k, first_slots = problem.q, new.k, problem.seqused_k
     assert first_slots is not None
     lengths = torch.tensor(cache.lengths(problem), dtype=torch.int64, device=q.device)
     used = _used_tokens(problem, new, k)
     counts = used.sum(1, dtype=torch.int32)
-    _check_room(first_slots, counts, cache.capacity(problem))
+    _check_capacity(first_slots, counts, cache.capacity(problem))
     after = problem._replace(seqused_k=first_slots + counts)
-    _check_pages_in_sight(after)
+    _check_visible_pages(after)
     if new.rotary_cos is not None:
         k = _rotate(k, used, first_slots, new, advances=True)
         q = _rotate(q, _used_tokens(problem, new, q), first_slots, new, problem.is_masked)
@@ -46,7 +46,7 @@ def _write(problem: Problem, k: Tensor, v: Tensor, lengths: Tensor, used: Tensor
 
 
 def _rotate(x: Tensor, used: Tensor, first_slots: Tensor, new: Append, advances: bool) -> Tensor:
-    """Turns pairs of the first channels of x's `used` tokens. The result is not rounded."""
+    """Rotates pairs of the first channels of x's `used` tokens. The result is not rounded."""
     assert new.rotary_cos is not None and new.rotary_sin is not None
     slots = (first_slots[:, None] + torch.arange(x.shape[1], device=x.device) * advances)[used]
     table_length, pairs = new.rotary_cos.shape
@@ -57,10 +57,12 @@ def _rotate(x: Tensor, used: Tensor, first_slots: Tensor, new: Append, advances:
         )
     x = x.to(accumulator_dtype(x.dtype), copy=True)
     cos, sin = (table[slots][:, None].to(x.dtype) for table in (new.rotary_cos, new.rotary_sin))
-    turned = x[..., : 2 * pairs][used]
-    a, b = (turned[..., ::2], turned[..., 1::2]) if new.rotary_interleaved else turned.chunk(2, -1)
+    rotated = x[..., : 2 * pairs][used]
+    a, b = (
+        (rotated[..., ::2], rotated[..., 1::2]) if new.rotary_interleaved else rotated.chunk(2, -1)
+    )
     a[:], b[:] = a * cos - b * sin, a * sin + b * cos
-    x[..., : 2 * pairs][used] = turned
+    x[..., : 2 * pairs][used] = rotated
     return x
 
 
@@ -73,7 +75,7 @@ def _as_stored(x: Tensor, dtype: torch.dtype, descale: Tensor | None, positions:
     return to_e4m3(x).transpose(1, 2)
 
 
-def _check_room(first_slots: Tensor, counts: Tensor, capacity: int) -> None:
+def _check_capacity(first_slots: Tensor, counts: Tensor, capacity: int) -> None:
     for index, (slot, count) in enumerate(zip(first_slots.tolist(), counts.tolist(), strict=True)):
         if slot + count > capacity:
             raise ValueError(
@@ -82,8 +84,8 @@ def _check_room(first_slots: Tensor, counts: Tensor, capacity: int) -> None:
             )
 
 
-def _check_pages_in_sight(problem: Problem) -> None:
-    """Attention would find these faults too, but only after the write."""
+def _check_visible_pages(problem: Problem) -> None:
+    """Attention would find a bad page too, but only after the cache has been written."""
     for queries, keys in sequence_groups(problem):
         mask = Mask(problem, queries.length, keys.length)
         for span in mask.key_tiles(slice(0, queries.length)):

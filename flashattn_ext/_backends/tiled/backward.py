@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..._core.problem import Problem
 from .forward import attend_rows
-from .geometry import Side, sequence_groups
+from .geometry import SeqlenInfo, sequence_groups
 from .operands import widen
 from .scores import Scores, add_grouped_matmul_, by_kv_head, grouped_matmul, softmax_weights_
 
@@ -59,7 +59,7 @@ class _Rows(NamedTuple):
 class _Group:
     """The keys and values of a group of sequences, and the sums of their gradients."""
 
-    def __init__(self, problem: Problem, queries: Side, keys: Side) -> None:
+    def __init__(self, problem: Problem, queries: SeqlenInfo, keys: SeqlenInfo) -> None:
         self.problem = problem
         self.queries = queries
         self.scores = Scores(problem, queries, keys)
@@ -77,7 +77,8 @@ class _Group:
         )
         lse = self.queries.view_lse(lse)[:, :, span]
         if lse.dtype != q.dtype:
-            # Its rounding would be the largest error left. An lse over more keys than these, as
+            # The scores are float64 here, so the rounding of the float32 lse would be the largest
+            # error left, and the lse is recomputed. An lse over more keys than these, as
             # merge_attention gives, differs from the recomputed one and stays as it is.
             _, unrounded = attend_rows(self.scores, q, span)
             lse = torch.where(unrounded.to(lse.dtype) == lse, unrounded, lse)
@@ -104,7 +105,8 @@ class _Group:
             if cap_slope is not None:
                 ds.mul_(cap_slope)
             add_grouped_matmul_(dq, ds, self.k[:, :, keys])
-            # With a group's heads stacked as rows, the matmul also sums over the group.
+            # Under GQA, dk and dv sum over the query heads that share a KV head. With those heads
+            # stacked as rows, the matmul does that sum too.
             self.dk[:, :, keys].add_(by_kv_head(ds, heads_kv).mT @ by_kv_head(q, heads_kv))
             self.dv[:, :, keys].add_(by_kv_head(kept_p, heads_kv).mT @ by_kv_head(dout, heads_kv))
         return dq.mul_(self.problem.scale)

@@ -1,4 +1,9 @@
-"""Forward: out = softmax(S) V, one tile of S at a time, by online softmax."""
+"""Forward: out = softmax(S) V, one tile of S at a time, by online softmax.
+
+A softmax needs a row's largest score and its sum of exponentials, and neither is known before the
+last key. The online softmax keeps both for the keys so far, and rescales what it has summed
+whenever the maximum rises. So S never exists as a whole, and the result is still exact.
+"""
 
 import math
 
@@ -31,21 +36,21 @@ def forward(problem: Problem, out_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def attend_rows(scores: Scores, q: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
     """One tile of queries against all the keys that it sees."""
     problem = scores.problem
-    sums = _RunningSums(q, problem.v.shape[-1])
+    state = _SoftmaxState(q, problem.v.shape[-1])
     for keys in scores.mask.key_tiles(rows):
-        weights = sums.add_scores_(scores.tile(q, rows, keys).values)
+        weights = state.add_scores_(scores.tile(q, rows, keys).values)
         # Dropout and rounding come after the sum: both leave the denominator alone.
         if (kept := scores.kept(rows, keys)) is not None:
             weights.mul_(kept)
         if problem.q.dtype is E4M3:
             weights = _rounded_to_e4m3(weights)
-        add_grouped_matmul_(sums.out, weights, scores.v.block(keys))
+        add_grouped_matmul_(state.out, weights, scores.v.block(keys))
     if problem.sinks is not None:  # a sink is a last key whose value is 0
-        sums.add_scores_(torch.empty_like(sums.row_max).copy_(problem.sinks[:, None, None]))
+        state.add_scores_(torch.empty_like(state.row_max).copy_(problem.sinks[:, None, None]))
 
     # The largest score adds 1 to its row's sum, so the clamp only meets rows that saw no key.
-    denominator = sums.row_sum.clamp(min=1) * (1 - problem.dropout_p)
-    return sums.out.div_(denominator), sums.row_max + sums.row_sum.log()
+    denominator = state.row_sum.clamp(min=1) * (1 - problem.dropout_p)
+    return state.out.div_(denominator), state.row_max + state.row_sum.log()
 
 
 def _rounded_to_e4m3(weights: Tensor) -> Tensor:
@@ -55,9 +60,12 @@ def _rounded_to_e4m3(weights: Tensor) -> Tensor:
     return stored.to(weights.dtype).div_(E4M3_WEIGHT_SCALE).mul_(largest)
 
 
-class _RunningSums:
-    """Over the keys so far, each row keeps its largest score, `row_sum` = sum(exp(s - row_max)) and
-    `out` = sum(exp(s - row_max) * v). When the maximum rises, both sums shrink to match.
+class _SoftmaxState:
+    """The online softmax of a tile of queries, over the keys so far.
+
+    `row_max` (m in the FlashAttention papers) is each row's largest score. `row_sum` (l) is
+    sum(exp(s - row_max)), and `out` is sum(exp(s - row_max) * v). When the maximum rises, both sums
+    are rescaled to match.
     """
 
     def __init__(self, q: Tensor, head_dim_v: int) -> None:
@@ -66,12 +74,12 @@ class _RunningSums:
         self.out = q.new_zeros((*q.shape[:3], head_dim_v))
 
     def add_scores_(self, tile: Tensor) -> Tensor:
-        """Turns the tile into the weights with which its values belong in `out`."""
+        """Takes in a tile of scores, and overwrites it with the unnormalised weights of its v."""
         new_max = torch.maximum(self.row_max, tile.amax(-1, keepdim=True))
         # A row that has seen no key yet would compute -inf - -inf, which is NaN.
         shift = new_max.masked_fill(new_max == -math.inf, 0)
-        weights, shrink = exp_(tile.sub_(shift)), exp_(self.row_max - shift)
+        weights, rescale = exp_(tile.sub_(shift)), exp_(self.row_max - shift)
         self.row_max = new_max
-        self.row_sum.mul_(shrink).add_(weights.sum(-1, keepdim=True))
-        self.out.mul_(shrink)
+        self.row_sum.mul_(rescale).add_(weights.sum(-1, keepdim=True))
+        self.out.mul_(rescale)
         return weights

@@ -1,4 +1,4 @@
-"""Where the sequences lie in the tensors, whether those are dense, packed or a KV cache."""
+"""Where the sequences lie in the tensors, whether those are dense, varlen or a KV cache."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from ..._core.problem import FP8_BLOCK, Problem
 from . import cache
 from .mask import tile_size
 
-# Sequences share a step until a tile of theirs has this many scores. More would leave the cache.
+# Short sequences are batched into one step, until their tiles hold this many scores together. More
+# would not fit in the CPU's cache.
 SCORES_PER_STEP = 2**19
 
 
@@ -21,12 +22,12 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Side:
+class SeqlenInfo:
     """The queries, or the keys, of neighbouring sequences that have the same extent."""
 
     sequences: slice
     extent: Extent
-    first_token: int | None  # None unless the layout is packed
+    first_token: int | None  # None unless the layout is varlen
 
     @property
     def length(self) -> int:
@@ -46,7 +47,9 @@ class Side:
         return self.view(lse.transpose(-1, -2).unsqueeze(-1))
 
 
-def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tuple[Side, Side]]:
+def sequence_groups(
+    problem: Problem, check_bounds: bool = False
+) -> Iterator[tuple[SeqlenInfo, SeqlenInfo]]:
     """The queries and keys of every sequence that has queries, a few sequences at a time.
 
     A `max_seqlen_*` that is too small is an error on CPU, and elsewhere if `check_bounds`.
@@ -73,8 +76,8 @@ def sequence_groups(problem: Problem, check_bounds: bool = False) -> Iterator[tu
         for first in range(begin, end, step):
             sequences = slice(first, min(first + step, end))
             yield (
-                Side(sequences, extent_q, starts_q[first] if starts_q else None),
-                Side(sequences, extent_k, starts_k[first] if starts_k else None),
+                SeqlenInfo(sequences, extent_q, starts_q[first] if starts_q else None),
+                SeqlenInfo(sequences, extent_k, starts_k[first] if starts_k else None),
             )
 
 

@@ -1,4 +1,7 @@
-"""Subtracts the keys' mean before quantising. csrc/kernels/auxiliary/key_mean.cu says why."""
+"""Takes the keys' mean off before they are quantised, so that e4m3 keeps more of what differs.
+
+csrc/kernels/auxiliary/key_mean.cu has the reasons for the details.
+"""
 
 import torch
 from torch import Tensor
@@ -24,7 +27,7 @@ def take_key_mean_off(problem: Problem) -> tuple[Problem, Tensor]:
 
 
 def _large_mean(keys: Tensor) -> Tensor:
-    """Of (sequences, heads, tokens, channels), over the tokens. 0 where it is small."""
+    """The mean over the tokens of (sequences, heads, tokens, channels), or 0 where it is small."""
     length = keys.shape[2]
     samples = min(length, SAMPLES)
     if samples <= 1:

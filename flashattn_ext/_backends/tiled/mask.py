@@ -28,7 +28,11 @@ def indices(span: slice, device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Mask:
-    """Each query sees one run of keys, and neither end of it moves back from query to query."""
+    """The causal, sliding-window and chunked masks of one sequence.
+
+    Each query sees one range of keys, and neither end of that range moves back from one query to
+    the next. The first and last row of a tile therefore bound what all of its rows see.
+    """
 
     problem: Problem
     len_q: int

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._core.problem import E4M3, FP8_BLOCK, Problem
 from . import cache
-from .geometry import Side
+from .geometry import SeqlenInfo
 from .mask import indices
 
 E4M3_MAX = torch.finfo(E4M3).max
@@ -16,7 +16,7 @@ E4M3_MAX = torch.finfo(E4M3).max
 class Operand:
     """q, k or v of a group of sequences, as (sequences, heads, tokens, channels) in `dtype`."""
 
-    def __init__(self, problem: Problem, name: str, side: Side, dtype: torch.dtype) -> None:
+    def __init__(self, problem: Problem, name: str, side: SeqlenInfo, dtype: torch.dtype) -> None:
         self.problem = problem
         self.side = side
         self.dtype = dtype

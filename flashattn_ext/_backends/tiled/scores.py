@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._core.problem import Problem, accumulator_dtype
 from .dropout import batched_keep_mask
-from .geometry import Side
+from .geometry import SeqlenInfo
 from .mask import Mask, indices
 from .operands import Operand
 
@@ -30,7 +30,7 @@ class ScoreTile(NamedTuple):
 class Scores:
     """The score matrix of a group of sequences, which never exists as a whole."""
 
-    def __init__(self, problem: Problem, queries: Side, keys: Side) -> None:
+    def __init__(self, problem: Problem, queries: SeqlenInfo, keys: SeqlenInfo) -> None:
         self.problem = problem
         self.sequences = queries.sequences
         self.mask = Mask(problem, queries.length, keys.length)
@@ -69,7 +69,7 @@ class Scores:
         return ScoreTile(scores, cap_slope)
 
     def _scaled_products(self, q: Tensor, k: Tensor) -> Tensor:
-        """Always into the same memory: a fresh tile would cost page faults."""
+        """scale * q k^T, always in the same buffer, because a fresh tile would cost page faults."""
         left, right = by_kv_head(q, k.shape[1]).flatten(0, 1), k.flatten(0, 1).mT
         products = self._buffer.resize_(*left.shape[:2], right.shape[2])
         if self.problem.scale == 0:  # BLAS would skip the product, and with it any NaN
@@ -90,7 +90,7 @@ class Scores:
 
 
 def by_kv_head(tile: Tensor, heads_kv: int) -> Tensor:
-    """Stacks the rows of all the query heads that share a KV head."""
+    """Stacks the rows of all the query heads that share a KV head, which is GQA packing."""
     return tile.unflatten(1, (heads_kv, -1)).flatten(2, 3)
 
 

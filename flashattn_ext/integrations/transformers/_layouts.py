@@ -95,7 +95,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Segmented:
-    """Rows with padding in their middle, which takes up room in a window. One call per segment."""
+    """Rows with padding in their middle, which counts towards a window. One call per segment."""
 
     key_order: Tensor
     rows: list[list[Segment]]
