@@ -236,13 +236,13 @@ void schedules_hold_each_work_tile_once() {
     queue.list[b] = {schedule.varlen ? varlen : layout.sequence(b), queue.header.tiles};
     queue.header.tiles += schedule.tiles(queue.list[b].sequence);
   }
-  int const items = queue.header.tiles * heads * schedule.splits;
-  schedule.max_work_tiles = items + schedule.varlen * 100;
-  CHECK(schedule.work_tiles(layout) == items);
+  int const work_tiles = queue.header.tiles * heads * schedule.splits;
+  schedule.max_work_tiles = work_tiles + schedule.varlen * 100;
+  CHECK(schedule.work_tiles(layout) == work_tiles);
 
   // A head's work tiles come one after the other, longest first.
   std::map<std::pair<int, int>, int> ranks;
-  for (int item = 0; item < items; ++item) {
+  for (int item = 0; item < work_tiles; ++item) {
     WorkTile const work = schedule.work(layout, item);
     CHECK((Range{0, layout.batch}.contains(work.sequence.batch)));
     CHECK((Range{0, heads}.contains(work.head)));
@@ -287,9 +287,9 @@ void clusters_read_the_same_keys() {
                              .packed_heads_log2 = packed_heads_log2,
                              .cluster_spans_tiles = cluster_spans_tiles,
                              .cluster_spans_heads = !cluster_spans_tiles};
-  int const items = layout.batch * tiles * layout.q.heads >> packed_heads_log2;
+  int const work_tiles = layout.batch * tiles * layout.q.heads >> packed_heads_log2;
   std::set<std::array<int, 3>> taken;
-  for (int item = 0; item < items; ++item) {
+  for (int item = 0; item < work_tiles; ++item) {
     WorkTile const work = schedule.work(layout, item);
     WorkTile const other = schedule.work(layout, item ^ 1);
     CHECK(work.sequence.batch == other.sequence.batch && work.sequence.batch < layout.batch);
@@ -301,7 +301,7 @@ void clusters_read_the_same_keys() {
   }
 }
 
-void packed_sequences_share_no_slab() {
+void varlen_sequences_share_no_slab() {
   Accumulator const accumulator = {.slabs_each = 1};
   int start = draw(0, 40);
   for (int b = 0; b < 20; ++b) {
@@ -424,31 +424,31 @@ void a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill() {
 
 // Runs through work tiles of random lengths, with a score far above the row max every `period` KV
 // tiles. Returns how many of the last 100 tiles searched for the row max.
-int searches_with_an_excess_every(int period) {
+int searches_with_a_miss_every(int period) {
   Speculation speculation;
   int searches = 0;
   for (int step = 0, tile = 0; step < 300; ++step) {
     if (tile == 0) {
       tile = draw(1, 50);
-      speculation.jump(0, tile - 1);
+      speculation.start_work_tile(0, tile - 1);
     }
     --tile;
     searches += step >= 200 && speculation.searches(tile);
-    if (step % period == 0) speculation.note_excess(tile);
+    if (step % period == 0) speculation.note_miss(tile);
   }
   return searches;
 }
 
-void only_frequent_excesses_end_speculation() {
-  CHECK(searches_with_an_excess_every(draw(1, 8)) == 100);
-  CHECK(searches_with_an_excess_every(draw(17, 200)) == 0);
+void only_frequent_misses_end_speculation() {
+  CHECK(searches_with_a_miss_every(draw(1, 8)) == 100);
+  CHECK(searches_with_a_miss_every(draw(17, 200)) == 0);
 
   Speculation behind_sinks;
   for (int item = 0; item < 5; ++item) {
     int const tiles = draw(2, 50);
-    behind_sinks.jump(0, tiles - 1);
+    behind_sinks.start_work_tile(0, tiles - 1);
     CHECK(!behind_sinks.searches(draw(1, tiles - 1)) && behind_sinks.searches(0) == (item > 0));
-    behind_sinks.note_excess_or_sink(0);
+    behind_sinks.note_miss_or_sink(0);
   }
 }
 
@@ -466,9 +466,9 @@ int main(int argc, char** argv) {
       PROPERTY(schedules_hold_each_work_tile_once),
       PROPERTY(waves_count_from_the_start_of_a_set),
       PROPERTY(clusters_read_the_same_keys),
-      PROPERTY(packed_sequences_share_no_slab),
+      PROPERTY(varlen_sequences_share_no_slab),
       PROPERTY(divisors_divide),
-      PROPERTY(only_frequent_excesses_end_speculation),
+      PROPERTY(only_frequent_misses_end_speculation),
       PROPERTY(a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill),
       PROPERTY(decode_splits_hold_each_visible_score_once)};
   for (trial = 0; trial < 2000; ++trial) properties.at(argc > 1 ? argv[1] : "")();

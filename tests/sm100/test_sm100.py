@@ -23,7 +23,7 @@ pytestmark = pytest.mark.families("sm100")
 
 
 def busy_pipeline(family):
-    """Each block gets items of one step and of more than a ring holds, with O to rescale."""
+    """Each CTA gets work tiles of one step and of more than a pipeline holds, and rescales O."""
     lengths = {"q_lengths": [260, 40, 200, 9, 130], "k_lengths": [770, 100, 50, 0, 250]}
     return climb(family.packed(BF16, **lengths, heads=sm100.sm_count(family)), 9)
 
@@ -106,7 +106,7 @@ WRONG_RESULT = "elements are wrong"
 # What a kernel without one of its waits leaves in the output of a child process: the model's own
 # message, a wrong result, a fault that the GPU itself detects, or the timeout that ends a hang.
 BROKEN_KERNEL = re.compile(
-    rf"tcgen05 model: block \d+|{WRONG_RESULT}|\+ Timeout \+"
+    rf"tcgen05 model: CTA \d+|{WRONG_RESULT}|\+ Timeout \+"
     r"|CUDA error: (unspecified launch failure|an illegal|misaligned address)"
 )
 
@@ -134,7 +134,7 @@ def kernel_broke(status, output):
 
 
 def test_only_a_failure_of_the_kernel_counts_as_one():
-    assert kernel_broke(1, "tcgen05 model: block 0, warp 4: a column is not allocated")
+    assert kernel_broke(1, "tcgen05 model: CTA 0, warp 4: a column is not allocated")
     assert not kernel_broke(0, "1 passed")
     for output in ("ModuleNotFoundError: No module named 'torch'", "CUDA error: out of memory"):
         with pytest.raises(AssertionError, match="not at fault"):

@@ -1,5 +1,6 @@
-// The dropout mask: a pure function of the random state, the sequence, the head and the position,
-// so every kernel and pass finds the same one. flashattn_ext/_dropout.py is its twin.
+// The dropout mask, from a counter-based generator. The mask is a pure function of the random
+// state, the sequence, the head and the position, so every kernel and pass finds the same one and
+// nothing is stored. flashattn_ext/_backends/tiled/dropout.py computes it in Python.
 #pragma once
 
 #include "common/attention/score_layout.cuh"
@@ -14,16 +15,17 @@ class Dropout {
     if (!active()) return;
     uint64_t const seed = params.rng_state(0);
     uint64_t const stream = params.rng_state(1);
-    uint2 const drawn =
+    uint2 const random =
         philox({batch ^ uint32_t(stream), head ^ uint32_t(stream >> 32)}, uint32_t(seed));
-    head_key_ = drawn.x;
-    salt_ = {uint32_t(seed >> 32), drawn.y};
+    head_key_ = random.x;
+    salt_ = {uint32_t(seed >> 32), random.y};
   }
 
   FAE_DEVICE bool active() const { return params_.threshold != 0; }
 
-  // One draw of 64 bits serves queries {i, i + 8} against keys {j, j + 8}. A lane holds all four
-  // of those in S and in its transpose alike, so neither pass wastes a bit.
+  // Flags the entries that dropout keeps. One Philox call gives 64 bits, which serve queries {i, i
+  // + 8} against keys {j, j + 8}. A lane holds all four of those in S and in its transpose alike,
+  // so neither pass wastes a bit.
   template <int kCols, RowsAre kRowsAre>
   FAE_DEVICE FragmentFlags<kCols> kept(TileCoord coord) const {
     constexpr bool kTransposed = kRowsAre == RowsAre::keys;
@@ -31,18 +33,18 @@ class Dropout {
     uint32_t const threshold = params_.threshold << 16;
     FragmentFlags<kCols> flags = {};
 #pragma unroll
-    for (int unit = 0; unit < kCols / 8; ++unit) {
-      int const first = unit / 2 * 8 + unit % 2;
+    for (int quartet = 0; quartet < kCols / 8; ++quartet) {
+      int const first = quartet / 2 * 8 + quartet % 2;
       uint32_t const col = coord.lane_col() + col_of(first);
-      uint2 const drawn = philox(
+      uint2 const random = philox(
           {(kTransposed ? col : row) + salt_.x, (kTransposed ? row : col) + salt_.y}, head_key_);
 #pragma unroll
       for (int later_row = 0; later_row < 2; ++later_row) {
 #pragma unroll
         for (int later_col = 0; later_col < 2; ++later_col) {
-          uint32_t const word = (kTransposed ? later_col : later_row) ? drawn.y : drawn.x;
-          uint32_t const draw = (kTransposed ? later_row : later_col) ? word : word << 16;
-          if (draw >= threshold) flags.rows[later_row] |= flags.bit_of(first + 4 * later_col);
+          uint32_t const word = (kTransposed ? later_col : later_row) ? random.y : random.x;
+          uint32_t const sample = (kTransposed ? later_row : later_col) ? word : word << 16;
+          if (sample >= threshold) flags.rows[later_row] |= flags.bit_of(first + 4 * later_col);
         }
       }
     }

@@ -1,7 +1,8 @@
-// Reading a KV cache row by row, so that pages of any size cost the same.
+// Reads a paged KV cache row by row, so that pages of any size cost the same.
 //
-// Each lane looks up one row. The warp then moves those rows together, neighbours taking
-// neighbouring chunks of a row, and passes the addresses round by shuffles.
+// Each lane looks up the address of one row. The warp then copies those rows together, passing the
+// addresses round by shuffles. Neighbouring lanes take neighbouring chunks of a row, so the reads
+// are coalesced.
 #pragma once
 
 #include "common/problem/kv_cache.h"
@@ -11,7 +12,7 @@
 
 namespace fae {
 
-// What a bad page reads as: NaN in every format.
+// A page id that is out of range reads as this row, which is NaN in every format.
 struct alignas(16) NanRow {
   uint32_t words[kMaxHeadDim / 2];
 
@@ -21,8 +22,8 @@ struct alignas(16) NanRow {
 };
 static __device__ constexpr NanRow kNanRow;
 
-// One head of one sequence. Keys outside `seen` read as zeros: their slots may hold NaN, and their
-// entries of the table anything.
+// The K or V rows of one head of one sequence. Keys outside `seen` read as zeros, because their
+// slots may hold NaN and their entries of the page table may hold anything.
 class CacheRows {
  public:
   FAE_DEVICE CacheRows(TensorView const& tensor, PageTable const& table, int* error_word,
@@ -46,14 +47,15 @@ class CacheRows {
     return {unsigned(key - seen_.begin) < unsigned(seen_.size()), place_of(key)};
   }
 
-  // These read global memory, so call them well before `locate`. A Range lies inside one page.
+  // These read the page table in global memory, so call them well before `locate`. A Range must lie
+  // inside one page.
   FAE_DEVICE int page_of(Spot spot) const { return spot.is_seen ? pages_.page_at(spot.place) : 0; }
   FAE_DEVICE int page_of(int key) const { return page_of(spot_of(key)); }
   FAE_DEVICE int page_of(Range keys) const {
     return page_of({is_seen(keys), place_of(keys.begin)});
   }
 
-  // Null for zeros.
+  // The address of the key's row, or null if the row reads as zeros.
   FAE_DEVICE uint16_t const* locate(Spot spot, int page) const {
     uint16_t const* row = opaque(tensor_.data + offset_of(spot.place, page));
     if (is_missing(page, spot.is_seen)) row = reinterpret_cast<uint16_t const*>(&kNanRow);
@@ -100,9 +102,10 @@ class CacheRows {
   Range seen_;
 };
 
-// The rows that the first kRows lanes have located go to rows `first_row` on of a swizzled tile at
-// `address` in shared memory. `move(to, row, col, exists)` is called for each chunk of 8 columns,
-// and should write zeros unless it exists: its row is not null, and its column is less than `cols`.
+// Visits the copy of kRows rows, whose addresses the first kRows lanes hold in `located`, to rows
+// `first_row` on of a swizzled tile at `address` in shared memory. `move(to, row, col, exists)` is
+// called for each chunk of 8 columns. The chunk exists if its row is not null and its column is
+// less than `cols`. Otherwise `move` must write zeros.
 template <class Tile, int kRows, class Move>
 FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t address,
                                      int first_row, Move move) {
@@ -120,7 +123,7 @@ FAE_DEVICE void for_each_cache_chunk(uint16_t const* located, int cols, uint32_t
   uint32_t exist[Tile::kCols / Tile::kPanelCols];
 #pragma unroll
   for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-    // A mask, since the compiler would redo a choice for each row.
+    // This is a bit mask, because the compiler would repeat a comparison for each row.
     exist[col / Tile::kPanelCols] = rows_exist & (col + lane_col - cols) >> 31;
   }
 #pragma unroll

@@ -12,12 +12,13 @@
 
 namespace fae {
 
-// How many tiles of kTerms terms make a segment. The loss grows with the terms, so these lose 1e-4.
+// How many tiles of kTerms terms make a segment. The loss grows with the number of terms, and is
+// 1e-4 for a segment of this length.
 template <unsigned kTerms>
 inline constexpr int kSegmentTiles = std::bit_floor(16384 / kTerms);
 
-// Declare this as a variable of its own. As a member, it would take its whole object out of
-// registers. It starts without a value.
+// The second sum. Declare it as a variable of its own: as a member, it would move its whole object
+// from registers to local memory. It starts uninitialised.
 template <int kCols>
 class PromotedSum {
  public:
@@ -55,7 +56,7 @@ class PromotedSum {
   }
 
  private:
-  // A loop that is not unrolled, which is also what keeps the values out of registers.
+  // This loop is not unrolled, and its run-time index is what keeps `values_` out of registers.
   FAE_DEVICE void clear() {
 #pragma unroll 1
     for (int i = 0; i < kCols / 8; ++i) values_[i] = {};

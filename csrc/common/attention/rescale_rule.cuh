@@ -1,14 +1,18 @@
-// Conditional rescaling: when a row's softmax reference moves to a new maximum.
+// Conditional rescaling: the rule for when online softmax updates a row's max.
 //
-// Softmax is exact for any per-row reference r: p = exp(s - r), divided by the sum of p. But P is
-// rounded to 16 bits for PV, and only a key whose score is r escapes that rounding. Among many
-// similar keys the errors average out. The error of a dominant key goes straight into out, and
-// through delta the backward pass turns it into a false dq and dk.
+// Softmax is exact for any per-row constant m: p = exp(s - m), divided by the sum of p. So, as in
+// FlashAttention 4, the "row max" m is updated lazily and may lie below the true maximum. Each
+// update that is skipped saves rescaling O.
 //
-// So each row has a limit on P, which is the weight of 160 of its usual keys, and the reference
-// moves when one key outweighs that. In a peaked row the limit is hardly above the reference's own
-// P, which gives the usual running maximum. In a flat row the reference stays, and O is not
-// rescaled.
+// A stale m costs accuracy, though. P is rounded to 16 bits for PV, and only a key whose score
+// equals m escapes that rounding. Among many similar keys the errors average out. But the error of
+// a dominant key goes straight into out, and through delta the backward pass turns it into a false
+// dq and dk.
+//
+// So the threshold is not a constant. Each row has a limit on P, equal to the total P of 160 of its
+// typical keys, and m is updated when a single key exceeds the limit. In a peaked row the limit is
+// hardly above the P of the max itself, which gives the usual running maximum. In a flat row m
+// stays, and O is not rescaled.
 //
 // The rule looks at nothing but the row, so a row's bits do not depend on its neighbours.
 #pragma once
@@ -19,20 +23,21 @@ namespace fae {
 
 template <DType kDType>
 struct RescaleRule {
-  // With normal scores of any deviation, out then has at most 1.1 times the error of a running
-  // maximum over 2048 keys. With 128, standard normal inputs pass the limit often enough to cost 2%
-  // (H200).
+  // With normally distributed scores of any deviation, out over 2048 keys then has at most 1.1
+  // times the error that a running maximum gives. With a limit of 128 keys, standard normal inputs
+  // exceed it often enough to cost 2% (H200).
   static constexpr int kLimitKeys = 160;
 
-  // The reference's P is 2 to this power. fp16 needs that for the faint keys behind a sink, which
-  // together may weigh much: at 2^0 a key that trails by 17 would round to nothing.
+  // A score equal to the row max gets P = 2^kLiftLog2. fp16 needs the lift for the faint keys
+  // behind an attention sink, whose total may matter: without it, a score 17 below the max would
+  // round to P = 0.
   static constexpr int kLiftLog2 = kDType == DType::fp16 ? 8 : 0;
-  static constexpr float kReferenceP = 1 << kLiftLog2;
-  static_assert(kLimitKeys * kReferenceP < 65504, "fp16 must hold every P");
+  static constexpr float kRowMaxP = 1 << kLiftLog2;
+  static_assert(kLimitKeys * kRowMaxP < 65504, "fp16 must hold every P");
 
-  // A row's new limit is slope * (a tile's sum of P) + intercept. The tile has kKeys, of which the
-  // row sees `seen`. Less than half is too small a sample, and gives the limit 0: such a row keeps
-  // its running maximum, and takes a limit from its next tile.
+  // A row's new limit is slope * (a tile's sum of P) + intercept. The tile has kKeys keys, of which
+  // the row sees `seen`. Less than half is too small a sample, and gives the limit 0. Such a row
+  // tracks its true maximum, and takes a limit from its next tile.
   template <int kKeys>
   static FAE_DEVICE float limit_slope(int seen = kKeys) {
     static_assert(kKeys <= kLimitKeys);
@@ -40,9 +45,10 @@ struct RescaleRule {
     return seen < kKeys / 2 ? 0.f : slope;
   }
 
-  // For a tile that holds the reference's own key. That is no usual one, so it counts once.
+  // For the tile that set the row max. The key with that score is not a typical one, so the
+  // intercept makes it count once in the limit, and not `slope` times.
   static FAE_DEVICE float limit_intercept(float slope) {
-    return (__saturatef(slope) - slope) * kReferenceP;
+    return (__saturatef(slope) - slope) * kRowMaxP;
   }
 };
 

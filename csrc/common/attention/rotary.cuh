@@ -25,15 +25,15 @@ struct Channels {
   }
 };
 
-// One position's angles for a lane's channels, from `col` on. They serve every head.
+// One position's rotation for a lane's channels, from `col` on. The same angles serve every head.
 template <DType kDType>
-class Turn {
+class Rotation {
  public:
   static constexpr int kNoPosition = -1;
 
-  FAE_DEVICE Turn(Rotary const& rotary, int position, int col)
-      : rotary_(rotary), col_(col), turns_(position != kNoPosition && col < rotary.channels) {
-    if (!turns_) return;
+  FAE_DEVICE Rotation(Rotary const& rotary, int position, int col)
+      : rotary_(rotary), col_(col), rotates_(position != kNoPosition && col < rotary.channels) {
+    if (!rotates_) return;
     int const half = rotary.channels / 2;
 #pragma unroll
     for (int i = 0; i < Channels::kCount; ++i) {
@@ -44,7 +44,7 @@ class Turn {
     }
   }
 
-  // By the whole warp, whose lanes hold each head's channels in order.
+  // Called by the whole warp, whose lanes hold each head's channels in order.
   FAE_DEVICE void apply(Channels& channels) const {
     if (rotary_.channels == 0) return;
     int const lanes_apart = rotary_.channels / 2 / Channels::kCount;
@@ -55,7 +55,7 @@ class Turn {
     for (int i = 0; i < Channels::kCount; ++i) {
       float const partner =
           rotary_.interleaved ? before.v[i ^ 1] : __shfl_sync(kWholeWarp, before.v[i], other_lane);
-      if (turns_) channels.v[i] = before.v[i] * cos_.v[i] + partner * sin_.v[i];
+      if (rotates_) channels.v[i] = before.v[i] * cos_.v[i] + partner * sin_.v[i];
     }
   }
 
@@ -67,7 +67,7 @@ class Turn {
 
   Rotary const& rotary_;
   int col_;
-  bool turns_;
+  bool rotates_;
   Channels cos_, sin_;
 };
 

@@ -23,16 +23,17 @@ class SoftmaxGradient {
   FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
       : params_(params), has_large_lse_(has_large_lse) {}
 
-  // Works out the mask and draws the dropout bits, so call it while the MMAs run. `coord` is the
-  // fragment's first key and query. A plain kernel may skip this for a tile that needs no mask.
+  // Works out the mask and generates the dropout bits, so call it while the MMAs run. `coord` is
+  // the fragment's first key and query. A plain kernel may skip this for a tile that needs no mask.
   FAE_DEVICE void place(Mask const& mask, int batch, int head, TileCoord coord, bool needs_mask) {
     layout_ = Layout(mask, coord, alibi_slope_of(params_.score, batch, head), needs_mask);
     if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
   }
 
-  // Takes the products k.q and returns P for the dV product. Leaves in their place the weights
-  // that `score_gradient` needs. `lse.of(i)` is what remains to be subtracted from value i.
-  // Queries from kLate on are left to `finish`.
+  // Takes the products k.q, and returns P for the dV product. Overwrites `scores` with the weights
+  // that `score_gradient` needs: P in fp32, times the softcap's derivative if there is one.
+  // `lse.of(i)` is what remains to be subtracted from value i. Queries from kLate on are left to
+  // `finish`.
   template <int kLate = kCols, class Lse>
   FAE_DEVICE PackedFragment<kCols> probabilities(Fragment<kCols>& scores, Lse const& lse) const {
     PackedFragment<kCols> probs;

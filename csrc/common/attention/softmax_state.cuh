@@ -1,4 +1,5 @@
-// Attention over some of a row's keys, and how two such results join.
+// The result of attention over some of a row's keys, and how such partial results combine. Split-KV
+// decode and the merge kernel are built on this.
 #pragma once
 
 #include <cfloat>
@@ -7,8 +8,9 @@
 
 namespace fae {
 
-// The keys' share of the softmax denominator: sum * exp2(reference * c), where c is the score's
-// `exp_scale_log2`. One lse would do, but a huge one has no bits left for the sum.
+// The pair (m, l) of online softmax. These keys add sum * exp2(row_max * c) to the softmax
+// denominator, where c is ScoreParams::exp_scale_log2. A single lse would say the same, but a huge
+// one has no bits left for the sum.
 struct alignas(8) SoftmaxState {
   float row_max = -FLT_MAX;  // finite, so that the difference of two is never NaN
   float sum = 0.f;
@@ -24,51 +26,54 @@ struct alignas(8) SoftmaxState {
   }
 };
 
-// Four columns of a row's output, over the keys that `weight` stands for. The mean of a part
-// without keys is ignored, and may be NaN.
+// Four columns of a row's output, normalised over the keys that `state` stands for. If there are no
+// such keys, `out` is ignored and may be NaN.
 struct Partial {
-  SoftmaxState weight;
-  float4 mean = {};
+  SoftmaxState state;
+  float4 out = {};
 
-  // The sum as it would be with a higher reference.
+  // The sum as it would be relative to a higher row max.
   FAE_DEVICE float sum_at(float row_max, float c) const {
-    return weight.sum * exp2f((weight.row_max - row_max) * c);
+    return state.sum * exp2f((state.row_max - row_max) * c);
   }
 
-  // Adds this part to the mean of a whole. `sum` is its own at the whole's reference.
+  // Adds this part's output to `whole`, whose state is complete. `sum` is this part's `sum_at` the
+  // row max of `whole`.
   FAE_DEVICE void add_to(Partial& whole, float sum) const {
-    float const quotient = sum * (1.f / whole.weight.sum);
-    float const share = sum == whole.weight.sum ? 1.f : quotient;  // the division is not exact
+    float const quotient = sum * (1.f / whole.state.sum);
+    float const fraction = sum == whole.state.sum ? 1.f : quotient;  // the division is not exact
     auto const add = [&](float& total, float own) {
-      total = weight.sum == 0.f ? total : fmaf(own, share, total);
+      total = state.sum == 0.f ? total : fmaf(own, fraction, total);
     };
-    add(whole.mean.x, mean.x);
-    add(whole.mean.y, mean.y);
-    add(whole.mean.z, mean.z);
-    add(whole.mean.w, mean.w);
+    add(whole.out.x, out.x);
+    add(whole.out.y, out.y);
+    add(whole.out.z, out.z);
+    add(whole.out.w, out.w);
   }
 };
 
-// Decode waits for this twice, so it has no branch, and the parts do not wait for each other.
+// Combines partial results. This lies on decode's critical path twice, so it has no branch, and the
+// parts do not depend on each other.
 template <int kParts>
 FAE_DEVICE Partial combined(Partial const (&parts)[kParts], float c) {
   Partial total;
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    total.weight.row_max = fmaxf(total.weight.row_max, parts[i].weight.row_max);
+    total.state.row_max = fmaxf(total.state.row_max, parts[i].state.row_max);
   }
   float sums[kParts];
 #pragma unroll
   for (int i = 0; i < kParts; ++i) {
-    sums[i] = parts[i].sum_at(total.weight.row_max, c);
-    total.weight.sum += sums[i];
+    sums[i] = parts[i].sum_at(total.state.row_max, c);
+    total.state.sum += sums[i];
   }
 #pragma unroll
   for (int i = 0; i < kParts; ++i) parts[i].add_to(total, sums[i]);
   return total;
 }
 
-// Puts a sink, or -inf for none, into a row's lse and into the factor of its output.
+// Adds an attention sink, a score that has no value vector, to a row's lse and to the factor of its
+// output. `sink` is -inf for none.
 FAE_DEVICE void add_sink(float sink, float& lse, float& factor) {
   if (sink != -kInfinity) {
     float const lead = lse - sink;

@@ -1,4 +1,5 @@
-// The scales of an e4m3 tensor.
+// The descales of an FP8 (e4m3) tensor: one for each block of FAE_FP8_BLOCK tokens of a head, or
+// fewer.
 #pragma once
 
 #include <cmath>
@@ -7,14 +8,14 @@
 
 namespace fae {
 
-// The factors from the stored values of an e4m3 tensor to the true ones.
+// A stored value times its descale is the true value.
 struct Descale {
   StridedView<float const> values;  // (batch, head / heads_per_value, block); absent: all 1
   int heads_per_value = 1;
-  int blocks = kMaxRows;  // that many if one value serves every token
+  int blocks = kMaxRows;  // kMaxRows if one value serves every token
 
-  // `token` counts from the sequence's start. Only the GPU knows whether the blocks suffice for
-  // packed sequences.
+  // `token` counts from the sequence's start. In a varlen batch only the GPU knows the lengths, so
+  // this is where too few blocks are reported.
   FAE_PORTABLE float at(int batch, int head, int token, int* error_word) const {
     int const block = floor_div(token, FAE_FP8_BLOCK);
     if (block < blocks)

@@ -1,4 +1,9 @@
-// Where each sequence's rows lie. A dense batch is the case with no index tensors.
+// The layout of a batch: where each sequence's rows lie in q, k, v and the other tensors.
+//
+// A dense batch gives each sequence its own batch entry. A varlen batch concatenates the sequences,
+// and cu_seqlens holds their starts. In both, seqused may say that a sequence uses only the first
+// rows of its extent. Kernels ask BatchLayout for a Sequence, and from then on treat all cases
+// alike. Like all of problem/, this file also compiles for the host, where it is tested.
 #pragma once
 
 #include "common/util/math.h"
@@ -21,7 +26,7 @@ struct StridedView {
   }
 };
 
-// One sequence's queries or keys. `start` is 0 in a dense batch.
+// The rows of one sequence's queries or keys. `start` is 0 in a dense batch.
 struct Span {
   int start;
   int len;
@@ -40,7 +45,7 @@ struct Sequence {
 // holds two values, so its `cols` and strides are half those that the caller gave.
 struct TensorView {
   uint16_t* data;
-  int64_t batch_stride;  // 0 when packed, where a sequence's start does that job
+  int64_t batch_stride;  // 0 with cu_seqlens, where Span::start does that job
   int64_t row_stride;
   int64_t head_stride;
   int cols;
@@ -53,21 +58,21 @@ struct TensorView {
   }
 };
 
-// The queries or the keys of a batch.
+// The lengths and offsets of a batch's queries, or of its keys.
 struct SeqlenInfo {
-  int rows;  // of each batch entry when dense; of the whole tensor when packed
+  int rows;  // of each batch entry, or with cu_seqlens of the whole tensor
   int heads;
   StridedView<int const> cu_seqlens;
   StridedView<int const> seqused;
 
-  // Whether the room of sequence `batch` lies inside the tensor. The rooms are trusted only once
-  // this holds for all of them.
+  // Whether the extent of sequence `batch` lies inside the tensor. No extent is trusted until this
+  // holds for all of them.
   FAE_PORTABLE bool extent_is_valid(int batch) const {
     return !cu_seqlens || (0 <= cu_seqlens(batch) && cu_seqlens(batch) <= cu_seqlens(batch + 1) &&
                            cu_seqlens(batch + 1) <= rows);
   }
 
-  // The rows set aside for a sequence, of which it may use only the first few.
+  // The rows allocated to a sequence. `span` gives those that the sequence uses.
   FAE_PORTABLE Span extent(int batch) const {
     return cu_seqlens ? Span{cu_seqlens(batch), cu_seqlens(batch + 1) - cu_seqlens(batch)}
                       : Span{0, rows};

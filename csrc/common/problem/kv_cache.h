@@ -1,8 +1,9 @@
-// Where the keys of a KV cache lie.
+// The layout of a KV cache, paged or not.
 //
-// A sequence has slots, and a table says which page holds each run of them. A cache without pages
-// has one endless page per sequence, and cache_batch_idx is its table. Plain k and v are such a
-// cache with no table.
+// A slot is a token's index in its sequence's cache, and the page table says which page holds each
+// run of slots. The other layouts are special cases of this one. A cache without pages has one
+// endless page per sequence, and cache_batch_idx is its table. Plain k and v are such a cache with
+// no table.
 #pragma once
 
 #include <climits>
@@ -27,7 +28,7 @@ struct PageList {
   FAE_PORTABLE int page_at(Place place) const { return ids ? ids[place.nth_page * stride] : batch; }
 };
 
-// One of the two tensors of a cache. Its Rows take the page in place of the batch.
+// The page table of K or of V. The tensor's TensorView is indexed by page in place of batch.
 struct PageTable {
   StridedView<int const> ids;  // (batch, nth page)
   FastDivmod page_slots;       // the same for K and V
@@ -45,14 +46,16 @@ struct PageTable {
   FAE_PORTABLE bool has(int page) const { return unsigned(page) < unsigned(pages); }
 };
 
-// As cache_seqlens or seqused_k, for a row that only pads the batch. It has no keys, nothing is
-// appended to it, and its pages, cache_batch_idx and cache_leftpad may hold anything.
+// The value of cache_seqlens or seqused_k for a row that only pads the batch. Such a row has no
+// keys, nothing is appended to it, and its pages, cache_batch_idx and cache_leftpad may hold
+// anything.
 inline constexpr int kUnusedRow = -1;
 
-// As seqused_k, for a sequence that could not be appended to. The error word already says why.
+// The value of seqused_k for a sequence whose append failed. The error word already says why.
 inline constexpr int kFailedAppend = INT_MIN;
 
-// `k.rows` is the number of slots that a sequence has, and `k.used` is where its keys end.
+// A batch whose keys lie in a cache. `k.rows` is the number of slots that a sequence has, and its
+// keys occupy those from `first_slot` to `k.seqused`.
 struct CacheLayout : BatchLayout {
   StridedView<int const> first_slot;  // cache_leftpad
 
@@ -72,7 +75,8 @@ struct CacheLayout : BatchLayout {
     bool is_valid;
   };
 
-  // No load depends on another's result, since decode waits for this before it does anything.
+  // No load here depends on another's result, because decode waits for this latency before it can
+  // start.
   FAE_PORTABLE Entry look_up(int b) const {
     Span const queries = q.span(b);
     Span const keys = k.span(b);

@@ -1,27 +1,40 @@
-// Which keys a query sees. Tile ranges and the test of single scores come from the same bounds.
+// The attention mask: which keys a query sees under causal, sliding-window and chunked attention.
+//
+// Every query sees one interval of keys, and neither end of the interval falls from one query to
+// the next. So the first and last row of a tile of queries are enough to sort the KV tiles into
+// three kinds. With the causal mask, for example:
+//
+//                  KV tile 0  KV tile 1  KV tile 2
+//   query tile 0   masked     skipped    skipped
+//   query tile 1   full       masked     skipped
+//   query tile 2   full       full       masked
+//
+// Only masked tiles test single scores. That test and the ranges of tiles come from the same
+// bounds, `keys_of` and `queries_of`, so they cannot disagree. All kernels use this class.
 #pragma once
 
 #include "common/problem/geometry.h"
 
 namespace fae {
 
+// A query sees the keys from `left` before its position to `right` after it, within its own chunk.
 // Causal is {kUnbounded, 0, 0}.
 struct Window {
   static constexpr int kUnbounded = 1 << 30;
 
   int left;
   int right;
-  int chunk;  // 0: none
+  int chunk;  // 0 for no chunks
 
   FAE_PORTABLE bool hides_keys() const {
     return left != kUnbounded || right != kUnbounded || chunk > 0;
   }
 };
 
-// The tiles that a block of rows meets.
+// The tiles along one axis that some rows of the other axis must visit.
 struct TileRanges {
-  Range visible;     // hold a score that counts
-  Range full_tiles;  // hold no other, and so need no mask
+  Range visible;     // tiles with at least one visible score
+  Range full_tiles;  // tiles with only visible scores, which need no mask
 
   FAE_PORTABLE bool needs_mask(int tile) const { return !full_tiles.contains(tile); }
 };
@@ -36,10 +49,11 @@ class Mask {
   // Alignment is bottom-right: the last query sits at the last key.
   FAE_PORTABLE int position(int query) const { return query + (k_len_ - q_len_); }
 
-  // Whether most queries have left the first keys behind.
+  // Whether the window is so short that most queries do not see the first keys.
   FAE_PORTABLE bool slides() const { return window_.left < k_len_ / 2; }
 
-  // Neither end of these two ranges falls as the argument grows.
+  // The keys that a query sees, and the queries that see a key. Both ends of both ranges are
+  // monotone in the argument.
   FAE_PORTABLE Range keys_of(int query) const {
     return reach(position(query), window_.left, window_.right).clamped({0, k_len_});
   }
@@ -50,18 +64,18 @@ class Mask {
   }
 
   // From the first key that any of these queries sees to the last.
-  FAE_PORTABLE Range keys_of_any(int first_query, int queries) const {
+  FAE_PORTABLE Range visible_keys(int first_query, int queries) const {
     int const last_query = min(first_query + queries, q_len_) - 1;
     return {keys_of(min(first_query, last_query)).begin, keys_of(last_query).end};
   }
 
-  // Rows past the last query are never stored, so they need no mask.
+  // For the forward pass. Rows past the last query are never stored, so they need no mask.
   FAE_PORTABLE TileRanges key_tiles(int first_query, int queries, int tile_keys) const {
     int const last_query = min(first_query + queries, q_len_) - 1;
     return tiles_between(keys_of(min(first_query, last_query)), keys_of(last_query), tile_keys);
   }
 
-  // Rows past the last key would add to dq, so they do need one.
+  // For the backward pass. Rows past the last key would add to dq, so they do need the mask.
   FAE_PORTABLE TileRanges query_tiles(int first_key, int keys, int tile_queries) const {
     int const last_key = min(first_key + keys, k_len_) - 1;
     TileRanges tiles = tiles_between(queries_of(first_key), queries_of(last_key), tile_queries);

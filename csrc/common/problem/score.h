@@ -1,12 +1,13 @@
-// What is done to a score besides masking: the scale, softcap, ALiBi and dropout.
+// The parameters of what is done to a score besides masking: the scale, softcap, ALiBi and dropout.
+// attention/score_mod.cuh and attention/dropout.cuh apply them.
 #pragma once
 
 #include "common/problem/geometry.h"
 
 namespace fae {
 
-// A plain kernel has nothing optional in its main loop. A general one reads the score changes and
-// dropout at run time.
+// A plain kernel has nothing optional in its main loop. A general one reads softcap, ALiBi and
+// dropout from its parameters at run time.
 enum class Path { plain, general };
 
 // From a raw product x = q.k, the score is
@@ -24,7 +25,7 @@ struct ScoreParams {
 };
 
 struct DropoutParams {
-  uint32_t threshold;  // a 16-bit draw below this drops its entry; 0: no dropout
+  uint32_t threshold;  // a 16-bit random number below this drops its entry; 0 for no dropout
   float keep_scale;    // 1 / (1 - p)
   StridedView<int64_t const> rng_state;
 };

@@ -120,7 +120,7 @@ struct StreamKSchedule {
   FAE_PORTABLE SequenceWork sequence_work(BatchLayout const& layout, Window window,
                                           Sequence const& sequence) const {
     int const row_tiles = takes(sequence) ? ceil_div(sequence.q.len * layout.group, tile_rows) : 0;
-    Range const keys = Mask(window, sequence).keys_of_any(0, sequence.q.len);
+    Range const keys = Mask(window, sequence).visible_keys(0, sequence.q.len);
     Range const kv_tiles = {floor_div(keys.begin, tile_keys), ceil_div(keys.end, tile_keys)};
     return {sequence, row_tiles, row_tiles * (layout.k.heads >> head_cluster_log2), keys, kv_tiles};
   }

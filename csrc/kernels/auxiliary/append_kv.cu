@@ -65,7 +65,7 @@ FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, int
   static_assert(kMaxHeadDim <= 32 * Channels::kCount, "a head must fit in one warp");
   int const head_lanes = tensor.from.cols <= 64 ? 8 : tensor.from.cols <= 128 ? 16 : 32;
   int const col = threadIdx.x % head_lanes * Channels::kCount;
-  Turn<kDType> const rotation(p.rotary, position, col);
+  Rotation<kDType> const rotation(p.rotary, position, col);
   for (int first = 0; first < tensor.heads; first += kThreads / head_lanes) {
     int const head = first + threadIdx.x / head_lanes;
     bool const exists = head < tensor.heads && col < tensor.from.cols;
@@ -100,7 +100,8 @@ FAE_DEVICE void append_token(AppendParams const& p, bool is_key, int batch, int 
       *reinterpret_cast<uint4*>(to + col) = channels.packed<kDType>();
     }
   };
-  for_each_head<kDType>(p, tensor, batch, token, is_key ? slot : Turn<kDType>::kNoPosition, write);
+  for_each_head<kDType>(p, tensor, batch, token, is_key ? slot : Rotation<kDType>::kNoPosition,
+                        write);
 }
 
 // The queries of a failed sequence stay as they are, since they may be the caller's only copy. So
@@ -109,7 +110,7 @@ template <DType kDType>
 FAE_DEVICE void rotate_query(AppendParams const& p, int batch, int token) {
   bool const stays = fault(p, batch) || token >= used_tokens(p, p.q, batch);
   int const position =
-      stays ? Turn<kDType>::kNoPosition : p.lengths(batch) + (p.q_advances ? token : 0);
+      stays ? Rotation<kDType>::kNoPosition : p.lengths(batch) + (p.q_advances ? token : 0);
   for_each_head<kDType>(
       p, p.q, batch, token, position, [&](int head, int col, Channels const& channels) {
         *reinterpret_cast<uint4*>(p.q.to.at(batch, token, head) + col) = channels.packed<kDType>();

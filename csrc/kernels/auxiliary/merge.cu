@@ -49,14 +49,14 @@ FAE_DEVICE void merge_row(MergeParams const& params, int batch, int row, int hea
     total = {};
     for (int index = 0; index < params.count; ++index) {
       Result const& part = params.parts[index];
-      float4 const mean = load_chunk(&part.out(batch, row, head), chunk, params.part_dtype);
-      total = combined({total, {SoftmaxState::of_lse(part.lse(batch, head, row)), mean}}, kLog2E);
+      float4 const out = load_chunk(&part.out(batch, row, head), chunk, params.part_dtype);
+      total = combined({total, {SoftmaxState::of_lse(part.lse(batch, head, row)), out}}, kLog2E);
     }
-    store_chunk(&params.merged.out(batch, row, head), chunk, params.merged_dtype, total.mean);
+    store_chunk(&params.merged.out(batch, row, head), chunk, params.merged_dtype, total.out);
   }
   __syncwarp();  // the other lanes may still be reading the lse that this overwrites
   if (params.merged.lse && lane_index() == 0) {
-    params.merged.lse(batch, head, row) = total.weight.lse(1.f);
+    params.merged.lse(batch, head, row) = total.state.lse(1.f);
   }
 }
 

@@ -38,12 +38,12 @@ FAE_DEVICE Partial combined_across_lanes(Partial const& mine, int low_bits, floa
   auto const sum = [&](float value) {
     return reduce(value, [](float a, float b) { return a + b; });
   };
-  float const row_max = reduce(mine.weight.row_max, [](float a, float b) { return fmaxf(a, b); });
+  float const row_max = reduce(mine.state.row_max, [](float a, float b) { return fmaxf(a, b); });
   float const own_sum = mine.sum_at(row_max, c);
   Partial added = {{row_max, sum(own_sum)}};
   mine.add_to(added, own_sum);
-  auto const [x, y, z, w] = added.mean;
-  return {added.weight, {sum(x), sum(y), sum(z), sum(w)}};
+  auto const [x, y, z, w] = added.out;
+  return {added.state, {sum(x), sum(y), sum(z), sum(w)}};
 }
 
 // Combines kLoadsAtOnce splits: those of every `step`-th of the work tile's `ranges`, from `range`
@@ -59,7 +59,7 @@ FAE_DEVICE Partial gather_some(InferenceParams const& params, Range ranges, Chun
         stream_k.partial_of(min(range, ranges.end - 1), stream_k.head_in_cluster(blockIdx.x),
                             i == 0 && range == ranges.begin);
     parts[i] = PartialChunk(params, index, chunk).load();
-    if (range >= ranges.end) parts[i].weight.sum = 0.f;
+    if (range >= ranges.end) parts[i].state.sum = 0.f;
   }
   return combined(parts, params.score.exp_scale_log2);
 }

@@ -34,8 +34,8 @@ class PartialChunk {
   FAE_DEVICE Partial load() const { return {*state_, *o_}; }
 
   FAE_DEVICE void store(Partial const& partial) const {
-    if (chunk_.col == 0) *state_ = partial.weight;
-    *o_ = partial.mean;
+    if (chunk_.col == 0) *state_ = partial.state;
+    *o_ = partial.out;
   }
 
  private:
@@ -60,11 +60,11 @@ class ResultChunk {
   // `total` covers all of the row's keys.
   template <DType kDType>
   FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {
-    float lse = total.weight.lse(score.exp_scale);
+    float lse = total.state.lse(score.exp_scale);
     float factor = 1.f;
     add_sink(sink_, lse, factor);
-    *out_ = {pack_pair<kDType>(total.mean.x * factor, total.mean.y * factor),
-             pack_pair<kDType>(total.mean.z * factor, total.mean.w * factor)};
+    *out_ = {pack_pair<kDType>(total.out.x * factor, total.out.y * factor),
+             pack_pair<kDType>(total.out.z * factor, total.out.w * factor)};
     if (lse_) *lse_ = lse;
   }
 

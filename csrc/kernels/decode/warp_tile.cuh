@@ -96,7 +96,7 @@ class WarpTile {
       score_mod.apply(scores);
     }
     Fragment<kKeys> probs = softmax_step(scores, first_key);
-    if constexpr (kE4m3) v_scale_.admit(v_descale_, first_key, queries_.keys, probs, out_[0]);
+    if constexpr (kE4m3) v_scale_.update(v_descale_, first_key, queries_.keys, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
   }
@@ -110,8 +110,8 @@ class WarpTile {
       if (8 * half >= rows) break;
       int const row = TileCoord{first_row, 0}.lane_row(half);
       SoftmaxState state;
-      float const factor =
-          softmax_.hand_over(params_.score, half, state) * (kE4m3 ? v_scale_.value()[half] : 1.f);
+      float const factor = softmax_.finalize_partial(params_.score, half, state) *
+                           (kE4m3 ? v_scale_.value()[half] : 1.f);
       if (quad_lane == 0) results.states[row] = state;
 #pragma unroll
       for (int col = 0; col < Cfg::kHeadDimV; col += kBlock) {
@@ -215,7 +215,7 @@ class WarpTile {
   RowPair q_descales_;
   float k_descale_;
   float v_descale_;
-  ValueUnit v_scale_;
+  VScale v_scale_;
 };
 
 }  // namespace fae::decode

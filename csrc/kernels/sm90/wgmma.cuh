@@ -72,16 +72,18 @@ FAE_DEVICE void fence_operands(Registers& registers) {
 }
 
 // Ping-pong scheduling, as in FlashAttention 3: the consumer warpgroups pass a token round-robin,
-// so that one runs its softmax while another's MMAs run. This uses named barriers 1 to kGroups. The
-// last warpgroup must call `pass` once at the start.
-template <int kGroups>
+// so that one runs its softmax while another's MMAs run. This uses named barriers 1 to kConsumers.
+// The last warpgroup must call `pass` once at the start.
+template <int kConsumers>
 class PingPong {
  public:
-  static FAE_DEVICE void wait(int group) { of(group).sync(); }
-  static FAE_DEVICE void pass(int group) { of(group + 1 == kGroups ? 0 : group + 1).arrive(); }
+  static FAE_DEVICE void wait(int consumer) { of(consumer).sync(); }
+  static FAE_DEVICE void pass(int consumer) {
+    of(consumer + 1 == kConsumers ? 0 : consumer + 1).arrive();
+  }
 
  private:
-  static FAE_DEVICE NamedBarrier of(int group) { return {1 + group, 2 * kWarpgroupThreads}; }
+  static FAE_DEVICE NamedBarrier of(int consumer) { return {1 + consumer, 2 * kWarpgroupThreads}; }
 };
 
 enum class Accumulate { no, yes };

@@ -80,7 +80,7 @@ FAE_DEVICE Obligations& obligations() { return sm().obligations[threadIdx.x]; }
 
 static __device__ __noinline__ void fail(char const* why) {
   if (lane_index() == __ffs(__activemask()) - 1) {
-    printf("tcgen05 model: block %d, warp %d: %s\n", blockIdx.x, threadIdx.x / 32, why);
+    printf("tcgen05 model: CTA %d, warp %d: %s\n", blockIdx.x, threadIdx.x / 32, why);
   }
   __trap();
 }

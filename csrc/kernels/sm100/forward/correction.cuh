@@ -57,8 +57,9 @@ class ForwardCorrection {
   FAE_DEVICE void run() {
     map_.prefetch_descriptor();
     Promoted promoted[kQueryTiles];
-    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
-      auto const& item = items.current();
+    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      auto const& item = work_tiles.current();
       int const steps = uniform(item.kv_tiles.count());
       for (steps_done_ = 1; steps_done_ <= steps; ++steps_done_) {
 #pragma unroll 1

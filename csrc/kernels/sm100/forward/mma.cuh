@@ -15,7 +15,7 @@ class ForwardMma {
   FAE_DEVICE ForwardMma(typename Config::SharedStorage& shared, Tmem tmem)
       : shared_(shared),
         tmem_(tmem),
-        items_(shared.work_pipeline),
+        work_tiles_(shared.work_pipeline),
         k_pipeline_(shared.k_pipeline),
         v_pipeline_(shared.v_pipeline) {}
 
@@ -46,9 +46,9 @@ class ForwardMma {
     phase_ ^= 1;
     is_first_step_ = steps_left_ == 0;
     if (is_first_step_) {
-      if (!items_.next()) return false;
-      steps_left_ = uniform(items_.current().kv_tiles.count());
-      items_.release_current();
+      if (!work_tiles_.next()) return false;
+      steps_left_ = uniform(work_tiles_.current().kv_tiles.count());
+      work_tiles_.release_current();
       q_phase_ ^= 1;
     }
     --steps_left_;
@@ -110,7 +110,7 @@ class ForwardMma {
 
   typename Config::SharedStorage& shared_;
   Tmem const tmem_;
-  WorkConsumer<typename Config::WorkInfo> items_;
+  WorkConsumer<typename Config::WorkInfo> work_tiles_;
   hw::PipelineState<Cfg::kKStages> k_pipeline_;
   hw::PipelineState<Cfg::kVStages> v_pipeline_;
 

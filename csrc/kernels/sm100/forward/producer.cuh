@@ -21,8 +21,8 @@ struct ForwardProducer {
     maps.v.prefetch_descriptor();
     hw::PipelineState<Cfg::kKStages> k_pipeline(shared.k_pipeline);
     hw::PipelineState<Cfg::kVStages> v_pipeline(shared.v_pipeline);
-    for (WorkProducer items(shared.work_pipeline); items.next(params);) {
-      WorkInfo const& item = items.current();
+    for (WorkProducer work_tiles(shared.work_pipeline); work_tiles.next(params);) {
+      WorkInfo const& item = work_tiles.current();
       for (int const kv_tile : item.kv_tiles) {
         maps.k.load(shared.k[k_pipeline.wait_empty()], k_pipeline.full(), item.keys(kv_tile));
         k_pipeline.advance();
@@ -35,9 +35,9 @@ struct ForwardProducer {
   FAE_DEVICE void load_q() const {
     maps.q.prefetch_descriptor();
     uint32_t phase = 0;
-    for (WorkConsumer items(shared.work_pipeline); items.next();
-         items.release_current(), phase ^= 1) {
-      WorkInfo const& item = items.current();
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current(), phase ^= 1) {
+      WorkInfo const& item = work_tiles.current();
       // A Q buffer becomes empty only one step before it is needed, so Q is prefetched into L2.
       for (int tile = 0; tile < kQueryTiles; ++tile) {
         maps.q.prefetch(item.queries(item.first_row(tile)));

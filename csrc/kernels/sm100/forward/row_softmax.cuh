@@ -83,7 +83,7 @@ class RowSoftmax {
     if (!kIsE4m3 && has_moved_) {
       float const slope = Rule::template limit_slope<Cfg::kTileKv>(visible_keys);
       float const limit = fmaf(slope, tile_sum, Rule::limit_intercept(slope));
-      threshold_log2_ = log2f(fmaxf(limit, Rule::kReferenceP)) - kLiftLog2;
+      threshold_log2_ = log2f(fmaxf(limit, Rule::kRowMaxP)) - kLiftLog2;
     }
   }
 

@@ -26,8 +26,9 @@ class ForwardSoftmax {
         scale_pipeline_(shared.scale_pipeline[tile_]) {}
 
   FAE_DEVICE void run() {
-    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const& item = items.current();
+    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
       int const row = item.first_row(tile_) + row_in_tile();
       ScoreLayout<Cfg> layout(params_, item.work, row);
       RowDescales<Cfg> descales(params_, item, row);

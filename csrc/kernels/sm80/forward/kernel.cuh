@@ -1,15 +1,18 @@
-// The forward pass on mma.sync. A block takes one tile of queries, and its warps split the rows, so
-// softmax stays inside a warp and P in registers. Key tiles go last to first.
+// The forward kernel on mma.sync and cp.async, for sm80 and every later GPU. It follows
+// FlashAttention 2. A CTA takes one tile of queries, and its warps divide the rows (warp_tile.cuh),
+// so softmax stays inside a warp and P stays in registers. KV tiles go from last to first. All
+// warps both load and compute, with ' for transposed:
 //
-//   copy   Q, K0 | V0             | K1         | V1             | K2         |
-//   math         | S0 = Q K0', P0 | O += P0 V0 | S1 = Q K1', P1 | O += P1 V1 | ...
+//   load     Q, K0 | V0             | K1         | V1             | K2         |
+//   compute        | S0 = Q K0', P0 | O += P0 V0 | S1 = Q K1', P1 | O += P1 V1 | ...
 //
-// Each | is finish_loads: one tile has landed, and the other one's buffer is free to refill. Small
-// blocks share an SM, so the MMAs of one run under the softmax of another. A second stage for K and
-// V would save a barrier, but measured no faster on an H200, and on Ampere it costs a block.
+// Each | is finish_loads: one tile has landed, and the other one's buffer is free to refill.
+// Several CTAs share an SM, so the MMAs of one overlap the softmax of another. A second stage for K
+// and V would save a barrier, but is no faster on an H200, and on Ampere it leaves space for one
+// CTA fewer.
 //
-// The prefill kernel is the same, with K and V from a cache. Given e4m3 queries it finds only the
-// lse, for which the sums of Hopper's e4m3 tensor cores are too coarse.
+// The prefill kernel is this one with K and V from a KV cache (kv_loads.cuh). Given e4m3 queries it
+// computes only the lse, for which the sums of Hopper's FP8 tensor cores are too coarse.
 #pragma once
 
 #include "common/problem/tile_iterator.h"
@@ -20,7 +23,7 @@
 namespace fae::sm80 {
 
 template <class Cfg>
-__global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerSm)
+__global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     forward_kernel(__grid_constant__ ParamsOf<Cfg> const params) {
   using Config = ForwardConfig<Cfg>;
   constexpr int kThreads = Config::kThreads;
@@ -38,8 +41,8 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   typename Config::VTile const v_tile = {shared + Config::kVOffset};
   typename Config::OutTile const out_tile = {q_tile.address};
   GlobalTiles<typename Config::QTile, kThreads> const q(params.q, batch, queries, work.head);
-  KeyTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.first());
-  KeyTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.first());
+  KvTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.first());
+  KvTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.first());
 
   bool lse_only = false;
   if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) lse_only = params.fp8_inputs == Fp8Inputs::qkv;
@@ -48,7 +51,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
     if (!lse_only) q.load(work.tile, q_tile);
     k.load(kv_tiles.first(), k_tile);
   }
-  QueryRows<Cfg> rows(params, work, mask, q_tile);
+  WarpTile<Cfg> rows(params, work, mask, q_tile);
   if (lse_only) rows.load_widened_q();
   if constexpr (Cfg::kQInRegisters) {
     finish_loads();
@@ -56,19 +59,19 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   }
 
   auto const step = [&](int kv_tile, BandTiles::Iterator next) {
-    typename QueryRows<Cfg>::Probabilities probs;
+    typename WarpTile<Cfg>::Probs probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
     if (rows.sees(kv_tile)) rows.softmax_step(kv_tile, k_tile, probs);
 
     finish_loads();
     if (next != kv_tiles.end()) k.load(*next, k_tile);
-    if (rows.sees(kv_tile) && !lse_only) rows.add_values(probs, v_tile);
+    if (rows.sees(kv_tile) && !lse_only) rows.add_pv(probs, v_tile);
   };
 
   // Segments end at fixed keys (attention/promoted_rows.cuh).
   constexpr unsigned kSegment = kSegmentTiles<Cfg::kTileKv>;
-  typename QueryRows<Cfg>::Promoted promoted;
+  typename WarpTile<Cfg>::Promoted promoted;
   bool has_promoted = false;
 #pragma unroll 1
   for (auto next = kv_tiles.begin(); next != kv_tiles.end();) {
@@ -85,8 +88,9 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kBlocksPerS
   }
   if (has_promoted) rows.add_promoted(promoted);
 
-  if constexpr (Cfg::kQInRegisters) __syncthreads();  // V is still being read in the output's room
-  rows.finish(out_tile);
+  // With Q in registers, the output tile overlaps V, which other warps may still be reading.
+  if constexpr (Cfg::kQInRegisters) __syncthreads();
+  rows.finalize(out_tile);
   if (lse_only) return;
   __syncthreads();
   GlobalTiles<typename Config::OutTile, kThreads>(params.out, batch, queries, work.head)

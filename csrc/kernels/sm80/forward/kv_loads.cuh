@@ -1,5 +1,5 @@
-// Where the forward kernel gets its tiles of K and V, last to first: from plain tensors, or in the
-// prefill pass from a cache.
+// The sm80 forward kernel's loads of K and V tiles, from last to first. KvTiles reads plain
+// tensors, or in the prefill kernel a paged KV cache.
 #pragma once
 
 #include "common/attention/paged_rows.cuh"
@@ -12,8 +12,7 @@ namespace fae::sm80 {
 
 using namespace mma_sync;
 
-// Moving tiles from a KV cache to shared memory.
-// The e4m3 rows that a warp's lanes have located go to a 16-bit tile, through registers.
+// Widens the e4m3 rows that a warp's lanes have located to a 16-bit tile, through registers.
 template <DType kDType, int kRows, class Tile>
 FAE_DEVICE void copy_widened(uint16_t const* located, int words, Tile tile, int first_row) {
   for_each_cache_chunk<Tile, kRows>(
@@ -66,23 +65,23 @@ class CacheTiles {
 enum class Holds { keys, values };
 
 template <class Cfg, class Tile, Holds kHolds, Pass = Cfg::kPass>
-struct KeyTiles : GlobalTiles<Tile, 32 * Cfg::kWarps> {
-  FAE_DEVICE KeyTiles(ForwardParams const& params, WorkTile const& work, int kv_head, int)
+struct KvTiles : GlobalTiles<Tile, 32 * Cfg::kWarps> {
+  FAE_DEVICE KvTiles(ForwardParams const& params, WorkTile const& work, int kv_head, int)
       : GlobalTiles<Tile, 32 * Cfg::kWarps>(kHolds == Holds::keys ? params.k : params.v,
                                             work.sequence.batch, work.sequence.k, kv_head) {}
 };
 
 template <class Cfg, class Tile, Holds kHolds>
-class KeyTiles<Cfg, Tile, kHolds, Pass::forward_cache> {
+class KvTiles<Cfg, Tile, kHolds, Pass::forward_cache> {
  public:
-  FAE_DEVICE KeyTiles(InferenceParams const& params, WorkTile const& work, int kv_head,
-                      int last_tile)
+  FAE_DEVICE KvTiles(InferenceParams const& params, WorkTile const& work, int kv_head,
+                     int first_tile)
       : tiles_(
             {kHolds == Holds::keys ? params.k : params.v,
              kHolds == Holds::keys ? params.k_pages : params.v_pages, params.error_word,
              work.sequence, kv_head,
-             Mask(params.window, work.sequence).keys_of_any(work.tile * Cfg::kTileQ, Cfg::kTileQ)},
-            last_tile) {}
+             Mask(params.window, work.sequence).visible_keys(work.tile * Cfg::kTileQ, Cfg::kTileQ)},
+            first_tile) {}
 
   FAE_DEVICE void load(int tile_index, Tile tile) {
     if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) {

@@ -1,4 +1,5 @@
-// One warp's part of a forward or prefill block, and the tiles that it works on.
+// One warp's part of an sm80 forward work tile: its query rows, in slabs of 16, with their online
+// softmax and their O in registers.
 #pragma once
 
 #include "common/attention/dropout.cuh"
@@ -8,6 +9,7 @@
 #include "common/attention/v_descale.cuh"
 #include "common/mma_sync/mma.cuh"
 #include "common/params/inference.h"
+#include "kernels/sm80/forward/config.cuh"
 #include "kernels/sm80/forward/kv_loads.cuh"
 
 namespace fae::sm80 {
@@ -15,28 +17,7 @@ namespace fae::sm80 {
 using namespace mma_sync;
 
 template <class Cfg>
-struct ForwardConfig {
-  static constexpr int kThreads = 32 * Cfg::kWarps;
-  static constexpr int kWarpRows = Cfg::kTileQ / Cfg::kWarps;
-  static constexpr int kSlabs = kWarpRows / kBlock;
-
-  using QTile = SharedTile<Cfg::kTileQ, Cfg::kHeadDim>;
-  using KTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDim>;
-  using VTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDimV>;
-  using OutTile = SharedTile<Cfg::kTileQ, Cfg::kHeadDimV>;
-
-  // Q gives its room to V if it moves to registers. The output passes through Q's room.
-  static constexpr int kKOffset = 0;
-  static constexpr int kVOffset = kKOffset + KTile::kBytes;
-  static constexpr int kQOffset = kVOffset + (Cfg::kQInRegisters ? 0 : VTile::kBytes);
-  static constexpr int kBytes = max(kQOffset + QTile::kBytes, kVOffset + VTile::kBytes);
-  static_assert(OutTile::kBytes <= QTile::kBytes);
-  static_assert(kBytes <= Cfg::kSmemKb * 1024);
-};
-
-// One warp's query rows: their softmax and their O.
-template <class Cfg>
-class QueryRows {
+class WarpTile {
   using Config = ForwardConfig<Cfg>;
   static constexpr int kSlabs = Config::kSlabs;
   static constexpr bool kGeneral = Cfg::kPath == Path::general;
@@ -45,11 +26,11 @@ class QueryRows {
   using Scores = Product<Cfg::kDType, kSlabs, Cfg::kTileKv>;
 
  public:
-  using Probabilities = PackedSlabs<kSlabs, Cfg::kTileKv>;
+  using Probs = PackedSlabs<kSlabs, Cfg::kTileKv>;
   using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>[kSlabs];
 
-  FAE_DEVICE QueryRows(ParamsOf<Cfg> const& params, WorkTile const& work, Mask const& mask,
-                       typename Config::QTile q_tile)
+  FAE_DEVICE WarpTile(ParamsOf<Cfg> const& params, WorkTile const& work, Mask const& mask,
+                      typename Config::QTile q_tile)
       : params_(params),
         work_(work),
         mask_(mask),
@@ -66,7 +47,7 @@ class QueryRows {
     }
   }
 
-  // In place of the block's copy, for e4m3.
+  // Loads an e4m3 Q, in place of the CTA's cp.async copy.
   FAE_DEVICE void load_widened_q() const {
     auto const [batch, queries, keys] = work_.sequence;
     int const row = first_row_ + lane_index();
@@ -79,18 +60,18 @@ class QueryRows {
 
   FAE_DEVICE bool sees(int kv_tile) const { return kv_tiles_.visible.contains(kv_tile); }
 
-  // Finds P against one tile of keys.
-  FAE_DEVICE void softmax_step(int kv_tile, typename Config::KTile keys, Probabilities& probs) {
+  // Computes QK and the softmax for one KV tile.
+  FAE_DEVICE void softmax_step(int kv_tile, typename Config::KTile keys, Probs& probs) {
     bool const needs_mask = kv_tiles_.needs_mask(kv_tile);
     if (!kGeneral && !needs_mask && !speculation_.searches(kv_tile) && has_limits()) {
-      if (weigh_without_maximum(keys, probs)) return;
-      speculation_.note_excess(kv_tile);
+      if (try_without_max(keys, probs)) return;
+      speculation_.note_miss(kv_tile);
     }
-    bool const moved = weigh_with_maximum(kv_tile, needs_mask, keys, probs);
-    if (moved && speculation_.searches(kv_tile - 1)) speculation_.note_excess(kv_tile);
+    bool const moved = softmax_with_max(kv_tile, needs_mask, keys, probs);
+    if (moved && speculation_.searches(kv_tile - 1)) speculation_.note_miss(kv_tile);
   }
 
-  FAE_DEVICE void add_values(Probabilities const& probs, typename Config::VTile values) {
+  FAE_DEVICE void add_pv(Probs const& probs, typename Config::VTile values) {
     out_.template add<Cfg::kTileKv>(probs, cols_as<Operand::b>(values));
   }
 
@@ -98,7 +79,7 @@ class QueryRows {
   FAE_DEVICE void promote(Promoted& promoted, bool is_first) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      promoted[slab].take(softmax_[slab], out_[slab], params_.score, is_first, unit(slab));
+      promoted[slab].promote(softmax_[slab], out_[slab], params_.score, is_first, v_scale(slab));
       out_[slab].clear();
     }
   }
@@ -107,24 +88,24 @@ class QueryRows {
   FAE_DEVICE void add_promoted(Promoted& promoted) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      promoted[slab].return_sums(softmax_[slab], params_.score, unit(slab));
+      promoted[slab].return_sums(softmax_[slab], params_.score, v_scale(slab));
       out_[slab] = promoted[slab].plus(out_[slab]);
     }
   }
 
-  // Leaves the output in shared memory, and stores the LSE.
-  FAE_DEVICE void finish(typename Config::OutTile out_tile) {
+  // Leaves the output in shared memory, and stores the lse.
+  FAE_DEVICE void finalize(typename Config::OutTile out_tile) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      out_[slab].scale_rows(softmax_[slab].finish(params_, work_, first_row_ + slab * kBlock));
-      if constexpr (kE4m3) out_[slab].scale_rows(units_[slab].value());
+      out_[slab].scale_rows(softmax_[slab].finalize(params_, work_, first_row_ + slab * kBlock));
+      if constexpr (kE4m3) out_[slab].scale_rows(v_scales_[slab].value());
       out_tile.store(pack<Cfg::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
     }
   }
 
  private:
-  FAE_DEVICE RowPair unit(int slab) const {
-    return kE4m3 ? units_[slab].value() : RowPair{1.f, 1.f};
+  FAE_DEVICE RowPair v_scale(int slab) const {
+    return kE4m3 ? v_scales_[slab].value() : RowPair{1.f, 1.f};
   }
 
   FAE_DEVICE RowPair score_offsets(TileCoord coord) const {
@@ -139,7 +120,7 @@ class QueryRows {
     return all;
   }
 
-  FAE_DEVICE Scores multiply_by(typename Config::KTile keys) const {
+  FAE_DEVICE Scores compute_qk(typename Config::KTile keys) const {
     Scores scores;
     if constexpr (Cfg::kQInRegisters) {
       scores.template add<Cfg::kHeadDim>(q_, rows_as<Operand::b>(keys));
@@ -150,10 +131,10 @@ class QueryRows {
     return scores;
   }
 
-  // The usual step, which makes the kernel 14 to 20% faster on an H200. If a row may have passed
-  // its limit, this leaves the softmax as it was and returns false.
-  FAE_DEVICE bool weigh_without_maximum(typename Config::KTile keys, Probabilities& probs) {
-    Scores scores = multiply_by(keys);
+  // Speculative softmax, the usual step, which makes the kernel 14 to 20% faster on an H200. If a
+  // row may have exceeded its limit, this leaves the softmax state unchanged and returns false.
+  FAE_DEVICE bool try_without_max(typename Config::KTile keys, Probs& probs) {
+    Scores scores = compute_qk(keys);
     RowPair sums[kSlabs];
     bool in_range = true;
 #pragma unroll
@@ -168,11 +149,11 @@ class QueryRows {
     return true;
   }
 
-  // Returns whether a row of the warp moved.
-  FAE_DEVICE bool weigh_with_maximum(int kv_tile, bool needs_mask, typename Config::KTile keys,
-                                     Probabilities& probs) {
+  // Returns whether any row max of the warp changed.
+  FAE_DEVICE bool softmax_with_max(int kv_tile, bool needs_mask, typename Config::KTile keys,
+                                   Probs& probs) {
     constexpr int kKeys = Cfg::kTileKv;
-    Scores scores = multiply_by(keys);
+    Scores scores = compute_qk(keys);
     bool moved = false;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -184,8 +165,8 @@ class QueryRows {
       if (rescale(out_[slab], factor)) moved = true;
       if constexpr (kE4m3) {
         Range const keys[] = {mask_.keys_of(coord.lane_row(0)), mask_.keys_of(coord.lane_row(1))};
-        units_[slab].admit(descale_of(params_.v_descale, kv_tile), coord.col, keys, scores[slab],
-                           out_[slab]);
+        v_scales_[slab].update(descale_of(params_.v_descale, kv_tile), coord.col, keys,
+                               scores[slab], out_[slab]);
       }
       probs.slabs[slab] = pack<Cfg::kDType>(scores[slab]);
       if (kGeneral && dropout_.active()) {
@@ -222,14 +203,14 @@ class QueryRows {
   int row_in_tile_;
   int first_row_;
   TileRanges kv_tiles_;
-  PackedSlabs<kSlabs, Cfg::kHeadDim> q_;  // only if Row::kQInRegisters
+  PackedSlabs<kSlabs, Cfg::kHeadDim> q_;  // only if Cfg::kQInRegisters
   Softmax<Cfg::kDType> softmax_[kSlabs];
   Speculation speculation_;
   Product<Cfg::kDType, kSlabs, Cfg::kHeadDimV> out_;
 
   // Only for e4m3.
   float q_descale_;
-  ValueUnit units_[kSlabs];
+  VScale v_scales_[kSlabs];
 };
 
 }  // namespace fae::sm80

@@ -46,9 +46,9 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
 template <class WorkInfo, class Visit>
 FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInfo>& work_pipeline,
                               Visit visit) {
-  for (WorkConsumer items(work_pipeline); items.next(); items.release_current()) {
+  for (WorkConsumer work_tiles(work_pipeline); work_tiles.next(); work_tiles.release_current()) {
     // A copy in registers, because shared memory is slow while MMAs run.
-    WorkInfo const item = items.current();
+    WorkInfo const item = work_tiles.current();
     for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
       int const slab = item.first_slab(params, loop.q_tile());
       visit(item, loop.q_tile(), params.semaphores_of(loop.head(), slab));

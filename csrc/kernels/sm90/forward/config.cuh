@@ -1,4 +1,5 @@
-// What the warps of a forward block share. kernel.cuh draws how they use it.
+// The tile types, tensor maps and shared storage of the sm90 forward kernel. kernel.cuh draws how
+// the warps use them.
 #pragma once
 
 #include "common/pipeline/work_pipeline.cuh"
@@ -24,7 +25,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
 
   using WorkInfo = ForwardWorkTile<Cfg>;
 
-  // With wide heads the groups share one tile for their outputs.
+  // With wide heads, shared memory has space for only one output tile, which the consumers share.
   static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -
                                      Cfg::kKStages * KTile::kBytes - Cfg::kVStages * VTile::kBytes;
   static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kConsumers ? kConsumers : 1;
@@ -38,22 +39,22 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<Cfg::kVStages> v_pipeline;
     Pipeline<1> out_pipeline[kConsumers];
-    Barrier peer_empty[max(Cfg::kKStages, Cfg::kVStages)];  // see Pairing
-    ClusterFetch draws;
-    Barrier item_nearly_loaded;  // from K's warp to the one that claims: a phase for each item
+    Barrier peer_empty[max(Cfg::kKStages, Cfg::kVStages)];  // see KvMulticast
+    ClusterFetch cluster_fetch;
+    Barrier k_nearly_loaded;  // from the K warp to the Q warp, once for each work tile
     WorkPipeline<WorkInfo> work_pipeline;
 
     FAE_DEVICE void init() {
-      for (int group = 0; group < kConsumers; ++group) {
-        q_pipeline[group].init(1, kWarpgroupWarps);
-        out_pipeline[group].init(kWarpgroupWarps, 1);
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        q_pipeline[consumer].init(1, kWarpgroupWarps);
+        out_pipeline[consumer].init(kWarpgroupWarps, 1);
       }
       k_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
       v_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
       for (Barrier& barrier : peer_empty) barrier.init(1);
-      draws.init();
-      item_nearly_loaded.init(1);
-      work_pipeline.init(kConsumerWarps + 3);  // and the warps for K, V and the output
+      cluster_fetch.init();
+      k_nearly_loaded.init(1);
+      work_pipeline.init(kConsumerWarps + 3);  // the K, V and epilogue warps read it too
     }
   };
 };

@@ -1,8 +1,18 @@
-// A forward math warpgroup: 64 query rows, step by step through its items.
+// A consumer warpgroup of the sm90 forward kernel: the main loop and the epilogue for 64 query
+// rows. kernel.cuh draws how its steps overlap. mma.cuh issues the MMAs, and softmax.cuh turns S
+// into P.
 //
-// A step lasts as long as its chain of instructions, in which a branch or a barrier counts as
-// dozens. And the instruction cache holds about 2,000, for all roles: with a body for each width of
-// step, the warps waited for it a fifth of the time (H200). So the steps have few bodies.
+// Every consumer takes one step for each KV tile of the work tile. The steps are of four kinds:
+//
+//   first_step      the CTA's very first, which has no PV to issue
+//   unmasked_steps  the hot loop over full tiles, which mostly uses speculative softmax
+//   masked_step     any other tile that the consumer sees, including the first of a work tile
+//   skip_step       a tile that only other consumers see
+//
+// A step lasts as long as its chain of dependent instructions, in which a branch or a barrier
+// counts as dozens. That favours specialised steps. But the instruction cache holds only about
+// 2,000 instructions for all roles together. With a copy of the step for each number of visible
+// keys, the warps waited for instructions a fifth of the time (H200). So there are few kinds.
 #pragma once
 
 #include "common/attention/promoted_rows.cuh"
@@ -14,117 +24,126 @@ namespace fae::sm90 {
 template <class Cfg>
 class ForwardConsumer {
   using Config = ForwardConfig<Cfg>;
-  using Probs = typename ForwardProducts<Cfg>::Probs;
+  using HasProbs = typename ForwardMma<Cfg>::HasProbs;
   using Scores = Fragment<Cfg::kTileKv>;
-  using Weights = ForwardSoftmax<Cfg>;
+  using SoftmaxStep = ForwardSoftmax<Cfg>;
   static constexpr int kKeys = Cfg::kTileKv;
   static constexpr unsigned kSegment = kSegmentTiles<kKeys>;
 
  public:
   using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>;
 
-  // `warp` counts the math warps.
+  // `warp` is the index among the consumer warps.
   FAE_DEVICE ForwardConsumer(ForwardParams const& params, typename Config::SharedStorage& shared,
-                             int warp, bool keys_need_fence, Promoted& promoted)
+                             int warp, bool kv_needs_fence, Promoted& promoted)
       : params_(params),
         shared_(shared),
         promoted_(promoted),
         warp_(warp),
-        group_(floor_div(warp, kWarpgroupWarps)),
-        items_(shared.work_pipeline),
-        out_pipeline_(shared.out_pipeline[group_], /*phase=*/group_ >= Config::kOutTiles),
-        products_(shared, group_, keys_need_fence) {}
+        consumer_(floor_div(warp, kWarpgroupWarps)),
+        work_tiles_(shared.work_pipeline),
+        out_pipeline_(shared.out_pipeline[consumer_], /*phase=*/consumer_ >= Config::kOutTiles),
+        mma_(shared, consumer_, kv_needs_fence) {}
 
+  // One loop runs through all of the CTA's work tiles. Each iteration takes a run of unmasked
+  // steps, which may be empty, and then one other step.
   FAE_DEVICE void run() {
-    if (!start_item()) return;
-    opening_step();
+    if (!start_work_tile()) return;
+    first_step();
     while (true) {
-      // With no branch between tanh and exp, all else runs in the shadow of the unit that does
-      // both. That gains 5%; moving some exponentials to a polynomial gains nothing (H200).
+      // Softcap is bound by the MUFU, which does both tanh and exp2. With no branch between them,
+      // ptxas hides the other instructions under it (+5% on H200). Moving some exponentials to a
+      // polynomial gains nothing.
       if (ScoreLayout<Cfg>::Mod::only_caps(params_.score)) {
         unmasked_steps</*kOnlyCap=*/true>();
       } else {
         unmasked_steps</*kOnlyCap=*/false>();
       }
-      bool const opens_item = kv_tile_ == first_kv_tile_;
-      if (__builtin_expect(has_promoted_ | ends_segment(), false)) sum_long_rows(opens_item);
-      if (!opens_item) {
+      bool const starts_work_tile = kv_tile_ == last_kv_tile_;
+      if (__builtin_expect(has_promoted_ | ends_segment(), false)) promote_sums(starts_work_tile);
+      if (!starts_work_tile) {
         --kv_tile_;
-      } else if (!start_item()) {
+      } else if (!start_work_tile()) {
         break;
       }
-      bool const is_wide = seen_.end > kv_tile_ * kKeys + Weights::kFirstKeys;
-      RowPair const out_factor =
-          sees_tile() ? masked_step(opens_item, is_wide) : skip_step(opens_item);
-      if (opens_item) store_previous_item(out_factor);
+      bool const sees_second_half = visible_keys_.end > kv_tile_ * kKeys + SoftmaxStep::kHalfKeys;
+      RowPair const out_factor = sees_tile() ? masked_step(starts_work_tile, sees_second_half)
+                                             : skip_step(starts_work_tile);
+      if (starts_work_tile) store_previous(out_factor);
     }
-    products_.start_last_pv();
-    RowPair const out_factor = close_previous_item();
-    products_.finish_pv();
-    store_previous_item(out_factor);
+    mma_.issue_last_pv();
+    RowPair const out_factor = finalize_previous();
+    mma_.wait_pv();
+    store_previous(out_factor);
   }
 
  private:
-  // The steps. Each ends with P in `products_`, for the next one to multiply by V. One that
-  // opens an item has the last PV of the item before, closes that item, and returns its factors.
+  // The steps. Each leaves P in `mma_`, for the next step to multiply by V. So a step that starts a
+  // work tile issues the last PV of the previous one. It finalises that work tile, and returns the
+  // factors that normalise its O.
 
-  // The block's very first has no PV to start.
-  FAE_DEVICE void opening_step() {
+  FAE_DEVICE void first_step() {
     Scores scores;
-    products_.take_first_turn(scores);
+    mma_.issue_first_qk(scores);
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/true);
     wgmma_wait<0>(scores);
-    release_keys();
+    release_k();
     layout.score_mod().apply(scores);
-    weights().weigh_alone(scores, layout.limit_slopes());
-    layout.drop(products_.probs);
-    // As after an idle step, or NaN in V would reach other rows in a block's first item.
-    products_.has_probs = sees_tile();
+    softmax_step().run_first(scores, layout.limit_slopes());
+    layout.drop(mma_.probs);
+    // If this consumer sees no key of the tile, skip its PV. P is all zero, but 0 x NaN in V would
+    // still put NaN in O.
+    mma_.has_probs = sees_tile();
   }
 
-  // For a tile of which the group sees nothing.
-  FAE_DEVICE RowPair skip_step(bool opens_item) {
-    products_.take_turn_without_qk();
-    release_keys();
-    RowPair const out_factor = opens_item ? close_previous_item() : RowPair{};
-    products_.finish_pv();
-    products_.has_probs = uniform(false);
+  // The consumer must still issue its pending PV, pass the ping-pong on and release the stages.
+  FAE_DEVICE RowPair skip_step(bool starts_work_tile) {
+    mma_.issue_pv_only();
+    release_k();
+    RowPair const out_factor = starts_work_tile ? finalize_previous() : RowPair{};
+    mma_.wait_pv();
+    mma_.has_probs = uniform(false);
     return out_factor;
   }
 
-  // Masks if need be, and finds the maximum.
-  FAE_DEVICE RowPair masked_step(bool opens_item, bool is_wide) {
-    WarpRows const rows = items_.current().view_of(warp_);
-    Range const seen_by_all = items_.current().keys_of_all[group_].shifted(-kv_tile_ * kKeys);
+  // Applies the mask if the tile needs it, and always searches for the maximum.
+  FAE_DEVICE RowPair masked_step(bool starts_work_tile, bool sees_second_half) {
+    WarpRows const rows = work_tiles_.current().rows_of(warp_);
+    Range const common_keys =
+        work_tiles_.current().common_keys[consumer_].shifted(-kv_tile_ * kKeys);
     Scores scores;
-    products_.template take_turn<Probs::maybe>(scores);
-    int const uncut_keys = uniform(seen_by_all.begin > 0 ? 0 : seen_by_all.end);
-    ScoreLayout<Cfg> const layout(params_, rows, kv_tile_, uncut_keys < kKeys);
+    mma_.template issue_qk_pv<HasProbs::maybe>(scores);
+    int const mask_begin = uniform(common_keys.begin > 0 ? 0 : common_keys.end);
+    ScoreLayout<Cfg> const layout(params_, rows, kv_tile_, mask_begin < kKeys);
     RowPair out_factor = {};
-    if (opens_item) {
-      out_factor = close_previous_item();
+    if (starts_work_tile) {
+      out_factor = finalize_previous();
     } else {
-      softmax_.share_limits();
+      softmax_.average_limits();
     }
-    products_.template finish_qk<Probs::maybe>(scores);
-    release_keys();
+    mma_.template wait_qk<HasProbs::maybe>(scores);
+    release_k();
     RowPair const factor =
-        weights().weigh_carefully(scores, layout, uncut_keys, is_wide, opens_item);
-    if (!opens_item) rescale(products_.out, factor);
-    layout.drop(products_.probs);
-    products_.has_probs = true;
+        softmax_step().run_masked(scores, layout, mask_begin, sees_second_half, starts_work_tile);
+    if (!starts_work_tile) rescale(mma_.out, factor);
+    layout.drop(mma_.probs);
+    mma_.has_probs = true;
     return out_factor;
   }
 
-  // No mask. Each warp decides for itself whether to speculate, while it waits for QK. The MMAs
-  // start in one place, as a group's warps must run the same ones.
+  // Runs to the end of `unmasked_tiles_`, or of the segment (attention/promotion.cuh). Each warp
+  // decides for itself whether to speculate, while it waits for QK. The MMAs are issued in one
+  // place for both choices, because all warps of a warpgroup must execute the same wgmma
+  // instruction.
   template <bool kOnlyCap>
   FAE_DEVICE void unmasked_steps() {
-    int const last_tile = uniform(max(steady_.begin, kv_tile_ / kSegment * kSegment));
-    if (kv_tile_ > steady_.end) return;
+    int const last_tile = uniform(max(unmasked_tiles_.begin, kv_tile_ / kSegment * kSegment));
+    if (kv_tile_ > unmasked_tiles_.end) return;
     while (kv_tile_ > last_tile) speculate_until_search<kOnlyCap>(last_tile);
   }
 
+  // Takes speculative steps, and returns after `last_tile` or after one step that searched for the
+  // maximum.
   template <bool kOnlyCap>
   FAE_DEVICE void speculate_until_search(int last_tile) {
     int const first_tile = kv_tile_ - 1;
@@ -133,39 +152,39 @@ class ForwardConsumer {
     bool in_range;
     do {
       --kv_tile_;
-      products_.template take_turn<Probs::some>(scores);
+      mma_.template issue_qk_pv<HasProbs::yes>(scores);
       if (__builtin_expect((kv_tile_ == first_tile) | speculation_.searches(kv_tile_), false)) {
-        softmax_.share_limits();
+        softmax_.average_limits();
         bool const has_limits = softmax_.has_limits();
         if (!has_limits | speculation_.searches(kv_tile_)) {
-          return search<kOnlyCap>(scores, has_limits);
+          return step_with_max<kOnlyCap>(scores, has_limits);
         }
-        offset = weights().steady_offset();
+        offset = softmax_step().frozen_offset();
       }
-      ScoreLayout<Cfg> const layout = take_steady_scores<kOnlyCap>(scores);
-      in_range = weights().try_to_weigh(scores, offset);
-      layout.drop(products_.probs);
+      ScoreLayout<Cfg> const layout = wait_unmasked_scores<kOnlyCap>(scores);
+      in_range = softmax_step().try_without_max(scores, offset);
+      layout.drop(mma_.probs);
     } while (in_range & (kv_tile_ > last_tile));
     if (__builtin_expect(in_range, true)) return;
-    weights().template weigh_steadily</*kPvRuns=*/false>(scores);
-    prepare_layout(/*needs_mask=*/false).drop(products_.probs);
-    speculation_.note_excess_or_sink(kv_tile_);
+    softmax_step().template run_unmasked</*kPvRuns=*/false>(scores);
+    prepare_layout(/*needs_mask=*/false).drop(mma_.probs);
+    speculation_.note_miss_or_sink(kv_tile_);
   }
 
-  // A row that has no limit moves with any rise, which says nothing of its scores.
+  // In a row without a limit, any rise changes the row max, so that does not count as a miss.
   template <bool kOnlyCap>
-  FAE_DEVICE void search(Scores& scores, bool has_limits) {
-    ScoreLayout<Cfg> const layout = take_steady_scores<kOnlyCap>(scores);
-    bool const moved = weights().template weigh_steadily</*kPvRuns=*/true>(scores);
-    if (moved && has_limits) speculation_.note_excess_or_sink(kv_tile_);
-    layout.drop(products_.probs);
+  FAE_DEVICE void step_with_max(Scores& scores, bool has_limits) {
+    ScoreLayout<Cfg> const layout = wait_unmasked_scores<kOnlyCap>(scores);
+    bool const moved = softmax_step().template run_unmasked</*kPvRuns=*/true>(scores);
+    if (moved && has_limits) speculation_.note_miss_or_sink(kv_tile_);
+    layout.drop(mma_.probs);
   }
 
   template <bool kOnlyCap>
-  FAE_DEVICE ScoreLayout<Cfg> take_steady_scores(Scores& scores) {
+  FAE_DEVICE ScoreLayout<Cfg> wait_unmasked_scores(Scores& scores) {
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/false);
-    products_.template finish_qk<Probs::some>(scores);
-    release_keys();
+    mma_.template wait_qk<HasProbs::yes>(scores);
+    release_k();
     kOnlyCap ? layout.score_mod().apply_cap(scores) : layout.score_mod().apply(scores);
     return layout;
   }
@@ -173,75 +192,81 @@ class ForwardConsumer {
   // The parts of a step.
 
   FAE_DEVICE bool sees_tile() const {
-    Range const seen = seen_.shifted(-kv_tile_ * kKeys);
+    Range const seen = visible_keys_.shifted(-kv_tile_ * kKeys);
     return seen.end > 0 && seen.begin < kKeys;
   }
 
-  // As a member, it would point into this object, and so keep all of it out of registers.
-  FAE_DEVICE Weights weights() { return {params_, products_, softmax_}; }
+  // As a member, the SoftmaxStep would point into this object, and so keep all of it out of
+  // registers.
+  FAE_DEVICE SoftmaxStep softmax_step() { return {params_, mma_, softmax_}; }
 
   FAE_DEVICE ScoreLayout<Cfg> prepare_layout(bool needs_mask) const {
-    return {params_, items_.current().view_of(warp_), kv_tile_, needs_mask};
+    return {params_, work_tiles_.current().rows_of(warp_), kv_tile_, needs_mask};
   }
 
-  FAE_DEVICE void release_keys() { products_.release_keys(kv_tile_ == first_kv_tile_); }
+  FAE_DEVICE void release_k() { mma_.release_k(kv_tile_ == last_kv_tile_); }
 
   FAE_DEVICE bool ends_segment() const { return (kv_tile_ % kSegment == 0) & (kv_tile_ > 0); }
 
-  // Between two steps. The latest tile's P is still to be multiplied, so it joins the next segment.
-  // O is only read: ptxas serialises all MMAs if it is written here.
-  FAE_DEVICE void sum_long_rows(bool ends_item) {
+  // Promotes O at the end of a segment, and takes the promoted row sums back at the end of the work
+  // tile. This runs between two steps. The latest tile's PV is still to come, so it joins the next
+  // segment. O is only read, because ptxas serialises all MMAs if O is written here.
+  FAE_DEVICE void promote_sums(bool ends_work_tile) {
     if (ends_segment()) {
-      promoted_.take(softmax_, products_.out_or_zero(), params_.score, !has_promoted_);
-      products_.forget_out();
+      promoted_.promote(softmax_, mma_.out_or_zero(), params_.score, !has_promoted_);
+      mma_.reset_out();
       has_promoted_ = true;
     }
-    if (ends_item) promoted_.return_sums(softmax_, params_.score);
+    if (ends_work_tile) promoted_.return_sums(softmax_, params_.score);
   }
 
-  // An item's beginning and end.
+  // A work tile's prologue and epilogue.
 
-  FAE_DEVICE bool start_item() {
-    if (!items_.next()) return false;
-    auto const& item = items_.current();
-    int const last_tile = kv_tile_;
-    first_kv_tile_ = uniform(item.kv_tiles.range().begin);
+  FAE_DEVICE bool start_work_tile() {
+    if (!work_tiles_.next()) return false;
+    auto const& item = work_tiles_.current();
+    int const previous_tile = kv_tile_;
+    last_kv_tile_ = uniform(item.kv_tiles.range().begin);
     kv_tile_ = uniform(item.kv_tiles.range().end) - 1;
-    speculation_.jump(last_tile, kv_tile_);
-    seen_ = {uniform(item.keys_of_any[group_].begin), uniform(item.keys_of_any[group_].end)};
-    steady_ = {uniform(item.steady[group_].begin), uniform(item.steady[group_].end)};
-    products_.take_queries(row_in_group(), fresh_lane_index());
+    speculation_.start_work_tile(previous_tile, kv_tile_);
+    visible_keys_ = {uniform(item.visible_keys[consumer_].begin),
+                     uniform(item.visible_keys[consumer_].end)};
+    unmasked_tiles_ = {uniform(item.unmasked_tiles[consumer_].begin),
+                       uniform(item.unmasked_tiles[consumer_].end)};
+    mma_.wait_q(row_in_warpgroup(), fresh_lane_index());
     return true;
   }
 
-  // Returns the factors that turn its O into the output.
-  FAE_DEVICE RowPair close_previous_item() {
-    WarpRows const rows = items_.previous().view_of(warp_);
-    RowPair const factor = softmax_.finish(params_, rows.work, rows.first_row);
+  // Stores the previous work tile's lse, and returns the factors that turn its O into the output.
+  FAE_DEVICE RowPair finalize_previous() {
+    WarpRows const rows = work_tiles_.previous().rows_of(warp_);
+    RowPair const factor = softmax_.finalize(params_, rows.work, rows.first_row);
     softmax_ = {};
     return factor;
   }
 
-  FAE_DEVICE void store_previous_item(RowPair factor) {
+  // Hands the previous work tile's output to the epilogue warp.
+  FAE_DEVICE void store_previous(RowPair factor) {
     auto const write = [&](auto const& out) {
-      shared_.out[group_ % Config::kOutTiles].write(pack<Cfg::kDType>(out, factor), row_in_group(),
-                                                    0, fresh_lane_index());
+      shared_.out[consumer_ % Config::kOutTiles].write(pack<Cfg::kDType>(out, factor),
+                                                       row_in_warpgroup(), 0, fresh_lane_index());
     };
     out_pipeline_.wait_empty();
     if (__builtin_expect(has_promoted_, false)) {
-      write(promoted_.plus(products_.out_or_zero()));
+      write(promoted_.plus(mma_.out_or_zero()));
       has_promoted_ = false;
     } else {
-      write(products_.out);
+      write(mma_.out);
     }
     out_pipeline_.publish();
-    items_.release_previous();
-    products_.forget_out();
+    work_tiles_.release_previous();
+    mma_.reset_out();
   }
 
-  FAE_DEVICE int row_in_group() const { return warp_ % kWarpgroupWarps * 16; }
+  FAE_DEVICE int row_in_warpgroup() const { return warp_ % kWarpgroupWarps * 16; }
 
-  // Or the addresses made from the lane's index would stay in registers between items, and spill.
+  // Without this fence, the addresses derived from the lane index would stay in registers between
+  // work tiles, and cause spills.
   static FAE_DEVICE int fresh_lane_index() {
     int lane = lane_index();
     asm volatile("" : "+r"(lane));
@@ -252,18 +277,18 @@ class ForwardConsumer {
   typename Config::SharedStorage& shared_;
   Promoted& promoted_;
   unsigned const warp_;
-  int const group_;
-  WorkConsumer<typename Config::WorkInfo> items_;
+  int const consumer_;
+  WorkConsumer<typename Config::WorkInfo> work_tiles_;
   PipelineState<1> out_pipeline_;
-  ForwardProducts<Cfg> products_;
+  ForwardMma<Cfg> mma_;
   Softmax<Cfg::kDType> softmax_;
   Speculation speculation_;
-  int has_promoted_ = false;  // in this item
+  int has_promoted_ = false;  // in this work tile
 
   int kv_tile_ = 0;
-  int first_kv_tile_;
-  Range seen_;    // keys
-  Range steady_;  // tiles
+  int last_kv_tile_;  // the lowest, since kv_tile_ counts down
+  Range visible_keys_;
+  Range unmasked_tiles_;
 };
 
 }  // namespace fae::sm90

@@ -1,27 +1,40 @@
-// The Hopper forward kernel: one persistent block per SM, with a warpgroup that copies and two to
-// four that compute, on 64 query rows each.
+// The Hopper forward kernel for fp16 and bf16. It follows FlashAttention 3, and is persistent, with
+// one CTA per SM. A work tile is a tile of queries, past which the K and V tiles stream, last to
+// first. For each KV tile, a step computes S = Q K', P = softmax(S) and O += P V.
 //
-// A math group starts QK for one key tile together with PV for the tile before, and does the
-// softmax while PV runs. The groups take turns, so each softmax also overlaps the others' MMAs.
-// The stream of steps does not stop between items: the first QK of item b goes with the last PV of
-// item a, whose output is then stored while another group has the tensor cores.
+// The kernel is warp-specialised. The producer warpgroup (producer.cuh) moves data with TMA: it has
+// a K warp, a V warp, a Q warp that also fetches the work tiles, and an epilogue warp that stores
+// O. Two to four consumer warpgroups (consumer.cuh) compute, on 64 query rows each.
 //
+// Three kinds of overlap keep the tensor cores busy:
+//
+//   1. A consumer issues QK for one KV tile together with PV for the tile before, and runs the
+//      softmax while that PV runs.
+//   2. The consumers ping-pong: they issue their MMAs in rotation, so that the softmax of one also
+//      overlaps the MMAs of the others.
+//   3. The steps do not pause between work tiles. The first QK of work tile b is issued with the
+//      last PV of work tile a, whose output is stored while another consumer has the tensor cores.
+//
+// With two consumers, and a1 for step 1 of work tile a:
+//
+//   issued by     | consumer 0   | consumer 1   | consumer 0   | consumer 1   |
 //   tensor cores  | QK a1  PV a0 | QK a1  PV a0 | QK b0  PV a1 | QK b0  PV a1 |
-//   group 0       |        softmax a1           |        softmax b0, store a  |
-//   group 1                      |        softmax a1           |        softmax b0, store a
+//   consumer 0    |        softmax a1           |        softmax b0, store a  |
+//   consumer 1                   |        softmax a1           |        softmax b0, store a
 //
-//   ring   written by   read by           a stage is free again when
-//   feed   Q's warp     all other warps   the item's output is stored
-//   q      Q's warp     one math group    Q is in registers, or else its last QK is done
-//   k      K's warp     all math groups   QK is done
-//   v      V's warp     all math groups   PV is done
-//   out    math group   the storing warp  TMA has read it, or the other group's if they share it
+// The warps communicate through pipelines in shared memory (pipeline/pipeline.cuh):
 //
-// All groups walk all of an item's key tiles. One that sees nothing of a tile only takes its turn.
-// A step is careful if it masks or opens an item, and otherwise steady (consumer.cuh).
-// Where two blocks walk the same keys (Schedule::paired), one loads K for both and the other V.
+//   pipeline  written by    read by          a stage is empty again when
+//   work      Q warp        all other warps  the work tile's output is stored
+//   q         Q warp        one consumer     Q is in registers, or else its last QK is done
+//   k         K warp        all consumers    QK is done
+//   v         V warp        all consumers    PV is done
+//   out       one consumer  epilogue warp    TMA has read it (if shared, the previous consumer's O)
 //
-// The prefill kernel is the same, with K and V from a cache (pipeline/paged_kv_stream.cuh).
+// Where the two CTAs of a cluster read the same keys (Schedule::multicast), one loads K for both
+// and the other V, by TMA multicast.
+//
+// The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh).
 #pragma once
 
 #include "kernels/sm90/forward/consumer.cuh"
@@ -36,6 +49,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
   using Config = ForwardConfig<Cfg>;
   auto& shared = start_cta<typename Config::SharedStorage>(params.schedule);
   if constexpr (Config::kReadsCache) {
+    // In a mixed batch, the last CTAs leave their SMs to decode (schedule/sm_partition.h).
     bool const is_mixed = params.stream_k.ctas() > 0;
     if (is_mixed && blockIdx.x + params.schedule.queue->sms_for_decode >= gridDim.x) {
       if (uniform(threadIdx.x / 32) == 0) WorkCounter(params.schedule).retire();
@@ -45,16 +59,16 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    ForwardProducer<Cfg> const copy = {params, maps, shared};
-    if (warp == 0) copy.load_keys();
-    if (warp == 1) copy.load_values();
-    if (warp == 2) copy.claim_items();
-    if (warp == 3) copy.store_outputs();
+    ForwardProducer<Cfg> const producer = {params, maps, shared};
+    if (warp == 0) producer.load_k();
+    if (warp == 1) producer.load_v();
+    if (warp == 2) producer.fetch_work_and_load_q();
+    if (warp == 3) producer.store_outputs();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    bool const keys_need_fence = Config::kReadsCache && maps.go_by_rows();
+    bool const kv_needs_fence = Config::kReadsCache && maps.go_by_rows();
     typename ForwardConsumer<Cfg>::Promoted promoted;
-    ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, keys_need_fence, promoted).run();
+    ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, kv_needs_fence, promoted).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// How q, k and v reach shared memory, in both the 16-bit and the e4m3 forward kernel.
+// The TMA loads of Q, K and V, which the 16-bit and the FP8 forward kernel share.
 #pragma once
 
 #include "common/params/inference.h"
@@ -28,33 +28,36 @@ struct InputMaps {
     return init_for_boxes(v, params.v, box_rows);
   }
 
-  // Then K and V come by cp.async, and have no maps.
+  // Whether the cache's pages do not suit TMA. K and V are then copied row by row with cp.async,
+  // and have no tensor maps.
   FAE_DEVICE bool go_by_rows() const { return box_rows == 0; }
 };
 
-// Starts to load a tile of keys or values by TMA, once the ring's stage is empty.
+// Waits until the pipeline's stage is empty, and starts the TMA load of a K or V tile into it.
 template <class Tile, int kStages>
 FAE_DEVICE void fill_stage(TileMap<Tile> const& map, TileRows rows, Tile* stages,
                            PipelineState<kStages> const& pipeline, KvMulticast pair) {
   Tile& tile = stages[pipeline.wait_empty()];
   if (is_elected_lane()) pipeline.full().arrive_and_expect_tx(Tile::kBytes);
   pair.fill(pipeline, [&](MulticastMask receivers) {
-    // Here, so that the other block of a pair is spared it, which gains 1% (H200).
+    // The box is located inside this lambda, so that the CTA which only receives the multicast
+    // skips the work (+1% on H200).
     Box const box = map.locate(rows);
     if (is_elected_lane()) map.load_box(tile, 0, pipeline.full(), box, receivers);
   });
 }
 
-// Those of the current item, for each math group once its buffer is empty.
-template <class Tile, class Items, class SharedStorage>
-FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, SharedStorage& shared) {
+// Loads the current work tile's Q for each consumer, once that consumer's stage is empty.
+template <class Tile, class WorkTiles, class SharedStorage>
+FAE_DEVICE void load_queries(TileMap<Tile> const& map, WorkTiles const& work_tiles,
+                             SharedStorage& shared) {
 #pragma unroll 1
-  for (int group = 0; group < items.current().kConsumers; ++group) {
-    PipelineState const pipeline = nth_use(shared.q_pipeline[group], items.current_index());
-    Box const box = map.locate(items.current().queries(group));
-    Tile& tile = shared.q[group][pipeline.wait_empty()];
-    // A warp that takes Q into registers releases it while its ldmatrix may still be queued, and a
-    // load can overtake that when K and V are pouring in.
+  for (int consumer = 0; consumer < work_tiles.current().kConsumers; ++consumer) {
+    PipelineState const pipeline = nth_use(shared.q_pipeline[consumer], work_tiles.current_index());
+    Box const box = map.locate(work_tiles.current().queries(consumer));
+    Tile& tile = shared.q[consumer][pipeline.wait_empty()];
+    // A consumer that takes Q into registers releases the stage while its ldmatrix may still be
+    // queued. Under heavy K and V traffic, the next TMA load could overtake that read.
     fence_async_proxy();
     if (is_elected_lane()) {
       pipeline.full().arrive_and_expect_tx(Tile::kBytes);
@@ -63,11 +66,12 @@ FAE_DEVICE void load_queries(TileMap<Tile> const& map, Items const& items, Share
   }
 }
 
-// Into L2, for buffers that come free less than a step before they are needed.
+// Prefetches Q into L2, for a Q buffer that is released less than a step before it is needed again.
 template <class Tile, class WorkInfo>
 FAE_DEVICE void prefetch_queries(TileMap<Tile> const& map, WorkInfo const& item) {
 #pragma unroll 1
-  for (int group = 0; group < WorkInfo::kConsumers; ++group) map.prefetch(item.queries(group));
+  for (int consumer = 0; consumer < WorkInfo::kConsumers; ++consumer)
+    map.prefetch(item.queries(consumer));
 }
 
 }  // namespace fae::sm90

@@ -1,4 +1,5 @@
-// A forward math warpgroup's two products, with their operands and the turn at the tensor cores.
+// A consumer's two MMAs, S = Q K' and O += P V. ForwardMma owns their operands, waits on and
+// releases the Q, K and V pipelines, and keeps the ping-pong order among the consumers.
 #pragma once
 
 #include "kernels/sm90/forward/config.cuh"
@@ -6,7 +7,8 @@
 
 namespace fae::sm90 {
 
-// A ring's tiles as operands. A stage's descriptor takes one addition, since a step waits for it.
+// A pipeline's stages as wgmma operands. A stage's descriptor takes just one addition, because that
+// latency lies on each step's critical path.
 template <class Tile, Major kTileMajor, int kExtent>
 class StageOperands {
  public:
@@ -27,7 +29,7 @@ class StageOperands {
   uint32_t first_word_;
 };
 
-// Terms kBegin to kEnd of the sum that an operand takes part in.
+// The slice from kBegin to kEnd of an operand's reduction dimension.
 template <int kBegin, int kEnd, class Whole>
 struct Terms {
   static constexpr gmma::Major kMajor = Whole::kMajor;
@@ -39,108 +41,110 @@ struct Terms {
 };
 
 template <class Cfg>
-class ForwardProducts {
+class ForwardMma {
   using Config = ForwardConfig<Cfg>;
-  using Turn = PingPong<Config::kConsumers>;
+  using PingPong = sm90::PingPong<Config::kConsumers>;
   using Scores = Fragment<Cfg::kTileKv>;
   static constexpr int kKeys = Cfg::kTileKv;
-  // With more groups the turn is scarce, so the wait for V stands before it.
+  // With more than two consumers, the others queue for the ping-pong token. So a consumer waits for
+  // V before it takes the token, and not while it holds it.
   static constexpr bool kWaitsForBoth = Config::kConsumers > 2;
 
  public:
   // Whether the step before is known to have left a P.
-  enum class Probs { some, maybe };
-  // With Probs::some, PV over these first keys is a group of MMAs of its own, which frees their
-  // part of P sooner. The short PV of head size 64 is better left whole (H200), and a general step
-  // has other work to do first.
+  enum class HasProbs { yes, maybe };
+  // With HasProbs::yes, PV over these first keys is a commit group of its own, which frees their
+  // part of P sooner. The short PV of head size 64 is better left whole (H200), and a general
+  // kernel's step has other work to do first.
   static constexpr int kEarlyKeys =
       Cfg::kHeadDimV > 64 && Cfg::kPath == Path::plain ? kKeys / 2 : 0;
 
   PackedFragment<Cfg::kTileKv> probs;
   Fragment<Cfg::kHeadDimV> out;
-  int has_probs = true;  // false after a step without keys; a bool would not be a uniform register
+  // False after a skipped step. This is an int, because a bool would not get a uniform register.
+  int has_probs = true;
 
-  FAE_DEVICE ForwardProducts(typename Config::SharedStorage& shared, int group,
-                             bool keys_need_fence)
+  FAE_DEVICE ForwardMma(typename Config::SharedStorage& shared, int consumer, bool kv_needs_fence)
       : shared_(shared),
-        group_(group),
-        keys_need_fence_(keys_need_fence),
-        q_pipeline_(shared.q_pipeline[group]),
+        consumer_(consumer),
+        kv_needs_fence_(kv_needs_fence),
+        q_pipeline_(shared.q_pipeline[consumer]),
         k_pipeline_(shared.k_pipeline),
         v_pipeline_(shared.v_pipeline),
         keys_(shared.k),
         values_(shared.v) {
-    if (group == Config::kConsumers - 1) Turn::pass(group);
+    if (consumer == Config::kConsumers - 1) PingPong::pass(consumer);
   }
 
-  // `first_row` is the warp's, counted from the group's.
-  FAE_DEVICE void take_queries(int first_row, int lane) {
+  // Waits for a new work tile's Q. `first_row` is the warp's first row within the warpgroup.
+  FAE_DEVICE void wait_q(int first_row, int lane) {
     int const stage = q_pipeline_.wait_full();
     if constexpr (Cfg::kQInRegisters) {
-      q_ = shared_.q[group_][stage].read(first_row, lane);
+      q_ = shared_.q[consumer_][stage].read(first_row, lane);
       q_pipeline_.release();
     }
   }
 
-  // The groups start their MMAs in turn, so that one's softmax runs beside another's MMAs. Without
-  // turns, head size 64 is a fifth slower (H200).
+  // These three issue their MMAs in ping-pong order, so that one consumer's softmax runs beside
+  // another's MMAs. Without ping-pong, head size 64 is a fifth slower (H200).
 
-  FAE_DEVICE void take_first_turn(Scores& scores) {
+  FAE_DEVICE void issue_first_qk(Scores& scores) {
     k_pipeline_.wait_full();
     fence_if_needed();
-    Turn::wait(group_);
-    start_qk(scores);
-    Turn::pass(group_);
+    PingPong::wait(consumer_);
+    issue_qk(scores);
+    PingPong::pass(consumer_);
   }
 
-  template <Probs kProbs>
-  FAE_DEVICE void take_turn(Scores& scores) {
-    take_turn_with<kProbs>([&] { start_qk(scores); });
+  // QK for this step's tile, and PV for the previous step's.
+  template <HasProbs kHasProbs>
+  FAE_DEVICE void issue_qk_pv(Scores& scores) {
+    issue_in_ping_pong<kHasProbs>([&] { issue_qk(scores); });
   }
 
-  FAE_DEVICE void take_turn_without_qk() {
-    take_turn_with<Probs::maybe>([] {});
+  FAE_DEVICE void issue_pv_only() {
+    issue_in_ping_pong<HasProbs::maybe>([] {});
   }
 
-  FAE_DEVICE void start_last_pv() {
+  FAE_DEVICE void issue_last_pv() {
     v_pipeline_.wait_full();
     fence_if_needed();
-    start_pv<Probs::maybe>();
+    issue_pv<HasProbs::maybe>();
   }
 
-  // After `take_turn<kProbs>`.
-  template <Probs kProbs>
-  FAE_DEVICE void finish_qk(Scores& scores) {
-    wgmma_wait<is_split(kProbs) ? 2 : 1>(scores);
+  // Call this after `issue_qk_pv` with the same kHasProbs. PV may still be running afterwards.
+  template <HasProbs kHasProbs>
+  FAE_DEVICE void wait_qk(Scores& scores) {
+    wgmma_wait<is_split(kHasProbs) ? 2 : 1>(scores);
   }
 
-  // Once QK has ended.
-  FAE_DEVICE void release_keys(bool ends_item) {
+  // Call this once QK is done. If Q lies in shared memory, a work tile's last QK releases that too.
+  FAE_DEVICE void release_k(bool ends_work_tile) {
     k_pipeline_.release();
     k_pipeline_.pin();
     if constexpr (!Cfg::kQInRegisters) {
-      q_pipeline_.release_if(ends_item);
+      q_pipeline_.release_if(ends_work_tile);
       q_pipeline_.pin();
     }
   }
 
-  FAE_DEVICE void finish_early_pv() { wgmma_wait<1>(); }
+  FAE_DEVICE void wait_early_pv() { wgmma_wait<1>(); }
 
   FAE_DEVICE void pin_early_probs() {
 #pragma unroll
     for (int i = 0; i < kEarlyKeys / 4; ++i) cute::warpgroup_fence_operand(probs.v[i]);
   }
 
-  FAE_DEVICE void finish_pv() {
+  FAE_DEVICE void wait_pv() {
     wgmma_wait<0>(out);
     v_pipeline_.release();
     v_pipeline_.pin();
   }
 
   // The next PV overwrites `out`.
-  FAE_DEVICE void forget_out() { next_pv_ = Accumulate::no; }
+  FAE_DEVICE void reset_out() { next_pv_ = Accumulate::no; }
 
-  // The sum since then, for a caller that does not know whether there has been a PV.
+  // O since `reset_out`, for a caller that does not know whether there has been a PV since.
   struct OutOrZero {
     Fragment<Cfg::kHeadDimV> const& out;
     bool is_zero;
@@ -150,46 +154,48 @@ class ForwardProducts {
   FAE_DEVICE OutOrZero out_or_zero() const { return {out, next_pv_ == Accumulate::no}; }
 
  private:
-  static FAE_DEVICE constexpr bool is_split(Probs probs) {
-    return probs == Probs::some && kEarlyKeys > 0;
+  static FAE_DEVICE constexpr bool is_split(HasProbs has_probs) {
+    return has_probs == HasProbs::yes && kEarlyKeys > 0;
   }
 
-  template <Probs kProbs, class StartQk>
-  FAE_DEVICE void take_turn_with(StartQk start_qk) {
+  template <HasProbs kHasProbs, class IssueQk>
+  FAE_DEVICE void issue_in_ping_pong(IssueQk issue_qk) {
     if constexpr (kWaitsForBoth) {
       spin_until([&] { return k_pipeline_.is_full() & v_pipeline_.is_full(); });
       fence_if_needed();
     } else {
       k_pipeline_.wait_full();
-      if (__builtin_expect(keys_need_fence_, false)) {
-        // One fence then serves both tiles, and stands outside the turn.
+      if (__builtin_expect(kv_needs_fence_, false)) {
+        // One fence then serves both tiles, and runs before this consumer holds the token.
         v_pipeline_.wait_full();
         fence_async_proxy();
       }
     }
-    Turn::wait(group_);
-    start_qk();
+    PingPong::wait(consumer_);
+    issue_qk();
     if constexpr (!kWaitsForBoth) v_pipeline_.wait_full();
-    start_pv<kProbs>();
-    Turn::pass(group_);
+    issue_pv<kHasProbs>();
+    PingPong::pass(consumer_);
   }
 
-  FAE_DEVICE void start_qk(Scores& scores) {
+  FAE_DEVICE void issue_qk(Scores& scores) {
     auto const k = keys_[k_pipeline_.stage()];
     if constexpr (Cfg::kQInRegisters) {
       wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q_, k);
     } else {
-      auto q = shared_.q[group_][q_pipeline_.stage()].template operand<Major::K, kWarpgroupRows>();
-      asm volatile("" : "+r"(q.first.reg32_[0]));  // or all its descriptors are kept, and spill
+      auto q =
+          shared_.q[consumer_][q_pipeline_.stage()].template operand<Major::K, kWarpgroupRows>();
+      // Without this fence, all of Q's descriptors stay in registers, and cause spills.
+      asm volatile("" : "+r"(q.first.reg32_[0]));
       wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q, k);
     }
   }
 
-  template <Probs kProbs>
-  FAE_DEVICE void start_pv() {
-    if (kProbs == Probs::some || __builtin_expect(has_probs, true)) {
+  template <HasProbs kHasProbs>
+  FAE_DEVICE void issue_pv() {
+    if (kHasProbs == HasProbs::yes || __builtin_expect(has_probs, true)) {
       auto v = values_[v_pipeline_.stage()];
-      if constexpr (is_split(kProbs)) {
+      if constexpr (is_split(kHasProbs)) {
         auto early = probs_of<0, kEarlyKeys>();
         auto late = probs_of<kEarlyKeys, kKeys>();
         fence_operands(late);
@@ -201,7 +207,7 @@ class ForwardProducts {
       }
       next_pv_ = Accumulate::yes;
     } else {
-      // An empty group of MMAs, so that the waits count as always.
+      // An empty commit group keeps the counts of the later waits the same.
       cute::warpgroup_arrive();
       cute::warpgroup_commit_batch();
     }
@@ -216,12 +222,12 @@ class ForwardProducts {
   }
 
   FAE_DEVICE void fence_if_needed() const {
-    if (keys_need_fence_) fence_async_proxy();
+    if (kv_needs_fence_) fence_async_proxy();
   }
 
   typename Config::SharedStorage& shared_;
-  int const group_;
-  bool const keys_need_fence_;  // K and V come by cp.async, which is an ordinary write
+  int const consumer_;
+  bool const kv_needs_fence_;  // cp.async writes K and V through the generic proxy
   PipelineState<Cfg::kQStages> q_pipeline_;
   PipelineState<Cfg::kKStages> k_pipeline_;
   PipelineState<Cfg::kVStages> v_pipeline_;

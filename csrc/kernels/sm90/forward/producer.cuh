@@ -1,4 +1,6 @@
-// The forward kernel's copying warps. Each tensor has its own, so a full ring holds up no other.
+// The producer warps of the sm90 forward kernel. Each public method is the whole life of one warp;
+// kernel.cuh assigns them. Every tensor has its own warp, so that a full pipeline holds up no
+// other.
 #pragma once
 
 #include "kernels/sm90/forward/config.cuh"
@@ -9,57 +11,60 @@ template <class Cfg>
 struct ForwardProducer {
   using Config = ForwardConfig<Cfg>;
   using WorkInfo = typename Config::WorkInfo;
-  // The next item is claimed when this many tiles of K are left to load.
-  static constexpr int kTilesPerClaim = 3;
+  // The next work tile is fetched when this many tiles of K are left to load.
+  static constexpr int kFetchAheadTiles = 3;
 
   ParamsOf<Cfg> const& params;
   typename Config::Maps const& maps;
   typename Config::SharedStorage& shared;
 
-  FAE_DEVICE void load_keys() const {
+  FAE_DEVICE void load_k() const {
     stream(Kv::keys, maps.k, shared.k, PipelineState(shared.k_pipeline),
            [&](BandTiles tiles, int tile) {
-             if (tile == tiles.before_last(kTilesPerClaim))
-               arrive_as_warp(shared.item_nearly_loaded);
+             if (tile == tiles.before_last(kFetchAheadTiles))
+               arrive_as_warp(shared.k_nearly_loaded);
            });
   }
 
-  FAE_DEVICE void load_values() const {
+  FAE_DEVICE void load_v() const {
     stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](BandTiles, int) {});
   }
 
-  // This warp also loads the items' queries.
-  FAE_DEVICE void claim_items() const {
+  // The Q warp.
+  FAE_DEVICE void fetch_work_and_load_q() const {
     maps.q.prefetch_descriptor();
-    WorkProducer items(shared.work_pipeline);
-    WorkFetcher draws(params.schedule, shared.draws);
-    auto const draw = [&](int count, bool is_early) {
-      // For the sake of the balance, an item waits until the one before is nearly loaded.
-      uint32_t const phase = items.current_index() % 2;
-      if (!is_early) spin_until([&] { return shared.item_nearly_loaded.try_wait(phase); });
-      return draws.fetch(count);
+    WorkProducer work_tiles(shared.work_pipeline);
+    WorkFetcher fetcher(params.schedule, shared.cluster_fetch);
+    auto const fetch = [&](int count, bool is_early) {
+      // Fetching early would spoil the load balance, so wait until this work tile's K is nearly
+      // loaded.
+      uint32_t const phase = work_tiles.current_index() % 2;
+      if (!is_early) spin_until([&] { return shared.k_nearly_loaded.try_wait(phase); });
+      return fetcher.fetch(count);
     };
-    while (items.next(params, draw)) {
+    while (work_tiles.next(params, fetch)) {
       if constexpr (Cfg::kQStages == 1 && !Cfg::kQInRegisters)
-        prefetch_queries(maps.q, items.current());
-      load_queries(maps.q, items, shared);
-      if (items.current_index() == 0) first_queries_started().arrive();
+        prefetch_queries(maps.q, work_tiles.current());
+      load_queries(maps.q, work_tiles, shared);
+      if (work_tiles.current_index() == 0) first_queries_started().arrive();
     }
   }
 
+  // The epilogue warp.
   FAE_DEVICE void store_outputs() const {
     maps.out.prefetch_descriptor();
     uint32_t phase = 0;
-    for (WorkConsumer items(shared.work_pipeline); items.next();
-         items.release_current(), phase ^= 1) {
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current(), phase ^= 1) {
 #pragma unroll 1
-      for (int group = 0; group < Config::kConsumers; ++group) {
-        PipelineState(shared.out_pipeline[group], phase).wait_full();
+      for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+        PipelineState(shared.out_pipeline[consumer], phase).wait_full();
         fence_async_proxy();
-        maps.out.store(shared.out[group % Config::kOutTiles], items.current().queries(group));
+        maps.out.store(shared.out[consumer % Config::kOutTiles],
+                       work_tiles.current().queries(consumer));
         wait_bulk_reads();
-        // To the group that writes this tile next.
-        PipelineState(shared.out_pipeline[(group + Config::kOutTiles) % Config::kConsumers])
+        // The buffer is released to the consumer that writes it next.
+        PipelineState(shared.out_pipeline[(consumer + Config::kOutTiles) % Config::kConsumers])
             .release();
       }
     }
@@ -67,27 +72,29 @@ struct ForwardProducer {
   }
 
  private:
-  // V's warp starts after this, or the first Q would queue behind a whole ring of V. That gains 2%
-  // in a call of 20 us (H200). The barriers before it are the math groups' turns.
+  // The V warp starts after this barrier, or the first Q would queue behind all stages of V. That
+  // gains 2% in a call of 20 us (H200). The lower barrier ids belong to PingPong.
   static FAE_DEVICE NamedBarrier first_queries_started() {
     return {.id = 1 + Config::kConsumers, .threads = 2 * 32};
   }
 
-  // All of K or V, for every item.
+  // Loads all tiles of K, or of V, for every work tile.
   template <class Tile, int kStages, class AfterTile>
   FAE_DEVICE void stream(Kv which, TileMap<Tile> const& map, Tile* stages,
                          PipelineState<kStages> pipeline, AfterTile after_tile) const {
     if (!maps.go_by_rows()) map.prefetch_descriptor();
     KvMulticast const pair(params.schedule, shared.peer_empty, which);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const& item = items.current();
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
       BandTiles const tiles = item.kv_tiles;
-      if (which == Kv::values && items.current_index() == 0) first_queries_started().sync();
+      if (which == Kv::values && work_tiles.current_index() == 0) first_queries_started().sync();
       if constexpr (Config::kReadsCache) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles.range(), stages,
                      pipeline, pair, [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {
-        TileRows rows = item.keys(0);  // to read the item for each tile would cost 1% (H200)
+        // Reading `item` from shared memory for each tile would cost 1% (H200).
+        TileRows rows = item.keys(0);
         for (int const tile : tiles) {
           rows.first_row = tile * Tile::kRows;
           fill_stage(map, rows, stages, pipeline, pair);

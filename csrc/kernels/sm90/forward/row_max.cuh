@@ -1,14 +1,15 @@
-// The largest score of each row, in half the instructions that fmaxf needs.
+// The largest score of each row of a tile, in half the instructions that fmaxf needs.
 //
-// Hopper can take the maximum of three integers at once, but of only two floats. Read as signed
-// integers, floats keep their order unless both are negative; as unsigned ones, those reverse it.
+// Hopper can take the maximum of three integers in one instruction, but of only two floats. Read as
+// signed integers, two floats keep their order unless both are negative. Read as unsigned integers,
+// negative floats have the reverse order.
 #pragma once
 
 #include "common/util/fragment.cuh"
 
 namespace fae::sm90 {
 
-// The best bits of each row, where `better` chooses between two integers.
+// Reduces each row's scores as integers. `better` chooses one of two.
 template <int kKeys, class Better>
 FAE_DEVICE RowPair best_bits(Fragment<kKeys> const& scores, Better better) {
   auto const bits = [&](int i) { return __float_as_int(scores[i]); };
@@ -24,27 +25,28 @@ FAE_DEVICE RowPair best_bits(Fragment<kKeys> const& scores, Better better) {
           __int_as_float(with_lane(with_lane(best[1], 1), 2))};
 }
 
-// Each row's maximum; but some other score of a row whose scores are all negative.
+// Each row's maximum. A row whose scores are all negative gets a wrong one, which
+// `correct_negative_rows` mends.
 template <int kKeys>
 FAE_DEVICE RowPair max_unless_negative(Fragment<kKeys> const& scores) {
   return best_bits(scores, [](int a, int b) { return ::max(a, b); });
 }
 
 template <int kKeys>
-FAE_DEVICE void correct_negative_rows(Fragment<kKeys> const& scores, RowPair& highest) {
-  if (!__any_sync(kWholeWarp, signbit(highest[0]) || signbit(highest[1]))) return;
+FAE_DEVICE void correct_negative_rows(Fragment<kKeys> const& scores, RowPair& tile_max) {
+  if (!__any_sync(kWholeWarp, signbit(tile_max[0]) || signbit(tile_max[1]))) return;
   RowPair const if_negative = best_bits(scores, [](unsigned a, unsigned b) { return ::min(a, b); });
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (signbit(highest[half])) highest[half] = if_negative[half];
+    if (signbit(tile_max[half])) tile_max[half] = if_negative[half];
   }
 }
 
 template <int kKeys>
 FAE_DEVICE RowPair row_maximum(Fragment<kKeys> const& scores) {
-  RowPair highest = max_unless_negative(scores);
-  correct_negative_rows(scores, highest);
-  return highest;
+  RowPair tile_max = max_unless_negative(scores);
+  correct_negative_rows(scores, tile_max);
+  return tile_max;
 }
 
 }  // namespace fae::sm90

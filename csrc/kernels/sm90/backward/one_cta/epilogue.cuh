@@ -26,8 +26,9 @@ class BackwardEpilogue {
       : params_(params), maps_(maps), shared_(shared), warpgroup_(warpgroup) {}
 
   FAE_DEVICE void run() {
-    for (WorkConsumer items(shared_.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
+    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
       for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
         // A deferred last dQ arrives after dK and dV.
         if (Config::kDefersLastDq && loop.steps_left() == 1) store_dkv(item);

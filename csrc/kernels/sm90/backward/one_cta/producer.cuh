@@ -21,8 +21,8 @@ class BackwardProducer {
   FAE_DEVICE void run() {
     maps_.k.prefetch_descriptor();
     maps_.v.prefetch_descriptor();
-    for (ListedWorkProducer items(shared_.work_pipeline); items.next(params_);) {
-      WorkInfo const item = items.current();  // in registers: this warp has no time to spare
+    for (ListedWorkProducer work_tiles(shared_.work_pipeline); work_tiles.next(params_);) {
+      WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
       BackwardLoop loop = item.loop;
       if (loop.done()) continue;
       // Prefetch K and V into L2. Their buffers come free only just before they are needed, and

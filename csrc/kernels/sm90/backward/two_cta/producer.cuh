@@ -18,7 +18,7 @@ struct TwoCtaProducer {
   // The query warp runs furthest ahead, so it is the one that fetches the work tiles.
   FAE_DEVICE void load_queries() const {
     QueryLoader<Cfg, Config> queries(params, maps, shared);
-    ListedWorkProducer items(shared.work_pipeline);
+    ListedWorkProducer work_tiles(shared.work_pipeline);
     // The two CTAs get neighbouring numbers from the counter, which stand for the same work tile.
     uint32_t fetches = 0;
     auto const next_index = [&] {
@@ -27,8 +27,8 @@ struct TwoCtaProducer {
           kKeyHalves);
     };
     PipelineState dout_pipeline(shared.dout_pipeline);
-    while (items.next(params, next_index())) {
-      WorkInfo const item = items.current();
+    while (work_tiles.next(params, next_index())) {
+      WorkInfo const item = work_tiles.current();
       for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
         TileRows const rows = queries.start(item, loop);
         queries.finish();
@@ -45,8 +45,9 @@ struct TwoCtaProducer {
     maps.v.prefetch_descriptor();
     PipelineState k_pipeline(shared.k_pipeline);
     PipelineState v_pipeline(shared.v_pipeline);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const& item = items.current();
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
       if (item.loop.done()) continue;
       TileRows const rows = item.keys(Config::first_key());
       // Prefetch K and V into L2, since their buffers come free only just before they are needed.

@@ -26,19 +26,19 @@ class Fp8Consumer {
         maps_(maps),
         shared_(shared),
         warp_(warp),
-        group_(floor_div(warp, kWarpgroupWarps)),
-        items_(shared.work_pipeline) {}
+        consumer_(floor_div(warp, kWarpgroupWarps)),
+        work_tiles_(shared.work_pipeline) {}
 
   FAE_DEVICE void run() {
-    if (group_ == Config::kConsumers - 1) ping_pong_pass();
+    if (consumer_ == Config::kConsumers - 1) ping_pong_pass();
     // With the wait at the head of the loop, ptxas would treat the whole loop as divergent.
-    if (!items_.next()) return;
+    if (!work_tiles_.next()) return;
     do {
       Softmax softmax;
       mainloop(softmax);
       store(softmax);
-      items_.release_current();
-    } while (items_.next());
+      work_tiles_.release_current();
+    } while (work_tiles_.next());
   }
 
  private:
@@ -56,10 +56,10 @@ class Fp8Consumer {
   };
 
   FAE_DEVICE KvRanges kv_ranges() const {
-    auto const& item = items_.current();
-    Range const keys = item.keys_of_any[group_];
+    auto const& item = work_tiles_.current();
+    Range const keys = item.visible_keys[consumer_];
     Range const visible = {floor_div(keys.begin, Cfg::kTileKv), ceil_div(keys.end, Cfg::kTileKv)};
-    Range unmasked = maps_.go_by_rows() ? Range{} : item.full_tiles[group_];
+    Range unmasked = maps_.go_by_rows() ? Range{} : item.full_tiles[consumer_];
     if constexpr (kReleasesQEarly) unmasked.begin = max(unmasked.begin, visible.begin + 1);
     auto const in_all_lanes = [](Range r) { return Range{uniform(r.begin), uniform(r.end)}; };
     return {in_all_lanes(item.kv_tiles.range()), in_all_lanes(visible), in_all_lanes(unmasked)};
@@ -85,15 +85,15 @@ class Fp8Consumer {
 
   template <StepKind kKind>
   FAE_DEVICE void step(Softmax& softmax, int tile, bool releases_q) {
-    TileDescales const descales = shared_.descales[k_pipeline().wait_full()][group_];
+    TileDescales const descales = shared_.descales[k_pipeline().wait_full()][consumer_];
     // cp.async writes through the generic proxy, and wgmma reads through the async proxy.
     if (kKind == StepKind::masked && maps_.go_by_rows()) fence_async_proxy();
     Scores scores;
     issue_qk(scores);
-    auto const& item = items_.current();
+    auto const& item = work_tiles_.current();
     bool const needs_mask =
-        kKind == StepKind::masked && uniform(!item.full_tiles[group_].contains(tile));
-    ScoreLayout<Cfg> const layout(params_, item.view_of(warp_), tile, needs_mask);
+        kKind == StepKind::masked && uniform(!item.full_tiles[consumer_].contains(tile));
+    ScoreLayout<Cfg> const layout(params_, item.rows_of(warp_), tile, needs_mask);
     wgmma_wait<0>(scores);
     k_pipeline().release();
     if (releases_q) q_pipeline().release();
@@ -118,7 +118,7 @@ class Fp8Consumer {
   }
 
   FAE_DEVICE void issue_qk(Scores& scores) {
-    auto const& q = shared_.q[group_][q_pipeline().stage()];
+    auto const& q = shared_.q[consumer_][q_pipeline().stage()];
     auto const& k = shared_.k[k_pipeline().stage()];
     wgmma_issue<Fp8::e4m3>(Accumulate::no, scores, q.template operand<Major::K, kWarpgroupRows>(),
                            k.template operand<Major::K, Cfg::kTileKv>());
@@ -146,7 +146,7 @@ class Fp8Consumer {
   // A row's offset is the same for all its keys, and softmax ignores that. So only a softcap needs
   // the offsets in the scores. Without one they affect only the attention sink.
   FAE_DEVICE RowPair score_offsets() const {
-    WorkTile const& work = items_.current().work;
+    WorkTile const& work = work_tiles_.current().work;
     return {params_.score_offset(work.sequence, work.head, query_of(work, 0)),
             params_.score_offset(work.sequence, work.head, query_of(work, 1))};
   }
@@ -159,7 +159,7 @@ class Fp8Consumer {
   }
 
   FAE_DEVICE RowPair sinks() const {
-    float const sink = params_.sinks(items_.current().work.head);
+    float const sink = params_.sinks(work_tiles_.current().work.head);
     RowPair const left_out = params_.score.capped ? RowPair{0.f, 0.f} : score_offsets();
     return {fmaf(-params_.score.scale, left_out[0], sink),
             fmaf(-params_.score.scale, left_out[1], sink)};
@@ -199,7 +199,7 @@ class Fp8Consumer {
   }
 
   FAE_DEVICE void store(Softmax const& softmax) {
-    WorkTile const& work = items_.current().work;
+    WorkTile const& work = work_tiles_.current().work;
     RowPair const factor = softmax.finalize(bool(params_.sinks), [&] { return sinks(); });
     if (params_.vt_cache.are_used()) {
       store_to_smem(softmax.out(), factor);
@@ -211,8 +211,8 @@ class Fp8Consumer {
   // Hands O to the epilogue warp.
   FAE_DEVICE void store_to_smem(Out const& out, RowPair factor) {
     // For the first work tile, only consumer 0 finds the staging buffer empty.
-    PipelineState pipeline(shared_.out_pipeline[group_],
-                           (items_.current_index() + (group_ > 0)) % 2);
+    PipelineState pipeline(shared_.out_pipeline[consumer_],
+                           (work_tiles_.current_index() + (consumer_ > 0)) % 2);
 #pragma unroll
     for (int chunk = 0; chunk < Config::kChunks; ++chunk) {
       write_in_channel_order<Cfg::kDType>(out, chunk * Cfg::kChunkCols, factor,
@@ -237,15 +237,15 @@ class Fp8Consumer {
   // Without ping-pong, two consumers fall into lockstep and lose 7%. Three are faster without it
   // (H200).
   FAE_DEVICE void ping_pong_wait() const {
-    if constexpr (Config::kConsumers == 2) PingPong<2>::wait(group_);
+    if constexpr (Config::kConsumers == 2) PingPong<2>::wait(consumer_);
   }
   FAE_DEVICE void ping_pong_pass() const {
-    if constexpr (Config::kConsumers == 2) PingPong<2>::pass(group_);
+    if constexpr (Config::kConsumers == 2) PingPong<2>::pass(consumer_);
   }
 
   // The pipeline states are derived from counters, since keeping them would take six registers.
   FAE_DEVICE auto q_pipeline() const {
-    return nth_use(shared_.q_pipeline[group_], items_.current_index());
+    return nth_use(shared_.q_pipeline[consumer_], work_tiles_.current_index());
   }
   FAE_DEVICE auto k_pipeline() const { return nth_use(shared_.k_pipeline, steps_); }
   FAE_DEVICE auto v_pipeline() const { return nth_use(shared_.v_pipeline, steps_); }
@@ -254,8 +254,8 @@ class Fp8Consumer {
   typename Config::Maps const& maps_;
   typename Config::SharedStorage& shared_;
   unsigned const warp_;
-  int const group_;
-  WorkConsumer<typename Config::WorkInfo> items_;
+  int const consumer_;
+  WorkConsumer<typename Config::WorkInfo> work_tiles_;
   uint32_t steps_ = 0;  // over all of the CTA's work tiles so far
 };
 

@@ -35,9 +35,9 @@ class DescaleLoader {
   }
 
  private:
-  FAE_DEVICE float look_up_queries(int group) const {
-    if (group >= WorkInfo::kConsumers) return 1.f;
-    TileRows const rows = item_.queries(group);
+  FAE_DEVICE float look_up_queries(int consumer) const {
+    if (consumer >= WorkInfo::kConsumers) return 1.f;
+    TileRows const rows = item_.queries(consumer);
     return rows.first_row < rows.span.len ? look_up(params_.q_descale, rows) : 1.f;
   }
 

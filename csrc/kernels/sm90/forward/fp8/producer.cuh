@@ -26,8 +26,8 @@ struct Fp8Producer {
     uint32_t steps = 0;
     WorkFetcher fetcher(params.schedule, shared.cluster_fetch);
     auto const fetch = [&](int count, bool) { return fetcher.fetch(count); };
-    for (WorkProducer items(shared.work_pipeline); items.next(params, fetch);) {
-      WorkInfo const& item = items.current();
+    for (WorkProducer work_tiles(shared.work_pipeline); work_tiles.next(params, fetch);) {
+      WorkInfo const& item = work_tiles.current();
       if (loads_q && kPrefetchesQ) prefetch_queries(maps.q, item);
       DescaleLoader descales(params, item);
       for (int const tile : item.kv_tiles) {
@@ -36,7 +36,7 @@ struct Fp8Producer {
         load(Kv::keys, maps.k, item, tile, shared.k, pipeline);
         descales.write(shared.descales[pipeline.stage()]);
         pipeline.publish();
-        if (loads_q && tile == item.kv_tiles.first()) load_queries(maps.q, items, shared);
+        if (loads_q && tile == item.kv_tiles.first()) load_queries(maps.q, work_tiles, shared);
       }
     }
     finish_cache_streams();
@@ -45,14 +45,15 @@ struct Fp8Producer {
   FAE_DEVICE void load_v_and_q() const {
     if (!maps.go_by_rows()) maps.v.prefetch_descriptor();
     PipelineState pipeline(shared.raw_pipeline);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      WorkInfo const& item = items.current();
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
       if (kPrefetchesQ) prefetch_queries(maps.q, item);
       for (int const tile : item.kv_tiles) {
         load(Kv::values, maps.v, item, tile, shared.raw, pipeline);
         // Q may have to wait for the previous work tile, so it follows the first V tile, which is
         // transposed in the meantime.
-        if (tile == item.kv_tiles.first()) load_queries(maps.q, items, shared);
+        if (tile == item.kv_tiles.first()) load_queries(maps.q, work_tiles, shared);
         pipeline.advance();
       }
     }
@@ -63,16 +64,17 @@ struct Fp8Producer {
   // next consumer.
   FAE_DEVICE void store_outputs() const {
     maps.out.prefetch_descriptor();
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
 #pragma unroll 1
-      for (int group = 0; group < Config::kConsumers; ++group) {
-        PipelineState own(shared.out_pipeline[group], items.current_index() % 2);
-        PipelineState next(shared.out_pipeline[(group + 1) % Config::kConsumers]);
+      for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+        PipelineState own(shared.out_pipeline[consumer], work_tiles.current_index() % 2);
+        PipelineState next(shared.out_pipeline[(consumer + 1) % Config::kConsumers]);
 #pragma unroll 1
         for (int chunk = 0; chunk < Config::kChunks; ++chunk, own.advance()) {
           own.wait_full();
           fence_async_proxy();
-          maps.out.store(shared.chunks.out[chunk], items.current().queries(group),
+          maps.out.store(shared.chunks.out[chunk], work_tiles.current().queries(consumer),
                          chunk * Cfg::kChunkCols);
           wait_bulk_reads();
           next.release();
@@ -88,8 +90,9 @@ struct Fp8Producer {
     Transposer<typename Config::RawTile, typename Config::VTile, kKeys> const transposer(warp);
     PipelineState raw_pipeline(shared.raw_pipeline);
     PipelineState v_pipeline(shared.v_pipeline);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      for (int left = uniform(items.current().kv_tiles.count()); left > 0; --left) {
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      for (int left = uniform(work_tiles.current().kv_tiles.count()); left > 0; --left) {
         auto const& raw = shared.raw[raw_pipeline.wait_full()];
         transposer.run(raw, shared.v[v_pipeline.wait_empty()]);
         fence_async_proxy();

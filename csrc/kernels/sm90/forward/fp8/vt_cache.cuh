@@ -46,8 +46,9 @@ struct VtCacheProducer {
     maps.vt_tiles.prefetch_descriptor();
     PipelineState pipeline(shared.v_pipeline);
     KvMulticast const pair(params.schedule, shared.peer_empty, Kv::values);
-    for (WorkConsumer items(shared.work_pipeline); items.next(); items.release_current()) {
-      auto const& item = items.current();
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      auto const& item = work_tiles.current();
       Entry const entry = entry_of(item.work.sequence.batch * params.layout.k.heads + item.kv_head);
       VtCache::Progress& progress = vt_cache.progress[entry.index];
       semaphore_wait(&progress.chunks_written, (entry.phase + 1) * vt_cache.tiles_each * kChunks);
