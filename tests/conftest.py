@@ -34,7 +34,7 @@ MARKERS = (
     "unguarded: the library allocates its buffers as it does for users",
     "big: takes up to 40 GB of GPU memory, so such tests run one at a time",
     "smoke: a few seconds of the simplest calls, smallest first",
-    "memcheck: ragged shapes to run under compute-sanitizer",
+    "memcheck: shapes with partial tiles, to run under compute-sanitizer",
     "simulated(**settings): without a GPU, runs in the simulator rather than skip",
     "xdist_group(name): tests that `--dist loadgroup` gives to one process",
 )

@@ -29,6 +29,12 @@ _tensors_of = itemgetter(*map(Problem._fields.index, OPTIONAL_TENSORS))
 _scalars_of = itemgetter(*map(Problem._fields.index, SCALARS))
 # Where each field then lies. Compiled autograd traces backward, and cannot trace an itemgetter.
 _SAVED_AT = tuple(map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
+# A descale may be a model's parameter. Its call is forward only, so nobody expects its gradient.
+_CONSTANTS = tuple(
+    name
+    for name in OPTIONAL_TENSORS
+    if name not in OPTIONAL_DIFFERENTIABLE and not name.endswith("_descale")
+)
 
 
 class _Attention(torch.autograd.Function):
@@ -74,7 +80,7 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
 def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     problem = ops.problem_from(*inputs)
     check_differentiable(problem)
-    check_slopes_are_constant(problem)
+    check_constants(problem)
     _save(ctx, inputs[0], problem, *output)
 
 
@@ -93,7 +99,7 @@ def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
 
 
 def needs_gradient(problem: Problem) -> bool:
-    check_slopes_are_constant(problem)
+    check_constants(problem)
     if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
         return True
     for name in OPTIONAL_DIFFERENTIABLE:
@@ -112,17 +118,19 @@ def check_differentiable(problem: Problem) -> None:
         )
 
 
-def check_slopes_are_constant(problem: Problem) -> None:
-    if problem.alibi_slopes is not None and problem.alibi_slopes.requires_grad:
-        raise NotImplementedError(
-            "alibi_slopes requires grad, but flashattn_ext computes no gradient for the slopes. "
-            "Pass alibi_slopes.detach()."
-        )
+def check_constants(problem: Problem) -> None:
+    """A tensor that gets no gradient must not ask for one, which would be None in silence."""
+    for name in _CONSTANTS:
+        if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
+            raise NotImplementedError(
+                f"{name} requires grad, but flashattn_ext computes no gradient for it. Pass "
+                f"{name}.detach()."
+            )
 
 
 def check_no_tangents(problem: Problem) -> None:
     """The kernels would drop a forward-mode tangent, and torch takes a missing one for zeros."""
-    for name in ("q", "k", "v", *OPTIONAL_DIFFERENTIABLE, "alibi_slopes"):
+    for name in ("q", "k", "v", *OPTIONAL_TENSORS):
         tensor = getattr(problem, name)
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(

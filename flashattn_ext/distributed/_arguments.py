@@ -7,7 +7,7 @@ from .._core.families import family_for
 from .._core.problem import E4M3, Problem
 from .._core.scalars import WindowSize
 from .._core.validate import validate
-from .._pytorch.autograd import check_no_tangents, check_slopes_are_constant
+from .._pytorch.autograd import check_constants, check_no_tangents
 from . import _zigzag
 from ._agreement import Facts, check_served, tensor_facts
 from ._peers import Peers
@@ -47,7 +47,7 @@ def describe_shards(
         )
     family_for(q)
     check_no_tangents(problem)
-    check_slopes_are_constant(problem)
+    check_constants(problem)
 
     check_served("q", q, peers)
     _zigzag.check_shard("q", q, dim=1)

@@ -106,7 +106,7 @@ class TestOneNaN:
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_rounding_is_unbiased(family, half):
-    """Truncating the probabilities, not rounding them, meets the accuracy rule but fails here."""
+    """Truncating the probabilities, not rounding them, meets the tolerance but fails here."""
     call = family.dense(half, 256, batch=1)
     call.v.uniform_(1, 2, generator=family.generator)
     out, ref = call.run(backward=False)["out"], call.expected(backward=False)["out"]

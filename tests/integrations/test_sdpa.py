@@ -45,7 +45,7 @@ def passes(family, monkeypatch):
 
 
 def check(call, attend, passes):
-    """Holds `attend(q, k, v) -> out`, on the call's own layout, to the accuracy rule."""
+    """Holds `attend(q, k, v) -> out`, on the call's own layout, to the tolerance."""
     q, k, v = (x.detach().requires_grad_() for x in call.qkv)
     passes.clear()
     out = attend(q, k, v)

@@ -1,1 +1,1 @@
-"""What the tests share: the float64 reference, the accuracy rule, guard bands and test inputs."""
+"""What the tests share: the float64 reference, the tolerance, guard bands and test inputs."""

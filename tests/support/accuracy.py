@@ -1,4 +1,4 @@
-"""The accuracy rule, and reports that say where a result breaks it.
+"""The tolerance, and reports that say where a result exceeds it.
 
 With `ref` from float64 attention on the same rounded inputs, `plain` from matmul, softmax, matmul
 in the inputs' dtype, and `eps` that dtype's, the output and each gradient must meet

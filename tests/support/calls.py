@@ -80,14 +80,14 @@ class Call:
         return results
 
     def check(self, backward=True, identical_keys=False):
-        """Runs the call, holds every result to the accuracy rule, and returns the results."""
+        """Runs the call, holds every result to the tolerance, and returns the results."""
         __tracebackhide__ = True
         results = self.run(backward)
         self.assert_accurate(results, identical_keys)
         return results
 
     def assert_accurate(self, results, identical_keys=False):
-        """Holds results, however they were computed, to the accuracy rule for this call."""
+        """Holds results, however they were computed, to the tolerance for this call."""
         __tracebackhide__ = True
         dtype = self.q.dtype
         for name, x in results.items():

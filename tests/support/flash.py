@@ -1,4 +1,4 @@
-"""The second accuracy rule, which needs a GPU.
+"""A second tolerance, relative to torch's flash backend, which needs a GPU.
 
 For out, dq, dk and dv, the RMS error against float64 is at most 1.15 times that of torch's flash
 backend, plus 1e-5. The first rule (accuracy.py) misses what this one finds, because plain attention

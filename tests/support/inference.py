@@ -91,7 +91,7 @@ class Inference:
         return call
 
     def assert_accurate(self, results):
-        """Holds results, however they were computed, to the accuracy rule for this call."""
+        """Holds results, however they were computed, to the tolerance for this call."""
         __tracebackhide__ = True
         for name, x in results.items():
             wanted = torch.float32 if name == "lse" else self.out_dtype
