@@ -9,7 +9,8 @@
 //   needs_mask()    whether the mask hides any score of the warp; the same in all lanes
 //   mask(scores)    sets the hidden scores to -inf
 //
-// This file has the layout of an MMA's accumulator. Decode and sm100 each have one of their own.
+// This file has the layout of an MMA's accumulator, which the sm80 and sm90 forward kernels refine.
+// Decode and sm100 each have one of their own.
 #pragma once
 
 #include "common/problem/mask.h"

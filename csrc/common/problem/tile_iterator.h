@@ -20,8 +20,15 @@ class BandTiles {
     FAE_PORTABLE explicit Iterator(Range tiles) : tile_(tiles.end - 1), last_(tiles.begin) {}
 
     FAE_PORTABLE int operator*() const { return tile_; }
-    FAE_PORTABLE void operator++() { --tile_; }
+    FAE_PORTABLE Iterator& operator++() {
+      --tile_;
+      return *this;
+    }
     FAE_PORTABLE bool operator==(End) const { return tile_ < last_; }
+
+    // For a loop that loads one step ahead.
+    FAE_PORTABLE bool has_next() const { return tile_ > last_; }
+    FAE_PORTABLE int next_tile() const { return tile_ - 1; }
 
    private:
     int tile_;
@@ -52,6 +59,7 @@ class BandTiles {
   // The tile that is visited so many steps before the last, or the first if there are too few.
   FAE_PORTABLE int before_last(int steps) const { return min(last() + steps, first()); }
 
+  FAE_PORTABLE Iterator before_begin() const { return Iterator({tiles_.begin, tiles_.end + 1}); }
   FAE_PORTABLE Iterator begin() const { return Iterator(tiles_); }
   FAE_PORTABLE End end() const { return {}; }
 

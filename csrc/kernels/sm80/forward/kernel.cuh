@@ -58,14 +58,15 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     rows.move_q_to_registers();
   }
 
-  auto const step = [&](int kv_tile, BandTiles::Iterator next) {
+  auto const step = [&](BandTiles::Iterator at) {
+    int const kv_tile = *at;
     typename WarpTile<Cfg>::Probs probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
     if (rows.sees(kv_tile)) rows.softmax_step(kv_tile, k_tile, probs);
 
     finish_loads();
-    if (next != kv_tiles.end()) k.load(*next, k_tile);
+    if (at.has_next()) k.load(at.next_tile(), k_tile);
     if (rows.sees(kv_tile) && !lse_only) rows.add_pv(probs, v_tile);
   };
 
@@ -74,15 +75,12 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   typename WarpTile<Cfg>::Promoted promoted;
   bool has_promoted = false;
 #pragma unroll 1
-  for (auto next = kv_tiles.begin(); next != kv_tiles.end();) {
-    int kv_tile;
+  for (auto at = kv_tiles.before_begin(); at.has_next();) {
 #pragma unroll 1
     do {
-      kv_tile = *next;
-      ++next;
-      step(kv_tile, next);
-    } while (next != kv_tiles.end() && kv_tile % kSegment != 0);
-    if (next == kv_tiles.end()) break;
+      step(++at);
+    } while (at.has_next() && *at % kSegment != 0);
+    if (*at == kv_tiles.last()) break;
     rows.promote(promoted, !has_promoted);
     has_promoted = true;
   }

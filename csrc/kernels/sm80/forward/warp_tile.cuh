@@ -11,6 +11,7 @@
 #include "common/params/inference.h"
 #include "kernels/sm80/forward/config.cuh"
 #include "kernels/sm80/forward/kv_loads.cuh"
+#include "kernels/sm80/forward/score_layout.cuh"
 
 namespace fae::sm80 {
 
@@ -158,10 +159,10 @@ class WarpTile {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       TileCoord const coord = {first_row_ + slab * kBlock, kv_tile * kKeys};
-      RowPair const slopes = needs_mask ? softmax_[slab].template limit_slopes<kKeys>(mask_, coord)
-                                        : softmax_[slab].template limit_slopes<kKeys>();
-      modify_scores(scores[slab], coord, kv_tile, needs_mask);
-      RowPair const factor = softmax_[slab].update(scores[slab], params_.score, slopes);
+      ScoreLayout<Cfg> const layout(mask_, coord, slope_, needs_mask);
+      modify_scores(scores[slab], layout, coord, kv_tile);
+      RowPair const factor =
+          softmax_[slab].update(scores[slab], params_.score, layout.limit_slopes());
       if (rescale(out_[slab], factor)) moved = true;
       if constexpr (kE4m3) {
         Range const keys[] = {mask_.keys_of(coord.lane_row(0)), mask_.keys_of(coord.lane_row(1))};
@@ -176,11 +177,9 @@ class WarpTile {
     return moved;
   }
 
-  FAE_DEVICE void modify_scores(Fragment<Cfg::kTileKv>& scores, TileCoord coord, int kv_tile,
-                                bool needs_mask) const {
-    using Layout = FragmentLayout<Cfg::kTileKv, RowsAre::queries>;
-    Layout const layout(mask_, coord, slope_, needs_mask);
-    ScoreMod<Cfg::kPath, Layout> const score_mod(params_.score, layout);
+  FAE_DEVICE void modify_scores(Fragment<Cfg::kTileKv>& scores, ScoreLayout<Cfg> const& layout,
+                                TileCoord coord, int kv_tile) const {
+    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>> const score_mod(params_.score, layout);
     if constexpr (kE4m3) {
       float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
       score_mod.apply(scores, descale, score_offsets(coord));
