@@ -57,8 +57,10 @@ class ForwardCorrection {
   FAE_DEVICE void run() {
     map_.prefetch_descriptor();
     Promoted promoted[kQueryTiles];
-    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
-         work_tiles.release_current()) {
+    for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();) {
+      // Releasing the current one after its last step would keep its barrier's address in a
+      // register, which spills.
+      if (work_tiles.current_index() > 0) work_tiles.release_previous();
       auto const& item = work_tiles.current();
       int const steps = uniform(item.kv_tiles.count());
       for (steps_done_ = 1; steps_done_ <= steps; ++steps_done_) {
