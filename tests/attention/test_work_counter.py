@@ -1,4 +1,4 @@
-"""The forward kernels draw their items from a counter in a workspace that nobody has cleared."""
+"""The forward kernels fetch their work tiles from a counter in a workspace that nobody has cleared."""
 
 import pytest
 import torch
@@ -13,7 +13,9 @@ pytestmark = pytest.mark.families("sm90", "sm100")
 @pytest.fixture
 def workspace(family, monkeypatch):
     """The one workspace of all calls, which keeps what each leaves in it."""
-    kept, allocate = family.empty((1024,), torch.uint8), launch.allocate
+    # The counter lies at the first multiple of 128, and the simulator's memory is less aligned.
+    memory, allocate = family.empty((1152,), torch.uint8), launch.allocate
+    kept = memory[-memory.data_ptr() % 128 :][:1024]
 
     def reuse(shape, dtype, device):
         return kept if dtype == torch.uint8 else allocate(shape, dtype, device)
@@ -23,7 +25,7 @@ def workspace(family, monkeypatch):
 
 
 def calls_of(family):
-    """Paired, causal and ragged, each with more items than SMs."""
+    """Multicast, causal and varlen, each with more work tiles than SMs."""
     sms = family.simulator.sm_count if family.simulator else 132
     options = {"heads": sms + 2, "kv_heads": 1}
     return [
@@ -54,8 +56,8 @@ def test_other_data_may_have_overwritten_any_part_of_it(family, workspace, overw
 
 
 @pytest.mark.unguarded
-def test_blocks_that_start_late_change_no_bit(family):
-    """Another stream holds some SMs, so their blocks start after all items are taken."""
+def test_ctas_that_start_late_change_no_bit(family):
+    """Another stream holds some SMs, so their CTAs start after all work tiles are taken."""
     if family.simulator:
         pytest.skip("the simulator runs one kernel at a time")
     call = family.dense(torch.bfloat16, 1100, batch=4, heads=16, causal=True, deterministic=True)
