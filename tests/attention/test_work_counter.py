@@ -1,4 +1,4 @@
-"""The forward kernels fetch their work tiles from a counter in a workspace that nobody has cleared."""
+"""The forward kernels fetch work tiles from a counter in a workspace that nobody has cleared."""
 
 import pytest
 import torch
