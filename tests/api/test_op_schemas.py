@@ -37,8 +37,10 @@ SCHEMAS = {
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_schema_only_grows_at_its_end(name):
     leading, results = SCHEMAS[name]
-    schema = str(getattr(torch.ops.flashattn_ext, name).default._schema)
+    current = getattr(torch.ops.flashattn_ext, name).default._schema
+    schema = str(current)
     before, after = f"flashattn_ext::{name}({leading}, {FIELDS}", f") -> {results}"
     assert schema.startswith(before) and schema.endswith(after)
     added = schema.removeprefix(before).removesuffix(after).split(", ")[1:]
     assert all("=" in argument for argument in added)
+    assert current.is_backward_compatible_with(torch._C.parse_schema(before + after))

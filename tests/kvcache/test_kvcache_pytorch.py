@@ -20,42 +20,6 @@ CALLS = {
 }
 each_call = pytest.mark.parametrize("kind", CALLS)
 
-# Exported programs hold calls of the ops, so these schemas of version 0.1.0 must not be edited.
-OPTIONS_0_1_0 = (
-    "Tensor? sinks, Tensor? alibi_slopes, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
-    "Tensor? seqused_q, Tensor? seqused_k, Tensor? rng_state, float? softmax_scale, float softcap, "
-    "float dropout_p, SymInt window_left, SymInt window_right, SymInt attention_chunk, "
-    "SymInt? max_seqlen_q, SymInt? max_seqlen_k, bool deterministic, bool kv_cache=False, "
-    "Tensor? block_table=None, Tensor? cache_batch_idx=None, Tensor? cache_leftpad=None, "
-    "Tensor? q_descale=None, Tensor? k_descale=None, Tensor? v_descale=None, SymInt num_splits=0, "
-    "bool batch_invariant=False, bool fp8=False"
-)
-# The op's name -> its arguments before the options, and its results.
-OPS_0_1_0 = {
-    "forward": ("Tensor[] inputs", "(Tensor, Tensor)"),
-    "backward": ("Tensor out, Tensor lse, Tensor dout, Tensor? dlse, Tensor[] inputs", "Tensor[]"),
-    "append_and_forward": (
-        "Tensor k, Tensor v, Tensor? rotary_cos, Tensor? rotary_sin, bool rotary_interleaved, "
-        "Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache",
-        "(Tensor, Tensor)",
-    ),
-    "quantize": (
-        "bool hadamard, SymInt seed, Tensor[] inputs",
-        "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    ),
-    "probs": ("Tensor lse, Tensor[] inputs", "Tensor"),
-}
-
-
-@pytest.mark.parametrize("name", OPS_0_1_0)
-def test_a_schema_only_gains_arguments_at_its_end_and_with_defaults(name):
-    leading, results = OPS_0_1_0[name]
-    old = torch._C.parse_schema(f"flashattn_ext::{name}({leading}, {OPTIONS_0_1_0}) -> {results}")
-    schema = getattr(torch.ops.flashattn_ext, name).default._schema
-    assert str(schema).startswith(f"flashattn_ext::{name}({leading}, {OPTIONS_0_1_0}")
-    assert str(schema).endswith(f") -> {results}")
-    assert schema.is_backward_compatible_with(old)
-
 
 def call_of(family, kind, keys=(70, 47)):
     return cached(family, BF16, keys=list(keys), causal=True, **CALLS[kind])
