@@ -34,6 +34,7 @@ struct {name} {{
   static constexpr DType kDType = DType::{dtype};
   static constexpr Path kPath = Path::{path};
   static constexpr Fp8Inputs kFp8Inputs = Fp8Inputs::{fp8_inputs};
+  static constexpr bool kListsTiles = {lists_tiles};
 {constants}
 }};
 
@@ -127,7 +128,9 @@ def _constant_name(column: str) -> str:
 
 def _definition(kernel: Kernel) -> str:
     numbers = {name: value for name, value in kernel.row.numbers.items() if name != "e4m3_inputs"}
+    numbers.setdefault("bias_stages", 0)
     return _DEFINITION.format(
+        lists_tiles=str(bool(kernel.row.variant)).lower(),
         name=kernel.name,
         dtype=kernel.dtype,
         path=kernel.path,
@@ -148,11 +151,12 @@ def _entry(kernel: Kernel, is_compiled: bool) -> str:
     families = (family.upper().replace("-", "_") for family in row.families)
     fields = {
         "name": f'"{kernel.name}"',
-        "section": f'"{row.arch} {row.pass_name}"',
+        "section": f'"{row.section}"',
         "task": f"Task::{row.task}",
         "dtype": f"DType::{kernel.dtype}",
         "families": _enum_set("FAE_KERNELS_", families),
         "features": _enum_set("Feature::", kernel.features),
+        "needs": _enum_set("Feature::", row.declared["needs"]),
         "traits": _enum_set("Trait::", row.declared["traits"]),
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
         "ctas_per_tile": str(row.numbers.get("ctas_per_tile", 1)),

@@ -111,7 +111,7 @@ def _covers(kernel: Kernel, request: Request, features: set[str]) -> bool:
     numbers = kernel.row.numbers
     return (
         (kernel.row.task, kernel.dtype) == (request.task, request.dtype)
-        and features <= set(kernel.features)
+        and set(kernel.row.declared["needs"]) <= features <= set(kernel.features)
         and numbers["head_dim"] >= request.head_dims[0]
         and numbers["head_dim_v"] >= request.head_dims[1]
         and numbers["min_rows"] == 0

@@ -21,7 +21,9 @@ TASK_OF_PASS = {
     "prefill": "forward",
     "fp8": "forward",
 }
-DECLARATIONS = ("takes", "general takes", "e4m3 takes", "traits")
+# The third word of a section's heading, which also ends its kernels' names. Both take tile lists.
+VARIANTS = ("mask", "bias")
+DECLARATIONS = ("needs", "takes", "general takes", "e4m3 takes", "traits")
 DTYPES = ("fp16", "bf16")
 PATHS = {"plain": ("plain",), "general": ("general",), "both": ("plain", "general")}
 # Every section has these. Dispatch reads them, as the fields of fae::Kernel with the same names.
@@ -36,6 +38,7 @@ class Row:
 
     arch: str
     pass_name: str
+    variant: str  # one of VARIANTS, or empty
     path: str
     numbers: Mapping[str, int]
     declared: Mapping[str, tuple[str, ...]]  # by its section, for each of DECLARATIONS
@@ -60,7 +63,11 @@ class Row:
 
     @property
     def suffix(self) -> str:
-        return E4M3_SUFFIXES[self.e4m3_inputs]
+        return E4M3_SUFFIXES[self.e4m3_inputs] + (self.variant and f"_{self.variant}")
+
+    @property
+    def section(self) -> str:
+        return f"{self.arch} {self.pass_name} {self.variant}".strip()
 
     @property
     def name(self) -> str:
@@ -88,14 +95,14 @@ class Kernel:
         declared = self.row.declared
         of_inputs = declared["e4m3 takes"] if self.row.e4m3_inputs else ("qkv_16bit",)
         of_path = declared["general takes"] if self.path == "general" else ()
-        return (*of_inputs, *declared["takes"], *of_path)
+        return (*of_inputs, *declared["needs"], *declared["takes"], *of_path)
 
 
 def read_table(path: Path) -> list[Kernel]:
     """Every kernel of the table, in its order."""
     kernels: list[Kernel] = []
     line_of_name: dict[str, int] = {}
-    section: tuple[str, str] | None = None
+    section: tuple[str, str, str] | None = None
     declared: dict[str, tuple[str, ...]] = {}
     columns: list[str] | None = None
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), start=1):
@@ -138,14 +145,15 @@ def matching(kernels: Iterable[Kernel], pattern: str) -> list[Kernel]:
     return [kernel for kernel in kernels if regex.search(kernel.name)]
 
 
-def _parse_section(text: str) -> tuple[str, str]:
-    match = re.fullmatch(r"\[(\w+)\s+(\w+)\]", text)
+def _parse_section(text: str) -> tuple[str, str, str]:
+    match = re.fullmatch(rf"\[(\w+)\s+(\w+)(?:\s+({'|'.join(VARIANTS)}))?\]", text)
     if not match or match[1] not in FAMILIES_OF_ARCH or match[2] not in TASK_OF_PASS:
         raise ValueError(
             f"{text!r} is not a section heading. Write [architecture pass], with "
-            f"{' or '.join(FAMILIES_OF_ARCH)} and then {' or '.join(TASK_OF_PASS)}."
+            f"{' or '.join(FAMILIES_OF_ARCH)} and then {' or '.join(TASK_OF_PASS)}. "
+            f"A third word may be {' or '.join(VARIANTS)}."
         )
-    return match[1], match[2]
+    return match[1], match[2], match[3] or ""
 
 
 def _parse_declaration(text: str) -> tuple[str, tuple[str, ...]]:
@@ -167,7 +175,10 @@ def _parse_columns(text: str) -> list[str]:
 
 
 def _parse_row(
-    text: str, section: tuple[str, str], declared: Mapping[str, tuple[str, ...]], columns: list[str]
+    text: str,
+    section: tuple[str, str, str],
+    declared: Mapping[str, tuple[str, ...]],
+    columns: list[str],
 ) -> Row:
     values = text.split()
     if len(values) != len(columns):

@@ -31,15 +31,17 @@ Window window_of(fae_forward_args const& args) {
 }
 
 ScoreParams score_of(fae_forward_args const& args) {
-  // Softmax and ALiBi divide by exp_scale, so a scale near or below 0 is applied to the scores.
-  constexpr float kMinExpScale = 0x1p-40f;
+  // Softmax and ALiBi divide by the postscale, so a scale near or below 0 is applied to the scores.
+  constexpr float kMinPostscale = 0x1p-40f;
   float const scale = std::isnan(args.softmax_scale)
                           ? 1 / std::sqrt(double(size_from_end(args.q, 1)))
                           : args.softmax_scale;
   bool const capped = args.softcap > 0.f;
-  float const exp_scale = capped ? args.softcap : scale >= kMinExpScale ? scale : 1.f;
+  float const postscale = capped ? args.softcap : scale >= kMinPostscale ? scale : 1.f;
+  float const exp_scale = given(args.attn_bias) ? 1.f : postscale;
   return {.scale = scale,
-          .prescale = scale / exp_scale,
+          .prescale = scale / postscale,
+          .postscale = postscale,
           .exp_scale = exp_scale,
           .exp_scale_log2 = float(exp_scale * std::numbers::log2e),
           .capped = capped,

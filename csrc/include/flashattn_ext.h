@@ -21,6 +21,8 @@
 
 #define FAE_FP8_BLOCK 128 /* tokens that share a per-block descale */
 #define FAE_MAX_MERGE_PARTS 16
+#define FAE_MASK_BLOCK 64          /* the queries, and the keys, of one pattern of a mask */
+#define FAE_MASK_PATTERN_WORDS 256 /* int32 in one such pattern */
 
 #if defined(__GNUC__)
 #define FAE_API __attribute__((visibility("default")))
@@ -50,7 +52,8 @@ typedef enum fae_dtype {
   FAE_FLOAT32 = 3,
   FAE_INT32 = 4,
   FAE_INT64 = 5,
-  FAE_FLOAT8_E4M3 = 6 /* true value = stored value * descale */
+  FAE_FLOAT8_E4M3 = 6, /* true value = stored value * descale */
+  FAE_BOOL = 7         /* one byte; any value but 0 is true */
 } fae_dtype;
 
 /* A family of kernels. The sm90 and sm100 families use the sm80 kernels for what their own lack. */
@@ -143,6 +146,24 @@ typedef struct fae_forward_args {
   /* Optional, float32, shaped as lse, for e4m3 q without a cache: added to each of a row's products
    * q.k, before the scale. fae_quantize_fp8 gives them. */
   fae_tensor score_offsets;
+
+  /* The rest is for dense 16-bit calls without a cache. An axis marked `|1` may have size 1.
+   *
+   * A mask is combined by AND with the window. Give at most one of attn_mask, mask_blocks and
+   * mask_ranges. A row that keeps no key has out 0 and lse -inf. */
+  fae_tensor attn_mask; /* optional, bool (B|1, H|1, Nq|1, Nk|1): true keeps the key */
+  /* Optional, int32 (B|1, H|1, ceil(Nq / mask_block_q), ceil(Nk / mask_block_k)). 1 keeps a block's
+   * keys, n + 2 those of pattern n in each 64 x 64 of it, and any other value none. */
+  fae_tensor mask_blocks;
+  fae_tensor mask_patterns; /* optional, contiguous int32 (n, 256), from fae_pack_mask */
+  /* Optional, int32 (B|1, Nq, 2), contiguous in the last two axes and aligned to 8 bytes. A query
+   * keeps the keys from its first value up to, but not including, its second. */
+  fae_tensor mask_ranges;
+  int32_t mask_block_q, mask_block_k; /* positive multiples of FAE_MASK_BLOCK */
+  /* Optional, q's dtype or float32, (B|1, H|1, Nq|1, Nk|1): added to the scores after softcap and
+   * ALiBi. -inf, or the dtype's lowest finite value, hides the key. It is fastest in q's dtype,
+   * with its address and strides as q's must be. */
+  fae_tensor attn_bias;
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -155,7 +176,19 @@ typedef struct fae_backward_args {
   fae_tensor dsinks;     /* optional, float32 (H), overwritten */
   int32_t deterministic; /* non-zero: the same bits on every run */
   int32_t reserved;      /* 0 */
+  fae_tensor dbias;      /* optional, with attn_bias's shape and dtype, overwritten */
 } fae_backward_args;
+
+/* Turns a bool mask into mask_blocks and mask_patterns, with blocks of FAE_MASK_BLOCK. That saves
+ * each call that uses the mask from reading all of it. */
+typedef struct fae_pack_mask_args {
+  size_t struct_size;
+  fae_tensor mask;   /* bool (B, H, Nq, Nk) */
+  fae_tensor blocks; /* contiguous int32 (B, H, ceil(Nq / 64), ceil(Nk / 64)), overwritten */
+  /* Optional, contiguous int32 (the number of blocks, 256), overwritten. Pattern n is that of the
+   * nth block. A caller may keep only the patterns that `blocks` names, and renumber them. */
+  fae_tensor patterns;
+} fae_pack_mask_args;
 
 /* Writes new keys and values into a KV cache, and applies rotary embeddings. A sequence that has no
  * room, or whose positions pass the rotary tables, writes nothing; nor does a token with a bad
@@ -252,7 +285,9 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0.0f, 0.0f, 0, FAE_KERNELS_AUTO, NULL, 0, 0,        \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT, FAE_TENSOR_INIT,             \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_MASK_BLOCK, FAE_MASK_BLOCK,    \
+   FAE_TENSOR_INIT}
 #define FAE_APPEND_ARGS_INIT                                                             \
   {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
@@ -268,7 +303,9 @@ typedef struct fae_plan {
    0, -1, 0, NULL, FAE_TENSOR_INIT}
 #define FAE_BACKWARD_ARGS_INIT                                                           \
   {sizeof(fae_backward_args), NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,   \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT}
+#define FAE_PACK_MASK_ARGS_INIT                                                          \
+  {sizeof(fae_pack_mask_args), FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_DEVICE_INIT {sizeof(fae_device), 0, 0, NULL}
 #define FAE_PLAN_INIT {sizeof(fae_plan), NULL, 0, 0, 0, 0, 0}
 /* clang-format on */
@@ -284,6 +321,7 @@ FAE_API fae_status fae_merge(const fae_merge_args* args, void* workspace, size_t
                              fae_stream stream);
 FAE_API fae_status fae_quantize_fp8(const fae_quantize_args* args, void* workspace, size_t bytes,
                                     fae_stream stream);
+FAE_API fae_status fae_pack_mask(const fae_pack_mask_args* args, fae_stream stream);
 
 /* Bytes that suffice for this call, and for every call with the same options and smaller sizes.
  * These check the arguments but read no `data` pointer. */

@@ -77,8 +77,9 @@ void check_runs_sm100(Device const& device) {
 
 bool covers(Kernel const& kernel, KernelRequest const& request) {
   return kernel.task == request.task && kernel.features.covers(request.features) &&
-         kernel.head_dim >= request.head_dim && kernel.head_dim_v >= request.head_dim_v &&
-         kernel.dtype == request.dtype && kernel.min_rows <= request.rows;
+         request.features.covers(kernel.needs) && kernel.head_dim >= request.head_dim &&
+         kernel.head_dim_v >= request.head_dim_v && kernel.dtype == request.dtype &&
+         kernel.min_rows <= request.rows;
 }
 
 // What some kernels take between them. No single one need take all of it.

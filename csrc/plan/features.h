@@ -33,6 +33,10 @@ enum class Feature {
   dropout,
   any_scale,  // a softmax_scale that is too small to be folded into exp2, or is negative
 
+  attn_mask,  // in any of its forms
+  attn_bias,
+  strided_bias,  // one that TMA cannot load: float32, or not aligned as q must be
+
   kv_cache,
   paged,
   batch_invariant,
@@ -59,6 +63,9 @@ inline constexpr char const* kFeatureNames[] = {"16-bit q, k and v",
                                                 "alibi_slopes",
                                                 "dropout_p",
                                                 "a softmax_scale near or below 0",
+                                                "attn_mask",
+                                                "attn_bias",
+                                                "an attn_bias that is float32 or not aligned",
                                                 "a KV cache",
                                                 "block_table",
                                                 "batch_invariant",

@@ -20,6 +20,7 @@ enum class Task { forward, backward, decode };
 // How a kernel works, as far as its plan must allow for it.
 enum class Trait {
   persistent,  // It runs at most one CTA per SM, and each CTA takes one work tile after another.
+  tile_lists,  // Its main loops follow TileLists.
 
   // Forward kernels.
   packs_gqa,         // A work tile may hold the same rows of several query heads of one KV head.
@@ -44,6 +45,7 @@ struct Kernel {
   DType dtype;
   EnumSet<fae_kernels> families;  // that may choose this kernel
   Features features;
+  Features needs;  // it serves only calls that have these
   Traits traits;
   int head_dim;
   int head_dim_v;

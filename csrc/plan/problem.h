@@ -1,6 +1,7 @@
 // A checked call in the kernels' terms: what api/describe.cpp hands to planning.
 #pragma once
 
+#include "common/params/auxiliary.h"
 #include "common/params/backward.h"
 #include "common/params/inference.h"
 #include "flashattn_ext.h"
@@ -18,6 +19,9 @@ struct Problem {
   bool has_cu_seqlens;
   int head_dim;
   int head_dim_v;
+  // For a bool attn_mask: `mask` and `sizes`, in which a broadcast axis has size 1. Otherwise the
+  // sizes are 0. Planning adds the results, and points `params.block_mask` at them.
+  PackMaskParams bool_mask;
   // Only the forward pass reads the rest.
   bool queries_vary;  // the sequences' numbers of queries are known only on the device
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low

@@ -21,7 +21,7 @@ struct FetchedStats {
 
   float lse[kPerLane];
   float delta[kPerLane];
-  float exp_scale;
+  float postscale;
 
   // Whether any lane of the warp has such an lse.
   FAE_DEVICE bool has_lse_over(float bound) const {
@@ -37,7 +37,7 @@ FAE_DEVICE FetchedStats<kRows> fetch_stats(BackwardParams const& params, Sequenc
                                            int head, int first_row) {
   float const* lse = &params.lse(sequence.batch, head, sequence.q.start);
   float const* delta = &params.delta(sequence.batch, head, sequence.q.start);
-  FetchedStats<kRows> rows = {.exp_scale = params.score.exp_scale};
+  FetchedStats<kRows> rows = {.postscale = params.score.postscale};
 #pragma unroll
   for (int i = 0; i < rows.kPerLane; ++i) {
     int const row = first_row + 32 * i + lane_index();

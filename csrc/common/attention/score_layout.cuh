@@ -4,7 +4,7 @@
 // each register belongs to. A layout stands for one tile of scores, and has these members:
 //
 //   Scores          the registers, with `kSize` values that are read by [i] and written by set(i)
-//   alibi_slope(i)  the slope of value i's head, over ScoreParams::exp_scale
+//   alibi_slope(i)  the slope of value i's head, over ScoreParams::postscale
 //   distance(i)     how far value i's query and key are apart, with either sign
 //   needs_mask()    whether the mask hides any score of the warp; the same in all lanes
 //   mask(scores)    sets the hidden scores to -inf
@@ -13,13 +13,11 @@
 // Decode and sm100 each have one of their own.
 #pragma once
 
+#include "common/attention/mask_flags.cuh"
 #include "common/problem/mask.h"
 #include "common/util/fragment.cuh"
 
 namespace fae {
-
-// Forward kernels hold S, whose rows are queries. Backward kernels hold its transpose.
-enum class RowsAre { queries, keys };
 
 // How many of a fragment's keys one of the lane's queries sees, in all four lanes of its quad.
 template <int kCols>
@@ -41,6 +39,11 @@ class FragmentLayout {
   FAE_DEVICE FragmentLayout(Mask const& mask, TileCoord coord, float slope, bool needs_mask)
       : slope_(slope), first_distance_(first_distance(mask, coord)), needs_mask_(needs_mask) {
     if (needs_mask) visible_ = visible_scores(mask, coord);
+  }
+
+  // Also hides what an attn_mask hides. Only for a tile that needs the mask.
+  FAE_DEVICE void add_block_mask(BlockMask const& mask, int batch, int head, TileCoord coord) {
+    visible_ = visible_ & MaskFlags<kCols, kRowsAre>::of(mask, batch, head, coord);
   }
 
   FAE_DEVICE float alibi_slope(int) const { return slope_; }
@@ -66,8 +69,7 @@ class FragmentLayout {
     for (int half = 0; half < 2; ++half) {
       int const row = coord.lane_row(half);
       Range const cols = kRowsAre == RowsAre::queries ? mask.keys_of(row) : mask.queries_of(row);
-      flags.rows[half] =
-          flags.before(cols.end - coord.lane_col()) & ~flags.before(cols.begin - coord.lane_col());
+      flags.rows[half] = flags.within(cols.shifted(-coord.lane_col()));
     }
     return flags;
   }

@@ -3,12 +3,14 @@
 //   1. descale   only for e4m3 inputs: from the stored values to the true ones
 //   2. softcap   tanh of the prescaled product; without a cap, the prescale alone
 //   3. ALiBi     minus the slope times the distance between query and key
-//   4. mask      -inf for the keys that the query does not see
+//   4. bias      times the postscale, plus attn_bias
+//   5. mask      -inf for the keys that the query does not see
 //
-// A plain kernel compiles only 1 and 4. The result still lacks the factor ScoreParams::exp_scale,
+// A plain kernel leaves out 2 and 3. The result still lacks the factor ScoreParams::exp_scale,
 // which softmax folds into its exponent. Dropout acts on P, after softmax: see dropout.cuh.
 #pragma once
 
+#include "common/attention/bias.cuh"
 #include "common/attention/score_layout.cuh"
 #include "common/problem/score.h"
 #include "common/ptx/arithmetic.cuh"
@@ -17,18 +19,19 @@ namespace fae {
 
 // What a layout's `alibi_slope` returns for this head.
 FAE_DEVICE float alibi_slope_of(ScoreParams const& params, int batch, int head) {
-  return params.slopes ? params.slopes(batch, head) / params.exp_scale : 0.f;
+  return params.slopes ? params.slopes(batch, head) / params.postscale : 0.f;
 }
 
-// For one tile of scores. `Layout` maps their registers to queries and keys (score_layout.cuh).
-template <Path kPath, class Layout>
+// For one tile of scores. `Layout` maps their registers to queries and keys (score_layout.cuh),
+// and `TileBias` is a class of bias.cuh.
+template <Path kPath, class Layout, class TileBias = NoBias>
 class ScoreMod {
   using Scores = typename Layout::Scores;
   static constexpr bool kGeneral = kPath == Path::general;
 
  public:
-  FAE_DEVICE ScoreMod(ScoreParams const& params, Layout const& layout)
-      : params_(params), layout_(layout) {}
+  FAE_DEVICE ScoreMod(ScoreParams const& params, Layout const& layout, TileBias const& bias = {})
+      : params_(params), layout_(layout), bias_(bias) {}
 
   FAE_DEVICE void apply(Scores& scores) const { apply_prescaled(scores, params_.prescale); }
 
@@ -51,7 +54,7 @@ class ScoreMod {
     if (layout_.needs_mask()) layout_.mask(scores);
   }
 
-  // Steps 2 and 3, for a caller that masks parts of the tile as it gets to them.
+  // Steps 2 to 4, for a caller that masks parts of the tile as it gets to them.
   FAE_DEVICE void apply_without_mask(Scores& scores, float prescale) const {
     if constexpr (kGeneral) {
       if (params_.capped) {
@@ -64,9 +67,14 @@ class ScoreMod {
         for (int i = 0; i < Scores::kSize; ++i) scores.set(i, add_alibi(scores[i], i));
       }
     }
+    if (bias_.is_given()) {
+#pragma unroll
+      for (int i = 0; i < Scores::kSize; ++i) scores.set(i, add_bias(scores[i], i));
+    }
   }
 
-  // Whether `apply_cap` does all that `apply` would in a tile that needs no mask. It has no branch.
+  // Whether `apply_cap` does all that `apply` would in a tile that needs no mask and has no bias.
+  // It has no branch.
   static FAE_DEVICE bool only_caps(ScoreParams const& params) {
     return kGeneral && params.capped && !params.slopes;
   }
@@ -82,7 +90,8 @@ class ScoreMod {
 
   FAE_DEVICE Capped apply_capped(float product, int i) const {
     float const tanh = cap(product, params_.prescale);
-    return {layout_.is_visible(i) ? add_alibi(tanh, i) : -kInfinity, tanh};
+    float const score = bias_.is_given() ? add_bias(add_alibi(tanh, i), i) : add_alibi(tanh, i);
+    return {layout_.is_visible(i) ? score : -kInfinity, tanh};
   }
 
   // Multiplies `factor` by the derivative of score i by its product, without softmax_scale.
@@ -104,8 +113,13 @@ class ScoreMod {
     return fmaf(-layout_.alibi_slope(i), fabsf(layout_.distance(i)), score);
   }
 
+  FAE_DEVICE float add_bias(float score, int i) const {
+    return fmaf(score, params_.postscale, bias_[i]);
+  }
+
   ScoreParams const& params_;
   Layout const& layout_;
+  TileBias const bias_;
 };
 
 }  // namespace fae

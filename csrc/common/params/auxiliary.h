@@ -49,6 +49,23 @@ struct AppendParams {
 cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream);
 cudaError_t launch_prepare(BackwardParams const& params, cudaStream_t stream);
 
+// A bool mask, and the BlockMask::blocks and patterns that it becomes. Both are contiguous, with
+// blocks of kMaskBlock and a pattern for each. Positions past the mask's end repeat its last row or
+// column.
+struct PackMaskParams {
+  StridedView<uint8_t const, 4> mask;
+  int sizes[4];
+  int* blocks;
+  MaskPattern* patterns;        // optional
+  bool skips_unnamed_patterns;  // those of empty and full blocks
+  bool use_pdl;
+};
+
+cudaError_t launch_pack_mask(PackMaskParams const& params, cudaStream_t stream);
+
+// Writes the TileLists of a call that has them, and sorts its work tiles.
+cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream);
+
 // Combines the partial results of the work tiles that the decode kernel split. If no prepare kernel
 // ran, this also checks the index tensors and fills the padding rows.
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);

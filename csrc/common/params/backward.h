@@ -1,6 +1,7 @@
 // A checked and planned backward call, as the kernels receive it.
 #pragma once
 
+#include "common/params/dbias.h"
 #include "common/params/forward.h"
 #include "common/schedule/dq_order.h"
 
@@ -71,6 +72,7 @@ struct BackwardParams : ForwardParams {
   // The main loops of every second wave of work tiles are ascending (see BackwardLoop).
   bool loops_alternate;
   BackwardWorkList work_list;
+  BiasGradient dbias;
 
   FAE_PORTABLE DqPolicy dq_policy() const {
     return {dq_order, first_writer_stores, last_writer_finishes};

@@ -2,9 +2,11 @@
 // other passes extend this struct.
 #pragma once
 
+#include "common/problem/block_mask.h"
 #include "common/problem/geometry.h"
 #include "common/problem/mask.h"
 #include "common/problem/score.h"
+#include "common/schedule/tile_list.h"
 #include "common/schedule/tile_scheduler.h"
 #include "common/util/dtype.h"
 
@@ -26,6 +28,9 @@ struct ForwardParams {
   StridedView<float const> sinks;
   int* error_word;
   bool use_pdl;  // sm90: each kernel may start while the one before it ends
+  BlockMask block_mask;
+  Bias bias;
+  TileLists tile_lists;
 };
 
 }  // namespace fae

@@ -14,15 +14,20 @@ namespace fae {
 // The largest head size of q, k or v that the C API accepts.
 inline constexpr int kMaxHeadDim = 256;
 
-// An optional small tensor with any strides.
-template <class T>
+// An optional tensor with any strides.
+template <class T, int kAxes = 3>
 struct StridedView {
   T* data;
-  int64_t strides[3];
+  int64_t strides[kAxes];
 
   FAE_PORTABLE explicit operator bool() const { return data != nullptr; }
   FAE_PORTABLE T& operator()(int i, int j = 0, int k = 0) const {
     return data[i * strides[0] + j * strides[1] + k * strides[2]];
+  }
+  FAE_PORTABLE T& operator()(int i, int j, int k, int l) const
+    requires(kAxes == 4)
+  {
+    return (&(*this)(i, j, k))[l * strides[3]];
   }
 };
 

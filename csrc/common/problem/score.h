@@ -1,5 +1,5 @@
-// The parameters of what is done to a score besides masking: the scale, softcap, ALiBi and dropout.
-// attention/score_mod.cuh and attention/dropout.cuh apply them.
+// The parameters of what is done to a score besides masking: the scale, softcap, ALiBi, the bias
+// and dropout. attention/score_mod.cuh and attention/dropout.cuh apply them.
 #pragma once
 
 #include "common/problem/geometry.h"
@@ -11,17 +11,26 @@ namespace fae {
 enum class Path { plain, general };
 
 // From a raw product x = q.k, the score is
-//     exp_scale * (cap(prescale * x) - slope / exp_scale * distance),
-// where cap is tanh if `capped`. Softmax folds `exp_scale` into its exponent, so a plain call,
-// whose prescale is 1, spends nothing here. `exp_scale` is positive, which keeps the order of the
-// scores.
+//     postscale * (cap(prescale * x) - slope / postscale * distance) + bias,
+// where cap is tanh if `capped`. `postscale` is positive, which keeps the order of the scores.
+//
+// Softmax multiplies what it gets by `exp_scale`, at no cost. Without a bias that is the postscale,
+// so a plain call, whose prescale is 1, spends nothing here. With a bias it is 1, because the FMA
+// that adds the bias applies the postscale: a finite bias over a small postscale could overflow.
 struct ScoreParams {
   float scale;  // the caller's softmax_scale
   float prescale;
+  float postscale;
   float exp_scale;
   float exp_scale_log2;  // exp_scale * log2(e)
   bool capped;
   StridedView<float const> slopes;  // (batch, head)
+};
+
+// attn_bias.
+struct Bias {
+  StridedView<char const, 4> bytes;  // (batch, head, query, key): the first byte of each value
+  bool is_fp32;                      // or else it has the dtype of q
 };
 
 struct DropoutParams {

@@ -106,6 +106,20 @@ FAE_DEVICE uint64_t evict_first_policy() {
   return policy;
 }
 
+// Loads from global memory without a branch. 16 bits land in the low half.
+FAE_DEVICE uint32_t load_16_or_32_bits(void const* from, uint32_t is_32) {
+  uint32_t bits;
+  asm("{ .reg .pred wide; setp.ne.b32 wide, %2, 0; "
+      "@wide ld.global.b32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
+      : "=r"(bits)
+      : "l"(from), "r"(is_32));
+  return bits;
+}
+
+FAE_DEVICE void prefetch_l1(void const* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
+
 // sm90 and later.
 FAE_DEVICE void bulk_prefetch_l2(void const* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

@@ -129,6 +129,13 @@ struct FragmentFlags {
     return count >= int(8 * sizeof(Word)) ? ~Word(0) : (Word(1) << count) - 1;
   }
 
+  // Those that lie in this range of columns, which counts from the lane's first.
+  static FAE_DEVICE Word within(Range cols) { return before(cols.end) & ~before(cols.begin); }
+
+  FAE_DEVICE FragmentFlags operator&(FragmentFlags other) const {
+    return {{rows[0] & other.rows[0], rows[1] & other.rows[1]}};
+  }
+
   // Replaces the values whose flag is clear. This selects and does no arithmetic, so that a NaN is
   // replaced too.
   FAE_DEVICE void fill_others(Fragment<kCols>& values, float filler) const {

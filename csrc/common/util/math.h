@@ -1,6 +1,7 @@
 // Index arithmetic that compiles for the GPU and, so that it can be tested without one, the host.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -26,6 +27,22 @@ FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return min(max(x, l
 // For x >= 0. Unsigned, so that a constant power of two becomes one shift.
 FAE_PORTABLE constexpr int floor_div(int x, int y) { return int(unsigned(x) / unsigned(y)); }
 FAE_PORTABLE constexpr int ceil_div(int x, int y) { return floor_div(x + y - 1, y); }
+
+FAE_PORTABLE int count_ones(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return std::popcount(bits);
+#endif
+}
+
+FAE_PORTABLE int count_leading_zeros(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __clz(bits);
+#else
+  return std::countl_zero(bits);
+#endif
+}
 
 // Divides numbers below 2^31 by a divisor that is known only at run time, with a multiplication and
 // a shift. The GPU has no instruction for integer division.

@@ -28,7 +28,7 @@ struct alignas(16) StatsTile {
   int has_large_lse;
 
   FAE_DEVICE void store(FetchedStats<kRows> const& fetched) {
-    // The division by exp_scale and the MMA's sum together err by four times as much as an FMA, so
+    // The division by postscale and the MMA's sum together err by four times as much as an FMA, so
     // the bound is a quarter of the usual one.
     bool const is_large = fetched.has_lse_over(kLargeLse / 4);
 #pragma unroll
@@ -37,14 +37,14 @@ struct alignas(16) StatsTile {
       bool const fully_masked = lse == -kInfinity;
       rows[32 * i + lane_index()] = {is_large
                                          ? as_bytes(fully_masked ? kInfinity : lse)
-                                         : as_terms(fully_masked ? kFar : -lse / fetched.exp_scale),
+                                         : as_terms(fully_masked ? kFar : -lse / fetched.postscale),
                                      as_finite_terms(fully_masked ? 0.f : -fetched.delta[i])};
     }
     if (lane_index() == 0) has_large_lse = is_large;
     fence_async_proxy();
   }
 
-  // Issues `products -= lse / exp_scale` or `products -= delta`, as one group of MMAs. It must
+  // Issues `products -= lse / postscale` or `products -= delta`, as one group of MMAs. It must
   // follow the MMAs of the products, so that those are summed just as in the forward pass.
   FAE_DEVICE void issue_subtraction(Stat stat, Fragment<kRows>& products, int lane) const {
     uint32_t const ones = lane % 4 / 2 == int(stat) ? kPairOfOnes : 0;

@@ -1,0 +1,113 @@
+// Which of a warp's scores an attn_mask keeps (problem/block_mask.h). Only partial tiles ask.
+#pragma once
+
+#include "common/problem/block_mask.h"
+#include "common/ptx/memory.cuh"
+#include "common/util/fragment.cuh"
+
+namespace fae {
+
+// For a warp's 16 rows against kCols columns of one head. Flags past the tensors' ends mean
+// nothing.
+template <int kCols, RowsAre kRowsAre>
+class MaskFlags {
+  using Flags = FragmentFlags<kCols>;
+  static_assert(kMaskBlock % kCols == 0 || kCols == 2 * kMaskBlock);
+
+ public:
+  // `coord.col` is a multiple of kCols.
+  static FAE_DEVICE Flags of(BlockMask const& mask, int batch, int head, TileCoord coord) {
+    if (mask.blocks) return of_blocks(mask, batch, head, coord);
+    if (!mask.ranges) return Flags::all();
+    return kRowsAre == RowsAre::queries ? of_row_ranges(mask, batch, coord)
+                                        : of_column_ranges(mask, batch, coord);
+  }
+
+ private:
+  static constexpr int kBlocks = ceil_div(kCols, kMaskBlock);
+
+  // From one word of a pattern for each block, whose halves are the lane's two rows.
+  static FAE_DEVICE Flags from_words(uint32_t const (&words)[kBlocks]) {
+    return {{__byte_perm(words[0], words[kBlocks - 1], 0x5410),
+             __byte_perm(words[0], words[kBlocks - 1], 0x7632)}};
+  }
+
+  static FAE_DEVICE Flags of_blocks(BlockMask const& mask, int batch, int head, TileCoord coord) {
+    int const word_index = 2 * (coord.row & (kMaskBlock - 1)) + lane_index();
+    uint32_t words[kBlocks];
+#pragma unroll
+    for (int nth = 0; nth < kBlocks; ++nth) {
+      int const col = coord.col + nth * kMaskBlock;
+      int const block = kRowsAre == RowsAre::queries ? mask.block_at(batch, head, coord.row, col)
+                                                     : mask.block_at(batch, head, col, coord.row);
+      words[nth] = block == BlockMask::kFull ? ~0u : 0;
+      if (mask.has_pattern(block)) {
+        words[nth] =
+            mask.patterns[block - BlockMask::kFirstPattern].words[int(kRowsAre)][word_index];
+      }
+    }
+    if constexpr (kCols < kMaskBlock) words[0] >>= (coord.col & (kMaskBlock - 1)) / 4;
+    return from_words(words);
+  }
+
+  static FAE_DEVICE Range load_range(BlockMask const& mask, int batch, int query) {
+    auto const [begin, end] = reinterpret_cast<int2 const&>(mask.range_of(batch, query));
+    return {max(begin, 0), max(end, 0)};
+  }
+
+  static FAE_DEVICE Flags of_row_ranges(BlockMask const& mask, int batch, TileCoord coord) {
+    Flags flags;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Range const keys = load_range(mask, batch, coord.lane_row(half));
+      flags.rows[half] = Flags::within(keys.shifted(-coord.lane_col()));
+    }
+    return flags;
+  }
+
+  // A lane's values belong to 16 queries of each block. Rather than load all their ranges, lane n
+  // turns those of queries 2n and 2n + 1 into bits for the warp's 16 keys, and the lanes exchange
+  // them.
+  static FAE_DEVICE Flags of_column_ranges(BlockMask const& mask, int batch, TileCoord coord) {
+    uint32_t words[kBlocks] = {};
+#pragma unroll
+    for (int nth = 0; nth < kBlocks; ++nth) {
+      uint32_t own = 0;
+#pragma unroll
+      for (int e = 0; e < 2; ++e) {
+        int const query = coord.col + nth * kMaskBlock + 2 * lane_index() + e;
+        Range const keys = load_range(mask, batch, query).shifted(-coord.row).clamped({0, 16});
+        own |= (((1u << keys.end) - 1) & ~((1u << keys.begin) - 1)) << 16 * e;
+      }
+      // Bytes 1 and 2 change places: then the halves are the two rows, and a half's bytes the two
+      // queries.
+      own = __byte_perm(own, 0, 0x3120);
+#pragma unroll
+      for (int j = 0; j < min(kCols, kMaskBlock) / 8; ++j) {
+        uint32_t const bits =
+            __shfl_sync(kWholeWarp, own, 4 * j + lane_index() % 4) >> lane_index() / 4 & 0x01010101;
+        words[nth] |= ((bits | bits >> 7) & 0x00030003) << 2 * j;
+      }
+    }
+    return from_words(words);
+  }
+};
+
+// Called by a whole warp of a producer, for a partial tile of up to 128 x 128 scores. Finding a
+// pattern takes two loads, of which the second depends on the first. This brings both into L1
+// before the consumers need them.
+template <RowsAre kRowsAre, int kQueries, int kKeys>
+FAE_DEVICE void prefetch_mask(BlockMask const& mask, int batch, int head, int query, int key) {
+  if (!mask.blocks) return;
+  // Eight lanes take a block, and each of them 64 bytes of its pattern.
+  int const nth = lane_index() / 8;
+  int const block = mask.block_at(batch, head, query + nth / 2 * kMaskBlock % kQueries,
+                                  key + nth % 2 * kMaskBlock % kKeys);
+  if (mask.has_pattern(block)) {
+    prefetch_l1(mask.patterns[block - BlockMask::kFirstPattern].words[int(kRowsAre)] +
+                16 * (lane_index() % 8));
+  }
+  __syncwarp();
+}
+
+}  // namespace fae
