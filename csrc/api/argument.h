@@ -51,15 +51,16 @@ struct Shape {
 };
 
 inline char const* dtype_name(int dtype) {
-  constexpr char const* kNames[] = {"absent", "float16", "bfloat16",     "float32",
-                                    "int32",  "int64",   "float8_e4m3fn"};
+  constexpr char const* kNames[] = {"absent", "float16", "bfloat16",      "float32",
+                                    "int32",  "int64",   "float8_e4m3fn", "bool"};
   return 0 <= dtype && dtype < int(std::size(kNames)) ? kNames[dtype] : "unknown";
 }
 
 inline bool is_16_bit(int dtype) { return dtype == FAE_FLOAT16 || dtype == FAE_BFLOAT16; }
 
 inline int element_bytes(int dtype) {
-  return dtype == FAE_INT64 ? 8 : dtype == FAE_FLOAT8_E4M3 ? 1 : is_16_bit(dtype) ? 2 : 4;
+  if (dtype == FAE_FLOAT8_E4M3 || dtype == FAE_BOOL) return 1;
+  return dtype == FAE_INT64 ? 8 : is_16_bit(dtype) ? 2 : 4;
 }
 
 // How many elements of q, k, v or a result fill the 16 bytes that the kernels move at a time.
@@ -129,7 +130,20 @@ class Argument {
     return *this;
   }
 
- private:
+  Argument const& is_contiguous(int first_axis = 0) const {
+    if (!given(tensor_) || Shape(tensor_).empty()) return *this;
+    int64_t wanted = 1;
+    for (int axis = tensor_.ndim - 1; axis >= first_axis; wanted *= tensor_.sizes[axis--]) {
+      if (tensor_.sizes[axis] > 1 && tensor_.strides[axis] != wanted) {
+        fail(kInvalid,
+             "%s has stride %" PRId64 " on axis %d. Make it contiguous, with stride %" PRId64
+             " there.",
+             name_, tensor_.strides[axis], axis, wanted);
+      }
+    }
+    return *this;
+  }
+
   Argument const& aligned_to(int bytes) const {
     if (pointers_ == Pointers::check && !Shape(tensor_).empty() &&
         reinterpret_cast<uintptr_t>(tensor_.data) % bytes != 0) {
@@ -139,6 +153,7 @@ class Argument {
     return *this;
   }
 
+ private:
   char const* name_;
   fae_tensor const& tensor_;
   Pointers pointers_;

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "api/cache_arguments.h"
+#include "api/mask_arguments.h"
 
 namespace fae {
 namespace {
@@ -38,7 +39,7 @@ ScoreParams score_of(fae_forward_args const& args) {
                           : args.softmax_scale;
   bool const capped = args.softcap > 0.f;
   float const postscale = capped ? args.softcap : scale >= kMinPostscale ? scale : 1.f;
-  float const exp_scale = given(args.attn_bias) ? 1.f : postscale;
+  float const exp_scale = MaskArguments(args).has_bias() ? 1.f : postscale;
   return {.scale = scale,
           .prescale = scale / postscale,
           .postscale = postscale,
@@ -71,14 +72,17 @@ ForwardParams forward_params(fae_forward_args const& args) {
           .out = view_of(args.out),
           .lse = strided<float>(args.lse, 3),
           .sinks = strided<float const>(args.sinks),
-          .error_word = args.error_word};
+          .error_word = args.error_word,
+          .block_mask = MaskArguments(args).block_mask(),
+          .bias = MaskArguments(args).bias()};
 }
 
-// Those of both passes. They depend on which tensors are given, never on a data pointer.
+// Those of both passes. Only strided_bias depends on a data pointer, which a query may lack.
 Features features_of(fae_forward_args const& args, ForwardParams const& params) {
   bool const is_varlen = given(args.cu_seqlens_q) || given(args.seqused_q) ||
                          given(args.seqused_k) || given(args.cache_leftpad);
   Fp8Inputs const fp8_inputs = fp8_inputs_of(args);
+  MaskArguments const masks(args);
   Features features;
   features.add_if(fp8_inputs == Fp8Inputs::none, Feature::qkv_16bit);
   features.add_if(fp8_inputs == Fp8Inputs::kv, Feature::e4m3_kv);
@@ -93,6 +97,9 @@ Features features_of(fae_forward_args const& args, ForwardParams const& params) 
   features.add_if(given(args.alibi_slopes), Feature::alibi);
   features.add_if(args.dropout_p > 0.f, Feature::dropout);
   features.add_if(!params.score.capped && params.score.prescale != 1.f, Feature::any_scale);
+  features.add_if(masks.has_mask(), Feature::attn_mask);
+  features.add_if(masks.has_bias(), Feature::attn_bias);
+  features.add_if(masks.has_strided_bias(), Feature::strided_bias);
   features.add_if(is_cache(args), Feature::kv_cache);
   features.add_if(given(args.block_table), Feature::paged);
   return features;
@@ -108,6 +115,8 @@ Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
           .has_cu_seqlens = has_cu_seqlens,
           .head_dim = size_from_end(args.q, 1),
           .head_dim_v = size_from_end(args.v, 1),
+          .bool_mask = MaskArguments(args).bool_mask(),
+          .has_mask_ranges = MaskArguments(args).has_ranges(),
           .queries_vary = has_cu_seqlens || given(args.seqused_q),
           .max_queries =
               has_cu_seqlens && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
@@ -141,7 +150,9 @@ Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_a
   params.dv = view_of(args.dv);
   params.dlse = strided<float const>(args.dlse, 3);
   params.dsinks = strided<float>(args.dsinks);
+  params.dbias = bias_gradient_of(args.dbias);
   Problem<BackwardParams> problem = problem_of(params, forward);
+  problem.has_dbias = given(args.dbias);
   problem.features.add_if(given(args.dlse), Feature::dlse);
   problem.features.add_if(args.deterministic, Feature::deterministic);
   return problem;

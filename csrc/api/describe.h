@@ -40,9 +40,9 @@ inline DType dtype_of(fae_tensor const& tensor) {
 
 // A view that takes `axes` indices. The tensor may lack leading axes, and is then broadcast along
 // them.
-template <class T>
-StridedView<T> strided(fae_tensor const& tensor, int axes = 1) {
-  StridedView<T> view = {};
+template <class T, int kMaxAxes = 3>
+StridedView<T, kMaxAxes> strided(fae_tensor const& tensor, int axes = 1) {
+  StridedView<T, kMaxAxes> view = {};
   if (!given(tensor)) return view;
   view.data = static_cast<T*>(tensor.data);
   for (int axis = 0; axis < axes; ++axis) view.strides[axis] = stride_from_end(tensor, axes - axis);

@@ -58,7 +58,7 @@ bool is_same_view(fae_tensor const& a, fae_tensor const& b) {
 }
 
 fae_tensor as_bytes(void* data, size_t bytes) {
-  constexpr fae_dtype kOneByte = FAE_FLOAT8_E4M3;
+  constexpr fae_dtype kOneByte = FAE_BOOL;
   return {data, data ? kOneByte : FAE_ABSENT, 1, {int64_t(bytes)}, {1}};
 }
 

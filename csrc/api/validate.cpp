@@ -4,6 +4,7 @@
 
 #include "api/cache_arguments.h"
 #include "api/call.h"
+#include "api/mask_arguments.h"
 #include "api/overlap.h"
 
 namespace fae {
@@ -147,6 +148,7 @@ void check_inputs(fae_forward_args const& args, Pointers pointers) {
   Argument const rng_state("rng_state", args.rng_state, pointers);
   if (args.dropout_p > 0.f && pointers == Pointers::check) rng_state.required();
   rng_state.is(FAE_INT64, {2}, "128 random bits");
+  MaskArguments(args).check(pointers);
 }
 
 void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_args const& args) {
@@ -165,6 +167,11 @@ void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_
                           {"block_table_v", args.block_table_v},
                           {"cache_batch_idx", args.cache_batch_idx},
                           {"cache_leftpad", args.cache_leftpad},
+                          {"attn_mask", args.attn_mask},
+                          {"mask_blocks", args.mask_blocks},
+                          {"mask_patterns", args.mask_patterns},
+                          {"mask_ranges", args.mask_ranges},
+                          {"attn_bias", args.attn_bias},
                           DescaleArgument{"q_descale", args.q_descale, args.q}.buffer(),
                           DescaleArgument{"k_descale", args.k_descale, args.k}.buffer(),
                           DescaleArgument{"v_descale", args.v_descale, args.v}.buffer()});
@@ -208,6 +215,7 @@ void validate(fae_forward_args const& forward, fae_backward_args const& args, Po
   Argument("dsinks", args.dsinks, pointers)
       .is(FAE_FLOAT32, forward.sinks, "that of sinks")
       .is_writable();
+  MaskArguments(forward).check_dbias(args.dbias, pointers);
   if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
 }
 
@@ -228,9 +236,10 @@ void check_memory(fae_backward_args const* given, void* workspace, size_t bytes)
       read_struct<fae_forward_args>(args.forward, FAE_FORWARD_ARGS_INIT, "args->forward");
   fae_tensor const scratch = as_bytes(workspace, bytes);
   fae_tensor const error_word = as_bytes(forward.error_word, sizeof(int32_t));
-  std::initializer_list<Buffer> const results = {
-      {"dq", args.dq},         {"dk", args.dk},        {"dv", args.dv},
-      {"dsinks", args.dsinks}, {"workspace", scratch}, {"error_word", error_word}};
+  std::initializer_list<Buffer> const results = {{"dq", args.dq},           {"dk", args.dk},
+                                                 {"dv", args.dv},           {"dsinks", args.dsinks},
+                                                 {"dbias", args.dbias},     {"workspace", scratch},
+                                                 {"error_word", error_word}};
   check_apart_from_inputs(results, forward);
   check_overlap(
       results,

@@ -22,6 +22,8 @@ struct Problem {
   // For a bool attn_mask: `mask` and `sizes`, in which a broadcast axis has size 1. Otherwise the
   // sizes are 0. Planning adds the results, and points `params.block_mask` at them.
   PackMaskParams bool_mask;
+  bool has_mask_ranges;
+  bool has_dbias;  // only in the backward pass
   // Only the forward pass reads the rest.
   bool queries_vary;  // the sequences' numbers of queries are known only on the device
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low
