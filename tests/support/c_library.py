@@ -18,6 +18,7 @@ DTYPES = {
     torch.float32: 3,
     torch.int32: 4,
     torch.float8_e4m3fn: 6,
+    torch.bool: 7,
 }
 # What Hopper runs on a bf16 cache with heads of size 64.
 CACHE_KERNELS = "(sm90_prefill_d64v64.*bf16_plain|decode_d64v64.*bf16_general)$"

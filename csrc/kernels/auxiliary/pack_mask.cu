@@ -16,6 +16,9 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
+// This tells ptxas that it may take 64 registers. With fewer, it starts some loads only after
+// others have landed.
+constexpr int kCtasPerSm = 8;
 static_assert(kMaskBlock == 64);
 
 // Bit c of row r stands for row r and column c.
@@ -101,16 +104,21 @@ FAE_DEVICE void load_aligned(ByteBlock const& block, Bitmap& bitmap) {
 // For any strides. A lane takes two columns, byte by byte, so this gives the block's transpose.
 FAE_DEVICE void load_transposed(ByteBlock const& block, Bitmap& bitmap) {
   constexpr int kRowsPerStep = 16;
+  uint8_t const* at[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    at[half] = block.first + min(32 * half + lane_index(), block.cols - 1) * block.col_stride;
+  }
   uint64_t columns[2] = {};
 #pragma unroll 1
   for (int first_row = 0; first_row < block.rows; first_row += kRowsPerStep) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      int64_t const offset = min(32 * half + lane_index(), block.cols - 1) * block.col_stride;
       uint32_t bits = 0;
 #pragma unroll
       for (int i = 0; i < kRowsPerStep; ++i) {
-        bits |= uint32_t(block.row(first_row + i)[offset] != 0) << i;
+        if (*at[half]) bits |= 1 << i;
+        if (i + 1 < block.rows - first_row) at[half] += block.row_stride;
       }
       columns[half] |= uint64_t(bits) << first_row;
     }
@@ -186,7 +194,7 @@ FAE_DEVICE void store_pattern(Bitmap const (&bitmaps)[2], MaskPattern& pattern) 
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kCtasPerSm)
     pack_mask(__grid_constant__ PackMaskParams const params, BlockGrid const grid) {
   __shared__ Bitmap bitmaps_of_warp[kWarps][2];
   auto& bitmaps = bitmaps_of_warp[threadIdx.x / 32];
