@@ -38,24 +38,35 @@ Device read(fae_device const* given) {
   return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
 }
 
-// `kernel` is null, and the schedule empty, if the decode kernel takes every sequence.
-void launch_scheduled(Kernel const* kernel, InferenceParams const& params, cudaStream_t stream) {
-  if (kernel && params.schedule.varlen)
+// The kernels that write what a main kernel reads, as far as the call needs them.
+template <class Params>
+void launch_preparation(Params const& params, PackMaskParams const& bool_mask,
+                        cudaStream_t stream) {
+  if (params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+  if (bool_mask.blocks) check_cuda(launch_pack_mask(bool_mask, stream), "pack attn_mask");
+  if (params.tile_lists.groups) check_cuda(launch_list_tiles(params, stream), "list the tiles");
+}
+
+// `kernel` is null, and the schedule empty, if the decode kernel takes every sequence.
+void launch_scheduled(Kernel const* kernel, InferenceParams const& params,
+                      PackMaskParams const& bool_mask, cudaStream_t stream) {
+  if (kernel) launch_preparation(params, bool_mask, stream);
   if (params.schedule.max_work_tiles > 0) {
     check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
   }
 }
 
-void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream) {
+void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStream_t stream) {
+  InferenceParams const& params = problem.params;
   if (plan.lse_kernel) {
     InferenceParams for_lse = params, for_out = params;
     for_lse.schedule = plan.lse_schedule;
     for_out.lse = {};
-    launch_scheduled(plan.lse_kernel, for_lse, stream);
-    launch_scheduled(plan.kernel, for_out, stream);
+    launch_scheduled(plan.lse_kernel, for_lse, {}, stream);
+    launch_scheduled(plan.kernel, for_out, {}, stream);
   } else {
-    launch_scheduled(plan.kernel, params, stream);
+    launch_scheduled(plan.kernel, params, problem.bool_mask, stream);
   }
   if (plan.decode_kernel) {
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
@@ -63,9 +74,9 @@ void launch(InferenceParams const& params, Plan const& plan, cudaStream_t stream
   }
 }
 
-void launch(BackwardParams const& params, Plan const& plan, cudaStream_t stream) {
-  if (params.schedule.varlen)
-    check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
+void launch(Problem<BackwardParams> const& problem, Plan const& plan, cudaStream_t stream) {
+  BackwardParams const& params = problem.params;
+  launch_preparation(params, problem.bool_mask, stream);
   check_cuda(launch_backward_preprocess(params, stream), "launch the backward preprocess kernel");
   if (params.schedule.max_work_tiles > 0) {
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
@@ -80,7 +91,7 @@ fae_status run(Args const* args, void* workspace, size_t bytes, cudaStream_t str
     Plan const chosen = plan(problem, current_device(), workspace);
     check_workspace(workspace, bytes, chosen.workspace_bytes);
     check_memory(args, workspace, chosen.workspace_bytes);
-    launch(problem.params, chosen, stream);
+    launch(problem, chosen, stream);
   });
 }
 
@@ -88,6 +99,8 @@ template <class Args>
 fae_status query_workspace(Args const* args, size_t* bytes) {
   return guarded([&] {
     auto problem = read(args, Pointers::ignore);
+    // A smaller bias, or one at another address, may need the kernels that take any strides.
+    problem.features.add_if(problem.needs(Feature::attn_bias), Feature::strided_bias);
     not_null(bytes, "bytes") = plan(problem, current_device(), nullptr).workspace_bound;
   });
 }

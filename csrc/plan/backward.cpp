@@ -6,6 +6,7 @@
 #include "plan/backward_cost.h"
 #include "plan/schedule.h"
 #include "plan/sm90.h"
+#include "plan/tile_lists.h"
 
 namespace fae {
 namespace {
@@ -46,10 +47,15 @@ size_t max_split_bytes(BackwardParams const& p) {
   return std::min(kMaxSplitBytes, kMaxSplits * bytes_per_split(p));
 }
 
+// DqWriters finds the first and the last writer of a dQ tile from the window alone.
+bool knows_writers(Problem<BackwardParams> const& problem, Kernel const& kernel) {
+  return kernel.traits.has(Trait::dq_writers) && !problem.needs(Feature::attn_mask);
+}
+
 DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel, int splits) {
   if (problem.needs(Feature::deterministic)) return DqOrder::deterministic;
   bool const first_stores =
-      kernel.traits.has(Trait::dq_writers) && first_store_pays(problem.params, kernel, splits);
+      knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, splits);
   return first_stores ? DqOrder::first_stores : DqOrder::atomic;
 }
 
@@ -63,13 +69,15 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
   // A smaller call may have more splits or fewer, and so need partials, semaphores and a queue that
   // this call lacks. Each dK/dV partial adds one work descriptor and is over 64 times its size, so
   // `max_split_bytes / 64` bounds the extra descriptors.
+  size_t const work_bytes = plan.kernel->traits.has(Trait::tile_lists)
+                                ? sizeof(BackwardWork<true>)
+                                : sizeof(BackwardWork<false>);
   size_t const max_list_bytes =
-      sizeof(BackwardWork) * (p.schedule.max_work_tiles / plan.splits + 1) +
-      max_split_bytes(p) / 64;
+      work_bytes * (p.schedule.max_work_tiles / plan.splits + 1) + max_split_bytes(p) / 64;
   plan.workspace_bound = allocator.bytes() + max_split_bytes(p) + max_list_bytes +
                          sizeof(int) * semaphores + 4 * WorkspaceAllocator::kAlignment;
   if (plan.kernel->traits.has(Trait::work_list)) {
-    p.work_list = {allocator.take<BackwardWork>(p.schedule.max_work_tiles + 1),
+    p.work_list = {allocator.take<char>(work_bytes * (p.schedule.max_work_tiles + 1)),
                    plan.kernel->tile_q};
   }
   if (p.dq_order != DqOrder::atomic) p.dq_semaphores = allocator.take<int>(semaphores);
@@ -78,7 +86,6 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
     p.dk_acc.data = allocator.take<float>(p.dk_acc.floats());
     p.dv_acc.data = allocator.take<float>(p.dv_acc.floats());
   }
-  plan.workspace_bytes = allocator.bytes();
 }
 
 }  // namespace
@@ -105,12 +112,14 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   WorkspaceAllocator allocator(workspace);
   bool const needs_queue = is_ordered || kernel.traits.has(Trait::work_list);
   plan_schedule(problem, kernel, workers, plan.splits, needs_queue, allocator);
-  if (is_ordered && kernel.traits.has(Trait::dq_writers)) {
-    plan_dq_writers(p, mean, cost);
+  if (is_ordered && knows_writers(problem, kernel)) {
+    plan_dq_writers(p, mean, kernel, cost);
   } else if (is_ordered) {
     p.schedule.l2_swizzle_heads = cost.heads_for_gap(1);
   }
   lay_out_workspace(p, sizes, plan, allocator);
+  plan.workspace_bound += plan_tile_lists(problem, kernel, is_ordered, allocator);
+  plan.workspace_bytes = allocator.bytes();
   return plan;
 }
 

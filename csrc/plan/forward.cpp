@@ -5,6 +5,7 @@
 #include "plan/plan.h"
 #include "plan/schedule.h"
 #include "plan/sm90.h"
+#include "plan/tile_lists.h"
 
 namespace fae {
 namespace {
@@ -43,9 +44,11 @@ Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspa
   Plan plan = start_plan(problem, device);
   InferenceParams& p = problem.params;
   WorkspaceAllocator allocator(workspace);
+  size_t max_list_bytes = 0;
   if (!plan_decode(problem, device, plan, allocator)) {
     plan.kernel = &choose_forward_kernel(problem, device, plan.family);
     plan_schedule(problem, *plan.kernel, device, 1, false, allocator);
+    max_list_bytes = plan_tile_lists(problem, *plan.kernel, false, allocator);
     bool const needs_e4m3_lse = problem.needs(Feature::e4m3_qkv) && p.lse;
     if (needs_e4m3_lse && !plan.kernel->features.has(Feature::e4m3_lse)) {
       plan_lse_pass(problem, device, plan);
@@ -56,7 +59,7 @@ Plan plan(Problem<InferenceParams>& problem, Device const& device, void* workspa
   // decode where this call does not.
   WorkspaceAllocator bound(nullptr);
   bound.take<char>(queue_bytes(problem.needs(Feature::varlen) ? p.layout.batch : 0));
-  plan.workspace_bound = bound.bytes() + max_vt_cache_bytes(p) +
+  plan.workspace_bound = bound.bytes() + max_list_bytes + max_vt_cache_bytes(p) +
                          (may_decode(problem) ? max_decode_bytes(device, problem.head_dim_v) : 0);
   return plan;
 }

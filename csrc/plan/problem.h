@@ -29,6 +29,7 @@ struct Problem {
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low
   int num_splits;
 
+  bool has_bool_mask() const { return bool_mask.sizes[0] > 0; }
   bool needs(Feature feature) const { return features.has(feature); }
 };
 

@@ -34,6 +34,7 @@ bool first_store_pays(BackwardParams const& p, Kernel const& kernel, int splits)
 
 // For an order other than atomic: what the first and the last writer of a dQ tile do, and the order
 // of the work tiles that suits them. `mean` has the mean lengths.
-void plan_dq_writers(BackwardParams& p, Sequence const& mean, BackwardCost const& cost);
+void plan_dq_writers(BackwardParams& p, Sequence const& mean, Kernel const& kernel,
+                     BackwardCost const& cost);
 
 }  // namespace fae

@@ -50,8 +50,10 @@ bool first_store_pays(BackwardParams const& p, Kernel const& kernel, int splits)
   return never_waits || (splits == 1 && p.dq_acc.floats() >= kWorthwhileFloats);
 }
 
-void plan_dq_writers(BackwardParams& p, Sequence const& mean, BackwardCost const& cost) {
-  bool const may_alternate = cost.loops_shorten() && !p.schedule.varlen && p.schedule.splits == 1;
+void plan_dq_writers(BackwardParams& p, Sequence const& mean, Kernel const& kernel,
+                     BackwardCost const& cost) {
+  bool const may_alternate = cost.loops_shorten() && !p.schedule.varlen && p.schedule.splits == 1 &&
+                             !kernel.traits.has(Trait::tile_lists);
   p.first_writer_stores = true;
   p.last_writer_finishes = finishing_pays(p, mean, may_alternate);
   if (may_alternate && !p.last_writer_finishes) {

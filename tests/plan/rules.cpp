@@ -171,7 +171,7 @@ void dq_writers_rank_in_the_order_of_the_work_tiles() {
   };
   std::map<std::array<int, 3>, DqTile> dq_tiles;  // by sequence, head and query tile
   for (int index = 0; index < p.schedule.max_work_tiles; ++index) {
-    BackwardWork item;
+    BackwardWork<false> item;
     item.describe(p, index);
     for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
       int const q_tile = loop.q_tile();

@@ -73,6 +73,10 @@ class Softmax {
                                count_visible_keys<kKeys>(mask, coord, 1));
   }
 
+  // The slopes for a partial tile of an attn_mask. Its rows' keys are not counted, and so set no
+  // limit.
+  static FAE_DEVICE RowPair no_limit_slopes() { return {0.f, 0.f}; }
+
   // One step of online softmax. Turns the scores into unnormalised probabilities, and updates the
   // row max where needed. Returns the factors by which O must be rescaled, which are exactly 1 for
   // a row whose max stayed.

@@ -15,7 +15,7 @@
 
 namespace fae {
 
-template <DType kDType, Path kPath, int kCols>
+template <DType kDType, Path kPath, int kCols, class TileBias = NoBias>
 class SoftmaxGradient {
   using Layout = FragmentLayout<kCols, RowsAre::keys>;
 
@@ -29,6 +29,13 @@ class SoftmaxGradient {
     layout_ = Layout(mask, coord, alibi_slope_of(params_.score, batch, head), needs_mask);
     if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
   }
+
+  // After `place`, for a tile that needs the mask.
+  FAE_DEVICE void add_block_mask(int batch, int head, TileCoord coord) {
+    layout_.add_block_mask(params_.block_mask, batch, head, coord);
+  }
+
+  FAE_DEVICE void set_bias(TileBias const& bias) { bias_ = bias; }
 
   // Takes the products k.q, and returns P for the dV product. Overwrites `scores` with the weights
   // that `score_gradient` needs: P in fp32, times the softcap's derivative if there is one.
@@ -71,7 +78,9 @@ class SoftmaxGradient {
   static constexpr bool kGeneral = kPath == Path::general;
   static constexpr int kSize = Fragment<kCols>::kSize;
 
-  FAE_DEVICE ScoreMod<kPath, Layout> score_mod() const { return {params_.score, layout_}; }
+  FAE_DEVICE ScoreMod<kPath, Layout, TileBias> score_mod() const {
+    return {params_.score, layout_, bias_};
+  }
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }
 
   // Leaves log2(P).
@@ -131,6 +140,7 @@ class SoftmaxGradient {
   BackwardParams const& params_;
   bool has_large_lse_;
   Layout layout_;
+  TileBias bias_;
   FragmentFlags<kCols> kept_ = {};
 };
 

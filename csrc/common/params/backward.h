@@ -47,7 +47,7 @@ struct Accumulator {
 // The work descriptors of an sm90 backward kernel (schedule/backward_work.h). There are
 // schedule.max_work_tiles of them, and one more that always marks the end.
 struct BackwardWorkList {
-  struct BackwardWork* first;  // null for other kernels
+  void* first;  // a BackwardWork; null for other kernels
   int tile_q;
 };
 

@@ -98,12 +98,13 @@ struct TileMap {
   }
 
   // Called by a whole warp. Prefetches into L2 a tile whose buffer is still in use.
-  FAE_DEVICE void prefetch(TileRows from) const {
+  FAE_DEVICE void prefetch(TileRows from, int first_col = 0) const {
     Box const box = locate(from);
     if (is_elected_lane()) {
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
-        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, col, box.missing, box.low, box.high);
+        cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, first_col + col, box.missing, box.low,
+                                               box.high);
       }
     }
   }

@@ -10,10 +10,11 @@ namespace fae {
 
 // `WorkInfo` is a kernel's description of a work tile. It has:
 //   work          the WorkTile
+//   work_at()     the WorkTile with an index
 //   describe()    fills the rest from a WorkTile
 //   kLanes        optional: this many lanes call describe() together
 //   kMaxPerFetch  the most work tiles to fetch at once
-//   is_short()    whether a work tile is short enough for that, if kMaxPerFetch > 1
+//   early_fetch() how many may be fetched early after this one, if kMaxPerFetch > 1
 template <class WorkInfo>
 struct WorkPipeline {
   // The consumer warpgroups hold two work tiles where they overlap them, and the loads may run two
@@ -164,8 +165,12 @@ class WorkProducer : public WorkReader<WorkInfo> {
     // The two CTAs of a cluster must agree. Their counts differ by one, which an even divisor
     // hides.
     int const waves = floor_div(max(this->work_pipeline_.work_left - 1, 0), schedule.ctas);
-    bool const pays = waves >= kFewWaves && WorkInfo::is_short(this->current().work);
-    return uniform(pays ? min(1 + waves / kFewWaves, WorkInfo::kMaxPerFetch) : 0);
+    if constexpr (WorkInfo::kMaxPerFetch == 1) {
+      return 0;
+    } else {
+      return uniform(waves >= kFewWaves ? min(1 + waves / kFewWaves, this->current().early_fetch())
+                                        : 0);
+    }
   }
 
   // Fetches work tiles and publishes them. Each group of kLanes lanes describes one. Without a
@@ -184,7 +189,7 @@ class WorkProducer : public WorkReader<WorkInfo> {
     if (nth < count) {
       WorkInfo& info = this->work_pipeline_.stages[this->stage_of(produced_ + nth)];
       if (work_left > 0) {
-        info.describe(params, schedule.work(params.layout, index));
+        info.describe(params, WorkInfo::work_at(params, index));
       } else {
         info.work.tile = WorkPipeline<WorkInfo>::kEnd;
       }

@@ -3,6 +3,7 @@
 // The producer and the consumers of a work tile step through the same object, so they cannot
 // disagree about the number of steps. A window leaves a band of consecutive tiles. Which of them
 // need the mask is not said here, because that differs between the warps: see TileRanges.
+// Under an attn_mask, schedule/tile_list.h takes the place of this file.
 #pragma once
 
 #include "common/problem/mask.h"
@@ -20,6 +21,7 @@ class BandTiles {
     FAE_PORTABLE explicit Iterator(Range tiles) : tile_(tiles.end - 1), last_(tiles.begin) {}
 
     FAE_PORTABLE int operator*() const { return tile_; }
+    FAE_PORTABLE int index() const { return tile_; }  // counts down, by one for each step
     FAE_PORTABLE Iterator& operator++() {
       --tile_;
       return *this;
@@ -55,6 +57,7 @@ class BandTiles {
   FAE_PORTABLE int operator[](int step) const { return tiles_.end - 1 - step; }
   FAE_PORTABLE int first() const { return (*this)[0]; }
   FAE_PORTABLE int last() const { return tiles_.begin; }
+  FAE_PORTABLE int last_index() const { return last(); }
 
   // The tile that is visited so many steps before the last, or the first if there are too few.
   FAE_PORTABLE int before_last(int steps) const { return min(last() + steps, first()); }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/problem/mask.h"
+#include "common/schedule/tile_list.h"
 #include "common/schedule/tile_scheduler.h"
 
 namespace fae {
@@ -89,6 +90,51 @@ class StepMask {
 
  private:
   TileRanges q_tiles_;
+};
+
+// In place of BackwardLoop, for a kernel that follows TileLists. Query tiles go from last to first,
+// and heads are outermost, so that only one head's rows need stay in L2.
+class ListedLoop {
+ public:
+  ListedLoop() = default;
+  FAE_PORTABLE ListedLoop(TileLists const& lists, WorkTile const& work, int group, int splits)
+      : cursor_(lists.list(lists.index_of(work)), work.head * group) {
+    int const steps = lists.steps[lists.index_of(work)] * floor_div(group, lists.listed_heads);
+    int const per_split = ceil_div(steps, splits);
+    steps_left_ = clamp(steps - work.split * per_split, 0, per_split);
+    if (done()) return;
+    cursor_.skip(work.split * per_split);
+    step_ = cursor_.next_of_any_head();
+  }
+
+  FAE_PORTABLE bool done() const { return steps_left_ == 0; }
+  FAE_PORTABLE int steps_left() const { return steps_left_; }
+  FAE_PORTABLE int q_tile() const { return step_.tile; }
+  FAE_PORTABLE int head() const { return step_.head; }
+  FAE_PORTABLE TileStep const& step() const { return step_; }
+
+  // A list starts again after its end, so the step after the last is harmless.
+  FAE_PORTABLE void advance() {
+    --steps_left_;
+    step_ = cursor_.next_of_any_head();
+  }
+
+ private:
+  TileCursor cursor_;
+  TileStep step_ = {};
+  int steps_left_;
+};
+
+// In place of StepMask, for the halves of a work tile from `first` to `last`.
+struct ListedStepMask {
+  int first, last;
+
+  FAE_PORTABLE bool is_visible(ListedLoop const& at) const {
+    return at.step().is_seen_by(first) || at.step().is_seen_by(last);
+  }
+  FAE_PORTABLE bool needs_mask(ListedLoop const& at) const {
+    return at.step().is_partial || !at.step().is_seen_by(first) || !at.step().is_seen_by(last);
+  }
 };
 
 }  // namespace fae

@@ -35,7 +35,7 @@ struct alignas(16) TileGroup {
 // One step of a main loop.
 struct TileStep {
   int tile;
-  int head;  // within the GQA group; always 0 in the forward pass
+  int head;  // only in the backward pass
   bool is_seen[2];
   bool is_partial;
 
@@ -47,20 +47,25 @@ struct TileStep {
 class TileCursor {
  public:
   TileCursor() = default;
-  FAE_PORTABLE explicit TileCursor(TileGroup const* list) : at_(list), left_(*list) {}
+  FAE_PORTABLE explicit TileCursor(TileGroup const* list, int first_head = 0)
+      : at_(list), first_head_(first_head), left_(*list) {}
 
   // Whether the next step is a full tile for this half. False after the last tile.
   FAE_PORTABLE bool is_full_for(int half) const {
     return (half ? left_.seen[1] : left_.seen[0]) & ~left_.partial & next_bit();
   }
 
+  FAE_PORTABLE int next_tile() const {
+    return (left_.place >> TileGroup::kHeadBits) * TileGroup::kTiles +
+           count_leading_zeros(next_bit());
+  }
+
   // Returns the next step, which must not lie after the last tile. The load of a new group starts
   // here and is first needed at the next call, so a step hides its latency.
   FAE_PORTABLE TileStep next() {
     uint32_t const bit = next_bit();
-    int const group = left_.place >> TileGroup::kHeadBits;
-    TileStep const step = {.tile = group * TileGroup::kTiles + count_leading_zeros(bit),
-                           .head = int(left_.place % (1 << TileGroup::kHeadBits)) + heads_done_,
+    TileStep const step = {.tile = next_tile(),
+                           .head = int(left_.place % (1 << TileGroup::kHeadBits)) + first_head_,
                            .is_seen = {bool(left_.seen[0] & bit), bool(left_.seen[1] & bit)},
                            .is_partial = bool(left_.partial & bit)};
     left_ = {{left_.seen[0] & ~bit, left_.seen[1] & ~bit}, left_.partial & ~bit, left_.place};
@@ -72,7 +77,7 @@ class TileCursor {
     if (left_.tiles() == 0) {
       at_ -= left_.place;
       left_ = *at_;
-      ++heads_done_;
+      ++first_head_;
     }
     return next();
   }
@@ -95,7 +100,7 @@ class TileCursor {
   FAE_PORTABLE uint32_t next_bit() const { return left_.tiles() & -left_.tiles(); }
 
   TileGroup const* at_;
-  int heads_done_ = 0;
+  int first_head_;  // of this pass through the list
   TileGroup left_;  // *at_, without the tiles that have been visited
 };
 
@@ -105,19 +110,15 @@ struct alignas(8) WriterGroup {
   int earlier;       // the number of writers in the groups before
 };
 
-// Work tiles from `first` on run longest first, so that the CTAs end together. The earlier ones
-// keep the order of the Schedule, which suits L2.
-struct WorkOrder {
-  int first;
-  int indices[1];  // one for each work tile from `first` on
-};
-
 // All lists of a call, in the workspace. Sequences and heads with the same mask share theirs.
 struct TileLists {
-  TileGroup* groups;  // null if the kernel takes no lists
-  int* steps;         // of each list
-  WorkOrder* order;   // null if the work tiles keep the order of the Schedule
-  WriterGroup* writers;
+  TileGroup* groups;     // null if the kernel takes no lists
+  int* steps;            // of each list
+  WriterGroup* writers;  // null unless the backward pass is deterministic, and has a mask
+  // The work tiles from `*first_sorted` on run longest first, so that the CTAs end together. The
+  // earlier ones keep the order of the Schedule, which suits L2. Null if all of them do.
+  int* first_sorted;
+  int* sorted;
 
   int tile_q, tile_kv;
   int batches;       // 1, or the batch
@@ -141,7 +142,7 @@ struct TileLists {
 
   // In place of Schedule::work.
   FAE_PORTABLE WorkTile work(Schedule const& schedule, BatchLayout const& layout, int index) const {
-    if (order && index >= order->first) index = order->indices[index - order->first];
+    if (sorted && index >= *first_sorted) index = sorted[index - *first_sorted];
     return unsorted_work(schedule, layout, index);
   }
 
@@ -170,6 +171,43 @@ struct TileLists {
     WriterGroup const group = writers_of(batch, head, q_tile)[floor_div(kv_tile, 32)];
     return group.earlier + count_ones(group.writers & ((1u << kv_tile % 32) - 1));
   }
+};
+
+// The KV tiles of a forward work tile, with the interface of BandTiles (problem/tile_iterator.h).
+class ListedTiles {
+ public:
+  class Iterator {
+   public:
+    FAE_PORTABLE Iterator(TileCursor cursor, int steps) : cursor_(cursor), index_(steps) {}
+
+    FAE_PORTABLE int operator*() const { return step_.tile; }
+    FAE_PORTABLE TileStep const& step() const { return step_; }
+    FAE_PORTABLE int index() const { return index_; }
+    FAE_PORTABLE Iterator& operator++() {
+      --index_;
+      step_ = cursor_.next();
+      return *this;
+    }
+
+    FAE_PORTABLE bool has_next() const { return index_ > 0; }
+    FAE_PORTABLE int next_tile() const { return cursor_.next_tile(); }
+
+   private:
+    TileCursor cursor_;
+    TileStep step_;
+    int index_;
+  };
+
+  FAE_PORTABLE ListedTiles(TileLists const& lists, WorkTile const& work)
+      : start_(TileCursor(lists.list(lists.index_of(work))), lists.steps[lists.index_of(work)]) {}
+
+  FAE_PORTABLE bool empty() const { return false; }
+  FAE_PORTABLE int first() const { return start_.next_tile(); }
+  FAE_PORTABLE int last_index() const { return 0; }
+  FAE_PORTABLE Iterator before_begin() const { return start_; }
+
+ private:
+  Iterator start_;
 };
 
 }  // namespace fae

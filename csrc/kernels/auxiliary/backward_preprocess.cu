@@ -103,13 +103,18 @@ FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition
   }
 }
 
+template <bool kListsTiles>
+FAE_DEVICE void describe_work(BackwardParams const& p, int index) {
+  static_cast<BackwardWork<kListsTiles>*>(p.work_list.first)[index].describe(p, index);
+}
+
 // Resets the work counter. If the kernel takes a list of work descriptors, each thread writes one.
 FAE_DEVICE void prepare_work(BackwardParams const& p) {
   int const index = blockIdx.x * kThreads + threadIdx.x;
   pdl_wait_and_launch_dependents();
   if (index == 0) p.schedule.queue->next_work = 0;
-  if (p.work_list.first && index <= p.schedule.max_work_tiles)
-    p.work_list.first[index].describe(p, index);
+  if (!p.work_list.first || index > p.schedule.max_work_tiles) return;
+  p.tile_lists.groups ? describe_work<true>(p, index) : describe_work<false>(p, index);
 }
 
 template <DType kDType, int kLines>

@@ -5,7 +5,7 @@
 #include "common/ptx/sync.cuh"
 #include "common/schedule/sm_partition.h"
 #include "common/util/launch.cuh"
-#include "common/util/warp.cuh"
+#include "kernels/auxiliary/sort.cuh"
 #include "kernels/fill_padding.cuh"
 
 namespace fae {
@@ -37,32 +37,19 @@ struct Preparation {
   }
 };
 
-// A counting sort by the length of a work tile's main loop, longest first. A bucket is an eighth of
-// an octave: the exponent and three mantissa bits of the length as a float. Ties land in any order,
-// which changes no result.
+// By the length of a work tile's main loop.
 template <class Sequences>
 __device__ void sort_sequences(Preparation<Sequences> const& p) {
-  static_assert(kThreads >= 8 * 31, "each bucket of a length up to 2^30 needs a thread");
-  __shared__ int offsets[kThreads];
-  auto const bucket_of = [&](Sequence const& s) {
-    float const length = 1 + (p.schedule.is_backward ? s.q.len : s.k.len);
-    return kThreads - 1 - ((__float_as_int(length) - __float_as_int(1.f)) >> 20);
-  };
-  offsets[threadIdx.x] = 0;
-  __syncthreads();
-  for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
-    if (!p.layout.is_valid(b)) p.report(p.layout.fault(b));
-    atomicAdd(&offsets[bucket_of(p.layout.sequence(b))], 1);
-  }
-  __syncthreads();
-  int sequences = 0;
-  offsets[threadIdx.x] = cta_exclusive_sum<kThreads>(offsets[threadIdx.x], sequences);
-  __syncthreads();
-  for (int b = threadIdx.x; b < p.layout.batch; b += kThreads) {
-    Sequence const sequence = p.layout.sequence(b);
-    p.schedule.queued()[atomicAdd(&offsets[bucket_of(sequence)], 1)].sequence = sequence;
-  }
-  __syncthreads();
+  sort_longest_first<kThreads>(
+      p.layout.batch,
+      [&](int b) {
+        Sequence const sequence = p.layout.sequence(b);
+        return 1 + (p.schedule.is_backward ? sequence.q.len : sequence.k.len);
+      },
+      [&](int b, int place) {
+        if (!p.layout.is_valid(b)) p.report(p.layout.fault(b));
+        p.schedule.queued()[place].sequence = p.layout.sequence(b);
+      });
 }
 
 // Sets each sequence's `first_tile` by a prefix sum. Returns the number of tiles.

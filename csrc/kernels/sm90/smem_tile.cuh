@@ -72,6 +72,21 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
     return packed;
   }
 
+  // As `read`, for the transpose: the tile's 16 columns from `col` on become the warp's rows.
+  FAE_DEVICE PackedFragment<kRows> read_transposed(int col, unsigned lane) {
+    char* const first = reinterpret_cast<char*>(values) +
+                        ByteSwizzle{}(2 * offset(lane / 16 * 8 + lane % 8, col + (lane & 8)));
+    PackedFragment<kRows> packed;
+#pragma unroll
+    for (int k = 0; k < kRows / 16; ++k) {
+      uint32_t* words = packed.v + 4 * k;
+      cute::SM75_U16x8_LDSM_T::copy(
+          *reinterpret_cast<cute::uint128_t*>(first + 2 * offset(16 * k, 0)), words[0], words[1],
+          words[2], words[3]);
+    }
+    return packed;
+  }
+
   // The reverse of `read`. `col` must lie on the edge of a panel. MMAs see the values only after
   // fence_async_proxy().
   template <int kWidth>

@@ -70,12 +70,17 @@ struct ForwardConfig {
   // What every role needs to know about a work tile. See common/pipeline/work_pipeline.cuh.
   struct WorkInfo {
     static constexpr int kMaxPerFetch = 4;
-    // Short work tiles are fetched several at a time. No later one in the schedule has more keys.
-    static FAE_DEVICE bool is_short(WorkTile const& work) { return work.sequence.k.len <= 256; }
 
     WorkTile work;
     int kv_head;
     BandTiles kv_tiles;
+
+    // Short work tiles are fetched several at a time. No later one in the schedule has more keys.
+    FAE_DEVICE int early_fetch() const { return work.sequence.k.len <= 256 ? kMaxPerFetch : 0; }
+
+    static FAE_DEVICE WorkTile work_at(ForwardParams const& params, int index) {
+      return params.schedule.work(params.layout, index);
+    }
 
     FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
       work = fetched;

@@ -45,6 +45,9 @@ class BackwardCta {
   using ScoreGrid = WarpGrid<kTileKv, kTileQ, Cfg::kWarps>;
   using DqGrid = WarpGrid<kTileQ, Cfg::kHeadDim, Cfg::kWarps>;
   using DqTerms = Product<kDType, DqGrid::kSlabs, DqGrid::kCols>;
+  using Loop = std::conditional_t<Cfg::kListsTiles, ListedLoop, BackwardLoop>;
+  using WarpMask = std::conditional_t<Cfg::kListsTiles, ListedStepMask, StepMask>;
+  using TileBias = BiasOf<Cfg, ScoreGrid::kCols, RowsAre::keys>;
 
  public:
   FAE_DEVICE BackwardCta(BackwardParams const& params, WorkTile const& work)
@@ -52,18 +55,15 @@ class BackwardCta {
         work_(work),
         mask_(params.window, work.sequence),
         warp_(warp_index()),
-        step_mask_(mask_, first_own_key(), ScoreGrid::kRows, kTileQ),
+        step_mask_(warp_mask()),
         dkv_(warp_) {}
 
   FAE_DEVICE void run() {
-    // Heads are always innermost: choosing at run time would take registers that the kernels for
-    // the largest head sizes lack.
-    BackwardLoop next(mask_, work_, params_.layout.group, params_.schedule.splits, kTileQ, kTileKv,
-                      true);
+    Loop next = main_loop();
     if (!next.done()) start(next);
 #pragma unroll 1
     for (int stage = 0; !next.done(); stage = (stage + 1) % Cfg::kQStages) {
-      BackwardLoop const now = next;
+      Loop const now = next;
       next.advance();
       step(now, next, stage);
     }
@@ -71,7 +71,25 @@ class BackwardCta {
   }
 
  private:
-  FAE_DEVICE void start(BackwardLoop const& first) const {
+  FAE_DEVICE Loop main_loop() const {
+    if constexpr (Cfg::kListsTiles) {
+      return {params_.tile_lists, work_, params_.layout.group, params_.schedule.splits};
+    } else {
+      // Heads are always innermost: choosing at run time would take registers that the kernels for
+      // the largest head sizes lack.
+      return {mask_, work_, params_.layout.group, params_.schedule.splits, kTileQ, kTileKv, true};
+    }
+  }
+
+  FAE_DEVICE WarpMask warp_mask() const {
+    if constexpr (Cfg::kListsTiles) {
+      return {.first = 0, .last = 1};
+    } else {
+      return {mask_, first_own_key(), ScoreGrid::kRows, kTileQ};
+    }
+  }
+
+  FAE_DEVICE void start(Loop const& first) const {
     load_keys(params_.k, shared_.k());
     load_keys(params_.v, shared_.v());
     if (dkv_.holds_dk()) {
@@ -82,7 +100,7 @@ class BackwardCta {
     if (warp_ == 0) shared_.stats().store(fetch_stats(first));
   }
 
-  FAE_DEVICE void step(BackwardLoop const& now, BackwardLoop const& next, int stage) {
+  FAE_DEVICE void step(Loop const& now, Loop const& next, int stage) {
     bool const dk_warp_loads = !next.done() && dkv_.holds_dk();
     bool const dv_warp_loads = !next.done() && !dkv_.holds_dk();
     bool const loads_stats = !next.done() && warp_ == 0;
@@ -116,13 +134,13 @@ class BackwardCta {
 
   // One half of the warps calls this.
   template <class Tile>
-  FAE_DEVICE void load_queries(TensorView const& tensor, BackwardLoop const& at, Tile tile) const {
+  FAE_DEVICE void load_queries(TensorView const& tensor, Loop const& at, Tile tile) const {
     GlobalTiles<Tile, Config::kThreads / 2>(tensor, work_.sequence.batch, work_.sequence.q,
                                             at.head())
         .load(at.q_tile(), tile);
   }
 
-  FAE_DEVICE auto fetch_stats(BackwardLoop const& at) const {
+  FAE_DEVICE auto fetch_stats(Loop const& at) const {
     return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
   }
 
@@ -132,7 +150,7 @@ class BackwardCta {
   }
 
   // Leaves P' and dS' in shared memory.
-  FAE_DEVICE void differentiate_softmax(BackwardLoop const& at, int stage) const {
+  FAE_DEVICE void differentiate_softmax(Loop const& at, int stage) const {
     constexpr int kSlabs = ScoreGrid::kSlabs;
     constexpr int kCols = ScoreGrid::kCols;
     TileCoord const origin = ScoreGrid::coord(warp_);
@@ -148,8 +166,12 @@ class BackwardCta {
     for (int slab = 0; slab < kSlabs; ++slab) {
       TileCoord const coord = {first_own_key() + slab * kBlock, at.q_tile() * kTileQ + origin.col};
       auto const& stats = shared_.stats();
-      SoftmaxGradient<kDType, Cfg::kPath, kCols> softmax(params_, stats.has_large_lse);
+      SoftmaxGradient<kDType, Cfg::kPath, kCols, TileBias> softmax(params_, stats.has_large_lse);
       softmax.place(mask_, work_.sequence.batch, at.head(), coord, needs_mask);
+      if constexpr (Cfg::kListsTiles) {
+        if (needs_mask) softmax.add_block_mask(work_.sequence.batch, at.head(), coord);
+        softmax.set_bias({params_.bias, work_.sequence, at.head(), coord});
+      }
       probs.slabs[slab] = softmax.probabilities(
           scores[slab], stats.template lse_of<kCols>(origin.col, lane_index()));
       dscores.slabs[slab] = softmax.score_gradient(
@@ -161,7 +183,7 @@ class BackwardCta {
 
   // Computes dQ = dS K and adds it to dq_acc. In deterministic mode, the key tiles do so in the
   // order of their ranks (schedule/dq_order.h).
-  FAE_DEVICE void add_to_dq(BackwardLoop const& at) const {
+  FAE_DEVICE void add_to_dq(Loop const& at) const {
     TileCoord const origin = DqGrid::coord(warp_);
     DqTerms terms;
     if (DqGrid::employs(warp_)) {
@@ -169,10 +191,7 @@ class BackwardCta {
                                   cols_as<Operand::b>(shared_.k(), origin.col));
     }
     if (params_.dq_order == DqOrder::deterministic) {
-      if (threadIdx.x == 0) {
-        semaphore_wait(semaphore_of(at),
-                       DqRanks(mask_, kTileQ, kTileKv).at(at.q_tile(), work_.tile).rank);
-      }
+      if (threadIdx.x == 0) semaphore_wait(semaphore_of(at), dq_rank(at));
       __syncthreads();
     }
     if (DqGrid::employs(warp_)) add_atomically(terms, at, origin);
@@ -182,8 +201,14 @@ class BackwardCta {
     }
   }
 
-  FAE_DEVICE void add_atomically(DqTerms const& terms, BackwardLoop const& at,
-                                 TileCoord origin) const {
+  FAE_DEVICE int dq_rank(Loop const& at) const {
+    if (Cfg::kListsTiles && params_.tile_lists.writers) {
+      return params_.tile_lists.dq_rank(work_.sequence.batch, at.head(), at.q_tile(), work_.tile);
+    }
+    return DqRanks(mask_, kTileQ, kTileKv).at(at.q_tile(), work_.tile).rank;
+  }
+
+  FAE_DEVICE void add_atomically(DqTerms const& terms, Loop const& at, TileCoord origin) const {
     int const rows_left = work_.sequence.q.len - at.q_tile() * kTileQ - origin.row;
     float* const sums = params_.dq_acc.slab(at.head(), first_dq_slab(at) + origin.row / kBlock) +
                         origin.col * kBlock + lane_index();
@@ -197,12 +222,12 @@ class BackwardCta {
     }
   }
 
-  FAE_DEVICE int first_dq_slab(BackwardLoop const& at) const {
+  FAE_DEVICE int first_dq_slab(Loop const& at) const {
     return params_.dq_acc.first_slab(work_.sequence.batch, work_.sequence.q.start) +
            at.q_tile() * (kTileQ / kBlock);
   }
 
-  FAE_DEVICE int* semaphore_of(BackwardLoop const& at) const {
+  FAE_DEVICE int* semaphore_of(Loop const& at) const {
     return params_.semaphores_of(at.head(), first_dq_slab(at));
   }
 
@@ -211,11 +236,12 @@ class BackwardCta {
   Config shared_;
   Mask mask_;
   int warp_;
-  StepMask step_mask_;
+  WarpMask step_mask_;
   DkvAccumulator<Cfg> dkv_;
 };
 
 // One thread calls this. Returns false if no work tile is left.
+template <class Cfg>
 FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
   // In deterministic mode a CTA waits for earlier work tiles, so those must have started. The GPU
   // promises no order of blockIdx, so the index then comes from a counter.
@@ -223,7 +249,8 @@ FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
                        ? atomicAdd(&params.schedule.queue->next_work, 1)
                        : blockIdx.x;
   if (item >= params.schedule.work_tiles(params.layout)) return false;
-  work = params.schedule.work(params.layout, item);
+  work = Cfg::kListsTiles ? params.tile_lists.work(params.schedule, params.layout, item)
+                          : params.schedule.work(params.layout, item);
   return true;
 }
 
@@ -231,7 +258,7 @@ template <class Cfg>
 __global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
     backward_kernel(__grid_constant__ BackwardParams const params) {
   WorkTile& work = BackwardConfig<Cfg>().work();
-  if (__syncthreads_or(threadIdx.x == 0 && fetch_work(params, work))) {
+  if (__syncthreads_or(threadIdx.x == 0 && fetch_work<Cfg>(params, work))) {
     BackwardCta<Cfg>(params, work).run();
   }
 }

@@ -23,17 +23,28 @@
 namespace fae::sm80 {
 
 template <class Cfg>
+FAE_DEVICE auto kv_tiles_of(ForwardParams const& params, WorkTile const& work, Mask const& mask) {
+  if constexpr (Cfg::kListsTiles) {
+    return ListedTiles(params.tile_lists, work);
+  } else {
+    return BandTiles(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv);
+  }
+}
+
+template <class Cfg>
 __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     forward_kernel(__grid_constant__ ParamsOf<Cfg> const params) {
   using Config = ForwardConfig<Cfg>;
   constexpr int kThreads = Config::kThreads;
 
   if (int(blockIdx.x) >= params.schedule.work_tiles(params.layout)) return;
-  WorkTile const work = params.schedule.work(params.layout, blockIdx.x);
+  WorkTile const work = Cfg::kListsTiles
+                            ? params.tile_lists.work(params.schedule, params.layout, blockIdx.x)
+                            : params.schedule.work(params.layout, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
   Mask const mask(params.window, work.sequence);
-  BandTiles const kv_tiles(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv);
+  auto const kv_tiles = kv_tiles_of<Cfg>(params, work, mask);
 
   uint32_t const shared = dynamic_shared_memory();
   typename Config::QTile const q_tile = {shared + Config::kQOffset};
@@ -58,16 +69,16 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     rows.move_q_to_registers();
   }
 
-  auto const step = [&](BandTiles::Iterator at) {
+  auto const step = [&](auto const& at) {
     int const kv_tile = *at;
     typename WarpTile<Cfg>::Probs probs;
     finish_loads();
     if (!lse_only) v.load(kv_tile, v_tile);
-    if (rows.sees(kv_tile)) rows.softmax_step(kv_tile, k_tile, probs);
+    if (rows.sees(at)) rows.softmax_step(at, k_tile, probs);
 
     finish_loads();
     if (at.has_next()) k.load(at.next_tile(), k_tile);
-    if (rows.sees(kv_tile) && !lse_only) rows.add_pv(probs, v_tile);
+    if (rows.sees(at) && !lse_only) rows.add_pv(probs, v_tile);
   };
 
   // Segments end at fixed keys (attention/promoted_rows.cuh).
@@ -79,8 +90,8 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
 #pragma unroll 1
     do {
       step(++at);
-    } while (at.has_next() && *at % kSegment != 0);
-    if (*at == kv_tiles.last()) break;
+    } while (at.has_next() && at.index() % kSegment != 0);
+    if (at.index() == kv_tiles.last_index()) break;
     rows.promote(promoted, !has_promoted);
     has_promoted = true;
   }

@@ -21,8 +21,9 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
   }
 
   FAE_DEVICE void mask(Fragment<kKeys>& scores) const {
-    limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(mask_, coord_);
-    this->visible_scores(mask_, coord_).fill_others(scores, -kInfinity);
+    limit_slopes_ = Cfg::kListsTiles ? RowSoftmax::no_limit_slopes()
+                                     : RowSoftmax::template limit_slopes<kKeys>(mask_, coord_);
+    (this->visible_ & this->visible_scores(mask_, coord_)).fill_others(scores, -kInfinity);
   }
 
   // For Softmax::update, after ScoreMod::apply.

@@ -9,6 +9,7 @@
 #include "common/attention/v_descale.cuh"
 #include "common/mma_sync/mma.cuh"
 #include "common/params/inference.h"
+#include "common/problem/tile_iterator.h"
 #include "kernels/sm80/forward/config.cuh"
 #include "kernels/sm80/forward/kv_loads.cuh"
 #include "kernels/sm80/forward/score_layout.cuh"
@@ -59,17 +60,25 @@ class WarpTile {
 
   FAE_DEVICE void move_q_to_registers() { q_.load(rows_as<Operand::a>(q_tile_, row_in_tile_)); }
 
-  FAE_DEVICE bool sees(int kv_tile) const { return kv_tiles_.visible.contains(kv_tile); }
+  // `at` is an iterator of BandTiles or of ListedTiles.
+  template <class Iterator>
+  FAE_DEVICE bool sees(Iterator const& at) const {
+    if constexpr (Cfg::kListsTiles) {
+      if (!at.step().is_seen_by(row_in_tile_ >= Cfg::kTileQ / 2)) return false;
+    }
+    return kv_tiles_.visible.contains(*at);
+  }
 
   // Computes QK and the softmax for one KV tile.
-  FAE_DEVICE void softmax_step(int kv_tile, typename Config::KTile keys, Probs& probs) {
-    bool const needs_mask = kv_tiles_.needs_mask(kv_tile);
-    if (!kGeneral && !needs_mask && !speculation_.searches(kv_tile) && has_limits()) {
+  template <class Iterator>
+  FAE_DEVICE void softmax_step(Iterator const& at, typename Config::KTile keys, Probs& probs) {
+    bool const needs_mask = is_partial(at);
+    if (!kGeneral && !needs_mask && !speculation_.searches(at.index()) && has_limits()) {
       if (try_without_max(keys, probs)) return;
-      speculation_.note_miss(kv_tile);
+      speculation_.note_miss(at.index());
     }
-    bool const moved = softmax_with_max(kv_tile, needs_mask, keys, probs);
-    if (moved && speculation_.searches(kv_tile - 1)) speculation_.note_miss(kv_tile);
+    bool const moved = softmax_with_max(*at, needs_mask, keys, probs);
+    if (moved && speculation_.searches(at.index() - 1)) speculation_.note_miss(at.index());
   }
 
   FAE_DEVICE void add_pv(Probs const& probs, typename Config::VTile values) {
@@ -105,6 +114,9 @@ class WarpTile {
   }
 
  private:
+  FAE_DEVICE bool is_partial(BandTiles::Iterator at) const { return kv_tiles_.needs_mask(*at); }
+  FAE_DEVICE bool is_partial(ListedTiles::Iterator const& at) const { return at.step().is_partial; }
+
   FAE_DEVICE RowPair v_scale(int slab) const {
     return kE4m3 ? v_scales_[slab].value() : RowPair{1.f, 1.f};
   }
@@ -159,7 +171,11 @@ class WarpTile {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       TileCoord const coord = {first_row_ + slab * kBlock, kv_tile * kKeys};
-      ScoreLayout<Cfg> const layout(mask_, coord, slope_, needs_mask);
+      ScoreLayout<Cfg> layout(mask_, coord, slope_, needs_mask);
+      if constexpr (Cfg::kListsTiles) {
+        if (needs_mask)
+          layout.add_block_mask(params_.block_mask, work_.sequence.batch, work_.head, coord);
+      }
       modify_scores(scores[slab], layout, coord, kv_tile);
       RowPair const factor =
           softmax_[slab].update(scores[slab], params_.score, layout.limit_slopes());
@@ -179,7 +195,9 @@ class WarpTile {
 
   FAE_DEVICE void modify_scores(Fragment<Cfg::kTileKv>& scores, ScoreLayout<Cfg> const& layout,
                                 TileCoord coord, int kv_tile) const {
-    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>> const score_mod(params_.score, layout);
+    using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
+    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>, TileBias> const score_mod(
+        params_.score, layout, {params_.bias, work_.sequence, work_.head, coord});
     if constexpr (kE4m3) {
       float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
       score_mod.apply(scores, descale, score_offsets(coord));

@@ -20,7 +20,8 @@ class QueryLoader {
 
   // Starts to fetch the statistics, waits for a free stage, and starts to load Q into it. Returns
   // the step's rows.
-  FAE_DEVICE TileRows start(BackwardWorkTile<Cfg> const& item, BackwardLoop const& step) {
+  FAE_DEVICE TileRows start(BackwardWorkTile<Cfg> const& item,
+                            typename BackwardWorkTile<Cfg>::Loop const& step) {
     TileRows const rows = item.queries(step);
     // If this is the first key tile to visit these queries, no other has brought them into L2.
     if (item.dq_writers.stores(step.q_tile())) {
@@ -40,6 +41,17 @@ class QueryLoader {
   FAE_DEVICE void finish() {
     shared_.stats[pipeline_.stage()].store(stats_);
     pipeline_.publish();
+  }
+
+  // Call this last, because it waits for a load.
+  FAE_DEVICE void prefetch_mask_of(BackwardWorkTile<Cfg> const& item,
+                                   typename BackwardWorkTile<Cfg>::Loop const& at) const {
+    if constexpr (Cfg::kListsTiles) {
+      if (!at.step().is_partial) return;
+      prefetch_mask<RowsAre::keys, Cfg::kTileQ, Cfg::kTileKv>(
+          params_.block_mask, item.work.sequence.batch, at.head(), at.q_tile() * Cfg::kTileQ,
+          item.key(0));
+    }
   }
 
  private:

@@ -17,7 +17,7 @@ namespace fae::sm90 {
 template <class WorkInfo>
 class ListedWorkProducer : public WorkReader<WorkInfo> {
   static constexpr int kWords = sizeof(WorkInfo) / sizeof(int);
-  static_assert(sizeof(WorkInfo) == sizeof(BackwardWork) && kWords <= 32);
+  static_assert(sizeof(WorkInfo) == sizeof(typename WorkInfo::Descriptor) && kWords <= 32);
   static_assert(WorkInfo::kEnd == WorkPipeline<WorkInfo>::kEnd);
 
  public:
@@ -31,7 +31,8 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
 
   // The same, for an index that the caller has fetched.
   FAE_DEVICE bool next(BackwardParams const& params, int index) {
-    auto const* descriptor = params.work_list.first + min(index, params.schedule.max_work_tiles);
+    auto const* descriptor = static_cast<WorkInfo const*>(params.work_list.first) +
+                             min(index, params.schedule.max_work_tiles);
     int const nth = min(lane_index(), kWords - 1);
     int const word = reinterpret_cast<int const*>(descriptor)[nth];
     auto state = this->at(this->taken_);
@@ -41,7 +42,7 @@ class ListedWorkProducer : public WorkReader<WorkInfo> {
   }
 };
 
-// Follows the CTA's work tiles, and calls `visit(item, q_tile, semaphores)` for every step of their
+// Follows the CTA's work tiles, and calls `visit(item, step, semaphores)` for every step of their
 // main loops, with the dQ semaphores of that step.
 template <class WorkInfo, class Visit>
 FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInfo>& work_pipeline,
@@ -49,22 +50,26 @@ FAE_DEVICE void for_each_step(BackwardParams const& params, WorkPipeline<WorkInf
   for (WorkConsumer work_tiles(work_pipeline); work_tiles.next(); work_tiles.release_current()) {
     // A copy in registers, because shared memory is slow while MMAs run.
     WorkInfo const item = work_tiles.current();
-    for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+    for (auto loop = item.loop; !loop.done(); loop.advance()) {
       int const slab = item.first_slab(params, loop.q_tile());
-      visit(item, loop.q_tile(), params.semaphores_of(loop.head(), slab));
+      visit(item, loop, params.semaphores_of(loop.head(), slab));
     }
   }
 }
 
-inline constexpr int kKeyHalves = BackwardWork::kHalves;
 static_assert(kKeyHalves <= BackwardParams::kSemaphoresPerTile);
 
 // The precomputed descriptor, with the methods that need the kernel's tile sizes.
 template <class Cfg>
-struct BackwardWorkTile : BackwardWork {
+struct BackwardWorkTile : BackwardWork<Cfg::kListsTiles> {
+  using Descriptor = BackwardWork<Cfg::kListsTiles>;
+  using Descriptor::dq_writers, Descriptor::work;
+  using Loop = typename Descriptor::Loop;
+  using HalfMask = decltype(std::declval<Descriptor>().step_mask(0));
+  using TileBias = BiasOf<Cfg, Cfg::kTileQ, RowsAre::keys>;
   static_assert(Cfg::kTileKv == kKeyHalves * kWarpgroupRows);
   using Stats = RowStats<Cfg::kTileQ, 4>;
-  using Softmax = SoftmaxGradient<Cfg::kDType, Cfg::kPath, Cfg::kTileQ>;
+  using Softmax = SoftmaxGradient<Cfg::kDType, Cfg::kPath, Cfg::kTileQ, TileBias>;
 
   static constexpr int kTileSlabs = Cfg::kTileQ / Accumulator::kSlabRows;
   static constexpr int kMaxPerFetch = 1;  // for WorkPipeline: work tiles are fetched one by one
@@ -74,18 +79,23 @@ struct BackwardWorkTile : BackwardWork {
   FAE_DEVICE TileRows keys(int in_tile = 0) const {
     return {work.sequence.batch, work.sequence.k, work.head, key(in_tile)};
   }
-  FAE_DEVICE TileRows queries(BackwardLoop const& at, int in_tile = 0) const {
+  FAE_DEVICE TileRows queries(Loop const& at, int in_tile = 0) const {
     return {work.sequence.batch, work.sequence.q, at.head(), at.q_tile() * Cfg::kTileQ + in_tile};
   }
 
   // Tells `softmax` where the warp's 16 keys and the step's queries lie. On a full tile, a plain
   // kernel reads nothing of this descriptor, since a load from shared memory takes some 400 clocks
   // while MMAs run.
-  FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, BackwardLoop const& at,
+  FAE_DEVICE void place(Softmax& softmax, BackwardParams const& params, Loop const& at,
                         int first_key, bool needs_mask) const {
-    if (Cfg::kPath == Path::general || needs_mask) {
-      softmax.place(Mask(params.window, work.sequence), work.sequence.batch, at.head(),
-                    {key(first_key), at.q_tile() * Cfg::kTileQ}, needs_mask);
+    if (Cfg::kPath == Path::plain && !needs_mask) return;
+    Sequence const sequence = work.sequence;
+    TileCoord const coord = {key(first_key), at.q_tile() * Cfg::kTileQ};
+    softmax.place(Mask(params.window, sequence), sequence.batch, at.head(), coord, needs_mask);
+    if constexpr (Cfg::kListsTiles) {
+      if (needs_mask) softmax.add_block_mask(sequence.batch, at.head(), coord);
+      if constexpr (Cfg::kBiasStages == 0)
+        softmax.set_bias({params.bias, sequence, at.head(), coord});
     }
   }
 
@@ -96,9 +106,12 @@ struct BackwardWorkTile : BackwardWork {
   }
 
   // The count that a step's dQ semaphore must reach before this key tile may write.
-  FAE_DEVICE int writers_to_await(BackwardParams const& params, int q_tile) const {
+  FAE_DEVICE int writers_to_await(BackwardParams const& params, Loop const& at) const {
+    if (Cfg::kListsTiles && params.tile_lists.writers) {
+      return params.tile_lists.dq_rank(work.sequence.batch, at.head(), at.q_tile(), work.tile);
+    }
     DqRanks const ranks(Mask(params.window, work.sequence), Cfg::kTileQ, Cfg::kTileKv);
-    return dq_writers.writers_to_await(params.dq_policy(), ranks, q_tile, work.tile);
+    return dq_writers.writers_to_await(params.dq_policy(), ranks, at.q_tile(), work.tile);
   }
 
   // If the main loop is split among several work tiles, each stores its partial dK or dV in fp32,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/pipeline/work_pipeline.cuh"
+#include "kernels/sm90/bias_map.cuh"
 #include "kernels/sm90/forward/loads.cuh"
 #include "kernels/sm90/forward/work_tile.cuh"
 
@@ -13,21 +14,25 @@ struct ForwardConfig : ForwardRoles<Cfg> {
   using ForwardRoles<Cfg>::kConsumers;
   using ForwardRoles<Cfg>::kConsumerWarps;
   static constexpr bool kReadsCache = Cfg::kPass == Pass::forward_cache;
+  static constexpr int kBiasStages = max(Cfg::kBiasStages, 1);  // as the size of an array
 
   using QTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
   using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim>;
   using VTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV>;
   using OutTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
+  using BiasTile = Tile<kWarpgroupRows, Cfg::kTileKv>;
 
   struct Maps : InputMaps<QTile, KTile, VTile> {
     TileMap<OutTile> out;
+    [[no_unique_address]] IfBiasStages<Cfg, BiasMap<BiasTile>> bias;
   };
 
-  using WorkInfo = ForwardWorkTile<Cfg>;
+  using WorkInfo = std::conditional_t<Cfg::kListsTiles, ListedWorkTile<Cfg>, ForwardWorkTile<Cfg>>;
 
   // With wide heads, shared memory has space for only one output tile, which the consumers share.
   static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -
-                                     Cfg::kKStages * KTile::kBytes - Cfg::kVStages * VTile::kBytes;
+                                     Cfg::kKStages * KTile::kBytes - Cfg::kVStages * VTile::kBytes -
+                                     Cfg::kBiasStages * kConsumers * BiasTile::kBytes;
   static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kConsumers ? kConsumers : 1;
 
   struct SharedStorage {
@@ -35,6 +40,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     KTile k[Cfg::kKStages];
     VTile v[Cfg::kVStages];
     OutTile out[kOutTiles];
+    [[no_unique_address]] IfBiasStages<Cfg, BiasTile[kConsumers][kBiasStages]> bias;
     Pipeline<Cfg::kQStages> q_pipeline[kConsumers];
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<Cfg::kVStages> v_pipeline;
@@ -43,11 +49,13 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     ClusterFetch cluster_fetch;
     Barrier k_nearly_loaded;  // from the K warp to the Q warp, once for each work tile
     WorkPipeline<WorkInfo> work_pipeline;
+    Pipeline<kBiasStages> bias_pipeline[kConsumers];
 
     FAE_DEVICE void init() {
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
         q_pipeline[consumer].init(1, kWarpgroupWarps);
         out_pipeline[consumer].init(kWarpgroupWarps, 1);
+        if constexpr (Cfg::kBiasStages > 0) bias_pipeline[consumer].init(1, kWarpgroupWarps);
       }
       k_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
       v_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);

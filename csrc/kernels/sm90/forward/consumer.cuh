@@ -1,6 +1,6 @@
 // A consumer warpgroup of the sm90 forward kernel: the main loop and the epilogue for 64 query
-// rows. kernel.cuh draws how its steps overlap. mma.cuh issues the MMAs, and softmax.cuh turns S
-// into P.
+// rows. kernel.cuh draws how its steps overlap. mma.cuh issues the MMAs, softmax.cuh turns S
+// into P, and steps.cuh says which step comes next.
 //
 // Every consumer takes one step for each KV tile of the work tile. The steps are of four kinds:
 //
@@ -17,7 +17,9 @@
 
 #include "common/attention/promoted_rows.cuh"
 #include "common/attention/speculation.h"
+#include "kernels/sm90/forward/bias.cuh"
 #include "kernels/sm90/forward/softmax.cuh"
+#include "kernels/sm90/forward/steps.cuh"
 
 namespace fae::sm90 {
 
@@ -26,6 +28,7 @@ class ForwardConsumer {
   using Config = ForwardConfig<Cfg>;
   using HasProbs = typename ForwardMma<Cfg>::HasProbs;
   using Scores = Fragment<Cfg::kTileKv>;
+  using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   using SoftmaxStep = ForwardSoftmax<Cfg>;
   static constexpr int kKeys = Cfg::kTileKv;
   static constexpr unsigned kSegment = kSegmentTiles<kKeys>;
@@ -54,21 +57,23 @@ class ForwardConsumer {
       // Softcap is bound by the MUFU, which does both tanh and exp2. With no branch between them,
       // ptxas hides the other instructions under it (+5% on H200). Moving some exponentials to a
       // polynomial gains nothing.
-      if (ScoreLayout<Cfg>::Mod::only_caps(params_.score)) {
+      if (ScoreLayout<Cfg>::only_caps(params_.score)) {
         unmasked_steps</*kOnlyCap=*/true>();
       } else {
         unmasked_steps</*kOnlyCap=*/false>();
       }
-      bool const starts_work_tile = kv_tile_ == last_kv_tile_;
+      bool const starts_work_tile = steps_.is_last();
       if (__builtin_expect(has_promoted_ | ends_segment(), false)) promote_sums(starts_work_tile);
       if (!starts_work_tile) {
-        --kv_tile_;
+        steps_.count_down();
+        steps_.look_up(consumer_);
       } else if (!start_work_tile()) {
         break;
       }
-      bool const sees_second_half = visible_keys_.end > kv_tile_ * kKeys + SoftmaxStep::kHalfKeys;
-      RowPair const out_factor = sees_tile() ? masked_step(starts_work_tile, sees_second_half)
-                                             : skip_step(starts_work_tile);
+      bool const sees_second_half = steps_.may_see_second_half();
+      RowPair const out_factor = steps_.sees_tile()
+                                     ? masked_step(starts_work_tile, sees_second_half)
+                                     : skip_step(starts_work_tile);
       if (starts_work_tile) store_previous(out_factor);
     }
     mma_.issue_last_pv();
@@ -86,14 +91,17 @@ class ForwardConsumer {
     Scores scores;
     mma_.issue_first_qk(scores);
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/true);
+    // A staged bias is loaded only for the consumers that see the tile.
+    bool const has_bias = Cfg::kBiasStages == 0 || steps_.sees_tile();
+    auto const bias = has_bias ? bias_of(work_tiles_.current().rows_of(warp_)) : TileBias{};
     wgmma_wait<0>(scores);
     release_k();
-    layout.score_mod().apply(scores);
+    layout.score_mod(bias).apply(scores);
     softmax_step().run_first(scores, layout.limit_slopes());
     layout.drop(mma_.probs);
     // If this consumer sees no key of the tile, skip its PV. P is all zero, but 0 x NaN in V would
     // still put NaN in O.
-    mma_.has_probs = sees_tile();
+    mma_.has_probs = steps_.sees_tile();
   }
 
   // The consumer must still issue its pending PV, pass the ping-pong on and release the stages.
@@ -109,12 +117,12 @@ class ForwardConsumer {
   // Applies the mask if the tile needs it, and always searches for the maximum.
   FAE_DEVICE RowPair masked_step(bool starts_work_tile, bool sees_second_half) {
     WarpRows const rows = work_tiles_.current().rows_of(warp_);
-    Range const common_keys =
-        work_tiles_.current().common_keys[consumer_].shifted(-kv_tile_ * kKeys);
+    auto const find_mask_begin = steps_.mask_begin(work_tiles_.current(), consumer_);
     Scores scores;
     mma_.template issue_qk_pv<HasProbs::maybe>(scores);
-    int const mask_begin = uniform(common_keys.begin > 0 ? 0 : common_keys.end);
-    ScoreLayout<Cfg> const layout(params_, rows, kv_tile_, mask_begin < kKeys);
+    int const mask_begin = find_mask_begin();
+    ScoreLayout<Cfg> const layout(params_, rows, steps_.tile(), mask_begin < kKeys);
+    TileBias const bias = bias_of(rows);
     RowPair out_factor = {};
     if (starts_work_tile) {
       out_factor = finalize_previous();
@@ -123,40 +131,42 @@ class ForwardConsumer {
     }
     mma_.template wait_qk<HasProbs::maybe>(scores);
     release_k();
-    RowPair const factor =
-        softmax_step().run_masked(scores, layout, mask_begin, sees_second_half, starts_work_tile);
+    RowPair const factor = softmax_step().run_masked(scores, layout, bias, mask_begin,
+                                                     sees_second_half, starts_work_tile);
     if (!starts_work_tile) rescale(mma_.out, factor);
     layout.drop(mma_.probs);
     mma_.has_probs = true;
     return out_factor;
   }
 
-  // Runs to the end of `unmasked_tiles_`, or of the segment (attention/promotion.cuh). Each warp
-  // decides for itself whether to speculate, while it waits for QK. The MMAs are issued in one
-  // place for both choices, because all warps of a warpgroup must execute the same wgmma
+  // Runs to the last of these full tiles, or to the end of the segment (attention/promotion.cuh).
+  // Each warp decides for itself whether to speculate, while it waits for QK. The MMAs are issued
+  // in one place for both choices, because all warps of a warpgroup must execute the same wgmma
   // instruction.
   template <bool kOnlyCap>
   FAE_DEVICE void unmasked_steps() {
-    int const last_tile = uniform(max(unmasked_tiles_.begin, kv_tile_ / kSegment * kSegment));
-    if (kv_tile_ > unmasked_tiles_.end) return;
-    while (kv_tile_ > last_tile) speculate_until_search<kOnlyCap>(last_tile);
+    int const last = uniform(max(steps_.last_unmasked(), steps_.index() / kSegment * kSegment));
+    if (!steps_.may_run_unmasked(mma_.has_probs) || biases_.needs_masked_steps(params_)) return;
+    while (steps_.next_is_unmasked(last, consumer_)) speculate_until_search<kOnlyCap>(last);
   }
 
-  // Takes speculative steps, and returns after `last_tile` or after one step that searched for the
-  // maximum.
+  // Takes speculative steps, and returns after the step with index `last`, or before one that needs
+  // the mask, or after one step that searched for the maximum.
   template <bool kOnlyCap>
-  FAE_DEVICE void speculate_until_search(int last_tile) {
-    int const first_tile = kv_tile_ - 1;
+  FAE_DEVICE void speculate_until_search(int last) {
+    int const first = steps_.index() - 1;
     Scores scores;
     RowPair offset;
     bool in_range;
     do {
-      --kv_tile_;
+      steps_.count_down();
       mma_.template issue_qk_pv<HasProbs::yes>(scores);
-      if (__builtin_expect((kv_tile_ == first_tile) | speculation_.searches(kv_tile_), false)) {
+      steps_.look_up(consumer_);
+      if (__builtin_expect((steps_.index() == first) | speculation_.searches(steps_.index()),
+                           false)) {
         softmax_.average_limits();
         bool const has_limits = softmax_.has_limits();
-        if (!has_limits | speculation_.searches(kv_tile_)) {
+        if (!has_limits | speculation_.searches(steps_.index())) {
           return step_with_max<kOnlyCap>(scores, has_limits);
         }
         offset = softmax_step().frozen_offset();
@@ -164,11 +174,11 @@ class ForwardConsumer {
       ScoreLayout<Cfg> const layout = wait_unmasked_scores<kOnlyCap>(scores);
       in_range = softmax_step().try_without_max(scores, offset);
       layout.drop(mma_.probs);
-    } while (in_range & (kv_tile_ > last_tile));
+    } while (in_range & steps_.next_is_unmasked(last, consumer_));
     if (__builtin_expect(in_range, true)) return;
     softmax_step().template run_unmasked</*kPvRuns=*/false>(scores);
     prepare_layout(/*needs_mask=*/false).drop(mma_.probs);
-    speculation_.note_miss_or_sink(kv_tile_);
+    speculation_.note_miss_or_sink(steps_.index());
   }
 
   // In a row without a limit, any rise changes the row max, so that does not count as a miss.
@@ -176,37 +186,39 @@ class ForwardConsumer {
   FAE_DEVICE void step_with_max(Scores& scores, bool has_limits) {
     ScoreLayout<Cfg> const layout = wait_unmasked_scores<kOnlyCap>(scores);
     bool const moved = softmax_step().template run_unmasked</*kPvRuns=*/true>(scores);
-    if (moved && has_limits) speculation_.note_miss_or_sink(kv_tile_);
+    if (moved && has_limits) speculation_.note_miss_or_sink(steps_.index());
     layout.drop(mma_.probs);
   }
 
   template <bool kOnlyCap>
   FAE_DEVICE ScoreLayout<Cfg> wait_unmasked_scores(Scores& scores) {
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/false);
+    auto const score_mod = layout.score_mod(biases_.for_unmasked_step(shared_, warp_));
     mma_.template wait_qk<HasProbs::yes>(scores);
     release_k();
-    kOnlyCap ? layout.score_mod().apply_cap(scores) : layout.score_mod().apply(scores);
+    kOnlyCap ? score_mod.apply_cap(scores) : score_mod.apply(scores);
     return layout;
   }
 
   // The parts of a step.
-
-  FAE_DEVICE bool sees_tile() const {
-    Range const seen = visible_keys_.shifted(-kv_tile_ * kKeys);
-    return seen.end > 0 && seen.begin < kKeys;
-  }
 
   // As a member, the SoftmaxStep would point into this object, and so keep all of it out of
   // registers.
   FAE_DEVICE SoftmaxStep softmax_step() { return {params_, mma_, softmax_}; }
 
   FAE_DEVICE ScoreLayout<Cfg> prepare_layout(bool needs_mask) const {
-    return {params_, work_tiles_.current().rows_of(warp_), kv_tile_, needs_mask};
+    return {params_, work_tiles_.current().rows_of(warp_), steps_.tile(), needs_mask};
   }
 
-  FAE_DEVICE void release_k() { mma_.release_k(kv_tile_ == last_kv_tile_); }
+  FAE_DEVICE TileBias bias_of(WarpRows const& rows) {
+    return biases_.for_masked_step(params_, shared_, rows, steps_.tile(), warp_);
+  }
 
-  FAE_DEVICE bool ends_segment() const { return (kv_tile_ % kSegment == 0) & (kv_tile_ > 0); }
+  FAE_DEVICE void release_k() { mma_.release_k(steps_.is_last()); }
+
+  FAE_DEVICE bool ends_segment() const {
+    return (steps_.index() % kSegment == 0) & (steps_.index() > 0);
+  }
 
   // Promotes O at the end of a segment, and takes the promoted row sums back at the end of the work
   // tile. This runs between two steps. The latest tile's PV is still to come, so it joins the next
@@ -224,15 +236,9 @@ class ForwardConsumer {
 
   FAE_DEVICE bool start_work_tile() {
     if (!work_tiles_.next()) return false;
-    auto const& item = work_tiles_.current();
-    int const previous_tile = kv_tile_;
-    last_kv_tile_ = uniform(item.kv_tiles.range().begin);
-    kv_tile_ = uniform(item.kv_tiles.range().end) - 1;
-    speculation_.start_work_tile(previous_tile, kv_tile_);
-    visible_keys_ = {uniform(item.visible_keys[consumer_].begin),
-                     uniform(item.visible_keys[consumer_].end)};
-    unmasked_tiles_ = {uniform(item.unmasked_tiles[consumer_].begin),
-                       uniform(item.unmasked_tiles[consumer_].end)};
+    int const previous_index = steps_.index();
+    steps_.start(work_tiles_.current(), consumer_);
+    speculation_.start_work_tile(previous_index, steps_.index());
     mma_.wait_q(row_in_warpgroup(), fresh_lane_index());
     return true;
   }
@@ -240,6 +246,7 @@ class ForwardConsumer {
   // Stores the previous work tile's lse, and returns the factors that turn its O into the output.
   FAE_DEVICE RowPair finalize_previous() {
     WarpRows const rows = work_tiles_.previous().rows_of(warp_);
+    biases_.clear_hidden_rows(softmax_);
     RowPair const factor = softmax_.finalize(params_, rows.work, rows.first_row);
     softmax_ = {};
     return factor;
@@ -255,6 +262,8 @@ class ForwardConsumer {
     if (__builtin_expect(has_promoted_, false)) {
       write(promoted_.plus(mma_.out_or_zero()));
       has_promoted_ = false;
+    } else if (Cfg::kListsTiles && __builtin_expect(mma_.out_or_zero().is_zero, false)) {
+      write(Fragment<Cfg::kHeadDimV>{});  // the consumer has skipped every step
     } else {
       write(mma_.out);
     }
@@ -284,11 +293,8 @@ class ForwardConsumer {
   Softmax<Cfg::kDType> softmax_;
   Speculation speculation_;
   int has_promoted_ = false;  // in this work tile
-
-  int kv_tile_ = 0;
-  int last_kv_tile_;  // the lowest, since kv_tile_ counts down
-  Range visible_keys_;
-  Range unmasked_tiles_;
+  StepsOf<Cfg> steps_;
+  BiasReader<Cfg> biases_;
 };
 
 }  // namespace fae::sm90

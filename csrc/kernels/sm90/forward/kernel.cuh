@@ -29,12 +29,14 @@
 //   q         Q warp        one consumer     Q is in registers, or else its last QK is done
 //   k         K warp        all consumers    QK is done
 //   v         V warp        all consumers    PV is done
+//   bias      K warp        one consumer     it is in registers, which it is before QK is done
 //   out       one consumer  epilogue warp    TMA has read it (if shared, the previous consumer's O)
 //
 // Where the two CTAs of a cluster read the same keys (Schedule::multicast), one loads K for both
 // and the other V, by TMA multicast.
 //
-// The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh).
+// The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh). The
+// kernels for attn_mask and attn_bias are this one with the KV tiles from a list (steps.cuh).
 #pragma once
 
 #include "kernels/sm90/forward/consumer.cuh"
@@ -82,6 +84,7 @@ cudaError_t launch_forward(ParamsOf<Cfg> const& params, cudaStream_t stream) {
     if (cudaError_t const error = maps.init(params)) return error;
   }
   if (cudaError_t const error = maps.out.init(params.out, params.q)) return error;
+  if (cudaError_t const error = maps.bias.init(params)) return error;
   return launch<forward<Cfg>>(launch_shape_of<Config>(params), stream, params, maps);
 }
 

@@ -16,7 +16,10 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
   static constexpr bool kGeneral = Cfg::kPath == Path::general;
 
  public:
-  using Mod = ScoreMod<Cfg::kPath, ScoreLayout>;
+  // Whether ScoreMod::apply_cap is all that an unmasked step needs.
+  static FAE_DEVICE bool only_caps(ScoreParams const& params) {
+    return Cfg::kBiasStages == 0 && ScoreMod<Cfg::kPath, ScoreLayout>::only_caps(params);
+  }
 
   FAE_DEVICE ScoreLayout(ForwardParams const& params, WarpRows const& rows, int kv_tile,
                          bool needs_mask)
@@ -34,10 +37,26 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
       kept_ = Dropout(params.dropout, work.sequence.batch, work.head)
                   .kept<kKeys, RowsAre::queries>(coord);
     }
-    if (needs_mask) find_visible(params.window, work.sequence, coord);
+    if (!needs_mask) return;
+    find_visible(params.window, work.sequence, coord);
+    if constexpr (Cfg::kListsTiles) {
+      this->add_block_mask(params.block_mask, work.sequence.batch, work.head, coord);
+      limit_slopes_ = RowSoftmax::no_limit_slopes();
+    }
   }
 
-  FAE_DEVICE Mod score_mod() const { return {params_.score, *this}; }
+  template <class TileBias>
+  FAE_DEVICE ScoreMod<Cfg::kPath, ScoreLayout, TileBias> score_mod(TileBias const& bias) const {
+    return {params_.score, *this, bias};
+  }
+
+  // Whether a row of the warp may see a key in the second half of the tile. Under a window, the
+  // caller knows.
+  FAE_DEVICE bool may_see_second_half() const {
+    if (!Cfg::kListsTiles || !this->needs_mask_) return true;
+    auto const keys = FragmentFlags<kKeys>::within({kKeys / 2, kKeys});
+    return __any_sync(kWholeWarp, (this->visible_.rows[0] | this->visible_.rows[1]) & keys);
+  }
 
   FAE_DEVICE void mask(Fragment<kKeys>& scores) const { mask_keys<0, kKeys>(scores); }
 

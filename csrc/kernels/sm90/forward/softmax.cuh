@@ -33,9 +33,12 @@ class ForwardSoftmax {
 
   // Applies ScoreMod, masking the keys from `mask_begin` on, and searches for the maximum. Returns
   // the factors by which O must be rescaled.
-  FAE_DEVICE RowPair run_masked(Scores& scores, ScoreLayout<Cfg> const& layout, int mask_begin,
-                                bool sees_second_half, bool is_first) {
-    layout.score_mod().apply_without_mask(scores, params_.score.prescale);
+  template <class TileBias>
+  FAE_DEVICE RowPair run_masked(Scores& scores, ScoreLayout<Cfg> const& layout,
+                                TileBias const& bias, int mask_begin, bool sees_second_half,
+                                bool is_first) {
+    sees_second_half &= layout.may_see_second_half();
+    layout.score_mod(bias).apply_without_mask(scores, params_.score.prescale);
     RowPair tile_max;
     mask_and_find_max<0, kHalfKeys>(scores, layout, mask_begin, tile_max);
     if (sees_second_half) mask_and_find_max<kHalfKeys, kKeys>(scores, layout, mask_begin, tile_max);

@@ -44,50 +44,28 @@ struct WarpRows {
   float slope;
 };
 
+// The queries of a work tile.
 template <class Cfg>
-struct ForwardWorkTile {
+struct WorkTileRows {
   static constexpr int kConsumers = ForwardRoles<Cfg>::kConsumers;
   // This many lanes run `describe` together, and divide the consumers among them.
   static constexpr int kLanes = 4;
   static constexpr int kMaxPerFetch = 4;
 
-  // Whether work tiles may be fetched several at once. No later one in the schedule has more keys
-  // than `work`. With more keys than kKeys, the later ones of a fetch would find their K and V gone
-  // from L2.
-  static FAE_DEVICE bool is_short(WorkTile const& work) {
-    constexpr int kKeys = Cfg::kPass == Pass::fp8 ? 256 : min(512, (64 << 10) / Cfg::kHeadDim);
-    return work.sequence.k.len <= kKeys;
-  }
-
   WorkTile work;
   int kv_head;
-  BandTiles kv_tiles;
 
   // For each consumer.
   int heads[kConsumers];
   int first_rows[kConsumers];
   float slopes[kConsumers];
-  Range visible_keys[kConsumers];    // seen by any of its rows; empty only if it has no rows
-  Range common_keys[kConsumers];     // seen by all of its rows
-  Range full_tiles[kConsumers];      // KV tiles that need no mask
-  Range unmasked_tiles[kConsumers];  // full tiles that are unlikely to change a row max
 
-  FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
-    Schedule const& schedule = params.schedule;
-    work = fetched;
-    kv_head = floor_div(fetched.head, params.layout.group);
-    Mask const mask(params.window, fetched.sequence);
-    // Two CTAs that share their loads by multicast must both visit the KV tiles of either.
-    int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
-    int const shared_row = (fetched.tile & -tiles) * schedule.tile_rows;
-    kv_tiles = BandTiles(mask, shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).at_least_one();
-#pragma unroll 1
-    for (int consumer = lane_index() % kLanes; consumer < kConsumers; consumer += kLanes) {
-      heads[consumer] = fetched.head + (consumer & ((1 << schedule.packed_heads_log2) - 1));
-      first_rows[consumer] = fetched.tile * schedule.tile_rows +
-                             (consumer >> schedule.packed_heads_log2) * kWarpgroupRows;
-      describe_keys(params, mask, consumer);
-    }
+  // Short work tiles are fetched several at once. No later one in the schedule has more keys than
+  // this one. With more keys than kKeys, the later ones of a fetch would find their K and V gone
+  // from L2.
+  FAE_DEVICE int early_fetch() const {
+    constexpr int kKeys = Cfg::kPass == Pass::fp8 ? 256 : min(512, (64 << 10) / Cfg::kHeadDim);
+    return work.sequence.k.len <= kKeys ? kMaxPerFetch : 0;
   }
 
   // `warp` is the index among the consumer warps.
@@ -104,6 +82,56 @@ struct ForwardWorkTile {
 
   FAE_DEVICE TileRows keys(int tile) const {
     return {work.sequence.batch, work.sequence.k, kv_head, tile * Cfg::kTileKv};
+  }
+
+ protected:
+  // Calls `describe_more(consumer)` for this lane's consumers.
+  template <class DescribeMore>
+  FAE_DEVICE void describe_rows(ForwardParams const& params, WorkTile const& fetched,
+                                DescribeMore describe_more) {
+    Schedule const& schedule = params.schedule;
+    work = fetched;
+    kv_head = floor_div(fetched.head, params.layout.group);
+#pragma unroll 1
+    for (int consumer = lane_index() % kLanes; consumer < kConsumers; consumer += kLanes) {
+      heads[consumer] = fetched.head + (consumer & ((1 << schedule.packed_heads_log2) - 1));
+      first_rows[consumer] = fetched.tile * schedule.tile_rows +
+                             (consumer >> schedule.packed_heads_log2) * kWarpgroupRows;
+      if constexpr (Cfg::kPath == Path::general) {
+        slopes[consumer] = alibi_slope_of(params.score, fetched.sequence.batch, heads[consumer]);
+      }
+      describe_more(consumer);
+    }
+  }
+};
+
+// A work tile whose keys are a band.
+template <class Cfg>
+struct ForwardWorkTile : WorkTileRows<Cfg> {
+  using Rows = WorkTileRows<Cfg>;
+  using Rows::first_rows, Rows::kConsumers, Rows::kv_head, Rows::work;
+
+  BandTiles kv_tiles;
+
+  // For each consumer.
+  Range visible_keys[kConsumers];    // seen by any of its rows; empty only if it has no rows
+  Range common_keys[kConsumers];     // seen by all of its rows
+  Range full_tiles[kConsumers];      // KV tiles that need no mask
+  Range unmasked_tiles[kConsumers];  // full tiles that are unlikely to change a row max
+
+  static FAE_DEVICE WorkTile work_at(ForwardParams const& params, int index) {
+    return params.schedule.work(params.layout, index);
+  }
+
+  FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
+    Schedule const& schedule = params.schedule;
+    Mask const mask(params.window, fetched.sequence);
+    // Two CTAs that share their loads by multicast must both visit the KV tiles of either.
+    int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
+    int const shared_row = (fetched.tile & -tiles) * schedule.tile_rows;
+    kv_tiles = BandTiles(mask, shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).at_least_one();
+    this->describe_rows(params, fetched,
+                        [&](int consumer) { describe_keys(params, mask, consumer); });
   }
 
   // In place of `keys`, for a cache.
@@ -130,12 +158,39 @@ struct ForwardWorkTile {
     // The first tile that the consumer sees sets its row max.
     tiles.end = min(tiles.end, ceil_div(keys.visible.end, Cfg::kTileKv) - 1);
     if constexpr (Cfg::kPath == Path::general) {
-      slopes[consumer] = alibi_slope_of(params.score, work.sequence.batch, heads[consumer]);
       // Until the main loop has passed the diagonal, ALiBi raises the scores with every tile.
       int const diagonal = floor_div(max(mask.position(row), 0), Cfg::kTileKv);
       if (params.score.slopes) tiles.end = min(tiles.end, diagonal);
     }
     unmasked_tiles[consumer] = tiles;
+  }
+};
+
+// A work tile whose keys are in a TileList.
+template <class Cfg>
+struct ListedWorkTile : WorkTileRows<Cfg> {
+  static_assert(WorkTileRows<Cfg>::kConsumers == 2, "a list has bits for two halves");
+
+  int steps;
+  TileCursor cursor;
+
+  // A long work tile may follow a short one, so only short sequences take several at once.
+  FAE_DEVICE int early_fetch() const {
+    constexpr int kFewSteps = 4;
+    return max(WorkTileRows<Cfg>::early_fetch(), steps <= kFewSteps);
+  }
+
+  static FAE_DEVICE WorkTile work_at(ForwardParams const& params, int index) {
+    return params.tile_lists.work(params.schedule, params.layout, index);
+  }
+
+  FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
+    TileLists const& lists = params.tile_lists;
+    int const index = lists.index_of(fetched);
+    TileCursor const first(lists.list(index));
+    steps = lists.steps[index];
+    cursor = first;
+    this->describe_rows(params, fetched, [](int) {});
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "kernels/sm90/backward/one_cta/stats_mma.cuh"
 #include "kernels/sm90/backward/work_tile.cuh"
+#include "kernels/sm90/bias_map.cuh"
 
 namespace fae::sm90 {
 
@@ -45,6 +46,8 @@ struct BackwardConfig {
   using ScoreTile = Tile<Cfg::kTileKv, Cfg::kTileQ>;
   static_assert(Cfg::kHeadDim == Cfg::kHeadDimV);
   using DkvTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
+  using BiasTile = Tile<Cfg::kTileQ, Cfg::kTileKv>;
+  static_assert(Cfg::kBiasStages == 0 || Cfg::kBiasStages == Cfg::kQStages, "it comes with Q");
   using DqTile = Tile<Accumulator::kSlabRows, kDqCols>;
 
   // The TMA descriptors.
@@ -56,11 +59,12 @@ struct BackwardConfig {
     TileMap<DqTile> dq;
     TileMap<DkvTile> dk;
     TileMap<DkvTile> dv;
+    [[no_unique_address]] IfBiasStages<Cfg, BiasMap<BiasTile>> bias;
 
     auto init(BackwardParams const& p) {
-      return std::array{q.init(p.q, p.k),  dout.init(p.dout, p.k), k.init(p.k, p.k),
-                        v.init(p.v, p.k),  dq.init(p.dq, p.k),     dk.init(p.dk, p.k),
-                        dv.init(p.dv, p.k)};
+      return std::array{
+          q.init(p.q, p.k),   dout.init(p.dout, p.k), k.init(p.k, p.k),   v.init(p.v, p.k),
+          dq.init(p.dq, p.k), dk.init(p.dk, p.k),     dv.init(p.dv, p.k), bias.init(p)};
     }
   };
 
@@ -114,11 +118,12 @@ struct BackwardConfig {
     DoutTile dout[Cfg::kQStages];
     ScoreTile dscores[2];  // of this step and of the one before
     EpilogueStage epilogue_stages[Cfg::kOutStages][kConsumers];
+    [[no_unique_address]] IfBiasStages<Cfg, BiasTile[Cfg::kQStages]> bias;
 
     FAE_DEVICE void init() {
       k_pipeline.init(1, kConsumerWarps);
       v_pipeline.init(1, kConsumerWarps);
-      q_pipeline.init(3, kConsumerWarps);  // Q, dO and the statistics
+      q_pipeline.init(3 + (Cfg::kBiasStages > 0), kConsumerWarps);  // Q, dO, statistics and bias
       for (int warpgroup = 0; warpgroup < kConsumers; ++warpgroup) {
         epilogue_pipeline[warpgroup].init(kWarpgroupWarps, 1);
         dq_acc_pipeline[warpgroup].init(1, 1);

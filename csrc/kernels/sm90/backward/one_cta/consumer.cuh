@@ -9,6 +9,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class BackwardConsumer {
   using Config = BackwardConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using Operands = ProbsAndDScores<Cfg>;
   using PackedScores = PackedFragment<Cfg::kTileQ>;
   using Dq = Fragment<Config::kDqCols>;
@@ -27,8 +28,8 @@ class BackwardConsumer {
     for (; work_tiles_.next(); work_tiles_.release_current()) {
       dk_.clear();
       dv_.clear();
-      BackwardLoop loop = work_tiles_.current().loop;
-      step_mask_ = work_tiles_.current().step_masks[warpgroup_];
+      Loop loop = work_tiles_.current().loop;
+      step_mask_ = work_tiles_.current().step_mask(warpgroup_);
       dq_writers_ = work_tiles_.current().dq_writers;
       bool const has_steps = !loop.done();
       if (has_steps) mainloop(loop);
@@ -48,7 +49,7 @@ class BackwardConsumer {
     bool ends_work_tile;  // the work tile's last dQ, which frees its K
   };
 
-  FAE_DEVICE void mainloop(BackwardLoop& loop) {
+  FAE_DEVICE void mainloop(Loop& loop) {
     k_pipeline_.wait_full();
     v_pipeline_.wait_full();
     for (; !loop.done(); loop.advance()) {
@@ -62,11 +63,14 @@ class BackwardConsumer {
     k_pipeline_.advance();
   }
 
-  FAE_DEVICE void step(BackwardLoop const& loop) {
+  FAE_DEVICE void step(Loop const& loop) {
     Operands operands(params_, shared_, {k_pipeline_.stage(), q_pipeline_.stage()}, lane_);
     operands.start(warpgroup_ * kWarpgroupRows, [&](auto& softmax) {
       bool const needs_mask = step_mask_.needs_mask(loop);
       work_tiles_.current().place(softmax, params_, loop, first_key(), needs_mask);
+      if constexpr (Cfg::kBiasStages > 0) {
+        softmax.set_bias({shared_.bias[q_pipeline_.stage()].read_transposed(first_key(), lane_)});
+      }
     });
     v_pipeline_.release_if(loop.steps_left() == 1);
     if (!pending_dq_.exists) {
@@ -92,7 +96,7 @@ class BackwardConsumer {
 
   // For a query tile that sees none of this consumer's keys. Its dS is zero, but the other
   // consumer's need not be, so this one still computes its part of dQ.
-  FAE_DEVICE void skip_step(BackwardLoop const& loop) {
+  FAE_DEVICE void skip_step(Loop const& loop) {
     v_pipeline_.release_if(loop.steps_left() == 1);
     if (!pending_dq_.exists) {
       write_dscores({});
@@ -217,7 +221,7 @@ class BackwardConsumer {
   PipelineState<Cfg::kQStages> q_pipeline_{shared_.q_pipeline};
   PipelineState<Cfg::kOutStages> epilogue_pipeline_{shared_.epilogue_pipeline[warpgroup_]};
   PipelineState<Cfg::kOutStages> dq_acc_pipeline_{shared_.dq_acc_pipeline[warpgroup_]};
-  StepMask step_mask_;
+  typename Config::WorkInfo::HalfMask step_mask_;
   DqWriters dq_writers_;
   PendingDq pending_dq_;
   int published_stage_ = 0;

@@ -15,6 +15,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class BackwardEpilogue {
   using Config = BackwardConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using WorkInfo = typename Config::WorkInfo;
   // Unless the last dQ of a work tile is deferred, it follows closely on the one before. The last
   // writer then fetches each tile of dq_acc one step early, if there is a second stage to hold it.
@@ -29,7 +30,7 @@ class BackwardEpilogue {
     for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
          work_tiles.release_current()) {
       WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
-      for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+      for (Loop loop = item.loop; !loop.done(); loop.advance()) {
         // A deferred last dQ arrives after dK and dV.
         if (Config::kDefersLastDq && loop.steps_left() == 1) store_dkv(item);
         item.dq_writers.finishes(loop.q_tile()) ? finish_dq(item, loop) : add_dq(item, loop);
@@ -60,22 +61,22 @@ class BackwardEpilogue {
     }
   };
 
-  FAE_DEVICE DqAccSlabs dq_acc_slabs(WorkInfo const& item, BackwardLoop const& step) const {
+  FAE_DEVICE DqAccSlabs dq_acc_slabs(WorkInfo const& item, Loop const& step) const {
     TileCoord const coord = Config::dq_coord(warpgroup_);
     return {params_.dq_acc.slab(step.head(), item.first_slab(params_, step.q_tile())) +
                 coord.row * Cfg::kHeadDim + coord.col * Accumulator::kSlabRows,
             item.work.sequence.q.len - step.q_tile() * Cfg::kTileQ - coord.row};
   }
 
-  FAE_DEVICE void acquire_semaphore(WorkInfo const& item, BackwardLoop const& step) const {
-    if (int const count = item.writers_to_await(params_, step.q_tile()); count > 0) {
+  FAE_DEVICE void acquire_semaphore(WorkInfo const& item, Loop const& step) const {
+    if (int const count = item.writers_to_await(params_, step); count > 0) {
       semaphore_wait(params_.semaphores_of(step.head(), item.first_slab(params_, step.q_tile())),
                      count);
       fence_bulk_copies();
     }
   }
 
-  FAE_DEVICE void add_dq(WorkInfo const& item, BackwardLoop const& step) {
+  FAE_DEVICE void add_dq(WorkInfo const& item, Loop const& step) {
     DqAccSlabs const dq_acc = dq_acc_slabs(item, step);
     acquire_semaphore(item, step);
     auto const& slabs = acquire_stage().dq;
@@ -98,9 +99,9 @@ class BackwardEpilogue {
 
   // The last writer fetches the other key tiles' sum into the epilogue stage. The consumer adds its
   // own term, and leaves the finished dq in the same stage.
-  FAE_DEVICE void finish_dq(WorkInfo const& item, BackwardLoop const& step) {
+  FAE_DEVICE void finish_dq(WorkInfo const& item, Loop const& step) {
     if (!has_prefetched_) fetch_dq_acc(item, step, epilogue_pipeline_.stage());
-    BackwardLoop next = step;
+    Loop next = step;
     next.advance();
     has_prefetched_ = kPrefetchesDqAcc && !next.done() && item.dq_writers.finishes(next.q_tile());
     if (has_prefetched_)
@@ -118,7 +119,7 @@ class BackwardEpilogue {
     release_stage();
   }
 
-  FAE_DEVICE void fetch_dq_acc(WorkInfo const& item, BackwardLoop const& step, int stage) {
+  FAE_DEVICE void fetch_dq_acc(WorkInfo const& item, Loop const& step, int stage) {
     if (item.dq_writers.stores(step.q_tile())) return;
     acquire_semaphore(item, step);
     auto& slabs = shared_.epilogue_stages[stage][warpgroup_].dq;

@@ -10,6 +10,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class BackwardProducer {
   using Config = BackwardConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using WorkInfo = typename Config::WorkInfo;
 
  public:
@@ -23,7 +24,7 @@ class BackwardProducer {
     maps_.v.prefetch_descriptor();
     for (ListedWorkProducer work_tiles(shared_.work_pipeline); work_tiles.next(params_);) {
       WorkInfo const item = work_tiles.current();  // in registers: this warp has no time to spare
-      BackwardLoop loop = item.loop;
+      Loop loop = item.loop;
       if (loop.done()) continue;
       // Prefetch K and V into L2. Their buffers come free only just before they are needed, and
       // later than the first step's stage of Q, which is why that is loaded first.
@@ -32,14 +33,20 @@ class BackwardProducer {
       for (bool is_first = true; !loop.done(); loop.advance(), is_first = false) {
         load_queries(item, loop);
         if (is_first) load_keys(item.keys());
+        queries_.prefetch_mask_of(item, loop);
       }
     }
   }
 
  private:
-  FAE_DEVICE void load_queries(WorkInfo const& item, BackwardLoop const& step) {
+  FAE_DEVICE void load_queries(WorkInfo const& item, Loop const& step) {
     TileRows const rows = queries_.start(item, step);
-    maps_.dout.load(shared_.dout[queries_.pipeline().stage()], queries_.pipeline().full(), rows);
+    auto const& pipeline = queries_.pipeline();
+    maps_.dout.load(shared_.dout[pipeline.stage()], pipeline.full(), rows);
+    if constexpr (Cfg::kBiasStages > 0) {
+      maps_.bias.load(shared_.bias[pipeline.stage()], pipeline.full(), rows,
+                      CacheHint::EVICT_NORMAL, item.key(0));
+    }
     queries_.finish();
   }
 
@@ -68,12 +75,13 @@ template <class Cfg>
 FAE_DEVICE void release_semaphores(BackwardParams const& params,
                                    typename BackwardConfig<Cfg>::SharedStorage& shared) {
   PipelineState dq_written(shared.dq_written_pipeline);
-  for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* semaphores) {
-    if (!item.dq_writers.is_awaited(params.dq_policy(), q_tile)) return;
-    dq_written.wait_full();
-    if (is_elected_lane()) semaphore_release(semaphores);
-    dq_written.release();
-  });
+  for_each_step(params, shared.work_pipeline,
+                [&](auto const& item, auto const& step, int* semaphores) {
+                  if (!item.dq_writers.is_awaited(params.dq_policy(), step.q_tile())) return;
+                  dq_written.wait_full();
+                  if (is_elected_lane()) semaphore_release(semaphores);
+                  dq_written.release();
+                });
 }
 
 }  // namespace fae::sm90

@@ -10,6 +10,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class ConsumerDk {
   using Config = TwoCtaConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using Dq = DqReduce<Cfg, Config::kDqColsOfDv, Config::kDqCols - Config::kDqColsOfDv>;
   using PackedScores = PackedFragment<Cfg::kTileQ>;
   static constexpr DType kDType = Cfg::kDType;
@@ -23,7 +24,7 @@ class ConsumerDk {
   FAE_DEVICE void run() {
     for (; work_tiles_.next(); work_tiles_.release_current()) {
       dk_.clear();
-      BackwardLoop loop = item().loop;
+      Loop loop = item().loop;
       if (!loop.done()) {
         dq_.begin_work_tile(item());
         v_pipeline_.wait_full();
@@ -41,7 +42,7 @@ class ConsumerDk {
   // A CTA sends a step's dS only after both its consumers have finished the dQ of the step before.
   // So once that dS has arrived, the other stage of dS is free in both CTAs, and dscores_pipeline
   // needs no release.
-  FAE_DEVICE void step(BackwardLoop const& loop) {
+  FAE_DEVICE void step(Loop const& loop) {
     PackedScores dscores = compute_dscores(loop);
     if (dq_.is_pending()) {
       typename Dq::Terms terms;
@@ -64,7 +65,7 @@ class ConsumerDk {
     dq_.defer(loop);
   }
 
-  FAE_DEVICE PackedScores compute_dscores(BackwardLoop const& loop) {
+  FAE_DEVICE PackedScores compute_dscores(Loop const& loop) {
     Fragment<Cfg::kTileQ> dprobs, weights;
     issue_key_by_query<kDType>(dprobs, shared_.v, shared_.dout[dout_pipeline_.wait_full()]);
     // The lse and the mask are already in the weights.

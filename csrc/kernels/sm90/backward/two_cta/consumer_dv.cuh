@@ -9,6 +9,7 @@ namespace fae::sm90 {
 template <class Cfg>
 class ConsumerDv {
   using Config = TwoCtaConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using Dq = DqReduce<Cfg, 0, Config::kDqColsOfDv>;
   using PackedScores = PackedFragment<Cfg::kTileQ>;
   static constexpr DType kDType = Cfg::kDType;
@@ -22,8 +23,8 @@ class ConsumerDv {
   FAE_DEVICE void run() {
     for (; work_tiles_.next(); work_tiles_.release_current()) {
       dv_.clear();
-      BackwardLoop loop = item().loop;
-      StepMask const step_mask = item().step_masks[Config::half()];
+      Loop loop = item().loop;
+      auto const step_mask = item().step_mask(Config::half());
       dq_.begin_work_tile(item());
       if (!loop.done()) k_pipeline_.wait_full();
       for (; !loop.done(); loop.advance()) step(loop, step_mask.needs_mask(loop));
@@ -35,7 +36,7 @@ class ConsumerDv {
   }
 
  private:
-  FAE_DEVICE void step(BackwardLoop const& loop, bool needs_mask) {
+  FAE_DEVICE void step(Loop const& loop, bool needs_mask) {
     PackedScores probs = compute_probs(loop, needs_mask);
     if (dq_.is_pending()) {
       typename Dq::Terms terms;
@@ -54,7 +55,7 @@ class ConsumerDv {
   }
 
   // Also passes the weights of dS to the dK consumer.
-  FAE_DEVICE PackedScores compute_probs(BackwardLoop const& loop, bool needs_mask) {
+  FAE_DEVICE PackedScores compute_probs(Loop const& loop, bool needs_mask) {
     int const stage = q_pipeline_.wait_full();
     Fragment<Cfg::kTileQ> scores;
     issue_key_by_query<kDType>(scores, shared_.k, shared_.q[stage]);

@@ -14,6 +14,7 @@ namespace fae::sm90 {
 template <class Cfg, int kFirstCol, int kCols>
 class DqReduce {
   using Config = TwoCtaConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using WorkInfo = typename Config::WorkInfo;
 
  public:
@@ -32,7 +33,7 @@ class DqReduce {
   }
 
   // A step's dQ is computed during the next step, when the other CTA's dS has arrived.
-  FAE_DEVICE void defer(BackwardLoop const& step) {
+  FAE_DEVICE void defer(Loop const& step) {
     head_ = step.head();
     q_tile_ = step.q_tile();
   }

@@ -9,6 +9,7 @@ namespace fae::sm90 {
 template <class Cfg>
 struct TwoCtaProducer {
   using Config = TwoCtaConfig<Cfg>;
+  using Loop = typename Config::WorkInfo::Loop;
   using WorkInfo = typename Config::WorkInfo;
 
   BackwardParams const& params;
@@ -29,12 +30,13 @@ struct TwoCtaProducer {
     PipelineState dout_pipeline(shared.dout_pipeline);
     while (work_tiles.next(params, next_index())) {
       WorkInfo const item = work_tiles.current();
-      for (BackwardLoop loop = item.loop; !loop.done(); loop.advance()) {
+      for (Loop loop = item.loop; !loop.done(); loop.advance()) {
         TileRows const rows = queries.start(item, loop);
         queries.finish();
         dout_pipeline.wait_empty();
         maps.dout.load(shared.dout[dout_pipeline.stage()], dout_pipeline.full(), rows);
         dout_pipeline.advance();
+        queries.prefetch_mask_of(item, loop);
       }
     }
   }
@@ -70,8 +72,8 @@ struct TwoCtaProducer {
   // columns.
   FAE_DEVICE void acquire_semaphores() const {
     PipelineState pipeline(shared.semaphore_pipeline);
-    for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* pair) {
-      if (int const count = item.writers_to_await(params, q_tile))
+    for_each_step(params, shared.work_pipeline, [&](auto const& item, Loop const& step, int* pair) {
+      if (int const count = item.writers_to_await(params, step))
         semaphore_wait(pair + Config::half(), count);
       pipeline.wait_empty();
       pipeline.publish();
@@ -81,8 +83,8 @@ struct TwoCtaProducer {
   FAE_DEVICE void release_semaphores() const {
     PipelineState pipeline(shared.semaphore_pipeline);
     PipelineState dq_written(shared.dq_written_pipeline);
-    for_each_step(params, shared.work_pipeline, [&](auto const& item, int q_tile, int* pair) {
-      bool const is_awaited = item.dq_writers.is_awaited(params.dq_policy(), q_tile);
+    for_each_step(params, shared.work_pipeline, [&](auto const& item, Loop const& step, int* pair) {
+      bool const is_awaited = item.dq_writers.is_awaited(params.dq_policy(), step.q_tile());
       dq_written.wait_full();
       dq_written.advance();
       if (is_awaited && is_elected_lane()) semaphore_release(pair + Config::half());

@@ -1,0 +1,196 @@
+// The kernels that run before a main kernel that follows TileLists (schedule/tile_list.h):
+//
+// - `summarize_ranges`, for a mask of ranges, reduces those of each 64 queries.
+// - `list_tiles` writes the lists, and for a deterministic backward pass the writers of dQ.
+// - `sort_work` puts the last work tiles in the order of their true cost.
+#include "common/params/auxiliary.h"
+#include "common/ptx/sync.cuh"
+#include "common/util/launch.cuh"
+#include "kernels/auxiliary/sort.cuh"
+
+namespace fae {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kSortThreads = 1024;
+
+FAE_DEVICE int warp_in_grid() { return blockIdx.x * kWarps + threadIdx.x / 32; }
+
+FAE_PORTABLE int summary_count(ForwardParams const& p) {
+  return (p.block_mask.varies_by_batch ? p.layout.batch : 1) * p.block_mask.summaries_per_batch();
+}
+
+__global__ void __launch_bounds__(32 * kWarps)
+    summarize_ranges(__grid_constant__ ForwardParams const p) {
+  BlockMask const& mask = p.block_mask;
+  pdl_wait_and_launch_dependents();
+  if (warp_in_grid() >= summary_count(p)) return;
+  int const batch = warp_in_grid() / mask.summaries_per_batch();
+  int const first_query = warp_in_grid() % mask.summaries_per_batch() * kMaskBlock;
+  Range hull = {mask.keys, 0}, intersection = {0, mask.keys};
+  for (int row = lane_index(); row < kMaskBlock; row += 32) {
+    Range const keys = mask.range_of(batch, first_query + row).clamped({0, mask.keys});
+    if (!keys.empty()) hull = {min(hull.begin, keys.begin), max(hull.end, keys.end)};
+    intersection = {max(intersection.begin, keys.begin), min(intersection.end, keys.end)};
+  }
+  RangeSummary const summary = {
+      {__reduce_min_sync(kWholeWarp, hull.begin), __reduce_max_sync(kWholeWarp, hull.end)},
+      {__reduce_max_sync(kWholeWarp, intersection.begin),
+       __reduce_min_sync(kWholeWarp, intersection.end)}};
+  if (lane_index() == 0) mask.summary_of(batch, first_query) = summary;
+}
+
+struct TileState {
+  bool is_seen[2];
+  bool is_partial;
+};
+
+// What the halves of work tile `own` see of tile `other` along the other axis. `head` is a query
+// head.
+__device__ TileState classify(ForwardParams const& p, Sequence const& sequence, int head, int own,
+                              int other) {
+  TileLists const& lists = p.tile_lists;
+  bool const is_backward = p.schedule.is_backward;
+  Mask const window(p.window, sequence);
+  int const half_rows = p.schedule.tile_rows / 2;
+  int const other_rows = is_backward ? lists.tile_q : lists.tile_kv;
+  Range const cols = Range{0, other_rows}
+                         .shifted(other * other_rows)
+                         .clamped({0, is_backward ? sequence.q.len : sequence.k.len});
+  TileState state = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Range const rows = Range{0, half_rows}
+                           .shifted((2 * own + half) * half_rows)
+                           .clamped({0, is_backward ? sequence.k.len : sequence.q.len});
+    if (rows.empty() || cols.empty()) continue;
+    TileRanges const band = is_backward ? window.query_tiles(rows.begin, half_rows, other_rows)
+                                        : window.key_tiles(rows.begin, half_rows, other_rows);
+    if (!band.visible.contains(other)) continue;
+    Coverage const kept = p.block_mask.coverage(sequence.batch, head, is_backward ? cols : rows,
+                                                is_backward ? rows : cols);
+    state.is_seen[half] = kept.any;
+    state.is_partial |= kept.any && (!kept.all || band.needs_mask(other));
+  }
+  return state;
+}
+
+// A warp writes one list. Each lane classifies one tile of a group.
+__device__ void write_list(ForwardParams const& p, int index) {
+  TileLists const& lists = p.tile_lists;
+  int const tile = index % lists.tiles;
+  int const first_head = index / lists.tiles % lists.heads * lists.listed_heads;
+  Sequence const sequence = p.layout.sequence(index / lists.tiles / lists.heads);
+  TileGroup* const list = lists.list(index);
+  uint32_t groups = 0;
+  int steps = 0;
+  auto const append = [&](TileGroup group) {
+    if (lane_index() == 0) list[groups] = group;
+    ++groups;
+    steps += count_ones(group.tiles());
+  };
+  for (int head = 0; head < lists.listed_heads; ++head) {
+    for (int nth = lists.groups_per_head() - 1; nth >= 0; --nth) {
+      int const other = (nth + 1) * TileGroup::kTiles - 1 - lane_index();
+      TileState const state = classify(p, sequence, first_head + head, tile, other);
+      TileGroup const group = {{__ballot_sync(kWholeWarp, state.is_seen[0]),
+                                __ballot_sync(kWholeWarp, state.is_seen[1])},
+                               __ballot_sync(kWholeWarp, state.is_partial),
+                               uint32_t(nth) << TileGroup::kHeadBits | head};
+      if (group.tiles()) append(group);
+    }
+  }
+  // A forward work tile that sees nothing visits tile 0 all the same, as in
+  // BandTiles::at_least_one.
+  if (steps == 0 && !p.schedule.is_backward) append({.partial = 1u << (TileGroup::kTiles - 1)});
+  append({.place = groups});
+  if (lane_index() == 0) lists.steps[index] = steps;
+}
+
+// A warp finds the writers of one dQ tile, by the same test as lists them.
+__device__ void write_writers(ForwardParams const& p, int row) {
+  TileLists const& lists = p.tile_lists;
+  int const planes = lists.heads * lists.listed_heads;
+  int const q_tile = row % lists.other_tiles;
+  int const head = row / lists.other_tiles % planes;
+  Sequence const sequence = p.layout.sequence(row / lists.other_tiles / planes);
+  WriterGroup* const groups = lists.writers_of(sequence.batch, head, q_tile);
+  int earlier = 0;
+  for (int nth = 0; nth < lists.groups_per_writer_row(); ++nth) {
+    int const kv_tile = nth * TileGroup::kTiles + lane_index();
+    TileState const state = classify(p, sequence, head, min(kv_tile, lists.tiles), q_tile);
+    uint32_t const writers = __ballot_sync(kWholeWarp, state.is_seen[0] || state.is_seen[1]);
+    if (lane_index() == 0) groups[nth] = {writers, earlier};
+    earlier += count_ones(writers);
+  }
+}
+
+__global__ void __launch_bounds__(32 * kWarps) list_tiles(__grid_constant__ ForwardParams const p) {
+  TileLists const& lists = p.tile_lists;
+  pdl_wait_and_launch_dependents();
+  int const row = warp_in_grid() - lists.count();
+  if (row < 0) {
+    write_list(p, warp_in_grid());
+  } else if (lists.writers && row < lists.writer_rows()) {
+    write_writers(p, row);
+  }
+}
+
+// In steps. The prologue and the epilogue take about one.
+FAE_DEVICE int cost_of(int steps) { return steps + 1; }
+
+// How many work tiles to sort. They must take longer than the longest work tile, or one that starts
+// just before them ends the call alone. The margin is for an uneven spread of the costs.
+__device__ int count_to_sort(ForwardParams const& p) {
+  constexpr float kMargin = 2.f;
+  TileLists const& lists = p.tile_lists;
+  __shared__ int longest;
+  if (threadIdx.x == 0) longest = 0;
+  float own_sum = 0.f, sum = 0.f;
+  int own_max = 0;
+  for (int index = threadIdx.x; index < lists.count(); index += kSortThreads) {
+    own_sum += cost_of(lists.steps[index]);
+    own_max = max(own_max, cost_of(lists.steps[index]));
+  }
+  cta_exclusive_sum<kSortThreads>(own_sum, sum);
+  own_max = __reduce_max_sync(kWholeWarp, own_max);
+  if (lane_index() == 0) atomicMax(&longest, own_max);
+  __syncthreads();
+  return int(fminf(kMargin * p.schedule.ctas * longest * lists.count() / sum, kMaxRows));
+}
+
+__global__ void __launch_bounds__(kSortThreads) sort_work(__grid_constant__ ForwardParams const p) {
+  TileLists const& lists = p.tile_lists;
+  pdl_wait_and_launch_dependents();
+  int const work_tiles = p.schedule.work_tiles(p.layout);
+  int const first = max(work_tiles - count_to_sort(p), 0);
+  if (threadIdx.x == 0) *lists.first_sorted = first;
+  sort_longest_first<kSortThreads>(
+      work_tiles - first,
+      [&](int nth) {
+        WorkTile const work = lists.unsorted_work(p.schedule, p.layout, first + nth);
+        return cost_of(lists.steps[lists.index_of(work)]);
+      },
+      [&](int nth, int place) { lists.sorted[place] = first + nth; });
+}
+
+}  // namespace
+
+cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream) {
+  TileLists const& lists = params.tile_lists;
+  auto const of_warps = [&](int warps) -> LaunchShape {
+    return {
+        .grid = dim3(ceil_div(warps, kWarps)), .threads = 32 * kWarps, .use_pdl = params.use_pdl};
+  };
+  if (params.block_mask.ranges) {
+    LaunchShape const shape = of_warps(summary_count(params));
+    if (cudaError_t const error = launch<summarize_ranges>(shape, stream, params)) return error;
+  }
+  LaunchShape const shape = of_warps(lists.count() + (lists.writers ? lists.writer_rows() : 0));
+  if (cudaError_t const error = launch<list_tiles>(shape, stream, params)) return error;
+  if (!lists.sorted) return cudaSuccess;
+  return launch<sort_work>({.grid = dim3(1), .threads = kSortThreads, .use_pdl = params.use_pdl},
+                           stream, params);
+}
+
+}  // namespace fae

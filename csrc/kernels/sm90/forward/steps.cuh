@@ -1,0 +1,110 @@
+// A consumer's place among the steps of a work tile, and the kind of each step (consumer.cuh).
+// BandSteps serves a window, and ListedSteps a TileList. Both have:
+//
+//   index()             counts down, by one for each step
+//   tile()              the step's KV tile
+//   count_down()        moves to the next step...
+//   look_up()           ...and finds out what that step is, which the hot loop does under its MMAs
+//   may_run_unmasked()  whether unmasked steps may follow this step
+//   last_unmasked()     the lowest index that they may have
+//   next_is_unmasked()  whether one more does follow
+#pragma once
+
+#include "kernels/sm90/forward/work_tile.cuh"
+
+namespace fae::sm90 {
+
+template <class Cfg>
+class BandSteps {
+  static constexpr int kKeys = Cfg::kTileKv;
+
+ public:
+  FAE_DEVICE void start(ForwardWorkTile<Cfg> const& item, int consumer) {
+    last_tile_ = uniform(item.kv_tiles.range().begin);
+    tile_ = uniform(item.kv_tiles.range().end) - 1;
+    visible_keys_ = {uniform(item.visible_keys[consumer].begin),
+                     uniform(item.visible_keys[consumer].end)};
+    unmasked_tiles_ = {uniform(item.unmasked_tiles[consumer].begin),
+                       uniform(item.unmasked_tiles[consumer].end)};
+  }
+
+  FAE_DEVICE int index() const { return tile_; }
+  FAE_DEVICE int tile() const { return tile_; }
+  FAE_DEVICE bool is_last() const { return tile_ == last_tile_; }
+  FAE_DEVICE void count_down() { --tile_; }
+  FAE_DEVICE void look_up(int) {}
+
+  FAE_DEVICE bool sees_tile() const {
+    Range const seen = visible_keys_.shifted(-tile_ * kKeys);
+    return seen.end > 0 && seen.begin < kKeys;
+  }
+  FAE_DEVICE bool may_see_second_half() const {
+    return visible_keys_.end > tile_ * kKeys + kKeys / 2;
+  }
+
+  // A function that gives the first key of the tile that may need the mask. This reads shared
+  // memory, so the result is asked for later.
+  FAE_DEVICE auto mask_begin(ForwardWorkTile<Cfg> const& item, int consumer) const {
+    Range const common_keys = item.common_keys[consumer].shifted(-tile_ * kKeys);
+    return [=] { return uniform(common_keys.begin > 0 ? 0 : common_keys.end); };
+  }
+
+  FAE_DEVICE bool may_run_unmasked(bool) const { return tile_ <= unmasked_tiles_.end; }
+  FAE_DEVICE int last_unmasked() const { return unmasked_tiles_.begin; }
+  FAE_DEVICE bool next_is_unmasked(int last_index, int) const { return tile_ > last_index; }
+
+ private:
+  int tile_ = 0;
+  int last_tile_;
+  Range visible_keys_;
+  Range unmasked_tiles_;
+};
+
+template <class Cfg>
+class ListedSteps {
+ public:
+  FAE_DEVICE void start(ListedWorkTile<Cfg> const& item, int consumer) {
+    index_ = uniform(item.steps) - 1;
+    cursor_ = item.cursor;
+    look_up(consumer);
+  }
+
+  FAE_DEVICE int index() const { return index_; }
+  FAE_DEVICE int tile() const { return tile_; }
+  FAE_DEVICE bool is_last() const { return index_ == 0; }
+  FAE_DEVICE void count_down() { --index_; }
+  FAE_DEVICE void look_up(int consumer) {
+    TileStep const step = cursor_.next();
+    tile_ = step.tile;
+    is_seen_ = step.is_seen_by(consumer);
+    is_partial_ = step.is_partial;
+  }
+
+  FAE_DEVICE bool sees_tile() const { return in_all_lanes(is_seen_); }
+  FAE_DEVICE bool may_see_second_half() const { return true; }
+  FAE_DEVICE auto mask_begin(ListedWorkTile<Cfg> const&, int) const {
+    return [is_partial = is_partial_] { return in_all_lanes(is_partial) ? 0 : Cfg::kTileKv; };
+  }
+
+  // An unmasked step multiplies the P of the step before by V, without asking if there is one.
+  FAE_DEVICE bool may_run_unmasked(bool has_probs) const { return has_probs; }
+  FAE_DEVICE int last_unmasked() const { return 0; }
+  FAE_DEVICE bool next_is_unmasked(int last_index, int consumer) const {
+    return (index_ > last_index) & in_all_lanes(cursor_.is_full_for(consumer));
+  }
+
+ private:
+  // The lanes agree anyway. The vote tells ptxas so.
+  static FAE_DEVICE bool in_all_lanes(bool condition) { return __all_sync(kWholeWarp, condition); }
+
+  TileCursor cursor_;
+  int index_ = 0;
+  int tile_;
+  bool is_seen_;
+  bool is_partial_;
+};
+
+template <class Cfg>
+using StepsOf = std::conditional_t<Cfg::kListsTiles, ListedSteps<Cfg>, BandSteps<Cfg>>;
+
+}  // namespace fae::sm90

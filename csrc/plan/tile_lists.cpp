@@ -1,0 +1,106 @@
+#include "plan/tile_lists.h"
+
+#include "plan/schedule.h"
+
+namespace fae {
+namespace {
+
+// Each block gets a pattern, whether it needs one or not, since only the GPU finds out which do.
+// That takes a quarter of the mask's size.
+void plan_packing(PackMaskParams& packing, BlockMask& mask, WorkspaceAllocator& allocator) {
+  auto const& [batches, heads, queries, keys] = packing.sizes;
+  int const sizes[] = {batches, heads, ceil_div(queries, kMaskBlock), ceil_div(keys, kMaskBlock)};
+  double count = 1;
+  for (int axis = 3; axis >= 0; --axis) {
+    mask.blocks.strides[axis] = sizes[axis] > 1 ? int64_t(count) : 0;
+    count *= sizes[axis];
+  }
+  mask.pattern_count = checked_count(count, "blocks of attn_mask");
+  mask.block_rows = mask.block_cols = FastDivmod::of(kMaskBlock);
+  mask.blocks.data = packing.blocks = allocator.take<int>(mask.pattern_count);
+  mask.patterns = packing.patterns = allocator.take<MaskPattern>(mask.pattern_count);
+  packing.skips_unnamed_patterns = true;
+}
+
+TileLists shape_lists(ForwardParams const& p, int tile_q, int tile_kv) {
+  BatchLayout const& layout = p.layout;
+  bool const is_backward = p.schedule.is_backward;
+  bool const by_head = p.block_mask.varies_by_head;
+  int const q_tiles = ceil_div(layout.q.rows, tile_q), kv_tiles = ceil_div(layout.k.rows, tile_kv);
+  return {.tile_q = tile_q,
+          .tile_kv = tile_kv,
+          .batches = p.block_mask.varies_by_batch || p.schedule.varlen ? layout.batch : 1,
+          .heads = by_head ? p.schedule.heads(layout) : 1,
+          .tiles = is_backward ? kv_tiles : q_tiles,
+          .other_tiles = is_backward ? q_tiles : kv_tiles,
+          .listed_heads = is_backward && by_head ? layout.group : 1};
+}
+
+void take_lists(TileLists& lists, bool has_writers, int sorted, WorkspaceAllocator& allocator) {
+  double const planes = double(lists.batches) * lists.heads;
+  checked_count(planes * lists.tiles, "tiles");
+  checked_count(planes * lists.listed_heads * lists.other_tiles, "tiles");
+  lists.groups = allocator.take<TileGroup>(size_t(lists.count()) * lists.capacity());
+  lists.steps = allocator.take<int>(lists.count());
+  if (has_writers) {
+    lists.writers =
+        allocator.take<WriterGroup>(size_t(lists.writer_rows()) * lists.groups_per_writer_row());
+  }
+  if (sorted > 0) {
+    lists.first_sorted = allocator.take<int>(1);
+    lists.sorted = allocator.take<int>(sorted);
+  }
+}
+
+// Smaller head sizes may have tiles of another shape, so this counts the smallest of any kernel.
+size_t max_list_bytes(ForwardParams const& p, bool has_writers) {
+  constexpr int kMinTile = 32;
+  TileLists lists = shape_lists(p, kMinTile, kMinTile);
+  double const work_tiles = double(p.layout.batch) * p.schedule.heads(p.layout) * lists.tiles;
+  // Only calls with few work tiles split them.
+  int const sorted = int(std::min<double>(work_tiles + (1 << 16), kMaxRows));
+  WorkspaceAllocator allocator(nullptr);
+  take_lists(lists, has_writers, sorted, allocator);
+  return allocator.bytes();
+}
+
+}  // namespace
+
+template <class Params>
+size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_ordered,
+                       WorkspaceAllocator& allocator) {
+  if (!kernel.traits.has(Trait::tile_lists)) return 0;
+  ForwardParams& p = problem.params;
+  BlockMask& mask = p.block_mask;
+  if (mask.varies_by_head && p.layout.group > 1 << TileGroup::kHeadBits) {
+    fail(FAE_UNSUPPORTED,
+         "attn_mask differs between heads, and %d query heads share a KV head. The limit is %d; "
+         "split the heads between calls.",
+         p.layout.group, 1 << TileGroup::kHeadBits);
+  }
+  size_t const before = allocator.bytes();
+  if (problem.has_bool_mask()) plan_packing(problem.bool_mask, mask, allocator);
+  problem.bool_mask.use_pdl = p.use_pdl;
+  if (problem.has_mask_ranges) {
+    size_t const batches = mask.varies_by_batch ? p.layout.batch : 1;
+    mask.summaries = allocator.take<RangeSummary>(batches * mask.summaries_per_batch());
+  }
+  size_t const mask_bytes = allocator.bytes() - before;
+
+  // Without a mask, the Schedule knows the costs, and DqRanks the writers.
+  bool const has_mask = problem.needs(Feature::attn_mask);
+  bool const sorts = has_mask && !is_ordered && p.schedule.max_work_tiles > p.schedule.ctas;
+  if (sorts) p.schedule.merged_work_tiles = 0;
+  p.tile_lists = shape_lists(p, kernel.tile_q, kernel.tile_kv);
+  p.tile_lists.batch_innermost = problem.needs(Feature::attn_bias) && !p.schedule.varlen &&
+                                 p.bias.bytes.strides[0] == 0 && p.bias.bytes.strides[1] != 0;
+  take_lists(p.tile_lists, has_mask && is_ordered, sorts ? p.schedule.max_work_tiles : 0,
+             allocator);
+  return mask_bytes + max_list_bytes(p, has_mask && is_ordered);
+}
+
+template size_t plan_tile_lists(Problem<InferenceParams>&, Kernel const&, bool,
+                                WorkspaceAllocator&);
+template size_t plan_tile_lists(Problem<BackwardParams>&, Kernel const&, bool, WorkspaceAllocator&);
+
+}  // namespace fae
