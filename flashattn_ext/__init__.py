@@ -5,6 +5,7 @@ The package has layers. A call goes down through them, and each imports only fro
     _cli                               the commands of `python -m flashattn_ext`
     compat, distributed, integrations  adapters, which build on the public functions
     _api                               the public functions
+    _masks                             BlockMask, and the masks and biases of a call
     _pytorch                           ops for torch.compile, and autograd
     _backends                          the CUDA kernels, or the tiled path in PyTorch operations
     _core                              `Problem`, the description of a call, and its checks
@@ -25,18 +26,21 @@ from ._api.varlen import (
 )
 from ._backends.cuda.index_errors import check_errors
 from ._core.problem import FP8_BLOCK
+from ._masks.block_mask import BlockMask, create_block_mask
 from ._paths import get_include, get_library_dir
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FP8_BLOCK",
+    "BlockMask",
     "Explanation",
     "Plan",
     "attention_backward",
     "attention_forward",
     "bert_padding",
     "check_errors",
+    "create_block_mask",
     "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",

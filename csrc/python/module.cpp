@@ -145,6 +145,7 @@ py::tuple plan_backward(py::tuple const& problem, int32_t kernels, bool determin
   args.forward = &forward;
   args.dout = forward.out;
   set_unallocated_gradients(args);
+  if (!problem.attr("needs_dbias").cast<bool>()) args.dbias = FAE_TENSOR_INIT;
   args.deterministic = deterministic;
   return plan_for(args, fae_backward_plan, gpu);
 }
@@ -178,6 +179,17 @@ void quantize(py::tuple const& problem, int32_t kernels, std::array<py::handle, 
   run(args, workspace_bytes, fae_quantize_fp8, allocate, stream);
 }
 
+void pack_mask(py::handle mask, py::handle blocks, py::handle patterns, uintptr_t stream) {
+  fae_pack_mask_args args = FAE_PACK_MASK_ARGS_INIT;
+  args.mask = to_tensor(mask, "mask");
+  args.blocks = to_tensor(blocks, "blocks");
+  args.patterns = to_tensor(patterns, "patterns");
+  auto const launch = [](fae_pack_mask_args const* packing, void*, size_t, fae_stream on) {
+    return fae_pack_mask(packing, on);
+  };
+  run(args, 0, launch, py::none(), stream);
+}
+
 py::list kernel_names() {
   py::list names;
   for (int index = 0; char const* name = fae_kernel_name(index); ++index) names.append(name);
@@ -196,6 +208,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("append", append);
   module.def("backward", backward);
   module.def("quantize", quantize);
+  module.def("pack_mask", pack_mask);
   module.def("overlaps", overlaps);
   module.def("plan_forward", plan_forward);
   module.def("plan_backward", plan_backward);

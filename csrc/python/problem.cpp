@@ -66,6 +66,14 @@ constexpr Field kFields[] = {
     {"batch_invariant", &Forward::batch_invariant},
     {"fp8", NotPassed{}},  // Python quantises first: see `quantizes`
     {"score_offsets", &Forward::score_offsets},
+    {"attn_mask", &Forward::attn_mask},
+    {"mask_blocks", &Forward::mask_blocks},
+    {"mask_patterns", &Forward::mask_patterns},
+    {"mask_ranges", &Forward::mask_ranges},
+    {"mask_block_q", &Forward::mask_block_q},
+    {"mask_block_k", &Forward::mask_block_k},
+    {"attn_bias", &Forward::attn_bias, &Backward::dbias},
+    {"needs_dbias", NotPassed{}},  // the C API goes by whether dbias is given
 };
 
 // The rows of kFields in the order of Problem's fields. A Problem is a tuple, and an index is far

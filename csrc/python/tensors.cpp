@@ -32,6 +32,7 @@ fae_dtype to_dtype(DLDataType type) {
   if (type.code == kDLInt && type.bits == 32) return FAE_INT32;
   if (type.code == kDLInt && type.bits == 64) return FAE_INT64;
   if (type.code == kDLFloat8_e4m3fn) return FAE_FLOAT8_E4M3;
+  if (type.code == kDLBool && type.bits == 8) return FAE_BOOL;
   return FAE_ABSENT;
 }
 

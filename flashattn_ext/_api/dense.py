@@ -9,6 +9,7 @@ from .._core.describe import describe
 from .._core.options import spell_out_options
 from .._core.problem import Options
 from .._core.scalars import WindowSize
+from .._masks.arguments import AttnMask, with_mask_and_bias
 from .._pytorch.route import attend
 
 
@@ -28,13 +29,15 @@ def flash_attn_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Exact attention, softmax(q k^T * softmax_scale) v, in memory linear in the lengths.
 
     Query i sits at key position p = i + Nk - Nq, so the last query meets the last key. Its score
     for key j is scaled, capped, biased and masked, in that order. A row that sees no key has out 0,
-    lse -inf and gradients 0. Differentiable in q, k, v and sinks, once.
+    lse -inf and gradients 0. Differentiable in q, k, v, sinks and attn_bias, once.
 
     Any strides work. On the GPU nothing is copied if the last stride is 1 and all else is aligned
     to 16 bytes; the call runs on the current stream of q's device and never synchronises.
@@ -62,6 +65,17 @@ def flash_attn_func(
         return_lse: Return (out, lse).
         out: Write the result here and return it. It may be q itself, but must not otherwise overlap
             an input. Not under autograd.
+        attn_mask: Which keys each query sees, besides what the other options hide. A bool tensor
+            that broadcasts to (B, H, Nq, Nk), where True keeps a key; or a `BlockMask`, which is
+            prepared once for many calls. Its indices are those of q and k, from 0. Empty tiles are
+            skipped. FlexAttention's BlockMask is converted at each call, which synchronises, or in
+            a compiled or captured call takes a byte for each score; `BlockMask.from_flex` saves
+            that. Not with e4m3 inputs, `fp8` or `batch_invariant`.
+        attn_bias: q's dtype, which is faster, or float32, which autocast leaves alone. It
+            broadcasts to (B, H, Nq, Nk), and is added to the scores after softcap and ALiBi,
+            unscaled. -inf, or the dtype's lowest value, hides a key. Its gradient has its own
+            shape, so leave a broadcast axis at size 1 rather than expand it. Not with e4m3 inputs,
+            `fp8` or `batch_invariant`.
         sinks: (H,), float32 or q's dtype. Adds exp(sink) to each row's softmax denominator.
         seqused_q: int32 (B,). Only the first n queries of each sequence count, and n is its Nq.
         seqused_k: The same for the keys.
@@ -98,6 +112,7 @@ def flash_attn_func(
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
     )
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias)
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
@@ -115,6 +130,8 @@ def flash_attn_qkvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on q, k and v stacked in one tensor, `qkv` of shape (B, N, 3, H, d).
@@ -132,6 +149,7 @@ def flash_attn_qkvpacked_func(
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
     )
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias)
     return attend(inputs, problem, out, return_lse, return_attn_probs)
 
 
@@ -150,6 +168,8 @@ def flash_attn_kvpacked_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on k and v stacked in one tensor, `kv` of shape (B, Nk, 2, Hk, d).
@@ -167,4 +187,5 @@ def flash_attn_kvpacked_func(
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
     )
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias)
     return attend(inputs, problem, out, return_lse, return_attn_probs)

@@ -9,7 +9,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._backends import tiled
-from .._backends.cuda import extension, launch, sm100_gate
+from .._backends.cuda import extension, launch, masks, sm100_gate
 from .._core import scalars
 from .._core.describe import describe
 from .._core.families import Family, family_for, requested_family
@@ -17,6 +17,7 @@ from .._core.options import spell_out_options
 from .._core.problem import Options, Problem
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import validate
+from .._masks.arguments import AttnMask, with_mask_and_bias
 from .kvcache import CacheSeqlens, cache_ends
 
 H100_SM_COUNT = 132
@@ -24,7 +25,8 @@ H100_SM_COUNT = 132
 _IF_SM100_PASSES = "This holds if the sm100 kernels pass their check at first use on that GPU."
 _SM100_FORWARD_LIMITS = (
     "Forward runs on the sm80 kernels. The sm100 ones take head sizes up to 192 for q and 128 for "
-    "v, and no dropout, decode, KV cache, batch_invariant, or e4m3 keys with 16-bit queries."
+    "v, and no dropout, decode, KV cache, batch_invariant, attn_mask, attn_bias, or e4m3 keys with "
+    "16-bit queries."
 )
 _SM100_HAS_NO_BACKWARD = "Backward runs on the sm80 kernels: the sm100 ones are forward only."
 
@@ -91,12 +93,15 @@ def explain(
     out: Tensor | None = None,
     compute_capability: int | tuple[int, int] | None = None,
     sm_count: int | None = None,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Explanation:
     """Which kernels, tiles, splits and workspace a call would use. Nothing is launched.
 
     The arguments are those of `flash_attn_func`, or with `cu_seqlens_q` those of
     `flash_attn_varlen_func`. Only shapes and dtypes are read, so the tensors may be expanded views.
+    Of `attn_mask` and `attn_bias` the layout counts too, and whether the bias requires grad.
 
     With `block_table` or a `cache_*` argument, k and v are a KV cache, as in
     `flash_attn_with_kvcache`. The plan then names the decode kernel if only that would run, and
@@ -129,6 +134,7 @@ def explain(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
     )
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias).for_autograd()
     validate(problem)
     gpu = _described_gpu(compute_capability, sm_count)
     family = family_for(q) if gpu is None else requested_family()
@@ -181,6 +187,7 @@ def _as_launched(problem: Problem) -> Problem:
         row = torch.empty(head_dim, dtype=tensor.dtype, device="cpu")
         return row.expand(*tensor.shape[:-1], head_dim)
 
+    problem = masks.for_kernels(problem, allocate=None)
     q, k, v = problem.q, problem.k, problem.v
     return problem._replace(q=stand_in(q, like=k), k=stand_in(k, like=k), v=stand_in(v, like=v))
 

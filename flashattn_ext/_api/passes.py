@@ -11,6 +11,7 @@ from .._core.options import check_accepted, spell_out_options
 from .._core.problem import BackwardOptions, Gradients, Inputs, Options, Problem, accumulator_dtype
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import check_like, validate
+from .._masks.arguments import AttnMask, with_mask_and_bias
 from .._pytorch import ops
 from .._pytorch.autograd import check_differentiable
 from .._pytorch.route import run_forward, with_rng_state
@@ -37,6 +38,8 @@ def attention_forward(
     deterministic: bool = False,
     block_table: Tensor | None = None,
     out: Tensor | None = None,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[Options],
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The forward pass alone, unseen by autograd.
@@ -64,6 +67,7 @@ def attention_forward(
         deterministic=deterministic,
         block_table=block_table,
     )
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias)
     if problem.dropout_p > 0:
         problem = with_rng_state(problem)
     with torch.no_grad():
@@ -85,6 +89,7 @@ def attention_backward(
     dq: Tensor | None = None,
     dk: Tensor | None = None,
     dv: Tensor | None = None,
+    dbias: Tensor | None = None,
     rng_state: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
@@ -97,6 +102,8 @@ def attention_backward(
     softcap: float = 0.0,
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
+    attn_mask: AttnMask = None,
+    attn_bias: Tensor | None = None,
     **options: Unpack[BackwardOptions],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The backward pass alone, unseen by autograd.
@@ -114,6 +121,8 @@ def attention_backward(
             another argument.
         dk: The same for k.
         dv: The same for v.
+        dbias: Overwrite this with the gradient of `attn_bias`, whose shape and dtype it has.
+            Without it, that gradient is not computed.
         rng_state: What `attention_forward` returned. Required with dropout.
 
     Returns:
@@ -136,7 +145,10 @@ def attention_backward(
         deterministic=deterministic,
         rng_state=rng_state,
     )
-    buffers = (dq, dk, dv)
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias)
+    if dbias is not None:
+        problem = problem._replace(needs_dbias=True)
+    buffers = (dq, dk, dv, dbias)
     _check_backward(problem, out, lse, dout, dlse, buffers)
     with torch.no_grad():
         (dq, dk, dv), others = _run_backward(inputs, problem, out, lse, dout, dlse, buffers)
@@ -158,7 +170,10 @@ def _run_backward(
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
     overlap.check_backward(problem, out, lse, dout, dlse, buffers)
     dqkv, others = ops.gradients(inputs, problem, out, lse, dout, dlse)
-    pairs = zip(dqkv, buffers, strict=True)
+    *dqkv_buffers, dbias = buffers
+    if dbias is not None:
+        dbias.copy_(others["attn_bias"])
+    pairs = zip(dqkv, dqkv_buffers, strict=True)
     return [grad if buffer is None else buffer.copy_(grad) for grad, buffer in pairs], others
 
 
@@ -179,9 +194,16 @@ def _check_backward(
     check_like("lse", lse, lse_shape, accumulator_dtype(dtype), device)
     if dlse is not None:
         check_like("dlse", dlse, lse_shape, lse.dtype, device)
-    for name, buffer, tensor in zip(("dq", "dk", "dv"), buffers, problem[:3], strict=True):
-        if buffer is not None:
-            check_like(name, buffer, tensor.shape, dtype, device)
+    tensors = (problem.q, problem.k, problem.v, problem.attn_bias)
+    for name, buffer, tensor in zip(overlap.GRADIENT_BUFFERS, buffers, tensors, strict=True):
+        if buffer is None:
+            continue
+        if tensor is None:
+            raise ValueError(
+                "dbias is given, but attn_bias is None. Pass the forward call's attn_bias, or "
+                "leave dbias None."
+            )
+        check_like(name, buffer, tensor.shape, tensor.dtype, device)
     if problem.dropout_p > 0 and problem.rng_state is None:
         raise ValueError(
             f"rng_state is None, but dropout_p is {problem.dropout_p}. "

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+import torch
 from torch import Tensor
 
 from .._core import overlap
 from .._core.families import Family, family_for
+from .._core.masks import blocks_in
 from .._core.problem import Append, Gradients, Inputs, Problem, Quantized, Rotation, unpack
 from .._core.validate import validate, validate_append, validate_quantize
 from . import tiled
@@ -57,20 +59,36 @@ def backward(
     dlse: Tensor | None,
     buffers: Sequence[Tensor | None] = (),
 ) -> Gradients:
-    """The gradients of `inputs` are written to `buffers`, where those are given."""
+    """`buffers` is empty, or has dq, dk, dv and dbias. Each gets its gradient unless it is None."""
     family = family_for(problem.q)
     grads = [
         launch.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
-        for tensor, buffer in zip_longest(inputs, buffers)
+        for tensor, buffer in zip_longest(inputs, buffers[:3])
     ]
+    others = {}
+    for name, tensor in problem.optional_differentiable.items():
+        buffer = buffers[3] if buffers and name == "attn_bias" else None
+        if buffer is None:
+            buffer = launch.allocate(tensor.shape, tensor.dtype, tensor.device)
+        others[name] = buffer
     if family is Family.TILED:
         validate(problem)
         overlap.check_backward(problem, out, lse, dout, dlse, buffers)
-        others = tiled.backward(problem, out, lse, dout, dlse, unpack(grads))
+        tiled.backward(problem, out, lse, dout, dlse, unpack(grads), others)
     else:
         if buffers:
             launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        others = launch.backward(
-            problem, family, out, lse, dout, dlse, unpack(grads), grads_are_new=not buffers
+        launch.backward(
+            problem, family, out, lse, dout, dlse, unpack(grads), others, grads_are_new=not buffers
         )
     return grads, others
+
+
+def pack_mask(mask: Tensor, patterns: Tensor | None = None) -> Tensor:
+    """The blocks of a bool mask of four axes. `patterns` gets each block's bits, if it is given."""
+    shape = (*mask.shape[:2], blocks_in(mask.shape[2]), blocks_in(mask.shape[3]))
+    blocks = launch.allocate(shape, torch.int32, mask.device)
+    if blocks.numel() > 0:
+        backend = tiled if family_for(mask) is Family.TILED else launch
+        backend.pack_mask(mask, blocks, patterns)
+    return blocks

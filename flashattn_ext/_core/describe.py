@@ -73,7 +73,7 @@ def describe(
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         _set_varlen(fields, cu_seqlens_q, cu_seqlens_k, device)
 
-    if torch._C._is_any_autocast_enabled() and _autocasts(device):
+    if torch._C._is_any_autocast_enabled() and autocasts(device):
         # A KV cache keeps its dtype, because a cast would copy all of it.
         inputs = (*autocast(inputs[:1]), *inputs[1:]) if kv_cache else autocast(inputs)
         if "sinks" in fields:
@@ -115,9 +115,13 @@ def describe(
 def autocast(tensors: Inputs) -> Inputs:
     """Casts tensors of one device as torch's SDPA would under the current autocast state."""
     device = tensors[0].device
-    if not _autocasts(device):
+    if not autocasts(device):
         return tensors
     return [_cast(tensor, torch.get_autocast_dtype(device.type)) for tensor in tensors]
+
+
+def autocasts(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
 
 
 def check_offsets_given(**offsets: Tensor | None) -> None:
@@ -229,10 +233,6 @@ def _runs_tiled_on_cpu(q: Tensor) -> bool:
     if torch.compiler.is_compiling() or not q.is_cpu:
         return False
     return families.family_for(q) is families.Family.TILED
-
-
-def _autocasts(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

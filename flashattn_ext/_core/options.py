@@ -79,7 +79,9 @@ def check_accepted(options: Mapping[str, Any], accepted: Collection[str]) -> Non
 
 def _unexpected(name: str) -> TypeError:
     """Python leaves this error to a function that takes `**options`."""
-    return TypeError(
-        f"This function got an unexpected keyword argument {name!r}. "
-        "Its help() lists those that it takes."
-    )
+    remedy = "Its help() lists those that it takes."
+    if name in ("attn_mask", "attn_bias"):
+        remedy = (
+            "Only dense calls take it: use flash_attn_func, with packed tokens as a batch of one."
+        )
+    return TypeError(f"This function got an unexpected keyword argument {name!r}. {remedy}")

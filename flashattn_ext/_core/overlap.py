@@ -14,6 +14,8 @@ from .problem import E4M3, Append, Problem
 
 Arguments = dict[str, Tensor | None]
 
+GRADIENT_BUFFERS = ("dq", "dk", "dv", "dbias")
+
 
 def check_overlap(
     results: Arguments,
@@ -52,7 +54,7 @@ def check_backward(
     buffers: Sequence[Tensor | None],
 ) -> None:
     if any(buffer is not None for buffer in buffers):
-        results = dict(zip(("dq", "dk", "dv"), buffers, strict=True))
+        results = dict(zip(GRADIENT_BUFFERS, buffers, strict=True))
         others = {"out": out, "lse": lse, "dout": dout, "dlse": dlse}
         check_overlap(results, problem.tensors | others)
 

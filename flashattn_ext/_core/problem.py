@@ -19,6 +19,11 @@ UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and h
 E4M3 = torch.float8_e4m3fn
 FP8_BLOCK = 128  # tokens that share a per-block descale
 
+# A BlockMask's format, which csrc/common/problem/block_mask.h defines.
+MASK_BLOCK = 64  # the queries, and the keys, of one pattern
+PATTERN_WORDS = 256
+EMPTY_BLOCK, FULL_BLOCK, FIRST_PATTERN = 0, 1, 2
+
 # The tensors that hold q, k and v as the caller gave them: (q, k, v), (q, kv) or (qkv,).
 # Gradients come back packed in the same way.
 Inputs = Sequence[Tensor]
@@ -115,6 +120,16 @@ class Problem(NamedTuple):
     # fp8=True takes the keys' mean off before it quantises them. These are the products of each
     # query with that mean, shaped as the lse, which the kernel adds back to the scores.
     score_offsets: Tensor | None = None
+    # The argument attn_mask takes one of three forms, which flashattn_ext.h describes: a bool
+    # tensor, blocks with their patterns, or ranges.
+    attn_mask: Tensor | None = None
+    mask_blocks: Tensor | None = None
+    mask_patterns: Tensor | None = None
+    mask_ranges: Tensor | None = None
+    mask_block_q: int = MASK_BLOCK
+    mask_block_k: int = MASK_BLOCK
+    attn_bias: Annotated[Tensor | None, Role.DIFFERENTIABLE] = None
+    needs_dbias: bool = False  # backward computes that gradient only on request, as it is costly
 
     @property
     def scale(self) -> float:
@@ -128,6 +143,12 @@ class Problem(NamedTuple):
     def is_masked(self) -> bool:
         """Whether the keys that a query sees depend on its position."""
         return max(self.window_left, self.window_right) > UNBOUNDED or self.attention_chunk > 0
+
+    @property
+    def has_attn_mask(self) -> bool:
+        return not (
+            self.attn_mask is None and self.mask_blocks is None and self.mask_ranges is None
+        )
 
     @property
     def is_forward_only(self) -> bool:
@@ -157,7 +178,15 @@ class Problem(NamedTuple):
         for name in OPTIONAL_DIFFERENTIABLE:
             if (tensor := getattr(self, name)) is not None:
                 tensors[name] = tensor
+        if not self.needs_dbias:
+            tensors.pop("attn_bias", None)
         return tensors
+
+    def for_autograd(self) -> "Problem":
+        """The problem whose backward pass gives every gradient that autograd may ask for."""
+        if self.attn_bias is None or not self.attn_bias.requires_grad:
+            return self
+        return self._replace(needs_dbias=True)
 
     @property
     def out_dtype(self) -> torch.dtype:

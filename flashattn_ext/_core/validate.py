@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .masks import check_masks
 from .problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
 
 MAX_HEAD_DIM = 256
@@ -28,6 +29,7 @@ def validate(problem: Problem) -> None:
     _check_shapes(problem)
     _check_index_tensors(problem)
     _check_head_tensors(problem)
+    check_masks(problem)
     if problem.kv_cache:
         _check_cache(problem)
     if problem.k.dtype is E4M3:

@@ -60,7 +60,7 @@ def forward_with_autograd(inputs: Inputs, problem: Problem) -> tuple[Tensor, Ten
 
 def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
     ctx.save_for_backward(out, lse, *_tensors_of(problem), *inputs)
-    ctx.scalars = _scalars_of(problem)
+    ctx.scalars = _scalars_of(problem.for_autograd())
     ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
 
 

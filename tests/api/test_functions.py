@@ -53,7 +53,8 @@ def test_signatures_follow_flash_attention_2(name):
     paging = ["block_table"] if name == "flash_attn_varlen_func" else []
     assert positional == [*LEADING[name].split(), *OPTIONS, *paging]
     assert {n: parameters[n].default for n in OPTIONS} == OPTIONS
-    assert {n: p.default for n, p in parameters.items() if p.kind == p.KEYWORD_ONLY} == KEYWORDS
+    keywords = KEYWORDS if "varlen" in name else KEYWORDS | {"attn_mask": None, "attn_bias": None}
+    assert {n: p.default for n, p in parameters.items() if p.kind == p.KEYWORD_ONLY} == keywords
 
 
 def test_the_cache_signature_follows_flash_attention_2():

@@ -15,6 +15,7 @@ LAYERS = [
     {"_core"},
     {"_backends"},
     {"_pytorch"},
+    {"_masks"},
     {"_api"},
     {ROOT},
     {"compat", "distributed", "integrations"},

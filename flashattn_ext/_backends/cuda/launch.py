@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..._core import overlap
 from ..._core.families import Family
+from ..._core.masks import with_four_axes
 from ..._core.problem import E4M3, OPTIONAL_DIFFERENTIABLE, Append, Problem, Quantized, Rotation
 from ..._core.validate import validate, validate_append
-from . import extension, index_errors
+from . import extension, index_errors, masks
 
 VECTOR_BYTES = 16
 
@@ -68,18 +69,17 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     grads: Sequence[Tensor],
+    others: dict[str, Tensor],
     grads_are_new: bool,
-) -> dict[str, Tensor]:
-    """Overwrites `grads`, which are dq, dk and dv, and returns the other gradients by name."""
+) -> None:
+    """Overwrites `grads`, which are dq, dk and dv, and `others`, the other gradients by name."""
     binding = extension.load()
     device = problem.q.device
     aligned = _with_aligned_inputs(problem)
     # A new tensor with the head size of an aligned input is aligned too.
     targets = grads if grads_are_new and aligned is problem else [_writable(x) for x in grads]
-    others = {
-        name: allocate(tensor.shape, tensor.dtype, device)
-        for name, tensor in problem.optional_differentiable.items()
-    }
+    if problem.needs_dbias:
+        others = others | {"attn_bias": with_four_axes(others["attn_bias"])}
     _launch(
         binding.backward, device, aligned, family, _readable(out), lse, _readable(dout), dlse,
         (*targets, *map(others.get, OPTIONAL_DIFFERENTIABLE)), is_deterministic(problem),
@@ -87,7 +87,6 @@ def backward(
     for grad, target in zip(grads, targets, strict=True):
         if target is not grad:
             _copy_back(grad, target)
-    return others
 
 
 def check_gradient_buffers(
@@ -109,6 +108,12 @@ def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
     d, dv = problem.q.shape[-1], problem.v.shape[-1]
     q, k, v = (x.contiguous() for x in (q[..., :d], k[..., :d], v[..., :dv]))
     return q, k, v, q_descale, k_descale, v_descale
+
+
+def pack_mask(mask: Tensor, blocks: Tensor, patterns: Tensor | None) -> None:
+    with torch.cuda.device(mask.device):
+        stream = torch._C._cuda_getCurrentRawStream(mask.device.index)
+        extension.load().pack_mask(mask, blocks, patterns, stream)
 
 
 def is_deterministic(problem: Problem) -> bool:
@@ -201,6 +206,8 @@ def _launch(
 
 
 def _with_aligned_inputs(problem: Problem) -> Problem:
+    if problem.attn_mask is not None or problem.attn_bias is not None:
+        problem = masks.for_kernels(problem, allocate)
     q, k, v = problem.q, problem.k, problem.v
     if _is_aligned(q) and _is_aligned(k) and _is_aligned(v):
         return problem

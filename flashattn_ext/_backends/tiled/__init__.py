@@ -4,8 +4,9 @@ This is the place to learn the algorithm. Start with forward.py, then backward.p
 
 forward.py    the online softmax, which takes the keys a tile at a time
 backward.py   the gradients, from tiles of P that are recomputed rather than stored
-scores.py     one tile of S = Q K^T, with its scale, softcap, ALiBi and mask; GQA
+scores.py     one tile of S = Q K^T, with its scale, softcap, ALiBi, bias and mask; GQA
 mask.py       which keys a query sees, and so which tiles can be skipped
+attn_mask.py  reads the three forms of attn_mask, with patterns.py for the bits of one
 geometry.py   where each sequence lies in a dense or varlen batch
 operands.py   reads q, k and v, and applies the descales of e4m3
 cache.py      finds keys in a KV cache, paged or not; append.py writes to one
@@ -18,7 +19,17 @@ from .backward import backward
 from .forward import forward
 from .key_mean import take_key_mean_off
 from .mask import tile_size
+from .patterns import pack_mask
 from .probs import probs
 from .quantize import quantize
 
-__all__ = ["append", "backward", "forward", "probs", "quantize", "take_key_mean_off", "tile_size"]
+__all__ = [
+    "append",
+    "backward",
+    "forward",
+    "pack_mask",
+    "probs",
+    "quantize",
+    "take_key_mean_off",
+    "tile_size",
+]

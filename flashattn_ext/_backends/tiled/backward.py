@@ -6,6 +6,8 @@
 The softmax's derivative needs sum(P * dP) over a whole row. That equals sum(dO * O), which is known
 before any tile is. The lse's own derivative by S is P, so its gradient joins the same term:
 delta = sum(dO * O) - dlse.
+
+A bias is added to S, so its gradient is dS, summed over the axes along which it is broadcast.
 """
 
 import math
@@ -15,7 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.problem import Problem
+from ..._core.masks import with_four_axes
+from ..._core.problem import Problem, accumulator_dtype
+from .attn_mask import broadcast_tile
 from .forward import attend_rows
 from .geometry import SeqlenInfo, sequence_groups
 from .operands import widen
@@ -29,21 +33,24 @@ def backward(
     dout: Tensor,
     dlse: Tensor | None,
     grads: Sequence[Tensor],
-) -> dict[str, Tensor]:
-    """Overwrites `grads`, which are dq, dk and dv, and returns the other gradients by name."""
+    others: dict[str, Tensor],
+) -> None:
+    """Overwrites `grads`, which are dq, dk and dv, and `others`, the other gradients by name."""
     dq, dk, dv = (grad.zero_() for grad in grads)
-    others = {name: x.new_zeros(x.shape) for name, x in problem.optional_differentiable.items()}
+    wide = accumulator_dtype(problem.q.dtype)
+    sums = {name: grad.new_zeros(grad.shape, dtype=wide) for name, grad in others.items()}
     with torch.autocast(dq.device.type, enabled=False):
         for queries, keys in sequence_groups(problem):
-            group = _Group(problem, queries, keys)
+            group = _Group(problem, queries, keys, sums.get("attn_bias"))
             for span in group.scores.mask.query_tiles():
                 rows = group.load(span, out, lse, dout, dlse)
                 queries.view(dq)[:, :, span] = group.differentiate(rows)
                 if problem.sinks is not None:
-                    others["sinks"] += _sink_gradient(problem, rows)
+                    sums["sinks"] += _sink_gradient(problem, rows)
             keys.view(dk).copy_(group.dk.mul_(problem.scale))
             keys.view(dv).copy_(group.dv)
-    return others
+    for name, grad in others.items():
+        grad.copy_(sums[name])
 
 
 class _Rows(NamedTuple):
@@ -59,7 +66,9 @@ class _Rows(NamedTuple):
 class _Group:
     """The keys and values of a group of sequences, and the sums of their gradients."""
 
-    def __init__(self, problem: Problem, queries: SeqlenInfo, keys: SeqlenInfo) -> None:
+    def __init__(
+        self, problem: Problem, queries: SeqlenInfo, keys: SeqlenInfo, dbias: Tensor | None
+    ) -> None:
         self.problem = problem
         self.queries = queries
         self.scores = Scores(problem, queries, keys)
@@ -67,6 +76,7 @@ class _Group:
         self.v = self.scores.v.whole
         self.dk = torch.zeros_like(self.k)
         self.dv = torch.zeros_like(self.v)
+        self.dbias = None if dbias is None else with_four_axes(dbias)
 
     def load(
         self, span: slice, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
@@ -90,21 +100,28 @@ class _Group:
         return _Rows(span, q, dout / (1 - self.problem.dropout_p), lse, delta)
 
     def differentiate(self, rows: _Rows) -> Tensor:
-        """Adds these queries' terms to dk and dv, and returns their dq."""
+        """Adds these queries' terms to dk, dv and dbias, and returns their dq."""
         span, q, dout, lse, delta = rows
         heads_kv = self.k.shape[1]
         dq = torch.zeros_like(q)
-        for keys in self.scores.mask.key_tiles(span):
-            scores, cap_slope = self.scores.tile(q, span, keys, with_slope=True)
+        for keys in self.scores.key_tiles(span):
+            scores, cap_slope, masked_rows = self.scores.tile(q, span, keys, with_slope=True)
             p = softmax_weights_(scores, lse)
             dp = grouped_matmul(dout, self.v[:, :, keys].mT)
             kept_p = p
             if (kept := self.scores.kept(span, keys)) is not None:
                 kept_p, dp = p * kept, dp.mul_(kept)
             ds = dp.sub_(delta).mul_(p)
+            if masked_rows is not None:
+                ds.masked_fill_(masked_rows, 0)
+            if self.dbias is not None:
+                dbias = broadcast_tile(self.dbias, self.scores.sequences, span, keys)
+                dbias.add_(ds.sum_to_size(dbias.shape))
             if cap_slope is not None:
-                ds.mul_(cap_slope)
-            add_grouped_matmul_(dq, ds, self.k[:, :, keys])
+                ds.mul_(
+                    cap_slope if masked_rows is None else cap_slope.masked_fill_(masked_rows, 0)
+                )
+            add_grouped_matmul_(dq, ds, self.k[:, :, keys], masked_rows)
             # Under GQA, dk and dv sum over the query heads that share a KV head. With those heads
             # stacked as rows, the matmul does that sum too.
             self.dk[:, :, keys].add_(by_kv_head(ds, heads_kv).mT @ by_kv_head(q, heads_kv))

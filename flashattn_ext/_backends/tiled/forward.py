@@ -37,14 +37,15 @@ def attend_rows(scores: Scores, q: Tensor, rows: slice) -> tuple[Tensor, Tensor]
     """One tile of queries against all the keys that it sees."""
     problem = scores.problem
     state = _SoftmaxState(q, problem.v.shape[-1])
-    for keys in scores.mask.key_tiles(rows):
-        weights = state.add_scores_(scores.tile(q, rows, keys).values)
+    for keys in scores.key_tiles(rows):
+        tile = scores.tile(q, rows, keys)
+        weights = state.add_scores_(tile.values)
         # Dropout and rounding come after the sum: both leave the denominator alone.
         if (kept := scores.kept(rows, keys)) is not None:
             weights.mul_(kept)
         if problem.q.dtype is E4M3:
             weights = _rounded_to_e4m3(weights)
-        add_grouped_matmul_(state.out, weights, scores.v.block(keys))
+        add_grouped_matmul_(state.out, weights, scores.v.block(keys), tile.masked_rows)
     if problem.sinks is not None:  # a sink is a last key whose value is 0
         state.add_scores_(torch.empty_like(state.row_max).copy_(problem.sinks[:, None, None]))
 

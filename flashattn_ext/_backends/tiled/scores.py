@@ -4,12 +4,15 @@ Tiles are (sequences, heads, rows, columns), in float32 or float64.
 """
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._core.masks import blocks_in, with_four_axes
 from ..._core.problem import Problem, accumulator_dtype
+from .attn_mask import broadcast_tile, form_of
 from .dropout import batched_keep_mask
 from .geometry import SeqlenInfo
 from .mask import Mask, indices
@@ -21,10 +24,17 @@ LOG2_E = math.log2(math.e)
 # sequences with at most this many scores get it: their time goes elsewhere.
 MOST_FLOAT64_SCORES = 2048
 
+# Keys per tile under an attn_mask. As on the GPU, NaN in k or v is harmless to a query that the
+# mask hides a whole aligned tile from.
+MASKED_TILE_KEYS = 128
+
 
 class ScoreTile(NamedTuple):
     values: Tensor  # -inf where masked
     cap_slope: Tensor | None  # the softcap's derivative, if there is a cap and it was asked for
+    # With an attn_mask or attn_bias, the rows that see no key of this tile. Their products with k
+    # and v are dropped, because 0 * NaN is NaN.
+    masked_rows: Tensor | None
 
 
 class Scores:
@@ -43,7 +53,21 @@ class Scores:
         self.v = Operand(problem, "v", keys, self.dtype)
         offsets = problem.score_offsets
         self.offsets = None if offsets is None else queries.view_lse(offsets)
+        self.attn_mask = form_of(problem)
+        self.bias = None if problem.attn_bias is None else with_four_axes(problem.attn_bias)
         self._buffer = problem.q.new_empty(0, dtype=self.dtype)
+
+    def key_tiles(self, rows: slice) -> Iterable[slice]:
+        """The tiles of keys that some of these rows may see."""
+        if self.attn_mask is None:
+            return self.mask.key_tiles(rows)
+        begin, end = self.mask.visible(rows.start)[0], self.mask.visible(rows.stop - 1)[1]
+        size = MASKED_TILE_KEYS
+        numbers = list(range(begin // size, blocks_in(end, size))) if begin < end else []
+        if numbers and self.problem.q.is_cpu:  # elsewhere, reading the mask would synchronise
+            keeps_any = self.attn_mask.coverage(self.sequences, rows, size).any.any((0, 1)).tolist()
+            numbers = [number for number in numbers if keeps_any[number]]
+        return (slice(max(n * size, begin), min((n + 1) * size, end)) for n in numbers)
 
     def tile(self, q: Tensor, rows: slice, keys: slice, with_slope: bool = False) -> ScoreTile:
         """Scale, cap, bias and mask, in that order. `q` holds the queries `rows`.
@@ -64,9 +88,18 @@ class Scores:
             positions = indices(rows, q.device) + self.mask.diagonal
             distance = (positions[:, None] - indices(keys, q.device)).abs_().to(q.dtype)
             scores.addcmul_(slopes[..., None, None], distance, value=-1)
-        if (hidden := self.mask.hidden(rows, keys)) is not None:
-            scores.masked_fill_(hidden, -math.inf)
-        return ScoreTile(scores, cap_slope)
+        hidden = self.mask.hidden(rows, keys)
+        if self.bias is not None:
+            bias = broadcast_tile(self.bias, self.sequences, rows, keys)
+            scores.add_(bias)
+            hidden = _either(hidden, bias <= torch.finfo(bias.dtype).min)
+        if self.attn_mask is not None:
+            hidden = _either(hidden, ~self.attn_mask.keeps(self.sequences, rows, keys))
+        if hidden is None:
+            return ScoreTile(scores, cap_slope, None)
+        scores.masked_fill_(hidden, -math.inf)
+        is_band = self.bias is None and self.attn_mask is None
+        return ScoreTile(scores, cap_slope, None if is_band else hidden.all(-1, keepdim=True))
 
     def _scaled_products(self, q: Tensor, k: Tensor) -> Tensor:
         """scale * q k^T, always in the same buffer, because a fresh tile would cost page faults."""
@@ -89,6 +122,10 @@ class Scores:
         return batched_keep_mask(problem.rng_state, problem.dropout_p, *coordinates)
 
 
+def _either(hidden: Tensor | None, more: Tensor) -> Tensor:
+    return more if hidden is None else hidden | more
+
+
 def by_kv_head(tile: Tensor, heads_kv: int) -> Tensor:
     """Stacks the rows of all the query heads that share a KV head, which is GQA packing."""
     return tile.unflatten(1, (heads_kv, -1)).flatten(2, 3)
@@ -99,8 +136,13 @@ def grouped_matmul(tile: Tensor, kv: Tensor) -> Tensor:
     return (by_kv_head(tile, kv.shape[1]) @ kv).view(*tile.shape[:3], kv.shape[3])
 
 
-def add_grouped_matmul_(total: Tensor, tile: Tensor, kv: Tensor) -> None:
-    """total += grouped_matmul(tile, kv), for a contiguous `total`."""
+def add_grouped_matmul_(
+    total: Tensor, tile: Tensor, kv: Tensor, masked_rows: Tensor | None
+) -> None:
+    """total += grouped_matmul(tile, kv), for a contiguous `total`, but not in `masked_rows`."""
+    if masked_rows is not None:
+        total.add_(grouped_matmul(tile, kv).masked_fill_(masked_rows, 0))
+        return
     sums, left = (by_kv_head(x, kv.shape[1]).flatten(0, 1) for x in (total, tile))
     sums.baddbmm_(left, kv.flatten(0, 1))
 
