@@ -30,6 +30,14 @@ struct alignas(16) TileGroup {
   uint32_t place;
 
   FAE_PORTABLE uint32_t tiles() const { return seen[0] | seen[1] | partial; }
+
+  template <class Convert>
+  FAE_PORTABLE TileGroup with(Convert convert) const {
+    TileGroup const words = *this;
+    return {{convert(words.seen[0]), convert(words.seen[1])},
+            convert(words.partial),
+            convert(words.place)};
+  }
 };
 
 // One step of a main loop.
@@ -60,17 +68,40 @@ class TileCursor {
            count_leading_zeros(next_bit());
   }
 
-  // Returns the next step, which must not lie after the last tile. The load of a new group starts
-  // here and is first needed at the next call, so a step hides its latency.
+  // These three must not be called after the last tile.
+
+  FAE_PORTABLE TileStep peek() const {
+    return {.tile = next_tile(),
+            .head = int(left_.place % (1 << TileGroup::kHeadBits)) + first_head_,
+            .is_seen = {bool(left_.seen[0] & next_bit()), bool(left_.seen[1] & next_bit())},
+            .is_partial = bool(left_.partial & next_bit())};
+  }
+
+  // `convert` is applied to each word that is loaded.
+  template <class Convert>
+  FAE_PORTABLE void pop(Convert convert) {
+    uint32_t const rest = ~next_bit();
+    left_ = {{left_.seen[0] & rest, left_.seen[1] & rest}, left_.partial & rest, left_.place};
+    if (left_.tiles() == 0) left_ = (++at_)->with(convert);
+  }
+
+  // The load of a new group starts here and is first needed at the next call, so a step hides its
+  // latency.
   FAE_PORTABLE TileStep next() {
-    uint32_t const bit = next_bit();
-    TileStep const step = {.tile = next_tile(),
-                           .head = int(left_.place % (1 << TileGroup::kHeadBits)) + first_head_,
-                           .is_seen = {bool(left_.seen[0] & bit), bool(left_.seen[1] & bit)},
-                           .is_partial = bool(left_.partial & bit)};
-    left_ = {{left_.seen[0] & ~bit, left_.seen[1] & ~bit}, left_.partial & ~bit, left_.place};
-    if (left_.tiles() == 0) left_ = *++at_;
+    TileStep const step = peek();
+    pop([](uint32_t word) { return word; });
     return step;
+  }
+
+  // The same position, after `convert` has been applied to each word.
+  template <class Convert>
+  FAE_PORTABLE TileCursor with(Convert convert) const {
+    auto const address = reinterpret_cast<uint64_t>(at_);
+    TileCursor converted = *this;
+    converted.at_ = reinterpret_cast<TileGroup const*>(uint64_t(convert(address >> 32)) << 32 |
+                                                       convert(uint32_t(address)));
+    converted.left_ = left_.with(convert);
+    return converted;
   }
 
   FAE_PORTABLE TileStep next_of_any_head() {

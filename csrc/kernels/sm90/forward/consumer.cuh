@@ -65,8 +65,7 @@ class ForwardConsumer {
       bool const starts_work_tile = steps_.is_last();
       if (__builtin_expect(has_promoted_ | ends_segment(), false)) promote_sums(starts_work_tile);
       if (!starts_work_tile) {
-        steps_.count_down();
-        steps_.look_up(consumer_);
+        steps_.count_down(consumer_);
       } else if (!start_work_tile()) {
         break;
       }
@@ -90,6 +89,7 @@ class ForwardConsumer {
   FAE_DEVICE void first_step() {
     Scores scores;
     mma_.issue_first_qk(scores);
+    steps_.look_ahead();
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/true);
     // A staged bias is loaded only for the consumers that see the tile.
     bool const has_bias = Cfg::kBiasStages == 0 || steps_.sees_tile();
@@ -107,6 +107,7 @@ class ForwardConsumer {
   // The consumer must still issue its pending PV, pass the ping-pong on and release the stages.
   FAE_DEVICE RowPair skip_step(bool starts_work_tile) {
     mma_.issue_pv_only();
+    steps_.look_ahead();
     release_k();
     RowPair const out_factor = starts_work_tile ? finalize_previous() : RowPair{};
     mma_.wait_pv();
@@ -120,6 +121,7 @@ class ForwardConsumer {
     auto const find_mask_begin = steps_.mask_begin(work_tiles_.current(), consumer_);
     Scores scores;
     mma_.template issue_qk_pv<HasProbs::maybe>(scores);
+    steps_.look_ahead();
     int const mask_begin = find_mask_begin();
     ScoreLayout<Cfg> const layout(params_, rows, steps_.tile(), mask_begin < kKeys);
     TileBias const bias = bias_of(rows);
@@ -159,9 +161,9 @@ class ForwardConsumer {
     RowPair offset;
     bool in_range;
     do {
-      steps_.count_down();
+      steps_.count_down(consumer_);
       mma_.template issue_qk_pv<HasProbs::yes>(scores);
-      steps_.look_up(consumer_);
+      steps_.look_ahead();
       if (__builtin_expect((steps_.index() == first) | speculation_.searches(steps_.index()),
                            false)) {
         softmax_.average_limits();

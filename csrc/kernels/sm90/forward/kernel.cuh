@@ -36,11 +36,12 @@
 // and the other V, by TMA multicast.
 //
 // The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh). The
-// kernels for attn_mask and attn_bias are this one with the KV tiles from a list (steps.cuh).
+// kernels for attn_mask and attn_bias are this one with the KV tiles from a list
+// (listed_producer.cuh).
 #pragma once
 
 #include "kernels/sm90/forward/consumer.cuh"
-#include "kernels/sm90/forward/producer.cuh"
+#include "kernels/sm90/forward/listed_producer.cuh"
 
 namespace fae::sm90 {
 
@@ -61,7 +62,9 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    ForwardProducer<Cfg> const producer = {params, maps, shared};
+    using Producer =
+        std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
+    Producer const producer = {params, maps, shared};
     if (warp == 0) producer.load_k();
     if (warp == 1) producer.load_v();
     if (warp == 2) producer.fetch_work_and_load_q();

@@ -3,8 +3,8 @@
 //
 //   index()             counts down, by one for each step
 //   tile()              the step's KV tile
-//   count_down()        moves to the next step...
-//   look_up()           ...and finds out what that step is, which the hot loop does under its MMAs
+//   count_down()        moves to the next step
+//   look_ahead()        finds the step after it. Each step calls this once, while its MMAs run.
 //   may_run_unmasked()  whether unmasked steps may follow this step
 //   last_unmasked()     the lowest index that they may have
 //   next_is_unmasked()  whether one more does follow
@@ -31,8 +31,8 @@ class BandSteps {
   FAE_DEVICE int index() const { return tile_; }
   FAE_DEVICE int tile() const { return tile_; }
   FAE_DEVICE bool is_last() const { return tile_ == last_tile_; }
-  FAE_DEVICE void count_down() { --tile_; }
-  FAE_DEVICE void look_up(int) {}
+  FAE_DEVICE void count_down(int) { --tile_; }
+  FAE_DEVICE void look_ahead() {}
 
   FAE_DEVICE bool sees_tile() const {
     Range const seen = visible_keys_.shifted(-tile_ * kKeys);
@@ -60,43 +60,47 @@ class BandSteps {
   Range unmasked_tiles_;
 };
 
+// Moves a word that is the same in all lanes to a uniform register. The main loop has no other
+// register to spare for a TileCursor.
+struct ToUniform {
+  FAE_DEVICE uint32_t operator()(uint32_t word) const { return uniform_by_reduction(word); }
+};
+
 template <class Cfg>
 class ListedSteps {
  public:
   FAE_DEVICE void start(ListedWorkTile<Cfg> const& item, int consumer) {
-    index_ = uniform(item.steps) - 1;
-    cursor_ = item.cursor;
-    look_up(consumer);
+    index_ = uniform(item.steps);
+    cursor_ = item.cursor.with(ToUniform{});
+    count_down(consumer);
   }
 
   FAE_DEVICE int index() const { return index_; }
   FAE_DEVICE int tile() const { return tile_; }
   FAE_DEVICE bool is_last() const { return index_ == 0; }
-  FAE_DEVICE void count_down() { --index_; }
-  FAE_DEVICE void look_up(int consumer) {
-    TileStep const step = cursor_.next();
+  FAE_DEVICE void count_down(int consumer) {
+    TileStep const step = cursor_.peek();
+    --index_;
     tile_ = step.tile;
     is_seen_ = step.is_seen_by(consumer);
     is_partial_ = step.is_partial;
   }
+  FAE_DEVICE void look_ahead() { cursor_.pop(ToUniform{}); }
 
-  FAE_DEVICE bool sees_tile() const { return in_all_lanes(is_seen_); }
+  FAE_DEVICE bool sees_tile() const { return is_seen_; }
   FAE_DEVICE bool may_see_second_half() const { return true; }
   FAE_DEVICE auto mask_begin(ListedWorkTile<Cfg> const&, int) const {
-    return [is_partial = is_partial_] { return in_all_lanes(is_partial) ? 0 : Cfg::kTileKv; };
+    return [begin = is_partial_ ? 0 : Cfg::kTileKv] { return begin; };
   }
 
   // An unmasked step multiplies the P of the step before by V, without asking if there is one.
   FAE_DEVICE bool may_run_unmasked(bool has_probs) const { return has_probs; }
   FAE_DEVICE int last_unmasked() const { return 0; }
   FAE_DEVICE bool next_is_unmasked(int last_index, int consumer) const {
-    return (index_ > last_index) & in_all_lanes(cursor_.is_full_for(consumer));
+    return (index_ > last_index) & cursor_.is_full_for(consumer);
   }
 
  private:
-  // The lanes agree anyway. The vote tells ptxas so.
-  static FAE_DEVICE bool in_all_lanes(bool condition) { return __all_sync(kWholeWarp, condition); }
-
   TileCursor cursor_;
   int index_ = 0;
   int tile_;

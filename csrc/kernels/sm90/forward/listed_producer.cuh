@@ -1,0 +1,102 @@
+// The K and V warps of the sm90 forward kernels that follow a TileList. The K warp also loads the
+// bias, and the V warp prefetches the mask's bits. The other two warps are those of producer.cuh.
+#pragma once
+
+#include "kernels/sm90/forward/producer.cuh"
+#include "kernels/sm90/forward/steps.cuh"
+
+namespace fae::sm90 {
+
+template <class Cfg>
+struct ListedProducer : ForwardProducer<Cfg> {
+  using Base = ForwardProducer<Cfg>;
+  using Base::maps, Base::params, Base::shared;
+  using WorkInfo = ListedWorkTile<Cfg>;
+  static constexpr int kConsumers = WorkInfo::kConsumers;
+  static constexpr int kFetchAheadTiles = Base::kFetchAheadTiles + 1;  // finding a list takes time
+
+  FAE_DEVICE void load_k() const {
+    maps.k.prefetch_descriptor();
+    PipelineState pipeline(shared.k_pipeline);
+    uint32_t bias_tiles[kConsumers] = {};  // loaded so far
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
+      int const fetch_at = min(kFetchAheadTiles, uniform(item.steps) - 1);
+      Box bias_rows[kConsumers];
+      if constexpr (Cfg::kBiasStages > 0) {
+#pragma unroll
+        for (int consumer = 0; consumer < kConsumers; ++consumer) {
+          bias_rows[consumer] = maps.bias.locate(item.queries(consumer));
+        }
+      }
+      stream(item, maps.k, shared.k, pipeline, [&](TileStep step, int index) {
+        arrive_as_warp_if(shared.k_nearly_loaded, index == fetch_at);
+        if constexpr (Cfg::kBiasStages > 0) load_bias(step, bias_rows, bias_tiles);
+      });
+    }
+  }
+
+  FAE_DEVICE void load_v() const {
+    maps.v.prefetch_descriptor();
+    PipelineState pipeline(shared.v_pipeline);
+    for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
+         work_tiles.release_current()) {
+      WorkInfo const& item = work_tiles.current();
+      if (work_tiles.current_index() == 0) this->first_queries_started().sync();
+      TileRows const queries = item.queries(0);
+      stream(item, maps.v, shared.v, pipeline, [&](TileStep step, int) {
+        if (!step.is_partial) return;
+        prefetch_mask<RowsAre::queries, Cfg::kTileQ, Cfg::kTileKv>(params.block_mask, queries.batch,
+                                                                   queries.head, queries.first_row,
+                                                                   step.tile * Cfg::kTileKv);
+      });
+    }
+  }
+
+ private:
+  // Loads a work tile's K or V, and calls `after_tile(step, steps left)` for each tile.
+  template <class Tile, int kStages, class AfterTile>
+  static FAE_DEVICE void stream(WorkInfo const& item, TileMap<Tile> const& map, Tile* stages,
+                                PipelineState<kStages>& pipeline, AfterTile after_tile) {
+    TileRows rows = item.keys(0);
+    TileCursor cursor = item.cursor.with(ToUniform{});
+    for (int index = uniform(item.steps) - 1; index >= 0; --index) {
+      TileStep const step = cursor.peek();
+      rows.first_row = step.tile * Tile::kRows;
+      fill_stage(map, rows, stages, pipeline, KvMulticast{});
+      pipeline.advance();
+      cursor.pop(ToUniform{});
+      after_tile(step, index);
+    }
+  }
+
+  // Loads the bias of a step for the consumers that compute it.
+  FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[kConsumers],
+                            uint32_t (&loaded)[kConsumers]) const {
+    int const first_key = step.tile * Cfg::kTileKv;
+    auto const for_each_reader = [&](auto visit) {
+#pragma unroll
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        if (step.is_seen[consumer]) visit(consumer);
+      }
+    };
+    // A single stage comes free less than a step before it is needed, which is too late for DRAM.
+    if constexpr (Cfg::kBiasStages == 1) {
+      for_each_reader([&](int consumer) { maps.bias.prefetch_box(rows[consumer], first_key); });
+    }
+    for_each_reader([&](int consumer) {
+      PipelineState const pipeline = nth_use(shared.bias_pipeline[consumer], loaded[consumer]++);
+      auto& tile = shared.bias[consumer][pipeline.wait_empty()];
+      fence_async_proxy();  // as in load_queries
+      if (is_elected_lane()) {
+        pipeline.full().arrive_and_expect_tx(tile.kBytes);
+        maps.bias.load_box(tile, 0, pipeline.full(), rows[consumer], MulticastMask::cta,
+                           CacheHint::EVICT_NORMAL, first_key);
+      }
+      __syncwarp();
+    });
+  }
+};
+
+}  // namespace fae::sm90
