@@ -17,6 +17,11 @@ _NEED_A_GPU = (
     "test_errors.py::test_a_tensor_on_another_device",
     "test_examples.py",
     "test_index_width.py",
+    "test_mask_against_flash.py",
+    "test_mask_errors.py::test_a_block_mask_on_another_device",
+    "test_mask_errors.py::TestEitherArgument::test_another_device",
+    "test_mask_pytorch.py::TestCuda::test_a_mask_that_is_built_during_capture",
+    "test_mask_sizes.py",
     "test_memory.py",
     "test_sdpa.py",
 )
@@ -29,13 +34,16 @@ _REAL_CUDA = (
 )
 
 # What a machine without a GPU runs unasked, beside the tests marked `simulated`: these cases, in
-# bf16, of two families. They share 16 kernels, and each further one costs seconds of compiling.
+# bf16, of two families. They share their kernels, and each further one costs seconds of compiling.
 _DEFAULT_FAMILIES = ("sm90", "sm80")
 _DEFAULT_CASES = (
     r"test_smoke.py::test_(backward|packed)",
     r"test_bad_indices.py",
     r"test_empty.py::test_(empty|sinks|sequences|tokens_before)",
     r"test_empty.py::test_junk.*d=(64|128)",
+    r"test_mask_ragged.py::test_masks.*-(64|256)\]",
+    r"test_mask_ragged.py::test_biases.*-False-64\]",
+    r"test_mask_ragged.py::test_lists_of_several_groups",
     r"test_ragged.py::test_dense.*(-8|104)\]",
     r"test_ragged.py::test_packed_with_every_option.*128, 128",
     r"test_varlen.py::test_(rows_past|strided)",

@@ -104,7 +104,10 @@ def _report(name, bad, actual, expected, allowed):
 
 
 def _axis_labels(name, ndim):
-    labels = ("batch", "heads", "rows") if name == "lse" else ("batch", "rows", "heads", "columns")
+    labels = {
+        "lse": ("batch", "heads", "rows"),
+        "dbias": ("batch", "heads", "queries", "keys"),
+    }.get(name, ("batch", "rows", "heads", "columns"))
     if len(labels) - ndim in (0, 1):
         return labels[-ndim:]
     return [f"axis {axis}" for axis in range(ndim)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def dtypes_of(family):
 
 @dataclasses.dataclass
 class Call:
-    """Results are dicts of out, lse and, after a backward pass, dq, dk, dv and dsinks."""
+    """Results are dicts of out, lse and, after a backward pass, dq, dk, dv, dsinks and dbias."""
 
     guards: Guards
     q: torch.Tensor
@@ -43,6 +44,7 @@ class Call:
     options: dict
     dlse: torch.Tensor | None = None
     keep: torch.Tensor | None = None  # the dropout mask of the latest run
+    dense_mask: torch.Tensor | None = None  # for the reference, what a BlockMask stands for
 
     @property
     def qkv(self):
@@ -51,6 +53,12 @@ class Call:
     @property
     def packed(self):
         return "cu_seqlens_q" in self.options
+
+    @property
+    def scores_shape(self):
+        """(B, H, Nq, Nk), of a dense call."""
+        batch, nq, heads, _ = self.q.shape
+        return batch, heads, nq, self.k.shape[1]
 
     @property
     def function(self):
@@ -62,6 +70,10 @@ class Call:
         """The same call with other tensors or options."""
         tensors = {n: changes.pop(n) for n in ("q", "k", "v", "dout", "dlse") if n in changes}
         return dataclasses.replace(self, **tensors, options=self.options | changes)
+
+    def masked(self, attn_mask, dense_mask=None):
+        """The same call under a mask. A BlockMask comes with the bool tensor that it stands for."""
+        return dataclasses.replace(self.replace(attn_mask=attn_mask), dense_mask=dense_mask)
 
     def ramp(self):
         """Sets q = 0 and v[j] = j + 1, so that out is the mean of the visible keys' numbers."""
@@ -91,7 +103,8 @@ class Call:
         __tracebackhide__ = True
         dtype = self.q.dtype
         for name, x in results.items():
-            wanted = {"lse": torch.float32}.get(name, dtype)
+            like = self.options["attn_bias"] if name == "dbias" else self.q
+            wanted = torch.float32 if name == "lse" else like.dtype
             assert name == "dsinks" or x.dtype == wanted, f"{name} is {x.dtype}, not {wanted}"
 
         # Under the sanitizer every GPU operation is slow, and only the library's are of interest.
@@ -111,11 +124,14 @@ class Call:
     def expected(self, backward=True):
         """The reference's results, in float64."""
         exact = self._map(lambda x: x.double() if x.is_floating_point() else x)
+        if (bias := self.options.get("attn_bias")) is not None:  # its lowest value was its dtype's
+            exact.options["attn_bias"] = bias.double().masked_fill(reference.hides(bias), -math.inf)
         return exact.differentiate(exact._reference, backward)
 
     def differentiate(self, attend, backward=True):
         """The results of `attend(q, k, v, **options) -> (out, lse)` on this call's tensors."""
-        leaves = {"q": self.q, "k": self.k, "v": self.v, "sinks": self.options.get("sinks")}
+        leaves = {"q": self.q, "k": self.k, "v": self.v}
+        leaves |= {name: self.options.get(name) for name in ("sinks", "attn_bias")}
         leaves = {
             n: x.detach().requires_grad_(backward) for n, x in leaves.items() if x is not None
         }
@@ -126,7 +142,8 @@ class Call:
             if self.dlse is not None:
                 outputs, seeds = [out, lse], [self.dout, self.dlse.to(lse.dtype)]
             grads = torch.autograd.grad(outputs, list(leaves.values()), seeds)
-            results |= {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
+            names = [f"d{name.removeprefix('attn_')}" for name in leaves]
+            results |= dict(zip(names, grads, strict=True))
         return results
 
     def _library(self, q, k, v, **options):
@@ -138,6 +155,8 @@ class Call:
 
     def _reference(self, q, k, v, **options):
         options = {name: value for name, value in options.items() if name not in HINTS}
+        if self.dense_mask is not None:
+            options["attn_mask"] = self.dense_mask
         return reference.attention(q, k, v, keep=self.keep, **options)
 
     def _allowances(self, out, identical_keys):

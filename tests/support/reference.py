@@ -35,6 +35,11 @@ def visible(nq, nk, *, causal=False, window_size=(-1, -1), attention_chunk=0, de
     return seen
 
 
+def hides(bias):
+    """Where a bias hides its key: at -inf, and at the lowest finite value of its dtype."""
+    return bias <= torch.finfo(bias.dtype).min
+
+
 def dense_attention(
     q,
     k,
@@ -43,6 +48,8 @@ def dense_attention(
     softmax_scale=None,
     softcap=0.0,
     alibi_slopes=None,
+    attn_bias=None,
+    attn_mask=None,
     sinks=None,
     dropout_p=0.0,
     keep=None,
@@ -52,6 +59,7 @@ def dense_attention(
     """(B, Nq, H, d), (B, Nk, Hk, d), (B, Nk, Hk, dv) -> out (B, Nq, H, dv), lse (B, H, Nq).
 
     `keep` is the dropout mask, (B, H, Nq, Nk) bool. `mask` holds the options of `visible`.
+    `attn_bias` and the bool `attn_mask` are tensors that broadcast to that shape.
     `e4m3_probs` rounds the weights as FP8 attention must, with each row's largest scaled to 256.
     """
     batch, nq, heads, d = q.shape
@@ -67,6 +75,10 @@ def dense_attention(
         p = torch.arange(nq, device=q.device)[:, None] + nk - nq
         distance = (p - torch.arange(nk, device=q.device)).abs()
         scores = (scores - alibi_slopes[..., None, None] * distance).to(q.dtype)
+    if attn_bias is not None:
+        scores = (scores + attn_bias).to(q.dtype).masked_fill(hides(attn_bias), -math.inf)
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
     scores = scores.masked_fill(~visible(nq, nk, device=q.device, **mask), -math.inf)
 
     # A sink is one more score, with no value behind it. No sink is a sink of -inf.
@@ -136,6 +148,11 @@ def attention(
     batch, nq, heads, _ = q.shape
     if alibi_slopes is not None:
         alibi_slopes = alibi_slopes.expand(len(q_spans), heads)
+    per_score = {
+        name: x.expand(batch, heads, nq, k.shape[1])
+        for name in ("attn_mask", "attn_bias")
+        if (x := options.pop(name, None)) is not None
+    }
 
     out = q.new_zeros(batch, nq, heads, v.shape[-1])
     lse = q.new_full((batch, heads, nq), -math.inf)
@@ -146,6 +163,7 @@ def attention(
             v[keys],
             alibi_slopes=None if alibi_slopes is None else alibi_slopes[b],
             keep=None if keep is None else keep[b, :, : queries.length, : keys.length],
+            **{n: x[b, :, queries.tokens, keys.tokens] for n, x in per_score.items()},
             **options,
         )
     return (out[0], lse[0]) if packed else (out, lse)

@@ -20,6 +20,15 @@ def test_the_reference_agrees_with_torch(family):
     torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
+def test_and_so_it_does_under_a_mask_and_a_bias(family):
+    call = family.dense(torch.float64, 33, 40)
+    bias, mask = family.randn((4, 33, 40), torch.float64), torch.rand(2, 1, 33, 40) < 0.5
+    heads_first = (x.transpose(1, 2) for x in call.qkv)
+    expected = F.scaled_dot_product_attention(*heads_first, bias.where(mask, -math.inf))
+    out, _ = reference.attention(*call.qkv, attn_mask=mask, attn_bias=bias)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+
+
 @pytest.mark.parametrize("error", [0.25, math.nan, math.inf])
 def test_one_report_locates_the_errors_of_every_tensor(family, error):
     call = family.dense(torch.bfloat16, 70)
