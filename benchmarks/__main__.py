@@ -1,4 +1,4 @@
-"""Times flashattn_ext against its peers: cuDNN and FlashAttention 2, 3 and 4.
+"""Times flashattn_ext against its peers: cuDNN, FlashAttention 2, 3 and 4, and FlexAttention.
 
   python -m benchmarks [SECTION ...] [options]     measure; forward if no section is named
   python -m benchmarks table FILE [--markdown]     print a results file
@@ -9,13 +9,15 @@ A section is a suite, a report, or one of the groups "board" and "reports".
 A suite compares our rate with the peers' on a list of shapes, its cases.
   forward, train, models, models-train, deterministic, fp8, decode
                the main suites; "board" stands for all seven
+  masks        attn_mask: documents, prefix LM, block-sparse, padding and others
+  biases       attn_bias, in training with its gradient
   quantize     fp8=True, against the peers in 16 bits
   off-board    held-out shapes, for which no kernel was tuned
   uneven       attention sinks and peaked scores
 
 A report compares pairs of calls, such as with and without a feature.
-  scaling, features, cliffs, cpu, shared-gpu, serving, invariance, fp8-gain
-               "reports" stands for all eight
+  scaling, features, cliffs, cpu, shared-gpu, mask-costs, serving, invariance, fp8-gain
+               "reports" stands for all nine
 
 The exit status is 1 if any call failed or gave a wrong result. docs/benchmarks.md has the method.
 """
@@ -38,6 +40,7 @@ REPORT_NAMES = (
     "cliffs",
     "cpu",
     "shared-gpu",
+    "mask-costs",
     "serving",
     "invariance",
     "fp8-gain",
@@ -143,7 +146,8 @@ def _measure_parser() -> argparse.ArgumentParser:
     add(
         "--peers",
         type=_names(PEERS),
-        help=f"the peers to time too, of {','.join(PEERS)}; '' for none (default: all installed)",
+        help=f"the peers to time too, of {','.join(PEERS)}; '' for none (default: all that "
+        "are installed, except flex, which takes minutes to compile)",
     )
     add(
         "--kernels",

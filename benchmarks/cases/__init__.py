@@ -2,10 +2,12 @@
 
 problem.py          the shapes and options of a call, and its FLOPs and bytes
 inputs.py           seeded tensors for a problem
+mask_rules.py       the masks, as functions of a query and a key
 suites.py           the cases of each suite
 held_out.py         the shapes that were kept out of tuning
 candidates.py       the implementations in a run, and the measurement of a case
 comparisons.py      the measurement behind a report's rows
 reports.py          the reports on training and dense calls
+mask_reports.py     the report on masks and biases
 serving_reports.py  the reports on KV caches and FP8
 """

@@ -62,7 +62,7 @@ def _rows(case: Case, workloads: dict[str, Workload], outcomes: Outcomes) -> lis
         key, rate_at_1_ms = "tflops", case.problem.flops / 1e9
     rates, rounds_ms = {}, {}
     for name, workload in workloads.items():
-        ms = outcomes[workload].ms
-        rates[name] = rate_at_1_ms / ms if ms else None
-        rounds_ms[name] = [round(each, 6) for each in outcomes[workload].rounds_ms]
+        outcome = outcomes[workload]
+        rates[name] = rate_at_1_ms * outcome.kept_share / outcome.ms if outcome.ms else None
+        rounds_ms[name] = [round(each, 6) for each in outcome.rounds_ms]
     return [row | {key: rates, "rounds_ms": rounds_ms, "recorded": case.recorded}]

@@ -19,14 +19,17 @@ class Comparison:
 
     def row(self, outcomes: Outcomes) -> Row:
         """`work_ratio` lets the tables compare time per FLOP where the two sides differ in work."""
-        baseline_flops = sum(workload.problem.flops for workload in self.baseline)
+        flops, *baseline_flops = (
+            workload.problem.flops * outcomes[workload].kept_share
+            for workload in (self.subject, *self.baseline)
+        )
         return {
             "comparison": self.name,
             "kernels": self.subject.implementation.name,
             "unit": self.unit,
             "subject": self._cost([self.subject], outcomes),
             "baseline": self._cost(self.baseline, outcomes),
-            "work_ratio": self.subject.problem.flops / baseline_flops if self.unit == "ms" else 1,
+            "work_ratio": flops / sum(baseline_flops) if self.unit == "ms" else 1,
         }
 
     def _cost(self, workloads: Sequence[Workload], outcomes: Outcomes) -> float | None:

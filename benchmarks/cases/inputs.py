@@ -7,7 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from .problem import Cache, Problem
+from .mask_rules import MaskRule, make_rule
+from .problem import Bias, Cache, Problem
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Inputs:
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     cache: StoredCache | None
+    mask: MaskRule | None
+    bias: Tensor | None  # (batch or 1, heads, queries, keys); it requires grad in training
 
 
 def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> Inputs:
@@ -59,6 +62,10 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
             )
         return activations(problem.cross_keys or length, problem.kv_heads)
 
+    def bias(kind: Bias) -> Tensor:
+        values = normal(batch if kind.per_sequence else 1, problem.heads, length, k.shape[1])
+        return (values.float() if kind.float32 else values).requires_grad_(problem.backward)
+
     q, k, v = activations(length, problem.heads), keys_or_values(), keys_or_values()
     q *= problem.query_gain
     if problem.first_key_lead:
@@ -79,6 +86,8 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         alibi_slopes=torch.tensor(slopes, device=device) if problem.alibi else None,
         sinks=normal(problem.heads).float() if problem.sinks else None,
         cache=_store(problem.cache, k, v, generator) if problem.cache else None,
+        mask=make_rule(problem.mask.kind, problem, generator) if problem.mask else None,
+        bias=bias(problem.bias) if problem.bias else None,
     )
 
 

@@ -12,6 +12,9 @@ MOST_COPIES = 64
 # Which tensors are e4m3. "inputs": q, k and v. "cache": k and v. "quantize": none, but the call
 # quantises all three with fp8=True.
 Fp8 = Literal["inputs", "cache", "quantize"]
+# How this library is given a mask: by its create_block_mask, FlexAttention's create_block_mask,
+# BlockMask.from_ranges or BlockMask.from_blocks, or as a bool tensor.
+MaskForm = Literal["mask_mod", "flex", "ranges", "blocks", "tensor"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,22 @@ class Cache:
     capacity: int  # tokens allocated for each sequence
     page_size: int = 0  # 0 for a contiguous cache
     copies: int = 1  # see ROTATED_BYTES
+
+
+@dataclass(frozen=True)
+class Mask:
+    """An attn_mask for dense self-attention."""
+
+    kind: str  # names a rule of mask_rules.py
+    form: MaskForm = "mask_mod"
+
+
+@dataclass(frozen=True)
+class Bias:
+    """A standard normal attn_bias, with a value for each head, query and key."""
+
+    per_sequence: bool = False  # otherwise the batch shares it
+    float32: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +58,8 @@ class Problem:
 
     causal: bool = False
     window: int | None = None  # a causal query sees at most this many keys, its own included
+    mask: Mask | None = None
+    bias: Bias | None = None  # backward includes its gradient
     softcap: float = 0.0
     alibi: bool = False
     sinks: bool = False
@@ -74,7 +95,10 @@ class Problem:
 
     @property
     def flops(self) -> float:
-        """Useful work: two matmuls for each visible query-key pair, and five more in backward."""
+        """Useful work: two matmuls for each visible query-key pair, and five more in backward.
+
+        It leaves `mask` out, since a random one is known only once the inputs are drawn.
+        """
         pairs = sum(map(self._visible_pairs, self.lengths, self.key_lengths))
         return 4 * self.heads * self.head_dim * pairs * (3.5 if self.backward else 1)
 

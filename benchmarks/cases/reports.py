@@ -6,7 +6,6 @@ Each report is a function that plans its measurements. Nothing is allocated or t
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from ..measure.neighbours import NEIGHBOURS
 from ..report.results import Row
 from .candidates import Candidates
 from .comparisons import Comparison, comparison_measurement
+from .mask_reports import mask_costs
 from .problem import Problem
 from .serving_reports import SERVING_REPORTS
 from .suites import MAIN_SUITES, load_cases
@@ -42,14 +42,14 @@ def features(candidates: Candidates) -> Iterator[Measurement]:
     for mask in ("full", "causal"):
         comparisons = []
         for plain in candidates.workloads(replace(BASE, causal=mask == "causal")):
-            dropout = _vary(plain, dropout=0.1, backward=True)
+            dropout = plain.vary(dropout=0.1, backward=True)
             comparisons += [
-                Comparison(f"{mask}: softcap / plain", _vary(plain, softcap=30.0), [plain]),
-                Comparison(f"{mask}: ALiBi / plain", _vary(plain, alibi=True), [plain]),
-                Comparison(f"{mask}: sinks / plain", _vary(plain, sinks=True), [plain]),
+                Comparison(f"{mask}: softcap / plain", plain.vary(softcap=30.0), [plain]),
+                Comparison(f"{mask}: ALiBi / plain", plain.vary(alibi=True), [plain]),
+                Comparison(f"{mask}: sinks / plain", plain.vary(sinks=True), [plain]),
                 Comparison(
                     f"{mask}: dominant first key / plain",
-                    _vary(plain, first_key_lead=20.0),
+                    plain.vary(first_key_lead=20.0),
                     [plain],
                 ),
                 Comparison(
@@ -75,7 +75,7 @@ def cliffs(candidates: Candidates) -> Iterator[Measurement]:
     yield comparison_measurement("cliffs", "host time", host_times, "host")
 
     tiled = Workload(ours("tiled"), CPU_PROBLEM, torch.float32)
-    denormals = Comparison("CPU: inputs x8 (denormals) / x1", _vary(tiled, amplitude=8.0), [tiled])
+    denormals = Comparison("CPU: inputs x8 (denormals) / x1", tiled.vary(amplitude=8.0), [tiled])
     yield comparison_measurement("cliffs", "denormals", [denormals], "cpu")
 
 
@@ -105,7 +105,7 @@ def shared_gpu(candidates: Candidates) -> Iterator[Measurement]:
 
 REPORTS: dict[str, Callable[[Candidates], Iterator[Measurement]]] = {
     report.__name__.replace("_", "-"): report
-    for report in (scaling, features, cliffs, cpu, shared_gpu)
+    for report in (scaling, features, cliffs, cpu, shared_gpu, mask_costs)
 } | SERVING_REPORTS
 
 
@@ -125,27 +125,27 @@ def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:
 def _gpu_cliffs(base: Workload) -> Iterator[Comparison]:
     lengths = base.problem.lengths
     length = lengths[0]
-    odd = _vary(base, lengths=(length + 1,) * len(lengths))
+    odd = base.vary(lengths=(length + 1,) * len(lengths))
     yield Comparison(f"n{length + 1} / n{length}", odd, [base])
-    yield Comparison("d72 / d80", _vary(base, head_dim=72), [_vary(base, head_dim=80)])
-    yield Comparison("transposed / contiguous", _vary(base, transposed=True), [base])
-    yield Comparison("causal / full", _vary(base, causal=True), [base])
-    yield Comparison("window 1024 / full", _vary(base, causal=True, window=1024), [base])
+    yield Comparison("d72 / d80", base.vary(head_dim=72), [base.vary(head_dim=80)])
+    yield Comparison("transposed / contiguous", base.vary(transposed=True), [base])
+    yield Comparison("causal / full", base.vary(causal=True), [base])
+    yield Comparison("window 1024 / full", base.vary(causal=True, window=1024), [base])
     if base.problem.backward:
-        yield Comparison("deterministic / not", _vary(base, deterministic=True), [base])
+        yield Comparison("deterministic / not", base.vary(deterministic=True), [base])
 
-    packed = _vary(base, packed=True)
-    loose = _vary(packed, max_seqlen=16 * length)
+    packed = base.vary(packed=True)
+    loose = packed.vary(max_seqlen=16 * length)
     yield Comparison("varlen / dense", packed, [base])
     yield Comparison("max_seqlen x16 / tight", loose, [packed])
     yield Comparison("memory, max_seqlen x16 / tight", loose, [packed], "MiB")
 
     long, short = (2 * length,), (8,) * SHORT_SEQUENCES
-    mixed = _vary(packed, lengths=long + short)
-    apart = [_vary(packed, lengths=long), _vary(packed, lengths=short)]
+    mixed = packed.vary(lengths=long + short)
+    apart = [packed.vary(lengths=long), packed.vary(lengths=short)]
     yield Comparison(f"{long[0]} + {len(short)}x8 / apart", mixed, apart)
     yield Comparison(f"memory, {long[0]} + {len(short)}x8 / apart", mixed, apart, "MiB")
-    half = _vary(packed, lengths=(length,))
+    half = packed.vary(lengths=(length,))
     yield Comparison(f"memory, n{long[0]} / twice n{length}", apart[0], [half, half], "MiB")
 
 
@@ -164,7 +164,3 @@ def _scaling_rows(workloads: Sequence[Workload], naive: Workload, outcomes: Outc
         }
         for workload in workloads
     ]
-
-
-def _vary(workload: Workload, **changes: Any) -> Workload:
-    return replace(workload, problem=replace(workload.problem, **changes))

@@ -1,8 +1,9 @@
 """The cases of each suite, with the rates that were recorded for the peers.
 
-peers.csv was measured in one run on an H200 (700 W; torch 2.11, CUDA 13.0): FlashAttention-2 and
-cuDNN 9.19 as torch's SDPA ships them, FlashAttention-3 (August 2026), FlashAttention-4
-(4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer was not run on that case.
+peers.csv was measured on H200s (700 W; torch 2.11, CUDA 13.0): FlashAttention-2, cuDNN 9.19,
+the memory-efficient kernel and compiled FlexAttention as torch ships them, FlashAttention-3
+(August 2026), FlashAttention-4 (4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer
+was not run on that case.
 """
 
 import csv
@@ -11,15 +12,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import held_out
-from .problem import Problem, decode_problem, ragged_lengths
+from .problem import Bias, Mask, Problem, decode_problem, ragged_lengths
 
 # The headline figure is the geometric mean over these suites. The command line calls them "board".
 MAIN_SUITES = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
 HELD_OUT_SUITE = "off-board"
 # The further suites are timed in the same way, but stay out of the headline figure.
-SUITES = (*MAIN_SUITES, "quantize", HELD_OUT_SUITE, "uneven")
+MASK_SUITES = ("masks", "biases")
+SUITES = (*MAIN_SUITES, *MASK_SUITES, "quantize", HELD_OUT_SUITE, "uneven")
 # The peers that a run can time. FlashInfer counts only through the recorded "best".
-PEERS = ("cudnn", "fa2", "fa3", "fa4")
+# FlexAttention is timed only on request, since it takes minutes to compile.
+DEFAULT_PEERS = ("cudnn", "fa2", "fa3", "fa4", "efficient")
+PEERS = (*DEFAULT_PEERS, "flex")
 PEERS_FILE = Path(__file__).parents[1] / "peers.csv"
 RECORDED_ON = "H200"
 
@@ -98,6 +102,8 @@ def _all_cases(suite: str) -> list[Case]:
 def _problem(suite: str, name: str) -> Problem:
     if suite == "decode":
         return _decode_problem(name)
+    if suite in MASK_SUITES:
+        return _mask_problem(suite, name)
     return replace(
         (MODELS | UNEVEN).get(name) or _grid_problem(name),
         backward=suite in ("train", "models-train", "deterministic"),
@@ -112,6 +118,18 @@ def _decode_problem(name: str) -> Problem:
     batch, keys = map(int, shape.split("x"))
     others = (keys // SKEW if skewed else keys,) * (batch - 1)
     return decode_problem((keys, *others), int(page.removeprefix("page")))
+
+
+def _mask_problem(suite: str, name: str) -> Problem:
+    """Reads a name such as "train prefix 4x8192 16 d128": batch x tokens, heads and head size."""
+    step, kind, shape, h, d = name.split()
+    batch, length = map(int, shape.split("x"))
+    heads, head_dim = int(h), int(d.removeprefix("d"))
+    problem = Problem((length,) * batch, heads, heads, head_dim, backward=step == "train")
+    if suite == "biases":
+        return replace(problem, bias=Bias(per_sequence=kind == "full"))
+    # A model has its padding as a bool tensor, which changes with every batch.
+    return replace(problem, mask=Mask(kind, "tensor" if kind == "padding" else "mask_mod"))
 
 
 def _grid_problem(name: str) -> Problem:

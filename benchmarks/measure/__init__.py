@@ -1,6 +1,7 @@
 """How a call is checked and timed.
 
 implementations.py  this library and its peers, behind one interface
+masks.py            a mask or bias in the form that each of them takes
 reference.py        the check that a result must pass before its time counts
 timing.py           the clocks: CUDA graphs between events, or the host's
 neighbours.py       kernels that occupy SMs while a call is timed

@@ -17,9 +17,12 @@ import flashattn_ext
 
 from ..cases.inputs import Inputs
 from ..cases.problem import Problem
+from .masks import additive_mask, build_mask, flex_function
 
 KERNELS_VARIABLE = "FLASHATTN_EXT_KERNELS"
 OPTIONAL_PEER_MODULES = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
+# Each case compiles FlexAttention anew. Past torch's own limit of 8, it would run uncompiled.
+FLEX_RECOMPILE_LIMIT = 256
 
 
 class Call(NamedTuple):
@@ -52,9 +55,17 @@ def peer(name: str) -> Implementation:
     if name in OPTIONAL_PEER_MODULES:
         module = importlib.import_module(OPTIONAL_PEER_MODULES[name])
         if name == "fa3":
-            return Implementation(name, partial(_bind_fa3, module))
-        return Implementation(name, partial(_bind_fa4, module), supports=lambda each: not each.fp8)
-    return {"cudnn": CUDNN, "fa2": FA2}[name]
+            return Implementation(name, partial(_bind_fa3, module), supports=_lacks_mask_and_bias)
+        return Implementation(
+            name,
+            partial(_bind_fa4, module),
+            supports=lambda each: _lacks_mask_and_bias(each) and not each.fp8,
+        )
+    return {"cudnn": CUDNN, "fa2": FA2, "efficient": EFFICIENT, "flex": FLEX}[name]
+
+
+def _lacks_mask_and_bias(problem: Problem) -> bool:
+    return not (problem.mask or problem.bias)
 
 
 @contextmanager
@@ -113,6 +124,10 @@ def _bind_ours(problem: Problem, inputs: Inputs) -> Call:
         batch_invariant=problem.batch_invariant,
         fp8=problem.fp8 == "quantize",
     )
+    if problem.mask and inputs.mask:
+        attend = partial(attend, attn_mask=build_mask(inputs.mask, problem.mask.form))
+    if problem.bias:
+        attend = partial(attend, attn_bias=inputs.bias)
     return Call(attend)
 
 
@@ -161,12 +176,20 @@ def _torch_can_read(problem: Problem) -> bool:
 
 
 def _sdpa_can_express(problem: Problem) -> bool:
+    if problem.mask and problem.mask.kind == "blocks":
+        return False  # as a tensor, a mask for each head would take tens of gigabytes
     return _torch_can_read(problem) and not (problem.packed or problem.window)
+
+
+def _cudnn_can_run(problem: Problem) -> bool:
+    """Through SDPA, cuDNN gives a bias no gradient."""
+    return _sdpa_can_express(problem) and not (problem.bias and problem.backward)
 
 
 def _bind_sdpa(problem: Problem, inputs: Inputs) -> Call:
     attend = partial(
         F.scaled_dot_product_attention,
+        attn_mask=additive_mask(inputs),
         dropout_p=problem.dropout,
         is_causal=problem.causal,
         enable_gqa=problem.heads != problem.kv_heads,
@@ -203,13 +226,26 @@ def _bind_naive(problem: Problem, inputs: Inputs) -> Call:
 
 
 CUDNN = Implementation(
-    "cudnn", _bind_sdpa, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), _sdpa_can_express
+    "cudnn", _bind_sdpa, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION), _cudnn_can_run
 )
 FA2 = Implementation(
     "fa2",
     _bind_fa2,
     partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
-    _torch_can_read,
+    lambda problem: _torch_can_read(problem) and _lacks_mask_and_bias(problem),
+)
+# These two are peers only for masks and biases. Elsewhere the others are far faster.
+EFFICIENT = Implementation(
+    "efficient",
+    _bind_sdpa,
+    partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
+    lambda problem: _sdpa_can_express(problem) and not _lacks_mask_and_bias(problem),
+)
+FLEX = Implementation(
+    "flex",
+    lambda problem, inputs: Call(flex_function(inputs), heads_first=True),
+    lambda: torch._dynamo.config.patch(recompile_limit=FLEX_RECOMPILE_LIMIT),
+    lambda problem: not _lacks_mask_and_bias(problem),
 )
 SDPA = Implementation("sdpa", _bind_sdpa)
 NAIVE = Implementation("naive", _bind_naive)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,12 +13,16 @@ from ..cases.inputs import Inputs, make_inputs
 from ..cases.problem import Problem
 from ..report.results import Row
 from .implementations import Call, Implementation
+from .masks import build_mask
 from .neighbours import Neighbour
-from .reference import Reference
+from .reference import RESULT_NAMES, Reference
 from .timing import Method, Replay, Step, Timer, burst_ms, estimate_ms
 
-# "gpu" times graph replays, "host" the host's share of eager GPU calls, "cpu" calls on the CPU.
-Clock = Literal["gpu", "host", "cpu"]
+# "gpu" times graph replays, "eager" eager GPU calls, "host" the host's share of those, and "cpu"
+# calls on the CPU.
+Clock = Literal["gpu", "eager", "host", "cpu"]
+# What is timed of a workload: all of it, its backward pass alone, or the building of its mask.
+Timed = Literal["all", "backward", "mask"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Workload:
     problem: Problem
     dtype: torch.dtype
     neighbour: Neighbour | None = None  # spins on another stream while this workload is timed
+    timed: Timed = "all"
+
+    def vary(self, **changes: Any) -> "Workload":
+        """The same workload, with these fields of its problem changed."""
+        return replace(self, problem=replace(self.problem, **changes))
 
 
 @dataclass
@@ -37,6 +46,7 @@ class Outcome:
 
     rounds_ms: list[float] = field(default_factory=list)
     peak_bytes: int | None = None  # GPU memory beyond the inputs, the results included
+    kept_share: float = 1.0  # of the query-key pairs, by the problem's attn_mask
     error: str | None = None
 
     @property
@@ -100,38 +110,82 @@ def measure(workloads: Iterable[Workload], timer: Timer, method: Method) -> Outc
 def _prepare_and_check(
     workload: Workload, reference: Reference, timer: Timer, outcome: Outcome
 ) -> _Prepared:
-    call = workload.implementation.bind(workload.problem, reference.inputs)
-    step = _make_step(call, reference.inputs)
+    problem, inputs = workload.problem, reference.inputs
+    call = workload.implementation.bind(problem, inputs)
+    step = _make_step(call, inputs)
+    if inputs.mask:
+        outcome.kept_share = inputs.mask.kept_share
+    if workload.timed == "backward":
+        step = _backward_step(call, inputs)
+    elif workload.timed == "mask":
+        reference.check(_named(step(), call, workload))  # a mask is right if attention with it is
+        step = _mask_step(problem, inputs)
     if timer.device.type == "cuda":
         # This eager run also loads kernels and builds plans, which cannot happen during a capture.
         outcome.peak_bytes = _peak_gpu_bytes(step)
     replay, results = timer.prepare(step)
-    reference.check([result.transpose(1, 2) if call.heads_first else result for result in results])
+    reference.check(_named(results, call, workload))
     return _Prepared(step, replay, estimate_ms(timer, replay))
+
+
+def _named(results: Sequence[Tensor], call: Call, workload: Workload) -> dict[str, Tensor]:
+    """A step's results by name, in this library's layout."""
+    names = RESULT_NAMES[1:] if workload.timed == "backward" else RESULT_NAMES
+    return {
+        name: result if name == "dbias" else _laid_out(result, call)
+        for name, result in zip(names, results, strict=False)
+    }
+
+
+def _laid_out(tensor: Tensor, call: Call) -> Tensor:
+    return (tensor.transpose(1, 2) if call.heads_first else tensor).detach()
+
+
+def _leaves(call: Call, inputs: Inputs) -> list[Tensor]:
+    """q, k and v for this call, and then the bias if there is one."""
+    qkv = [_laid_out(tensor, call) for tensor in (inputs.q, inputs.k, inputs.v)]
+    for leaf in qkv:
+        leaf.requires_grad_(inputs.dout is not None)
+    return qkv if inputs.bias is None else [*qkv, inputs.bias]
 
 
 def _make_step(call: Call, inputs: Inputs) -> Step:
     """One repetition: a forward call, one on each copy of a cache, or forward and backward."""
-
-    def laid_out(tensor: Tensor) -> Tensor:
-        return (tensor.transpose(1, 2) if call.heads_first else tensor).detach()
-
     if inputs.cache:
-        q = laid_out(inputs.q)
-        copies = [(laid_out(k), laid_out(v)) for k, v in inputs.cache.copies]
+        q = _laid_out(inputs.q, call)
+        copies = [(_laid_out(k, call), _laid_out(v, call)) for k, v in inputs.cache.copies]
         return lambda: [call.attend(q, k, v) for k, v in copies][-1:]
-    qkv = [laid_out(tensor) for tensor in (inputs.q, inputs.k, inputs.v)]
+    leaves = _leaves(call, inputs)
+    qkv = leaves[:3]
     if inputs.dout is None:
         return lambda: [call.attend(*qkv)]
-    dout = laid_out(inputs.dout)
-    for leaf in qkv:
-        leaf.requires_grad_()
+    dout = _laid_out(inputs.dout, call)
 
     def forward_and_backward() -> list[Tensor]:
         out = call.attend(*qkv)
-        return [out.detach(), *torch.autograd.grad(out, qkv, dout)]
+        return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
 
     return forward_and_backward
+
+
+def _backward_step(call: Call, inputs: Inputs) -> Step:
+    if inputs.dout is None:
+        raise ValueError("the backward pass is to be timed, but the problem has none")
+    leaves, dout = _leaves(call, inputs), _laid_out(inputs.dout, call)
+    out = call.attend(*leaves[:3])
+    return lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)
+
+
+def _mask_step(problem: Problem, inputs: Inputs) -> Step:
+    if not problem.mask or not inputs.mask:
+        raise ValueError("the building of a mask is to be timed, but the problem has none")
+    rule, form = inputs.mask, problem.mask.form
+
+    def build() -> list[Tensor]:
+        build_mask(rule, form)
+        return []
+
+    return build
 
 
 def _peak_gpu_bytes(step: Step) -> int:

@@ -15,18 +15,18 @@ import flashattn_ext
 
 from ..cases.candidates import Candidates, case_measurement
 from ..cases.reports import REPORTS
-from ..cases.suites import PEERS, RECORDED_ON, SUITES, load_cases
+from ..cases.suites import DEFAULT_PEERS, RECORDED_ON, SUITES, load_cases
 from ..report.results import Results, save
 from .bandwidth import copy_rate
 from .implementations import Implementation, ours, peer
 from .measurement import Clock, Measurement, measure
-from .timing import GraphTimer, HostTimer, Method, Timer
+from .timing import EagerTimer, GraphTimer, HostTimer, Method, Timer
 
 
 def make_candidates(families: Sequence[str], peers: Sequence[str] | None, dtype: str) -> Candidates:
-    """With peers=None, every peer that can be imported takes part."""
+    """With peers=None, every default peer that can be imported takes part."""
     live: list[Implementation] = []
-    for name in PEERS if peers is None else peers:
+    for name in DEFAULT_PEERS if peers is None else peers:
         try:
             live.append(peer(name))
         except Exception as error:  # a broken build of a peer can raise anything on import
@@ -97,7 +97,7 @@ def open_timers() -> Iterator[dict[Clock, Timer]]:
         return
     gpu = torch.device("cuda", torch.cuda.current_device())
     with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
-        yield timers | {"gpu": GraphTimer(gpu), "host": HostTimer(gpu)}
+        yield timers | {"gpu": GraphTimer(gpu), "eager": EagerTimer(gpu), "host": HostTimer(gpu)}
 
 
 def run(

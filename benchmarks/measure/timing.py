@@ -58,6 +58,17 @@ class HostTimer:
         return (time.perf_counter() - begin) * 1e3 / timed_count
 
 
+class EagerTimer(HostTimer):
+    """Times eager calls until the device has finished them, so the slower of the two counts."""
+
+    def time_ms(self, replay: Replay, warm_count: int, timed_count: int) -> float:
+        host_ms = super().time_ms(replay, warm_count, timed_count)
+        begin = time.perf_counter()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return host_ms + (time.perf_counter() - begin) * 1e3 / timed_count
+
+
 class GraphTimer:
     """Times replays of a CUDA graph.
 

@@ -14,7 +14,14 @@ from .results import Results, Row
 from .tables import describe_run
 
 OUR_COLOURS = ("#0b5fc4", "#14a38b", "#7a4fc9", "#62aef5")
-PEER_COLOURS = {"cudnn": "#e0a23b", "fa2": "#b4b4b4", "fa3": "#d96b5f", "fa4": "#8c6d5a"}
+PEER_COLOURS = {
+    "cudnn": "#e0a23b",
+    "fa2": "#b4b4b4",
+    "fa3": "#d96b5f",
+    "fa4": "#8c6d5a",
+    "efficient": "#c79ac4",
+    "flex": "#7fae4e",
+}
 PANEL_INCHES = (13, 3.0)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..cases.suites import HELD_OUT_SUITE, SUITES, unit_of
+from ..cases.suites import HELD_OUT_SUITE, MASK_SUITES, SUITES, unit_of
 from . import scoring
 from .results import Results, Row
 
@@ -27,6 +27,11 @@ NOTES = {
     "shared-gpu": (
         "Every case of the main suites, while a kernel spins on another stream. Ratio is time over "
         "that on an idle GPU."
+    ),
+    "mask-costs": (
+        "Causal is 4 x 8192 tokens with 16 heads. The other masks are those of the masks suite, "
+        "and the bias is the case t5 4x2048. Masks are built eagerly, and Flex's builder is not "
+        "compiled. Ratio is time per useful FLOP, or peak memory, over the baseline's."
     ),
     "serving": (
         "32 heads on 8 KV heads, d=128. Prefill is causal, 4 x 4096 tokens; pages are shuffled. "
@@ -127,12 +132,13 @@ def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
     ]
     rows = results["sections"][suite]
     has_best = all(row["recorded"] for row in rows)
+    rate_spec = ".1f" if suite in MASK_SUITES else ".0f"  # some peers stay under 10 there
     if suite == "decode":
         yield Column("MB read", [row["kv_bytes"] / 1e6 for row in rows], ".0f")
     for name in (*results["ours"], *peers):
-        yield Column(name, scoring.live_rates(results, suite, name), ".0f")
+        yield Column(name, scoring.live_rates(results, suite, name), rate_spec)
     if has_best:
-        yield Column("best", scoring.best_peer_rates(results, suite), ".0f")
+        yield Column("best", scoring.best_peer_rates(results, suite), rate_spec)
     for name in results["ours"]:
         family, _, second_dtype = name.partition(" ")
         if second_dtype:

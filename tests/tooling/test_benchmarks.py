@@ -149,7 +149,9 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
     candidates = Candidates([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
     measurements = [case_measurement(Case("train", "tiny", TINY, {"best": 1.0}), candidates)]
     assert tuple(reports.REPORTS) == REPORT_NAMES
-    names = [name for name in REPORT_NAMES if name not in (*SERVING_REPORTS, "shared-gpu")]
+    names = [
+        name for name in REPORT_NAMES if name not in (*SERVING_REPORTS, "shared-gpu", "mask-costs")
+    ]
     measurements += run.plan(names, "", candidates)
     path = tmp_path / "results.json"
     timers = dict.fromkeys(("gpu", "host", "cpu"), ScriptedTimer())
