@@ -19,6 +19,10 @@ def prose(page):
     return CODE_BLOCK.sub("", page.read_text(encoding="utf-8"))
 
 
+def trimmed(text):
+    return [line.rstrip() for line in text.splitlines()]
+
+
 def anchors(page):
     """The names that GitHub gives to the headings."""
     headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
@@ -32,8 +36,11 @@ def resolves(page, link):
 
 
 @each_page
-def test_examples_run_on_cpu(page, monkeypatch):
-    """A page's blocks share their names, as they would for a reader who types them in."""
+def test_examples_run_on_cpu(page, monkeypatch, capsys):
+    """A page's blocks share their names, as they would for a reader who types them in.
+
+    A block in the language `output` holds what the example before it prints.
+    """
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     torch.manual_seed(0)
     text = page.read_text(encoding="utf-8")
@@ -42,7 +49,10 @@ def test_examples_run_on_cpu(page, monkeypatch):
         if block["language"] == "python":
             # The blank lines make a traceback show the page's own line numbers.
             padding = "\n" * text.count("\n", 0, block.start("code"))
+            capsys.readouterr()
             exec(compile(padding + block["code"], page, "exec"), names)
+        elif block["language"] == "output":
+            assert trimmed(capsys.readouterr().out) == trimmed(block["code"])
 
 
 @each_page

@@ -29,6 +29,8 @@ FORWARD = {
     "`causal`": {"causal": True},
     "`window_size`": {"window_size": (20, 10)},
     "`attention_chunk`": {"attention_chunk": 32},
+    "`attn_mask`": {"attn_mask": True},
+    "`attn_bias`": {"attn_bias": True},
     "`softcap`": {"softcap": 2.0},
     "`alibi_slopes`": {"alibi": "BH"},
     "`sinks`": {"sinks": True},
@@ -37,6 +39,8 @@ FORWARD = {
 }
 BACKWARD = {
     "Backward pass": {},
+    "Backward pass with `attn_mask`": {"attn_mask": True},
+    "Gradient of `attn_bias`": {"attn_bias": True},
     "Gradient of `sinks`": {"sinks": True},
     "Gradient through the lse": {"dlse": True},
     "`deterministic`": {"deterministic": True},
@@ -75,6 +79,10 @@ INFERENCE = {
 def call_for(family, feature):
     if feature in INFERENCE:
         return INFERENCE[feature](family)
+    if "attn_mask" in TRAINING[feature]:
+        return family.dense(BF16, 70, 90, attn_mask=family.randn((2, 1, 70, 90), BF16) > 0)
+    if "attn_bias" in TRAINING[feature]:
+        return family.dense(BF16, 70, 90, attn_bias=family.randn((1, 4, 70, 90), BF16))
     options = {"dtype": BF16, "heads": 8} | TRAINING[feature]
     return family.packed(q_lengths=[70, 33], k_lengths=[50, 90], **options)
 
