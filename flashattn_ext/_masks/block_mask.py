@@ -284,3 +284,5 @@ _pytree.register_pytree_node(
     serialized_type_name="flashattn_ext.BlockMask",
     flatten_with_keys_fn=_flatten_with_keys,
 )
+# torch.load then reads one without trusting the file. A call checks the tensors that it holds.
+torch.serialization.add_safe_globals([BlockMask])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -13,6 +14,8 @@ MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # of shape (n,), their queries, (n, rows), and their keys, (n, columns). All are int64, as in
 # FlexAttention's create_block_mask are.
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+_DEFERRED = "_deferred_gather"  # the attribute that marks a stand-in: see `_index`
 
 
 def rule_of(mask_mod: MaskMod) -> Rule:
@@ -65,17 +68,50 @@ class _ConstantsMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.new_ones or func is Tensor.new_zeros:
-            args = (torch.empty((), dtype=args[0].dtype, device=args[0].device), *args[1:])
+            like = args[0] if torch.compiler.is_compiling() else _gathered(args[0])
+            args = (torch.empty((), dtype=like.dtype, device=like.device), *args[1:])
         return _call(func, args, kwargs or {})
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
     if func is Tensor.__getitem__:
-        table, index = args
-        indices = index if isinstance(index, (tuple, list)) else (index,)
-        if all(isinstance(each, Tensor) or type(each) is int for each in indices):
-            return _gather(table, indices)
+        indices = tuple(args[1]) if isinstance(args[1], (tuple, list)) else (args[1],)
+        if all(map(_is_one_index, indices)):
+            return _index(args[0], indices)
+    if not torch.compiler.is_compiling():
+        args, kwargs = _pytree.tree_map_only(Tensor, _gathered, (args, kwargs))
     return func(*args, **kwargs)
+
+
+def _is_one_index(index: Any) -> bool:
+    if isinstance(index, Tensor):
+        return index.ndim == 0 and index.dtype != torch.bool
+    return type(index) is int
+
+
+def _index(table: Tensor, indices: tuple[Any, ...]) -> Tensor:
+    """Makes `table[b][i][j]` one gather. Alone, `table[b]` would be copied for every tile.
+
+    A result that has axes left is a stand-in without memory, which remembers what it stands for.
+    """
+    if torch.compiler.is_compiling():  # the compiler fuses the gathers
+        return _gather(table, indices)
+    table, earlier = getattr(table, _DEFERRED, (table, ()))
+    indices = earlier + indices
+    if len(indices) >= table.ndim:
+        return _gather(table, indices)
+    stand_in = torch.empty(table.shape[len(indices) :], dtype=table.dtype, device="meta")
+    setattr(stand_in, _DEFERRED, (table, indices))
+    return stand_in
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    """`tensor`, or what it stands in for."""
+    if not hasattr(tensor, _DEFERRED):
+        return tensor
+    values = _gather(*getattr(tensor, _DEFERRED))
+    setattr(tensor, _DEFERRED, (values, ()))
+    return values
 
 
 def _gather(table: Tensor, indices: Any) -> Tensor:
