@@ -106,27 +106,28 @@ class _Group:
         dq = torch.zeros_like(q)
         for keys in self.scores.key_tiles(span):
             scores, cap_slope, masked_rows = self.scores.tile(q, span, keys, with_slope=True)
-            p = softmax_weights_(scores, lse)
+            p = _zero_rows_(softmax_weights_(scores, lse), masked_rows)
             dp = grouped_matmul(dout, self.v[:, :, keys].mT)
             kept_p = p
             if (kept := self.scores.kept(span, keys)) is not None:
                 kept_p, dp = p * kept, dp.mul_(kept)
-            ds = dp.sub_(delta).mul_(p)
-            if masked_rows is not None:
-                ds.masked_fill_(masked_rows, 0)
+            ds = _zero_rows_(dp.sub_(delta).mul_(p), masked_rows)
             if self.dbias is not None:
                 dbias = broadcast_tile(self.dbias, self.scores.sequences, span, keys)
                 dbias.add_(ds.sum_to_size(dbias.shape))
             if cap_slope is not None:
-                ds.mul_(
-                    cap_slope if masked_rows is None else cap_slope.masked_fill_(masked_rows, 0)
-                )
+                ds.mul_(_zero_rows_(cap_slope, masked_rows))
             add_grouped_matmul_(dq, ds, self.k[:, :, keys], masked_rows)
             # Under GQA, dk and dv sum over the query heads that share a KV head. With those heads
             # stacked as rows, the matmul does that sum too.
             self.dk[:, :, keys].add_(by_kv_head(ds, heads_kv).mT @ by_kv_head(q, heads_kv))
             self.dv[:, :, keys].add_(by_kv_head(kept_p, heads_kv).mT @ by_kv_head(dout, heads_kv))
         return dq.mul_(self.problem.scale)
+
+
+def _zero_rows_(tile: Tensor, masked_rows: Tensor | None) -> Tensor:
+    """Keeps NaN in a row from keys that it does not see, and NaN in those keys from the row."""
+    return tile if masked_rows is None else tile.masked_fill_(masked_rows, 0)
 
 
 def _sink_gradient(problem: Problem, rows: _Rows) -> Tensor:
