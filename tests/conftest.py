@@ -23,7 +23,7 @@ from support.calls import FAMILIES, Family, dtypes_of
 from support.guards import Guards
 
 import flashattn_ext
-from flashattn_ext._backends.cuda import extension, launch
+from flashattn_ext._backends.cuda import extension, launch, masks
 
 MARKERS = (
     "gpu: needs a CUDA GPU; set for every case of a GPU family",
@@ -207,6 +207,13 @@ def simulated_gpu(request, monkeypatch):
     gpu.install(monkeypatch)
     selection.skip_at_real_cuda(monkeypatch)
     return gpu
+
+
+@pytest.fixture
+def uncopied_biases(monkeypatch):
+    """Small biases that are not aligned reach the kernels as they are, as large ones do."""
+    monkeypatch.setattr(masks, "MAX_COPY_BYTES", 0)
+    monkeypatch.setattr(masks, "MAX_OVERLAPPING_COPY_BYTES", 0)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import masks
 from support.accuracy import assert_equal, assert_identical
-from support.masks import on_each_kernel, with_bias, with_forms
+from support.masks import on_each_d64_kernel, on_each_kernel, with_bias, with_forms
 
 from flashattn_ext import attention_backward, attention_forward, flash_attn_func
 
@@ -15,6 +15,7 @@ LENGTHS = ((1, 300), (70, 63), (129, 257), (333, 191), (256, 384))
 pytestmark = on_each_kernel
 
 
+@on_each_d64_kernel
 @pytest.mark.parametrize("bias_dtype", [FP16, FP32], ids=["fp16", "fp32"])
 @pytest.mark.parametrize("axes", masks.BROADCASTS + masks.FEWER_AXES)
 def test_broadcasts(family, axes, bias_dtype):
@@ -24,10 +25,13 @@ def test_broadcasts(family, axes, bias_dtype):
     with_bias(family, call, axes, masks.contiguous, bias_dtype).check()
 
 
-@pytest.mark.sweep(view=masks.VIEWS, float32=(False, True), nk=(203, 208))
-def test_strides(family, dtype, view, float32, nk):
+@on_each_d64_kernel
+@pytest.mark.sweep(view=masks.VIEWS, kind=("16-bit", "uncopied", "float32"), nk=(203, 208))
+def test_strides(request, family, dtype, view, kind, nk):
+    if kind == "uncopied":
+        request.getfixturevalue("uncopied_biases")
     call = family.dense(dtype, 140, nk, heads=2)
-    with_bias(family, call, "BHQK", view, FP32 if float32 else None).check()
+    with_bias(family, call, "BHQK", view, FP32 if kind == "float32" else None).check()
 
 
 @pytest.mark.sweep(bias=masks.BIASES, lengths=LENGTHS, d=HEAD_DIMS, causal=(False, True))
@@ -61,6 +65,7 @@ def test_the_gradient_reaches_a_table_of_relative_positions(family):
     )
 
 
+@on_each_d64_kernel
 @pytest.mark.sweep(
     bias=("aligned", "shared", "per_key", "float32"),
     view=(masks.contiguous, masks.aligned_rows, masks.transposed),

@@ -6,9 +6,11 @@ import pytest
 import torch
 from support import masks
 from support.accuracy import assert_equal, assert_rounds_to
-from support.masks import on_each_kernel, with_bias
+from support.masks import on_each_d64_kernel, on_each_kernel, with_bias
 
 BF16, FP32 = torch.bfloat16, torch.float32
+
+pytestmark = pytest.mark.usefixtures("uncopied_biases")
 
 # On sm90, the first is loaded by TMA, and the others value by value.
 STORAGE = {
@@ -66,7 +68,11 @@ HIDDEN = {
 
 @on_each_kernel
 @pytest.mark.sweep(
-    hidden=HIDDEN, value=("-inf", "min", "both"), storage=STORAGE, sinks=(False, True), d=(64, 128)
+    hidden=HIDDEN,
+    value=("-inf", "min", "both"),
+    storage=STORAGE,
+    sinks=(False, True),
+    d=(32, 64, 128),
 )
 def test_values_that_hide_keys(family, dtype, hidden, value, storage, sinks, d):
     call = family.dense(dtype, 150, 400, batch=1, heads=4, d=d, sinks=sinks, dlse=True)
@@ -77,7 +83,7 @@ def test_values_that_hide_keys(family, dtype, hidden, value, storage, sinks, d):
     assert_equal(call.check()["dbias"][HIDDEN[hidden]], 0, "dbias")
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("storage", STORAGE)
 def test_rows_whose_only_unmasked_keys_have_the_lowest_value(family, dtype, storage, sinks):
@@ -92,7 +98,7 @@ def test_rows_whose_only_unmasked_keys_have_the_lowest_value(family, dtype, stor
     assert_rounds_to(results["lse"][..., :140], lse, "lse")
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.parametrize("storage", STORAGE)
 def test_the_lowest_value_hides_a_key_whose_score_outweighs_it(family, storage):
     call = family.dense(torch.float16, 20, 200, batch=1, heads=1).ramp()
@@ -105,7 +111,7 @@ def test_the_lowest_value_hides_a_key_whose_score_outweighs_it(family, storage):
     assert_equal(results["dv"][:, -1], 0, "dv")
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.sweep(value=(-1e9, "min/2", "0.9min", 1e9), storage=STORAGE, row=(0, 149))
 def test_a_row_of_huge_values_spoils_no_other(family, dtype, value, storage, row):
     call, bias, lowest = biased(family, family.dense(dtype, 150, 270, batch=1, heads=2), storage)
@@ -121,7 +127,7 @@ def test_a_row_of_huge_values_spoils_no_other(family, dtype, value, storage, row
     ordinary.assert_accurate(results)
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.sweep(value=(-1e9, "min/2", -1e4), storage=STORAGE, keys=list(HIDDEN)[:3])
 def test_very_low_values_take_all_weight_from_their_keys(family, dtype, value, storage, keys):
     call, bias, lowest = biased(family, family.dense(dtype, 150, 400, batch=1, heads=2), storage)
@@ -129,7 +135,7 @@ def test_very_low_values_take_all_weight_from_their_keys(family, dtype, value, s
     call.check()
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.sweep(value=(1e4, -1e4, -65504.0, 1e9, -1e9), storage=STORAGE, first=(0, 150, 300))
 def test_large_values_are_not_taken_for_infinite(family, dtype, value, storage, first):
     """100 keys share a value far above the others' bias. With q = 0, float32 loses nothing."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import accuracy, masks, reference
-from support.masks import MASKS, on_each_kernel, with_forms
+from support.masks import MASKS, on_each_d64_kernel, on_each_kernel, with_forms
 from torch.nn.attention import flex_attention as flex
 
 import flashattn_ext
@@ -21,6 +21,7 @@ def test_forms(family, dtype, mask, lengths, d, deterministic):
     with_forms(family, call, mask).check()
 
 
+@on_each_d64_kernel
 @pytest.mark.parametrize("axes", masks.BROADCASTS + masks.FEWER_AXES)
 def test_a_bool_mask_that_is_broadcast(family, axes):
     call = family.dense(BF16, 140, 203, heads=4, kv_heads=2)
@@ -30,6 +31,7 @@ def test_a_bool_mask_that_is_broadcast(family, axes):
     masks.with_bool(family, call, mask).check()
 
 
+@on_each_d64_kernel
 @pytest.mark.parametrize("nk", [203, 208])
 @pytest.mark.parametrize("view", masks.VIEWS)
 def test_strides_of_a_bool_mask(family, view, nk):
@@ -37,6 +39,7 @@ def test_strides_of_a_bool_mask(family, view, nk):
     masks.with_bool(family, call, masks.patchy(call.scores_shape), view).check(backward=nk == 203)
 
 
+@on_each_d64_kernel
 @pytest.mark.parametrize("view", [masks.odd_rows, masks.transposed, masks.expanded])
 def test_from_dense_takes_any_strides(family, view):
     call = family.dense(BF16, 140, 203, heads=2)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import masks
 from support.calls import dtypes_of
-from support.masks import BIASES, MASKS, on_each_kernel, with_forms
+from support.masks import BIASES, MASKS, on_each_d64_kernel, on_each_kernel, with_forms
 
 PAIRS = (
     ("bool", None),
@@ -33,6 +33,8 @@ SEQUSED = {
     "both": {"seqused_q": [187, 128], "seqused_k": [130, 0]},
 }
 OFF_ON = (False, True)
+
+pytestmark = pytest.mark.usefixtures("uncopied_biases")
 
 
 def with_nan_in_the_padding(call):
@@ -87,7 +89,7 @@ def test_pairs_of_options(
     with_nan_in_the_padding(with_forms(family, call, *pair)).check()
 
 
-@on_each_kernel
+@pytest.mark.families("sm90", "sm80")
 @pytest.mark.sweep(pair=PAIRS, band=BANDS, seqused=SEQUSED, sinks=OFF_ON)
 def test_options_of_the_plain_kernels(family, dtype, pair, band, seqused, sinks):
     """Nearly every case of the sweep above has an option that needs the general kernels."""
@@ -96,7 +98,7 @@ def test_options_of_the_plain_kernels(family, dtype, pair, band, seqused, sinks)
     with_nan_in_the_padding(with_forms(family, call, *pair)).check()
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.parametrize("bias", ["aligned", "float32"])
 @pytest.mark.parametrize("scale", [0.0, 1e-30, 1.0])
 def test_the_bias_is_not_scaled(family, scale, bias):
@@ -130,10 +132,9 @@ def draw_options(rng, batch, nq, nk):
     return sizes | chosen | {"deterministic": rng.random() < 0.5}
 
 
+@on_each_kernel
 @pytest.mark.parametrize("seed", range(40))
 def test_random_masks(family, seed):
-    if family.name == "sm100" and seed >= 8:
-        pytest.skip("the sm80 family has run these kernels")
     rng = random.Random(seed)
     torch.manual_seed(seed)
     nq, nk = draw_length(rng), draw_length(rng)

@@ -7,7 +7,7 @@ from support.masks import with_bias, with_forms
 
 BF16 = torch.bfloat16
 
-pytestmark = masks.on_each_kernel
+pytestmark = [masks.on_each_kernel, pytest.mark.usefixtures("uncopied_biases")]
 
 
 @pytest.mark.smoke

@@ -15,7 +15,7 @@ from flashattn_ext import explain
 BF16 = torch.bfloat16
 SEGMENT = 16384  # keys that a kernel sums before it promotes the accumulator
 
-pytestmark = on_each_gpu_kernel
+pytestmark = [on_each_gpu_kernel, pytest.mark.usefixtures("uncopied_biases")]
 
 # Which of 71 tiles are visited. A list holds them in groups of 32.
 VISITED = {
@@ -154,13 +154,34 @@ def test_a_split_main_loop_with_fewer_steps_than_splits(family, queries, determi
 @pytest.mark.sweep(
     mask=("from_dense", "blocks_128", "key_padding", "rising_ranges"),
     bias=(None, "shared", "float32"),
-    d=HEAD_SIZES,
+    d=(32, *HEAD_SIZES),
     causal=(False, True),
 )
 def test_many_work_tiles_of_unequal_cost(family, dtype, mask, bias, d, causal):
     batch, heads = (2, 2) if family.simulator else (4, 12)
     call = family.dense(dtype, 400, 450, batch=batch, heads=heads, d=d, causal=causal)
     with_forms(family, call, mask, bias).check()
+
+
+@pytest.mark.sweep(
+    band=({}, {"causal": True}, {"window_size": (100, 30)}),
+    d=(32, 64, 128, 256),
+    seqused=(False, True),
+    deterministic=(False, True),
+)
+def test_many_work_tiles_under_a_bias_alone(family, band, d, seqused, deterministic):
+    """The window then names the writers of each dQ tile, whose sums are too large to zero."""
+    options = {"batch": 4, "heads": 32, "d": d, "deterministic": deterministic, **band}
+    if seqused:
+        options |= {"seqused_q": [530, 0, 200, 77], "seqused_k": [130, 300, 0, 299]}
+    with_forms(family, family.dense(BF16, 530, 300, **options), bias="shared").check()
+
+
+@pytest.mark.sweep(mask=("shared_bool", "blocks_64"), d=(64, 256), deterministic=(False, True))
+def test_many_work_tiles_of_sequences_that_differ_in_length(family, mask, d, deterministic):
+    used = {"seqused_q": [400, 0, 200, 77], "seqused_k": [130, 450, 0, 449]}
+    options = {"batch": 4, "heads": 24, "kv_heads": 12, "d": d, "deterministic": deterministic}
+    with_forms(family, family.dense(BF16, 400, 450, **options, **used), mask).check()
 
 
 @on_each_kernel

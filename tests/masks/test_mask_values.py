@@ -7,7 +7,7 @@ import torch
 from support import masks
 from support.accuracy import assert_equal, assert_rounds_to
 from support.calls import HEAD_SIZES
-from support.masks import on_each_gpu_kernel, on_each_kernel, with_forms
+from support.masks import on_each_d64_kernel, on_each_gpu_kernel, on_each_kernel, with_forms
 
 BF16 = torch.bfloat16
 
@@ -115,7 +115,7 @@ def check_rule(family, dtype, rule, sizes, deterministic):
         assert_equal(results[name] * hidden[..., None], 0, name)
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.sweep(rule=RULES, deterministic=(False, True))
 def test_with_one_cta(family, dtype, rule, deterministic):
     check_rule(family, dtype, rule, ONE_CTA, deterministic)
@@ -136,7 +136,7 @@ def test_with_many_ctas(family, rule, deterministic):
     )
 
 
-@on_each_kernel
+@on_each_d64_kernel
 @pytest.mark.parametrize("key", [0, 200, 332])
 def test_a_lone_key_gives_its_value_exactly(family, key):
     call = family.dense(BF16, 150, 333, batch=1, heads=2)

@@ -18,6 +18,8 @@ import flashattn_ext
 # For masks and biases the sm100 family uses the sm80 kernels, so most tests leave it out.
 on_each_kernel = pytest.mark.families("tiled", "sm90", "sm80", "sm80-99k")
 on_each_gpu_kernel = pytest.mark.families("sm90", "sm80", "sm80-99k")
+# Up to head size 64, so does sm80-99k.
+on_each_d64_kernel = pytest.mark.families("tiled", "sm90", "sm80")
 
 # The sizes of (B, H, Nq, Nk) that a tensor has. A 1 marks an axis along which it is broadcast.
 BROADCASTS = tuple(map("".join, itertools.product("B1", "H1", "Q1", "K1")))
@@ -215,7 +217,8 @@ MASKS = {
     "flex": _patchy(with_flex, "B1QK"),
 }
 
-# Axes, view and dtype, where None is q's. On sm90 only the first two are sure to be loaded by TMA.
+# Axes, view and dtype, where None is q's. On sm90 the first three are loaded by TMA. So are copies
+# of the next two, unless the test takes the `uncopied_biases` fixture.
 BIASES = {
     "aligned": ("BHQK", aligned_rows, None),
     "shared": ("1HQK", aligned_rows, None),
