@@ -15,6 +15,7 @@ _KERNEL_OF_PASS = {
     "fp8": ("{arch}/forward/fp8", "launch_fp8"),
     "backward": ("{arch}/backward", "launch_backward"),
     "decode": ("decode", "launch_decode"),
+    "dbias": ("dbias", "launch_dbias"),
 }
 
 _FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}
@@ -113,13 +114,15 @@ def write_if_changed(path: Path, text: str) -> Path:
 
 
 def _signature(kernel: Kernel) -> str:
-    params = "BackwardParams" if kernel.row.pass_name == "backward" else "InferenceParams"
+    params = "BackwardParams" if kernel.row.is_backward else "InferenceParams"
     return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
 
 
 def _pass_enum(kernel: Kernel) -> str:
     """The table and the kernels' names say "prefill" for Pass::forward_cache."""
-    return {"prefill": "forward_cache"}.get(kernel.row.pass_name, kernel.row.pass_name)
+    return {"prefill": "forward_cache", "dbias": "backward"}.get(
+        kernel.row.pass_name, kernel.row.pass_name
+    )
 
 
 def _constant_name(column: str) -> str:
@@ -140,7 +143,9 @@ def _definition(kernel: Kernel) -> str:
             for column, value in numbers.items()
         ),
         signature=_signature(kernel),
-        namespace="decode" if kernel.row.pass_name == "decode" else kernel.row.arch,
+        namespace=_KERNEL_OF_PASS[kernel.row.pass_name][0]
+        .format(arch=kernel.row.arch)
+        .split("/")[0],
         pass_name=_pass_enum(kernel),
         launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
     )
@@ -160,9 +165,10 @@ def _entry(kernel: Kernel, is_compiled: bool) -> str:
         "traits": _enum_set("Trait::", row.declared["traits"]),
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
         "ctas_per_tile": str(row.numbers.get("ctas_per_tile", 1)),
+        "ctas_per_sm": str(row.numbers.get("ctas_per_sm", 1)),
     }
     if is_compiled:
-        launcher = "launch_backward" if row.task == "backward" else "launch_forward"
+        launcher = "launch_backward" if row.is_backward else "launch_forward"
         fields[launcher] = f"launch_{kernel.name}"
     initialisers = ", ".join(f".{name} = {value}" for name, value in fields.items())
     return f"      Kernel{{{initialisers}}},"

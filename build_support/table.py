@@ -18,6 +18,7 @@ TASK_OF_PASS = {
     "forward": "forward",
     "backward": "backward",
     "decode": "decode",
+    "dbias": "dbias",
     "prefill": "forward",
     "fp8": "forward",
 }
@@ -46,6 +47,11 @@ class Row:
     @property
     def task(self) -> str:
         return TASK_OF_PASS[self.pass_name]
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether its kernels take BackwardParams."""
+        return self.task in ("backward", "dbias")
 
     @property
     def families(self) -> tuple[str, ...]:

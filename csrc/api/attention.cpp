@@ -82,6 +82,10 @@ void launch(Problem<BackwardParams> const& problem, Plan const& plan, cudaStream
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
   }
   check_cuda(launch_backward_postprocess(params, stream), "launch the backward postprocess kernel");
+  if (plan.dbias_kernel) {
+    check_cuda(plan.dbias_kernel->launch_backward(params, stream), "launch the dbias kernel");
+    check_cuda(launch_sum_dbias(params, stream), "launch the kernel that sums dbias");
+  }
 }
 
 template <class Args>

@@ -152,7 +152,6 @@ Problem<BackwardParams> describe(fae_forward_args const& forward, fae_backward_a
   params.dsinks = strided<float>(args.dsinks);
   params.dbias = bias_gradient_of(args.dbias);
   Problem<BackwardParams> problem = problem_of(params, forward);
-  problem.has_dbias = given(args.dbias);
   problem.features.add_if(given(args.dlse), Feature::dlse);
   problem.features.add_if(args.deterministic, Feature::deterministic);
   return problem;

@@ -119,6 +119,8 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   }
   lay_out_workspace(p, sizes, plan, allocator);
   plan.workspace_bound += plan_tile_lists(problem, kernel, is_ordered, allocator);
+  plan_dbias(problem, device, plan, allocator);
+  plan.workspace_bound += max_dbias_bytes(p);
   plan.workspace_bytes = allocator.bytes();
   return plan;
 }

@@ -15,7 +15,7 @@ namespace fae {
 
 // What planning asks of a kernel. The table's forward, prefill and fp8 sections all do `forward`,
 // and differ in the features that they take.
-enum class Task { forward, backward, decode };
+enum class Task { forward, backward, decode, dbias };
 
 // How a kernel works, as far as its plan must allow for it.
 enum class Trait {
@@ -54,6 +54,7 @@ struct Kernel {
   int smem_kb;
   int min_rows;
   int ctas_per_tile;
+  int ctas_per_sm;
   // The launcher that matches `task` is set, unless this build leaves the kernel out.
   cudaError_t (*launch_forward)(InferenceParams const&, cudaStream_t);
   cudaError_t (*launch_backward)(BackwardParams const&, cudaStream_t);

@@ -19,6 +19,7 @@ struct Plan {
   Kernel const* kernel;         // null if the decode kernel does everything
   Kernel const* decode_kernel;  // null if no sequence decodes
   Kernel const* lse_kernel;     // null if `kernel` finds the lse itself
+  Kernel const* dbias_kernel;   // null if no gradient of a bias is to be written
   Schedule lse_schedule;
   int splits;
   size_t workspace_bytes;
@@ -38,6 +39,14 @@ KernelRequest request_for(Problem<Params> const& problem, Task task, int rows) {
           .head_dim_v = problem.head_dim_v,
           .rows = rows};
 }
+
+// If the call has a dbias that is not empty, this sets `plan.dbias_kernel`, and the schedule and
+// the partials of `problem.params.dbias` (dbias.cpp).
+void plan_dbias(Problem<BackwardParams>& problem, Device const& device, Plan& plan,
+                WorkspaceAllocator& allocator);
+
+// The most workspace that plan_dbias takes for this call or a smaller one.
+size_t max_dbias_bytes(BackwardParams const& params);
 
 // The rest is the part of a forward plan that concerns the decode kernel (decode.cpp).
 

@@ -23,7 +23,6 @@ struct Problem {
   // sizes are 0. Planning adds the results, and points `params.block_mask` at them.
   PackMaskParams bool_mask;
   bool has_mask_ranges;
-  bool has_dbias;  // only in the backward pass
   // Only the forward pass reads the rest.
   bool queries_vary;  // the sequences' numbers of queries are known only on the device
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low

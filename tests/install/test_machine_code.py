@@ -24,6 +24,7 @@ KERNELS = matching(TABLE, os.environ.get("FLASHATTN_EXT_ROWS", ""))
 REQUIRED = {
     ("sm80", "forward"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "backward"): {"HMMA", "LDSM", "LDGSTS"},
+    ("sm80", "dbias"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "decode"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "prefill"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},

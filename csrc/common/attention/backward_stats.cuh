@@ -112,4 +112,26 @@ struct alignas(16) RowStats {
   }
 };
 
+// log2(P), with the score rounded as the forward pass rounded it. `lse` is as RowStats holds it.
+FAE_DEVICE float exact_exponent(ScoreParams const& params, float score, float lse, bool is_large) {
+  float const exp_scale = is_large ? params.exp_scale : params.exp_scale_log2;
+  float const exponent = (__fmul_rn(score, exp_scale) - lse) * (is_large ? kLog2E : 1.f);
+  return exponent > 0.f ? 0.f : exponent;  // a huge lse may have been rounded to below its score
+}
+
+// Turns the scores that ScoreMod leaves into log2(P). `lse_of(i)` belongs to value i.
+template <int kCols, class LseOf>
+FAE_DEVICE void subtract_lse(Fragment<kCols>& scores, ScoreParams const& params, bool has_large_lse,
+                             LseOf lse_of) {
+  if (has_large_lse) {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i)
+      scores[i] = exact_exponent(params, scores[i], lse_of(i), true);
+  } else {
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i)
+      scores[i] = fmaf(scores[i], params.exp_scale_log2, -lse_of(i));
+  }
+}
+
 }  // namespace fae

@@ -80,6 +80,9 @@ cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_
 // computes dsinks.
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream);
 
+// Sums the partials of the dbias kernel, if it has left any.
+cudaError_t launch_sum_dbias(BackwardParams const& params, cudaStream_t stream);
+
 // The result of attention over some of the keys. A varlen result is a batch of one.
 struct Result {
   StridedView<char> out;   // (batch, row, head): the first byte of a row

@@ -1,0 +1,90 @@
+// The steps of a dbias CTA's main loop: those terms of its tiles in which the masks keep a score.
+#pragma once
+
+#include "common/params/backward.h"
+#include "common/ptx/workarounds.cuh"
+
+namespace fae::dbias {
+
+// A batch with a bias is dense. Saying so saves each step the tests for cu_seqlens, and without
+// seqused all others too.
+FAE_DEVICE Sequence sequence_of(BackwardParams const& params, int batch) {
+  BatchLayout const& layout = params.layout;
+  if (!params.schedule.varlen) return {batch, {0, layout.q.rows}, {0, layout.k.rows}};
+  __builtin_assume(!layout.q.cu_seqlens.data && !layout.k.cu_seqlens.data);
+  Sequence const sequence = layout.sequence(batch);
+  return {batch, {0, sequence.q.len}, {0, sequence.k.len}};
+}
+
+struct Step {
+  static constexpr int kEnd = -1;
+
+  int tile;  // the tile of dbias that it adds to, or kEnd after the last step
+  TileIndex scores;
+  bool needs_mask;
+
+  FAE_DEVICE bool exists() const { return tile != kEnd; }
+};
+
+// Every warp has a copy. Its lanes classify 32 terms at once, which hides the latency of the loads
+// from the mask and passes quickly over empty tiles.
+template <int kTileQ, int kTileKv>
+class Steps {
+ public:
+  FAE_DEVICE Steps(BackwardParams const& params, Range tiles, int split)
+      : params_(params), first_tile_(tiles.begin) {
+    DbiasSchedule const& schedule = params.dbias.schedule;
+    first_term_ = split * schedule.terms_per_split.value;
+    count_ = tiles.size() * min(schedule.terms_per_split.value, schedule.terms - first_term_);
+  }
+
+  FAE_DEVICE Step next() {
+    while (unvisited_ == 0) {
+      first_ += 32;
+      if (first_ >= count_) return {.tile = Step::kEnd};
+      int const own = first_ + lane_index();
+      Coverage const kept = own < count_ ? coverage(at(own).scores) : Coverage{};
+      unvisited_ = __ballot_sync(kWholeWarp, kept.any);
+      full_ = __ballot_sync(kWholeWarp, kept.all);
+    }
+    int const lane = count_ones(~unvisited_ & (unvisited_ - 1));
+    unvisited_ &= unvisited_ - 1;
+    // Without the reduction, the kernel for head size 128 spills.
+    Step step = at(uniform_by_reduction(first_ + lane));
+    step.needs_mask = !(full_ >> lane & 1);
+    return step;
+  }
+
+ private:
+  FAE_DEVICE Step at(int index) const {
+    DbiasSchedule const& schedule = params_.dbias.schedule;
+    int const nth_tile = schedule.terms_per_split.quotient(index);
+    int const term = first_term_ + index - nth_tile * schedule.terms_per_split.value;
+    int const tile = first_tile_ + nth_tile;
+    return {tile, schedule.term(schedule.tile(tile), term)};
+  }
+
+  // Rows past the sequence's end count as hidden, since they would add to the sums.
+  FAE_DEVICE Coverage coverage(TileIndex tile) const {
+    Sequence const sequence = sequence_of(params_, tile.batch);
+    Range const rows = Range{0, kTileQ}.shifted(tile.q_tile * kTileQ).clamped({0, sequence.q.len});
+    Range const cols =
+        Range{0, kTileKv}.shifted(tile.kv_tile * kTileKv).clamped({0, sequence.k.len});
+    if (rows.empty()) return {};
+    TileRanges const band = Mask(params_.window, sequence).key_tiles(rows.begin, kTileQ, kTileKv);
+    if (!band.visible.contains(tile.kv_tile)) return {};
+    Coverage const kept = params_.block_mask.coverage(tile.batch, tile.head, rows, cols);
+    return {kept.any, kept.all && !band.needs_mask(tile.kv_tile) && rows.size() == kTileQ};
+  }
+
+  BackwardParams const& params_;
+  int first_tile_;
+  int first_term_;
+  int count_;  // of terms, in all of the CTA's tiles
+  // One bit for each of the 32 terms from `first_` on.
+  int first_ = -32;
+  uint32_t unvisited_ = 0;
+  uint32_t full_ = 0;
+};
+
+}  // namespace fae::dbias
