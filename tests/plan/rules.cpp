@@ -452,6 +452,60 @@ void only_frequent_misses_end_speculation() {
   }
 }
 
+// A list with random tiles, and the steps that it stands for when `passes` heads share it.
+struct ListCase {
+  int listed_heads = draw(1, 3);
+  int passes = listed_heads > 1 ? 1 : draw(1, 3);
+  std::vector<TileGroup> groups;
+  std::vector<std::array<int, 5>> steps;  // head, tile, seen by each half, partial
+
+  ListCase() {
+    int const one_in = draw(1, 60);
+    for (int head = 0; head < listed_heads; ++head) {
+      for (int nth = draw(0, 3); nth >= 0; --nth) {
+        TileGroup group = {.place = uint32_t(nth << TileGroup::kHeadBits | head)};
+        for (int bit = 0; bit < TileGroup::kTiles; ++bit) {
+          if (draw(1, one_in) > 1) continue;
+          uint32_t const halves = draw(1, 3), partial = draw(0, 1);
+          group.seen[0] |= halves % 2 << bit;
+          group.seen[1] |= halves / 2 << bit;
+          group.partial |= partial << bit;
+          steps.push_back(
+              {head, 32 * nth + 31 - bit, int(halves % 2), int(halves / 2), int(partial)});
+        }
+        if (group.tiles()) groups.push_back(group);
+      }
+    }
+    groups.push_back({.place = uint32_t(groups.size())});
+    for (size_t nth = 0, each = steps.size(); nth < (passes - 1) * each; ++nth) {
+      auto step = steps[nth];
+      ++step[0];
+      steps.push_back(step);
+    }
+  }
+};
+
+void the_splits_of_a_listed_loop_take_each_step_once() {
+  ListCase c;
+  int steps_per_pass = c.steps.size() / c.passes;
+  TileLists const lists = {.groups = c.groups.data(),
+                           .steps = &steps_per_pass,
+                           .batches = 1,
+                           .heads = 1,
+                           .tiles = 1,
+                           .listed_heads = c.listed_heads};
+  int const group = c.listed_heads * c.passes, kv_head = draw(0, 2), splits = draw(1, 5);
+  std::vector<std::array<int, 5>> visited;
+  for (int split = 0; split < splits; ++split) {
+    for (ListedLoop at(lists, {{}, kv_head, 0, split}, group, splits); !at.done(); at.advance()) {
+      TileStep const step = at.step();
+      visited.push_back({at.head() - kv_head * group, at.q_tile(), step.is_seen[0], step.is_seen[1],
+                         step.is_partial});
+    }
+  }
+  CHECK(visited == c.steps);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -461,6 +515,7 @@ int main(int argc, char** argv) {
       PROPERTY(tiles_are_skipped_and_masked_exactly),
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_know_their_mask),
+      PROPERTY(the_splits_of_a_listed_loop_take_each_step_once),
       PROPERTY(dq_writers_rank_in_the_order_of_the_work_tiles),
       PROPERTY(fully_masked_rows_see_no_key),
       PROPERTY(schedules_hold_each_work_tile_once),
