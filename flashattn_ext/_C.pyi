@@ -9,8 +9,8 @@ from ._core.problem import Problem
 
 # The compute capability (major * 10 + minor) and the multiprocessors; None is the current device.
 _Gpu: TypeAlias = tuple[int, int] | None
-# fae_plan's kernels, kernel, tile_q, tile_kv, splits and workspace_bytes.
-_Plan: TypeAlias = tuple[int, str, int, int, int, int]
+# fae_plan's kernels, kernel, tile_q, tile_kv, splits, workspace_bytes and dbias_kernel.
+_Plan: TypeAlias = tuple[int, str, int, int, int, int, str | None]
 
 def use_tensor_type(tensor_type: type[Tensor], /) -> None: ...
 

@@ -116,13 +116,15 @@ fae_status query_plan(Args const* args, fae_device const* device, fae_plan* resu
     auto problem = read(args, Pointers::ignore);
     Plan const chosen = plan(problem, read(device), nullptr);
     Kernel const& kernel = chosen.kernel ? *chosen.kernel : *chosen.decode_kernel;
-    fae_plan const report = {.struct_size = size,
-                             .kernel = kernel.name,
-                             .kernels = chosen.family,
-                             .tile_q = kernel.tile_q,
-                             .tile_kv = kernel.tile_kv,
-                             .splits = chosen.splits,
-                             .workspace_bytes = chosen.workspace_bytes};
+    fae_plan const report = {
+        .struct_size = size,
+        .kernel = kernel.name,
+        .kernels = chosen.family,
+        .tile_q = kernel.tile_q,
+        .tile_kv = kernel.tile_kv,
+        .splits = chosen.splits,
+        .workspace_bytes = chosen.workspace_bytes,
+        .dbias_kernel = chosen.dbias_kernel ? chosen.dbias_kernel->name : nullptr};
     std::memcpy(result, &report, size);
   });
 }

@@ -275,6 +275,7 @@ typedef struct fae_plan {
   int32_t tile_kv;    /* keys per tile */
   int32_t splits;     /* thread blocks that share one tile's work */
   size_t workspace_bytes;
+  const char* dbias_kernel; /* the row that writes dbias, or NULL if the call has none */
 } fae_plan;
 
 /* clang-format off */
@@ -307,7 +308,7 @@ typedef struct fae_plan {
 #define FAE_PACK_MASK_ARGS_INIT                                                          \
   {sizeof(fae_pack_mask_args), FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_DEVICE_INIT {sizeof(fae_device), 0, 0, NULL}
-#define FAE_PLAN_INIT {sizeof(fae_plan), NULL, 0, 0, 0, 0, 0}
+#define FAE_PLAN_INIT {sizeof(fae_plan), NULL, 0, 0, 0, 0, 0, NULL}
 /* clang-format on */
 
 /* The workspace is device memory at any address, and may be NULL if 0 bytes are needed. */

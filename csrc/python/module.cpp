@@ -122,7 +122,7 @@ py::tuple plan_for(Args const& args, Plan make_plan, Gpu const& gpu) {
   if (gpu) std::tie(device.compute_capability, device.sm_count) = *gpu;
   fae_plan const plan = plan_of(args, make_plan, gpu ? &device : nullptr);
   return py::make_tuple(plan.kernels, plan.kernel, plan.tile_q, plan.tile_kv, plan.splits,
-                        plan.workspace_bytes);
+                        plan.workspace_bytes, plan.dbias_kernel);
 }
 
 py::tuple plan_forward(py::tuple const& problem, int32_t kernels, Gpu const& gpu) {

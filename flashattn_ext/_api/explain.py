@@ -60,10 +60,15 @@ class Explanation:
     forward: Plan
     backward: Plan | None  # None for a KV cache or e4m3 inputs, which are forward only
     notes: tuple[str, ...] = ()
+    dbias_kernel: str | None = (
+        None  # the one that backward adds for an attn_bias that requires grad
+    )
 
     def __str__(self) -> str:
         backward = self.backward or "none"
         plans = f"family:   {self.family}\nforward:  {self.forward}\nbackward: {backward}"
+        if self.dbias_kernel:
+            plans += f"\ndbias:    {self.dbias_kernel}"
         return plans + "".join(f"\nnote:     {note}" for note in self.notes)
 
 
@@ -141,7 +146,8 @@ def explain(
     if family is Family.TILED:
         tiles = (tiled.tile_size(), tiled.tile_size())
         backward = None if problem.is_forward_only else Plan("tiled_backward", *tiles, 1, 0)
-        return Explanation(family.label, Plan("tiled_forward", *tiles, 1, 0), backward)
+        dbias = "tiled_dbias" if problem.needs_dbias else None
+        return Explanation(family.label, Plan("tiled_forward", *tiles, 1, 0), backward, (), dbias)
     notes = []
     if family is Family.AUTO and gpu is None:
         family = sm100_gate.automatic_family(q.get_device())
@@ -194,8 +200,9 @@ def _as_launched(problem: Problem) -> Problem:
 
 def _plan(problem: Problem, family: Family, gpu: tuple[int, int] | None) -> Explanation:
     binding = extension.load()
-    chosen, *forward = binding.plan_forward(problem, family, gpu)
+    chosen, *forward, _ = binding.plan_forward(problem, family, gpu)
     if problem.is_forward_only:
         return Explanation(Family(chosen).label, Plan(*forward), None)
-    _, *backward = binding.plan_backward(problem, family, launch.is_deterministic(problem), gpu)
-    return Explanation(Family(chosen).label, Plan(*forward), Plan(*backward))
+    deterministic = launch.is_deterministic(problem)
+    _, *backward, dbias = binding.plan_backward(problem, family, deterministic, gpu)
+    return Explanation(Family(chosen).label, Plan(*forward), Plan(*backward), dbias_kernel=dbias)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ HEADS_Q, HEADS_KV = 2, 1
 
 CACHE_SLOTS, CACHED_KEYS = 416, 403
 DESCALE = 0.25  # a power of two, so that naive attention starts from the same values
+
+# The kernels that load a bias by TMA take only q's dtype.
+Bias = Literal["q's dtype", "float32"] | None
 
 
 @dataclass(frozen=True)
@@ -46,18 +49,27 @@ class Case:
 class TrainingCase(Case):
     seqlen: int
     causal: bool
+    masked: bool = False
+    bias: Bias = None
 
     def kernels(self, device: torch.device) -> list[str]:
         element = torch.empty((), dtype=self.dtype, device=device)
         q, k, v, _ = (element.expand(shape) for shape in self._shapes())
-        plans = explain(q, k, v, causal=self.causal, softcap=self.softcap)
-        return [self._name(plan.kernel) for plan in (plans.forward, plans.backward) if plan]
+        options = self._options(device)
+        for bias in self._biases(device):
+            options["attn_bias"] = bias.requires_grad_()
+        plans = explain(q, k, v, **options)
+        assert plans.backward is not None
+        variant = "_mask" * self.masked + "_bias" * (self.bias is not None)
+        names = (plans.forward.kernel, plans.backward.kernel, plans.dbias_kernel)
+        return [self._name(name, variant) for name in names if name]
 
     def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         tensors = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self._shapes()]
+        tensors += [bias.normal_() for bias in self._biases(device)]
         attention, reference = (
-            partial(function, causal=self.causal, softcap=self.softcap)
+            partial(function, **self._options(device))
             for function in (flash_attn_func, naive_attention)
         )
         results = zip(
@@ -67,13 +79,28 @@ class TrainingCase(Case):
             strict=True,
         )
         ratios = torch.tensor([_error_ratio(*versions) for versions in results])
-        return [ratios[0].item(), ratios[1:].max().item()]
+        return [ratios[0].item(), ratios[1:4].max().item(), *ratios[4:].tolist()]
 
     def _shapes(self) -> list[tuple[int, ...]]:
         """Those of q, k, v and dout."""
         rows, keys = (1, self.seqlen, HEADS_Q), (1, self.seqlen + EXTRA_KEYS, HEADS_KV)
         d, dv = self.head_dims
         return [(*rows, d), (*keys, d), (*keys, dv), (*rows, dv)]
+
+    def _biases(self, device: torch.device) -> list[Tensor]:
+        """None, or an uninitialised one that the heads share."""
+        if self.bias is None:
+            return []
+        dtype = torch.float32 if self.bias == "float32" else self.dtype
+        return [torch.empty(self.seqlen, self.seqlen + EXTRA_KEYS, dtype=dtype, device=device)]
+
+    def _options(self, device: torch.device) -> dict[str, Any]:
+        options: dict[str, Any] = {"causal": self.causal, "softcap": self.softcap}
+        if self.masked:  # tiles of 128 are full on the diagonal, partial below and empty above
+            i = torch.arange(self.seqlen, device=device)[:, None]
+            j = torch.arange(self.seqlen + EXTRA_KEYS, device=device)
+            options["attn_mask"] = (j // 128 == i // 128) | ((j < i) & ((i + 2 * j) % 5 < 3))
+        return options
 
 
 @dataclass(frozen=True)
@@ -170,6 +197,8 @@ def _error_ratio(ours: Tensor, naive: Tensor, exact: Tensor) -> float:
 
 
 def _out_and_gradients(attention: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
-    inputs = [tensor.detach().requires_grad_() for tensor in tensors[:3]]
-    out = attention(*inputs)
-    return [out.detach(), *torch.autograd.grad(out, inputs, tensors[3])]
+    """`tensors` are q, k, v, dout and perhaps a bias."""
+    q, k, v, dout, *biases = tensors
+    inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v, *biases)]
+    out = attention(*inputs[:3], attn_bias=inputs[3] if biases else None)
+    return [out.detach(), *torch.autograd.grad(out, inputs, dout)]

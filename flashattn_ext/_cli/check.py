@@ -8,7 +8,7 @@ import torch
 
 from .._backends.cuda import extension
 from .._core.families import Family, forced_family, requested_family
-from .cases import CacheCase, Case, Fp8Case, TrainingCase
+from .cases import Bias, CacheCase, Case, Fp8Case, TrainingCase
 from .info import describe_device
 
 # None is a multiple of a tile. Some kernels are only chosen for long sequences, up to 4096.
@@ -16,6 +16,8 @@ SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201]
 # Queries, and heads per KV head: each height of decode tile, and then prefill.
 CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
 PAGE_SIZES = [16, None]
+# Whether there is a mask, and the bias.
+MASKS_AND_BIASES: list[tuple[bool, Bias]] = [(True, None), (False, "q's dtype"), (True, "float32")]
 
 
 def run(device: torch.device) -> int:
@@ -68,6 +70,8 @@ def _cases(device: torch.device) -> Iterator[Case]:
     training = itertools.product(*shared, seqlens, (True, False))
     cached = itertools.product(*shared, CACHE_ROWS, PAGE_SIZES, (False, True))
     yield from itertools.starmap(TrainingCase, training)
+    for case, (masked, bias) in itertools.product(itertools.product(*shared), MASKS_AND_BIASES):
+        yield TrainingCase(*case, seqlen=SEQLENS[0], causal=False, masked=masked, bias=bias)
     yield from itertools.starmap(CacheCase, cached)
     if Family.TILED not in families:
         yield from itertools.starmap(Fp8Case, itertools.product(*shared))

@@ -7,15 +7,25 @@ from torch import Tensor
 
 
 def naive_attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, softcap: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    softcap: float = 0.0,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
 ) -> Tensor:
-    """Holds the whole score matrix, in the inputs' dtype. Needs Nq <= Nk if causal."""
+    """Holds the whole score matrix, in the inputs' dtype. Every query must see a key."""
     if (group := q.shape[2] // k.shape[2]) > 1:
         k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     scores = q @ k.mT * q.shape[-1] ** -0.5
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
+    if attn_bias is not None:
+        scores = (scores + attn_bias).to(scores.dtype)
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf)
     if causal:
         rows, keys = scores.shape[-2:]
         future = torch.ones(rows, keys, dtype=torch.bool, device=q.device).triu(keys - rows + 1)

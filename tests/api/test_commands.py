@@ -64,8 +64,8 @@ def test_check_passes(family, command):
     assert re.search(r"^([1-9]\d*) of \1 kernels passed", printed, re.MULTILINE), printed
 
 
-def test_check_has_a_call_for_every_inference_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
-    """Only the plans are made."""
+def test_check_has_a_call_for_every_special_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
+    """Those for inference, masks and biases. Only the plans are made."""
     monkeypatch.delenv("FLASHATTN_EXT_KERNELS", raising=False)
     reached = set()
     for case in list(check._cases(torch.device("cuda"))):
@@ -73,7 +73,8 @@ def test_check_has_a_call_for_every_inference_kernel_that_hopper_runs(simulated_
         with contextlib.suppress(NotImplementedError):
             reached.update(case.kernels(torch.device("cpu")))
     names = extension.load().kernel_names()
-    wanted = {name for name in names if re.match(r"sm[89]0_(decode|prefill|fp8)_", name)}
+    special = r"sm[89]0_(decode_|prefill_|fp8_|dbias_|.*_mask$|.*_bias$)"
+    wanted = {name for name in names if re.match(special, name)}
     assert wanted
     assert wanted <= reached
 
