@@ -241,6 +241,8 @@ def _check(
 
 
 def _size(name: str, value: Any) -> int:
+    if type(value) in (int, torch.SymInt) and value >= 0:
+        return value  # `integer` clamps to int32, which would put a guard on a symbolic length
     return scalars.integer(name, value, 0, "an int from 0 up")
 
 
