@@ -77,10 +77,9 @@ int smem_kb(int capability) {{
 
 def row_source(kernels: Sequence[Kernel]) -> str:
     """Instantiates kernels of one row. They share a file because CuTe is slow to include."""
-    row = kernels[0].row
     return _ROW_FILE.format(
         banner=_BANNER,
-        folder=_KERNEL_OF_PASS[row.pass_name][0].format(arch=row.arch),
+        folder=_folder(kernels[0]),
         definitions="".join(map(_definition, kernels)),
     )
 
@@ -118,11 +117,15 @@ def _signature(kernel: Kernel) -> str:
     return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
 
 
+def _folder(kernel: Kernel) -> str:
+    """In csrc/kernels/. Its first part is also the kernel's namespace."""
+    return _KERNEL_OF_PASS[kernel.row.pass_name][0].format(arch=kernel.row.arch)
+
+
 def _pass_enum(kernel: Kernel) -> str:
-    """The table and the kernels' names say "prefill" for Pass::forward_cache."""
-    return {"prefill": "forward_cache", "dbias": "backward"}.get(
-        kernel.row.pass_name, kernel.row.pass_name
-    )
+    """The table says "prefill" for Pass::forward_cache, and dbias is part of Pass::backward."""
+    name = kernel.row.pass_name
+    return {"prefill": "forward_cache", "dbias": "backward"}.get(name, name)
 
 
 def _constant_name(column: str) -> str:
@@ -143,9 +146,7 @@ def _definition(kernel: Kernel) -> str:
             for column, value in numbers.items()
         ),
         signature=_signature(kernel),
-        namespace=_KERNEL_OF_PASS[kernel.row.pass_name][0]
-        .format(arch=kernel.row.arch)
-        .split("/")[0],
+        namespace=_folder(kernel).partition("/")[0],
         pass_name=_pass_enum(kernel),
         launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
     )

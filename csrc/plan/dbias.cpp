@@ -50,7 +50,8 @@ DbiasSchedule count_tiles(BackwardParams const& p, Kernel const& kernel) {
           .terms = term_count,
           .tiles_per_cta = 1,
           .splits = 1,
-          .terms_per_split = divisor(term_count),
+          .terms_per_split = term_count,
+          .tile_terms = divisor(term_count),
           .tile_heads = divisor(tiles(1)),
           .tile_rows = divisor(tiles(2)),
           .tile_cols = divisor(tiles(3)),
@@ -78,7 +79,7 @@ void split_terms(DbiasSchedule& schedule, int max_splits, int resident_ctas) {
     if (time_with(splits, schedule, resident_ctas) <
         time_with(schedule.splits, schedule, resident_ctas)) {
       schedule.splits = splits;
-      schedule.terms_per_split = FastDivmod::of(terms_per_split);
+      schedule.terms_per_split = terms_per_split;
     }
   }
 }
@@ -86,7 +87,7 @@ void split_terms(DbiasSchedule& schedule, int max_splits, int resident_ctas) {
 // Leaves a whole number of waves, and enough of them to even out the tiles that a mask skips.
 int tiles_per_cta(DbiasSchedule const& schedule, int resident_ctas) {
   double const tiles_each = double(schedule.tiles) / resident_ctas;
-  double const steps_each = tiles_each * schedule.terms_per_split.value;
+  double const steps_each = tiles_each * schedule.tile_terms.value;
   double const waves = std::max<double>(std::ceil(steps_each / kStepsPerCta), kFewWaves);
   return int(std::ceil(tiles_each / waves));
 }

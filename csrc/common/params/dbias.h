@@ -18,7 +18,8 @@ struct DbiasSchedule {
   int terms;  // of each tile
   int tiles_per_cta;
   int splits;
-  FastDivmod terms_per_split;
+  int terms_per_split;
+  FastDivmod tile_terms;  // divides by `terms`
   // How many tiles and terms lie along each axis. On every axis, one of the two counts is 1.
   FastDivmod tile_heads, tile_rows, tile_cols;
   FastDivmod term_batch, term_heads, term_cols;

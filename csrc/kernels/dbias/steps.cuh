@@ -34,16 +34,17 @@ class Steps {
   FAE_DEVICE Steps(BackwardParams const& params, Range tiles, int split)
       : params_(params), first_tile_(tiles.begin) {
     DbiasSchedule const& schedule = params.dbias.schedule;
-    first_term_ = split * schedule.terms_per_split.value;
-    count_ = tiles.size() * min(schedule.terms_per_split.value, schedule.terms - first_term_);
+    int const begin = split * schedule.terms_per_split;
+    first_ = begin - 32;
+    end_ = tiles.size() * min(begin + schedule.terms_per_split, schedule.terms);
   }
 
   FAE_DEVICE Step next() {
     while (unvisited_ == 0) {
       first_ += 32;
-      if (first_ >= count_) return {.tile = Step::kEnd};
+      if (first_ >= end_) return {.tile = Step::kEnd};
       int const own = first_ + lane_index();
-      Coverage const kept = own < count_ ? coverage(at(own).scores) : Coverage{};
+      Coverage const kept = own < end_ ? coverage(at(own).scores) : Coverage{};
       unvisited_ = __ballot_sync(kWholeWarp, kept.any);
       full_ = __ballot_sync(kWholeWarp, kept.all);
     }
@@ -58,8 +59,8 @@ class Steps {
  private:
   FAE_DEVICE Step at(int index) const {
     DbiasSchedule const& schedule = params_.dbias.schedule;
-    int const nth_tile = schedule.terms_per_split.quotient(index);
-    int const term = first_term_ + index - nth_tile * schedule.terms_per_split.value;
+    int const nth_tile = schedule.tile_terms.quotient(index);
+    int const term = index - nth_tile * schedule.tile_terms.value;
     int const tile = first_tile_ + nth_tile;
     return {tile, schedule.term(schedule.tile(tile), term)};
   }
@@ -79,10 +80,10 @@ class Steps {
 
   BackwardParams const& params_;
   int first_tile_;
-  int first_term_;
-  int count_;  // of terms, in all of the CTA's tiles
-  // One bit for each of the 32 terms from `first_` on.
-  int first_ = -32;
+  // The terms of the CTA's tiles are numbered consecutively. The words have one bit for each of the
+  // 32 terms from `first_` on.
+  int first_;
+  int end_;
   uint32_t unvisited_ = 0;
   uint32_t full_ = 0;
 };
