@@ -87,14 +87,7 @@ class SoftmaxGradient {
   template <class Lse>
   FAE_DEVICE void to_exponents(Fragment<kCols>& scores, Lse const& lse) const {
     score_mod().apply(scores);
-    if (has_large_lse_) {
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) scores[i] = exact_exponent(scores[i], lse.of(i), true);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kSize; ++i)
-        scores[i] = fmaf(scores[i], params_.score.exp_scale_log2, -lse.of(i));
-    }
+    subtract_lse(scores, params_.score, has_large_lse_, [&](int i) { return lse.of(i); });
   }
 
   // These two are for the queries from kBegin to kEnd.
@@ -117,12 +110,6 @@ class SoftmaxGradient {
       dscores.v[i / 2] = pack_pair<kDType>(of(i), of(i + 1));
   }
 
-  FAE_DEVICE float exact_exponent(float score, float lse, bool is_large) const {
-    float const exp_scale = is_large ? params_.score.exp_scale : params_.score.exp_scale_log2;
-    float const exponent = (__fmul_rn(score, exp_scale) - lse) * (is_large ? kLog2E : 1.f);
-    return exponent > 0.f ? 0.f : exponent;  // a huge lse may have been rounded to below its score
-  }
-
   // One value at a time, so that the cap's derivative joins the weight without a second fragment.
   template <class Lse>
   FAE_DEVICE PackedFragment<kCols> capped_probabilities(Fragment<kCols>& scores,
@@ -131,7 +118,7 @@ class SoftmaxGradient {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       auto const capped = score_mod().apply_capped(scores[i], i);
-      probs[i] = exp2f(exact_exponent(capped.score, lse.of(i), has_large_lse_));
+      probs[i] = exp2f(exact_exponent(params_.score, capped.score, lse.of(i), has_large_lse_));
       scores[i] = score_mod().backward(probs[i], capped, i);
     }
     return pack<kDType>(probs);
