@@ -1,4 +1,4 @@
-"""The C++ that the kernel table stands for: a file for each row, and one that lists them."""
+"""The C++ that the kernel table stands for: files of kernels, and one that lists them."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ _FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}
 
 _ROW_FILE = """\
 {banner}
-#include "kernels/{folder}/kernel.cuh"
+#include "{header}"
 
 namespace fae {{
 {definitions}
@@ -134,7 +134,7 @@ def _constant_name(column: str) -> str:
 
 def _definition(kernel: Kernel) -> str:
     numbers = {name: value for name, value in kernel.row.numbers.items() if name != "e4m3_inputs"}
-    numbers.setdefault("bias_stages", 0)
+    numbers = {"bias_stages": 0, "max_rows": 0, "ctas_per_sm": 1} | numbers
     return _DEFINITION.format(
         lists_tiles=str(bool(kernel.row.variant)).lower(),
         name=kernel.name,
@@ -165,6 +165,7 @@ def _entry(kernel: Kernel, is_compiled: bool) -> str:
         "needs": _enum_set("Feature::", row.declared["needs"]),
         "traits": _enum_set("Trait::", row.declared["traits"]),
         **{column: str(row.numbers[column]) for column in DISPATCH_COLUMNS},
+        "max_rows": str(row.numbers.get("max_rows", "kMaxRows")),
         "ctas_per_tile": str(row.numbers.get("ctas_per_tile", 1)),
         "ctas_per_sm": str(row.numbers.get("ctas_per_sm", 1)),
     }

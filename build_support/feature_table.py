@@ -119,6 +119,7 @@ def _covers(kernel: Kernel, request: Request, features: set[str]) -> bool:
         and numbers["head_dim"] >= request.head_dims[0]
         and numbers["head_dim_v"] >= request.head_dims[1]
         and numbers["min_rows"] == 0
+        and "max_rows" not in numbers
     )
 
 

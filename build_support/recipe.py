@@ -1,8 +1,8 @@
 """Which file is compiled with which flags."""
 
-import itertools
 import os
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,9 @@ _NVCC_FLAGS = [
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
 ]
+# Parsing a file's headers takes as long as compiling one or two kernels. More kernels in a file
+# would save little on two cores, and leave cores idle on sixteen.
+KERNELS_PER_FILE = 12
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Recipe:
     def units(self, kernels: Sequence[Kernel]) -> list[Unit]:
         """Writes the generated sources. The slowest units come first, so that none runs alone."""
         units = []
-        for row, group in itertools.groupby(kernels, key=lambda kernel: kernel.row):
-            source = self._generate(f"{row.name}.cu", codegen.row_source(list(group)))
+        for group in self._files_of(kernels):
+            row = group[0].row
+            source = self._generate(f"{group[0].name}.cu", codegen.row_source(group))
             units.append(self._device_unit(source, self.targets.kernel_gencode(row)))
         for source in self._find("kernels/**/*.cu"):
             units.append(self._device_unit(source, self.targets.common_gencode()))
@@ -50,6 +54,18 @@ class Recipe:
             if source.parent.name != "python":
                 units.append(self._host_unit(source, []))
         return units
+
+    def _files_of(self, kernels: Sequence[Kernel]) -> list[list[Kernel]]:
+        """Divides the kernels into files, each of which has one header and one set of targets."""
+        alike = defaultdict(list)
+        for kernel in kernels:
+            row = kernel.row
+            alike[codegen.header_of(row), *self.targets.kernel_gencode(row)].append(kernel)
+        return [
+            group[first : first + KERNELS_PER_FILE]
+            for group in alike.values()
+            for first in range(0, len(group), KERNELS_PER_FILE)
+        ]
 
     def _device_unit(self, source: Path, gencode: list[str]) -> Unit:
         # `gencode` may name an include folder, which must be searched before csrc.

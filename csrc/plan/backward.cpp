@@ -52,6 +52,12 @@ bool knows_writers(Problem<BackwardParams> const& problem, Kernel const& kernel)
   return kernel.traits.has(Trait::dq_writers) && !problem.needs(Feature::attn_mask);
 }
 
+// Under a mask, the one key tile may leave out any query tile.
+bool is_lone_writer(Problem<BackwardParams> const& problem, Kernel const& kernel) {
+  return kernel.traits.has(Trait::lone_writer) && problem.params.layout.k.rows <= kernel.tile_kv &&
+         !problem.needs(Feature::attn_mask);
+}
+
 DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel, int splits) {
   if (problem.needs(Feature::deterministic)) return DqOrder::deterministic;
   bool const first_stores =
@@ -114,6 +120,8 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   plan_schedule(problem, kernel, workers, plan.splits, needs_queue, allocator);
   if (is_ordered && knows_writers(problem, kernel)) {
     plan_dq_writers(p, mean, kernel, cost);
+  } else if (is_lone_writer(problem, kernel)) {
+    p.first_writer_stores = p.last_writer_finishes = true;
   } else if (is_ordered) {
     p.schedule.l2_swizzle_heads = cost.heads_for_gap(1);
   }

@@ -79,7 +79,7 @@ bool covers(Kernel const& kernel, KernelRequest const& request) {
   return kernel.task == request.task && kernel.features.covers(request.features) &&
          request.features.covers(kernel.needs) && kernel.head_dim >= request.head_dim &&
          kernel.head_dim_v >= request.head_dim_v && kernel.dtype == request.dtype &&
-         kernel.min_rows <= request.rows;
+         kernel.min_rows <= request.rows && request.longest <= kernel.max_rows;
 }
 
 // What some kernels take between them. No single one need take all of it.

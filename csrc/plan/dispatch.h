@@ -35,7 +35,8 @@ struct KernelRequest {
   Features features;
   int head_dim;
   int head_dim_v;
-  int rows;  // compared with a row's min_rows, which csrc/kernel_table.txt describes
+  int rows;                // compared with a row's min_rows, which csrc/kernel_table.txt describes
+  int longest = kMaxRows;  // of the queries and the keys, compared with a row's max_rows
 };
 
 // Fails, with the reason, if no kernel of the family covers the request or the build lacks it.

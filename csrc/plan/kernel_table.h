@@ -33,6 +33,7 @@ enum class Trait {
   work_list,      // It reads its work tiles from a list that the preprocess kernel writes.
   lane_major_dq,  // It writes dq_acc 16 bytes at a time (see Accumulator::lane_major).
   dq_writers,     // The first writer of a dQ tile may store, and the last may write dq itself.
+  lone_writer,    // If a sequence has only one key tile, that may write dq itself.
 };
 
 using Traits = EnumSet<Trait>;
@@ -53,6 +54,7 @@ struct Kernel {
   int tile_kv;
   int smem_kb;
   int min_rows;
+  int max_rows;
   int ctas_per_tile;
   int ctas_per_sm;
   // The launcher that matches `task` is set, unless this build leaves the kernel out.

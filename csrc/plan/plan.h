@@ -37,7 +37,8 @@ KernelRequest request_for(Problem<Params> const& problem, Task task, int rows) {
           .features = problem.features,
           .head_dim = problem.head_dim,
           .head_dim_v = problem.head_dim_v,
-          .rows = rows};
+          .rows = rows,
+          .longest = max(problem.params.layout.q.rows, problem.params.layout.k.rows)};
 }
 
 // If the call has a dbias that is not empty, this sets `plan.dbias_kernel`, and the schedule and

@@ -17,7 +17,16 @@ class MaskFlags {
  public:
   // `coord.col` is a multiple of kCols.
   static FAE_DEVICE Flags of(BlockMask const& mask, int batch, int head, TileCoord coord) {
-    if (mask.blocks) return of_blocks(mask, batch, head, coord);
+    return of(mask, batch, coord, [&](int col) {
+      return kRowsAre == RowsAre::queries ? mask.block_at(batch, head, coord.row, col)
+                                          : mask.block_at(batch, head, col, coord.row);
+    });
+  }
+
+  // The same for a caller with a faster way to the block at a column.
+  template <class BlockAt>
+  static FAE_DEVICE Flags of(BlockMask const& mask, int batch, TileCoord coord, BlockAt block_at) {
+    if (mask.blocks) return of_blocks(mask, coord, block_at);
     if (!mask.ranges) return Flags::all();
     return kRowsAre == RowsAre::queries ? of_row_ranges(mask, batch, coord)
                                         : of_column_ranges(mask, batch, coord);
@@ -32,14 +41,13 @@ class MaskFlags {
              __byte_perm(words[0], words[kBlocks - 1], 0x7632)}};
   }
 
-  static FAE_DEVICE Flags of_blocks(BlockMask const& mask, int batch, int head, TileCoord coord) {
+  template <class BlockAt>
+  static FAE_DEVICE Flags of_blocks(BlockMask const& mask, TileCoord coord, BlockAt block_at) {
     int const word_index = 2 * (coord.row & (kMaskBlock - 1)) + lane_index();
     uint32_t words[kBlocks];
 #pragma unroll
     for (int nth = 0; nth < kBlocks; ++nth) {
-      int const col = coord.col + nth * kMaskBlock;
-      int const block = kRowsAre == RowsAre::queries ? mask.block_at(batch, head, coord.row, col)
-                                                     : mask.block_at(batch, head, col, coord.row);
+      int const block = block_at(coord.col + nth * kMaskBlock);
       words[nth] = block == BlockMask::kFull ? ~0u : 0;
       if (mask.has_pattern(block)) {
         words[nth] =
@@ -93,16 +101,17 @@ class MaskFlags {
   }
 };
 
-// Called by a whole warp of a producer, for a partial tile of up to 128 x 128 scores. Finding a
+// Called by a whole warp of a producer, for a partial tile of up to four blocks. Finding a
 // pattern takes two loads, of which the second depends on the first. This brings both into L1
 // before the consumers need them.
 template <RowsAre kRowsAre, int kQueries, int kKeys>
 FAE_DEVICE void prefetch_mask(BlockMask const& mask, int batch, int head, int query, int key) {
   if (!mask.blocks) return;
   // Eight lanes take a block, and each of them 64 bytes of its pattern.
+  constexpr int kAcross = kKeys / kMaskBlock;
   int const nth = lane_index() / 8;
-  int const block = mask.block_at(batch, head, query + nth / 2 * kMaskBlock % kQueries,
-                                  key + nth % 2 * kMaskBlock % kKeys);
+  int const block = mask.block_at(batch, head, query + nth / kAcross * kMaskBlock % kQueries,
+                                  key + nth % kAcross * kMaskBlock);
   if (mask.has_pattern(block)) {
     prefetch_l1(mask.patterns[block - BlockMask::kFirstPattern].words[int(kRowsAre)] +
                 16 * (lane_index() % 8));

@@ -41,8 +41,9 @@ class FragmentLayout {
     if (needs_mask) visible_ = visible_scores(mask, coord);
   }
 
-  // Also hides what an attn_mask hides. Only for a tile that needs the mask.
+  // Also hides what an attn_mask hides.
   FAE_DEVICE void add_block_mask(BlockMask const& mask, int batch, int head, TileCoord coord) {
+    needs_mask_ = true;
     visible_ = visible_ & MaskFlags<kCols, kRowsAre>::of(mask, batch, head, coord);
   }
 

@@ -30,7 +30,7 @@ class SoftmaxGradient {
     if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
   }
 
-  // After `place`, for a tile that needs the mask.
+  // After `place`, for a partial tile of an attn_mask.
   FAE_DEVICE void add_block_mask(int batch, int head, TileCoord coord) {
     layout_.add_block_mask(params_.block_mask, batch, head, coord);
   }

@@ -63,10 +63,15 @@ struct BlockMask {
   bool varies_by_head;
   int queries, keys;  // the tensors' lengths, at least 1
 
-  // These two take any position, and answer for the last one if it lies past the end.
+  // These take any position, and answer for the last one if it lies past the end.
+  FAE_PORTABLE int const* block_row(int batch, int head, int query) const {
+    return &blocks(batch, head, block_rows.quotient(min(query, queries - 1)));
+  }
+  FAE_PORTABLE int block_in(int const* row, int key) const {
+    return row[block_cols.quotient(min(key, keys - 1)) * blocks.strides[3]];
+  }
   FAE_PORTABLE int block_at(int batch, int head, int query, int key) const {
-    return blocks(batch, head, block_rows.quotient(min(query, queries - 1)),
-                  block_cols.quotient(min(key, keys - 1)));
+    return block_in(block_row(batch, head, query), key);
   }
   FAE_PORTABLE Range const& range_of(int batch, int query) const {
     return ranges[batch * ranges_per_batch + min(query, queries - 1)];

@@ -49,6 +49,9 @@ class Mask {
   // Alignment is bottom-right: the last query sits at the last key.
   FAE_PORTABLE int position(int query) const { return query + (k_len_ - q_len_); }
 
+  // False if every query sees all keys before `end`. It is far cheaper than the ranges below.
+  FAE_PORTABLE bool may_hide_before(int end) const { return window_.hides_keys() || end > k_len_; }
+
   // Whether the window is so short that most queries do not see the first keys.
   FAE_PORTABLE bool slides() const { return window_.left < k_len_ / 2; }
 

@@ -106,10 +106,11 @@ FAE_DEVICE uint64_t evict_first_policy() {
   return policy;
 }
 
-// Loads from global memory without a branch. 16 bits land in the low half.
+// Loads from global memory without a branch. 16 bits land in the low half. Without the
+// mov, ptxas takes the register's old value to be needed, and keeps it all through the kernel.
 FAE_DEVICE uint32_t load_16_or_32_bits(void const* from, uint32_t is_32) {
   uint32_t bits;
-  asm("{ .reg .pred wide; setp.ne.b32 wide, %2, 0; "
+  asm("{ .reg .pred wide; setp.ne.b32 wide, %2, 0; mov.b32 %0, 0; "
       "@wide ld.global.b32 %0, [%1]; @!wide ld.global.u16 %0, [%1]; }"
       : "=r"(bits)
       : "l"(from), "r"(is_32));

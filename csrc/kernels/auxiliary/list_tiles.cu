@@ -11,22 +11,22 @@
 namespace fae {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kSummaryWarps = 4;
+constexpr int kMaxWarpsPerList = 16;
 constexpr int kSortThreads = 1024;
-
-FAE_DEVICE int warp_in_grid() { return blockIdx.x * kWarps + threadIdx.x / 32; }
 
 FAE_PORTABLE int summary_count(ForwardParams const& p) {
   return (p.block_mask.varies_by_batch ? p.layout.batch : 1) * p.block_mask.summaries_per_batch();
 }
 
-__global__ void __launch_bounds__(32 * kWarps)
+__global__ void __launch_bounds__(32 * kSummaryWarps)
     summarize_ranges(__grid_constant__ ForwardParams const p) {
   BlockMask const& mask = p.block_mask;
   pdl_wait_and_launch_dependents();
-  if (warp_in_grid() >= summary_count(p)) return;
-  int const batch = warp_in_grid() / mask.summaries_per_batch();
-  int const first_query = warp_in_grid() % mask.summaries_per_batch() * kMaskBlock;
+  int const index = blockIdx.x * kSummaryWarps + threadIdx.x / 32;
+  if (index >= summary_count(p)) return;
+  int const batch = index / mask.summaries_per_batch();
+  int const first_query = index % mask.summaries_per_batch() * kMaskBlock;
   Range hull = {mask.keys, 0}, intersection = {0, mask.keys};
   for (int row = lane_index(); row < kMaskBlock; row += 32) {
     Range const keys = mask.range_of(batch, first_query + row).clamped({0, mask.keys});
@@ -75,36 +75,48 @@ __device__ TileState classify(ForwardParams const& p, Sequence const& sequence, 
   return state;
 }
 
-// A warp writes one list. Each lane classifies one tile of a group.
+// A CTA writes one list. Each of its warps takes a group, and each lane one tile of it.
 __device__ void write_list(ForwardParams const& p, int index) {
+  __shared__ int steps_of[kMaxWarpsPerList];
   TileLists const& lists = p.tile_lists;
   int const tile = index % lists.tiles;
   int const first_head = index / lists.tiles % lists.heads * lists.listed_heads;
   Sequence const sequence = p.layout.sequence(index / lists.tiles / lists.heads);
+  int const warp = threadIdx.x / 32, warps = blockDim.x / 32;
   TileGroup* const list = lists.list(index);
   uint32_t groups = 0;
   int steps = 0;
-  auto const append = [&](TileGroup group) {
-    if (lane_index() == 0) list[groups] = group;
-    ++groups;
-    steps += count_ones(group.tiles());
-  };
-  for (int head = 0; head < lists.listed_heads; ++head) {
-    for (int nth = lists.groups_per_head() - 1; nth >= 0; --nth) {
-      int const other = (nth + 1) * TileGroup::kTiles - 1 - lane_index();
-      TileState const state = classify(p, sequence, first_head + head, tile, other);
-      TileGroup const group = {{__ballot_sync(kWholeWarp, state.is_seen[0]),
-                                __ballot_sync(kWholeWarp, state.is_seen[1])},
-                               __ballot_sync(kWholeWarp, state.is_partial),
-                               uint32_t(nth) << TileGroup::kHeadBits | head};
-      if (group.tiles()) append(group);
+  for (int first = 0; first < lists.capacity() - 1; first += warps) {
+    int const head = (first + warp) / lists.groups_per_head();
+    int const nth = (head + 1) * lists.groups_per_head() - 1 - (first + warp);
+    int const other = (nth + 1) * TileGroup::kTiles - 1 - lane_index();
+    TileState const state = head < lists.listed_heads
+                                ? classify(p, sequence, first_head + head, tile, other)
+                                : TileState{};
+    TileGroup const group = {
+        {__ballot_sync(kWholeWarp, state.is_seen[0]), __ballot_sync(kWholeWarp, state.is_seen[1])},
+        __ballot_sync(kWholeWarp, state.is_partial),
+        uint32_t(nth) << TileGroup::kHeadBits | head};
+    __syncthreads();
+    if (lane_index() == 0) steps_of[warp] = count_ones(group.tiles());
+    __syncthreads();
+    int const found = lane_index() < warps ? steps_of[lane_index()] : 0;
+    uint32_t const are_listed = __ballot_sync(kWholeWarp, found > 0);
+    if (lane_index() == 0 && group.tiles()) {
+      list[groups + count_ones(are_listed & ((1u << warp) - 1))] = group;
     }
+    groups += count_ones(are_listed);
+    steps += __reduce_add_sync(kWholeWarp, found);
   }
+  if (threadIdx.x > 0) return;
   // A forward work tile that sees nothing visits tile 0 all the same, as in
   // BandTiles::at_least_one.
-  if (steps == 0 && !p.schedule.is_backward) append({.partial = 1u << (TileGroup::kTiles - 1)});
-  append({.place = groups});
-  if (lane_index() == 0) lists.steps[index] = steps;
+  if (steps == 0 && !p.schedule.is_backward) {
+    list[groups++] = {.partial = 1u << (TileGroup::kTiles - 1)};
+    steps = 1;
+  }
+  list[groups] = {.place = groups};
+  lists.steps[index] = steps;
 }
 
 // A warp finds the writers of one dQ tile, by the same test as lists them.
@@ -125,15 +137,13 @@ __device__ void write_writers(ForwardParams const& p, int row) {
   }
 }
 
-__global__ void __launch_bounds__(32 * kWarps) list_tiles(__grid_constant__ ForwardParams const p) {
+__global__ void __launch_bounds__(32 * kMaxWarpsPerList)
+    list_tiles(__grid_constant__ ForwardParams const p) {
   TileLists const& lists = p.tile_lists;
   pdl_wait_and_launch_dependents();
-  int const row = warp_in_grid() - lists.count();
-  if (row < 0) {
-    write_list(p, warp_in_grid());
-  } else if (lists.writers && row < lists.writer_rows()) {
-    write_writers(p, row);
-  }
+  if (int(blockIdx.x) < lists.count()) return write_list(p, blockIdx.x);
+  int const row = (blockIdx.x - lists.count()) * (blockDim.x / 32) + threadIdx.x / 32;
+  if (row < lists.writer_rows()) write_writers(p, row);
 }
 
 // In steps. The prologue and the epilogue take about one.
@@ -178,19 +188,20 @@ __global__ void __launch_bounds__(kSortThreads) sort_work(__grid_constant__ Forw
 
 cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream) {
   TileLists const& lists = params.tile_lists;
-  auto const of_warps = [&](int warps) -> LaunchShape {
-    return {
-        .grid = dim3(ceil_div(warps, kWarps)), .threads = 32 * kWarps, .use_pdl = params.use_pdl};
+  auto const shape_of = [&](int ctas, int warps) -> LaunchShape {
+    return {.grid = dim3(ctas), .threads = 32 * warps, .use_pdl = params.use_pdl};
   };
   if (params.block_mask.ranges) {
-    LaunchShape const shape = of_warps(summary_count(params));
+    LaunchShape const shape =
+        shape_of(ceil_div(summary_count(params), kSummaryWarps), kSummaryWarps);
     if (cudaError_t const error = launch<summarize_ranges>(shape, stream, params)) return error;
   }
-  LaunchShape const shape = of_warps(lists.count() + (lists.writers ? lists.writer_rows() : 0));
+  int const warps = min(lists.capacity() - 1, kMaxWarpsPerList);
+  int const writer_ctas = lists.writers ? ceil_div(lists.writer_rows(), warps) : 0;
+  LaunchShape const shape = shape_of(lists.count() + writer_ctas, warps);
   if (cudaError_t const error = launch<list_tiles>(shape, stream, params)) return error;
   if (!lists.sorted) return cudaSuccess;
-  return launch<sort_work>({.grid = dim3(1), .threads = kSortThreads, .use_pdl = params.use_pdl},
-                           stream, params);
+  return launch<sort_work>(shape_of(1, kSortThreads / 32), stream, params);
 }
 
 }  // namespace fae

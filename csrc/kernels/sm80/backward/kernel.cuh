@@ -190,6 +190,10 @@ class BackwardCta {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), origin.row),
                                   cols_as<Operand::b>(shared_.k(), origin.col));
     }
+    if (Cfg::kMaxRows > 0 && params_.last_writer_finishes) {
+      if (DqGrid::employs(warp_)) store_dq(terms, at, origin);
+      return;
+    }
     if (params_.dq_order == DqOrder::deterministic) {
       if (threadIdx.x == 0) semaphore_wait(semaphore_of(at), dq_rank(at));
       __syncthreads();
@@ -198,6 +202,17 @@ class BackwardCta {
     if (params_.dq_order == DqOrder::deterministic) {
       __syncthreads();
       if (threadIdx.x == 0) semaphore_release(semaphore_of(at));
+    }
+  }
+
+  // For the only key tile of a short sequence, whose term is all of dq.
+  FAE_DEVICE void store_dq(DqTerms const& terms, Loop const& at, TileCoord origin) const {
+    Sequence const& sequence = work_.sequence;
+#pragma unroll
+    for (int slab = 0; slab < DqGrid::kSlabs; ++slab) {
+      TileCoord const coord = {at.q_tile() * kTileQ + origin.row + slab * kBlock, origin.col};
+      store_fragment(pack<kDType>(terms[slab], {params_.score.scale, params_.score.scale}),
+                     params_.dq, sequence.batch, sequence.q, at.head(), coord);
     }
   }
 
@@ -255,7 +270,7 @@ FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
 }
 
 template <class Cfg>
-__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
+__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     backward_kernel(__grid_constant__ BackwardParams const params) {
   WorkTile& work = BackwardConfig<Cfg>().work();
   if (__syncthreads_or(threadIdx.x == 0 && fetch_work<Cfg>(params, work))) {

@@ -91,7 +91,11 @@ struct BackwardWorkTile : BackwardWork<Cfg::kListsTiles> {
     if (Cfg::kPath == Path::plain && !needs_mask) return;
     Sequence const sequence = work.sequence;
     TileCoord const coord = {key(first_key), at.q_tile() * Cfg::kTileQ};
-    softmax.place(Mask(params.window, sequence), sequence.batch, at.head(), coord, needs_mask);
+    Mask const mask(params.window, sequence);
+    // A partial tile of a list often lies within the window. Queries past the end have a P of 0.
+    bool const needs_window =
+        needs_mask && (!Cfg::kListsTiles || mask.may_hide_before(key(Cfg::kTileKv)));
+    softmax.place(mask, sequence.batch, at.head(), coord, needs_window);
     if constexpr (Cfg::kListsTiles) {
       if (needs_mask) softmax.add_block_mask(sequence.batch, at.head(), coord);
       if constexpr (Cfg::kBiasStages == 0)

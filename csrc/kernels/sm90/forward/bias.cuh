@@ -8,24 +8,33 @@ namespace fae::sm90 {
 
 template <class Cfg>
 class BiasReader {
+  using Config = ForwardConfig<Cfg>;
   using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   static constexpr bool kIsStaged = Cfg::kBiasStages > 0;
+  static constexpr int kHalfWarps = Config::kConsumerWarps / 2;
+  // Two consumers read the bias while QK runs. More have no registers for that, but hide each
+  // other's latency.
+  static constexpr bool kReadsEarly = Config::kConsumers == 2;
 
  public:
-  using SharedStorage = typename ForwardConfig<Cfg>::SharedStorage;
+  // `warp` is the index among the consumer warps.
+  FAE_DEVICE BiasReader(typename Config::SharedStorage& shared, unsigned warp)
+      : shared_(shared), warp_(warp), pipeline_(shared.bias_pipeline[warp / kHalfWarps]) {}
 
   // A bias in global memory takes so many instructions that only masked steps have them.
   static FAE_DEVICE bool needs_masked_steps(ForwardParams const& params) {
     return !kIsStaged && !std::is_same_v<TileBias, NoBias> && params.bias.bytes;
   }
 
-  // Call one of these two while QK runs. `warp` is the index among the consumer warps.
+  // These two call `wait_qk`, and return the step's bias for ScoreMod.
 
-  FAE_DEVICE TileBias for_masked_step(ForwardParams const& params, SharedStorage& shared,
-                                      WarpRows const& rows, int kv_tile, unsigned warp) {
+  template <class WaitQk>
+  FAE_DEVICE TileBias for_masked_step(ForwardParams const& params, WarpRows const& rows,
+                                      int kv_tile, WaitQk wait_qk) {
     if constexpr (kIsStaged) {
-      return for_unmasked_step(shared, warp);
+      return for_unmasked_step(wait_qk);
     } else {
+      wait_qk();
       return {params.bias,
               rows.work.sequence,
               rows.work.head,
@@ -33,15 +42,17 @@ class BiasReader {
     }
   }
 
-  FAE_DEVICE auto for_unmasked_step(SharedStorage& shared, unsigned warp) {
+  template <class WaitQk>
+  FAE_DEVICE auto for_unmasked_step(WaitQk wait_qk) {
     if constexpr (kIsStaged) {
-      int const consumer = warp / kWarpgroupWarps;
-      PipelineState pipeline = nth_use(shared.bias_pipeline[consumer], taken_++);
-      TileBias const bias = {
-          shared.bias[consumer][pipeline.wait_full()].read(warp % kWarpgroupWarps * 16)};
-      pipeline.release();
+      auto& tile = shared_.bias[warp_ / kHalfWarps][pipeline_.wait_full()];
+      if constexpr (!kReadsEarly) wait_qk();
+      TileBias const bias = {tile.read(warp_ % kHalfWarps * 16)};
+      pipeline_.release();
+      if constexpr (kReadsEarly) wait_qk();
       return bias;
     } else {
+      wait_qk();
       return NoBias{};
     }
   }
@@ -57,7 +68,9 @@ class BiasReader {
   }
 
  private:
-  uint32_t taken_ = 0;
+  typename Config::SharedStorage& shared_;
+  unsigned const warp_;
+  PipelineState<Config::kBiasStages> pipeline_;
 };
 
 }  // namespace fae::sm90

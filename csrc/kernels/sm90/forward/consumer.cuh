@@ -90,12 +90,15 @@ class ForwardConsumer {
     Scores scores;
     mma_.issue_first_qk(scores);
     steps_.look_ahead();
-    ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/true);
-    // A staged bias is loaded only for the consumers that see the tile.
-    bool const has_bias = Cfg::kBiasStages == 0 || steps_.sees_tile();
-    auto const bias = has_bias ? bias_of(work_tiles_.current().rows_of(warp_)) : TileBias{};
+    ScoreLayout<Cfg> const layout = prepare_layout(steps_.masks_first_step());
     wgmma_wait<0>(scores);
     release_k();
+    // A staged bias is loaded only for the consumers that see the tile.
+    TileBias bias = {};
+    if (Cfg::kBiasStages == 0 || steps_.sees_tile()) {
+      bias = biases_.for_masked_step(params_, work_tiles_.current().rows_of(warp_), steps_.tile(),
+                                     [] {});
+    }
     layout.score_mod(bias).apply(scores);
     softmax_step().run_first(scores, layout.limit_slopes());
     layout.drop(mma_.probs);
@@ -124,15 +127,16 @@ class ForwardConsumer {
     steps_.look_ahead();
     int const mask_begin = find_mask_begin();
     ScoreLayout<Cfg> const layout(params_, rows, steps_.tile(), mask_begin < kKeys);
-    TileBias const bias = bias_of(rows);
     RowPair out_factor = {};
     if (starts_work_tile) {
       out_factor = finalize_previous();
     } else {
       softmax_.average_limits();
     }
-    mma_.template wait_qk<HasProbs::maybe>(scores);
-    release_k();
+    TileBias const bias = biases_.for_masked_step(params_, rows, steps_.tile(), [&] {
+      mma_.template wait_qk<HasProbs::maybe>(scores);
+      release_k();
+    });
     RowPair const factor = softmax_step().run_masked(scores, layout, bias, mask_begin,
                                                      sees_second_half, starts_work_tile);
     if (!starts_work_tile) rescale(mma_.out, factor);
@@ -195,9 +199,10 @@ class ForwardConsumer {
   template <bool kOnlyCap>
   FAE_DEVICE ScoreLayout<Cfg> wait_unmasked_scores(Scores& scores) {
     ScoreLayout<Cfg> const layout = prepare_layout(/*needs_mask=*/false);
-    auto const score_mod = layout.score_mod(biases_.for_unmasked_step(shared_, warp_));
-    mma_.template wait_qk<HasProbs::yes>(scores);
-    release_k();
+    auto const score_mod = layout.score_mod(biases_.for_unmasked_step([&] {
+      mma_.template wait_qk<HasProbs::yes>(scores);
+      release_k();
+    }));
     kOnlyCap ? score_mod.apply_cap(scores) : score_mod.apply(scores);
     return layout;
   }
@@ -210,10 +215,6 @@ class ForwardConsumer {
 
   FAE_DEVICE ScoreLayout<Cfg> prepare_layout(bool needs_mask) const {
     return {params_, work_tiles_.current().rows_of(warp_), steps_.tile(), needs_mask};
-  }
-
-  FAE_DEVICE TileBias bias_of(WarpRows const& rows) {
-    return biases_.for_masked_step(params_, shared_, rows, steps_.tile(), warp_);
   }
 
   FAE_DEVICE void release_k() { mma_.release_k(steps_.is_last()); }
@@ -296,7 +297,7 @@ class ForwardConsumer {
   Speculation speculation_;
   int has_promoted_ = false;  // in this work tile
   StepsOf<Cfg> steps_;
-  BiasReader<Cfg> biases_;
+  BiasReader<Cfg> biases_{shared_, warp_};
 };
 
 }  // namespace fae::sm90

@@ -29,7 +29,7 @@
 //   q         Q warp        one consumer     Q is in registers, or else its last QK is done
 //   k         K warp        all consumers    QK is done
 //   v         V warp        all consumers    PV is done
-//   bias      K warp        one consumer     it is in registers, which it is before QK is done
+//   bias      K warp        half of them     it is in registers
 //   out       one consumer  epilogue warp    TMA has read it (if shared, the previous consumer's O)
 //
 // Where the two CTAs of a cluster read the same keys (Schedule::multicast), one loads K for both

@@ -12,27 +12,28 @@ struct ListedProducer : ForwardProducer<Cfg> {
   using Base = ForwardProducer<Cfg>;
   using Base::maps, Base::params, Base::shared;
   using WorkInfo = ListedWorkTile<Cfg>;
-  static constexpr int kConsumers = WorkInfo::kConsumers;
+  using BiasPipeline = PipelineState<ForwardConfig<Cfg>::kBiasStages>;
   static constexpr int kFetchAheadTiles = Base::kFetchAheadTiles + 1;  // finding a list takes time
 
   FAE_DEVICE void load_k() const {
     maps.k.prefetch_descriptor();
     PipelineState pipeline(shared.k_pipeline);
-    uint32_t bias_tiles[kConsumers] = {};  // loaded so far
+    BiasPipeline bias_pipelines[] = {BiasPipeline(shared.bias_pipeline[0]),
+                                     BiasPipeline(shared.bias_pipeline[1])};
     for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
          work_tiles.release_current()) {
       WorkInfo const& item = work_tiles.current();
       int const fetch_at = min(kFetchAheadTiles, uniform(item.steps) - 1);
-      Box bias_rows[kConsumers];
+      Box bias_rows[2];
       if constexpr (Cfg::kBiasStages > 0) {
 #pragma unroll
-        for (int consumer = 0; consumer < kConsumers; ++consumer) {
-          bias_rows[consumer] = maps.bias.locate(item.queries(consumer));
+        for (int half = 0; half < 2; ++half) {
+          bias_rows[half] = maps.bias.locate(item.queries(half * WorkInfo::kConsumersPerHalf));
         }
       }
       stream(item, maps.k, shared.k, pipeline, [&](TileStep step, int index) {
         arrive_as_warp_if(shared.k_nearly_loaded, index == fetch_at);
-        if constexpr (Cfg::kBiasStages > 0) load_bias(step, bias_rows, bias_tiles);
+        if constexpr (Cfg::kBiasStages > 0) load_bias(step, bias_rows, bias_pipelines);
       });
     }
   }
@@ -71,30 +72,31 @@ struct ListedProducer : ForwardProducer<Cfg> {
     }
   }
 
-  // Loads the bias of a step for the consumers that compute it.
-  FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[kConsumers],
-                            uint32_t (&loaded)[kConsumers]) const {
+  // Loads the bias of a step for each half of the consumers that computes it.
+  FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[2],
+                            BiasPipeline (&pipelines)[2]) const {
     int const first_key = step.tile * Cfg::kTileKv;
     auto const for_each_reader = [&](auto visit) {
 #pragma unroll
-      for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        if (step.is_seen[consumer]) visit(consumer);
+      for (int half = 0; half < 2; ++half) {
+        if (step.is_seen[half]) visit(half);
       }
     };
     // A single stage comes free less than a step before it is needed, which is too late for DRAM.
     if constexpr (Cfg::kBiasStages == 1) {
-      for_each_reader([&](int consumer) { maps.bias.prefetch_box(rows[consumer], first_key); });
+      for_each_reader([&](int half) { maps.bias.prefetch_box(rows[half], first_key); });
     }
-    for_each_reader([&](int consumer) {
-      PipelineState const pipeline = nth_use(shared.bias_pipeline[consumer], loaded[consumer]++);
-      auto& tile = shared.bias[consumer][pipeline.wait_empty()];
+    for_each_reader([&](int half) {
+      BiasPipeline& pipeline = pipelines[half];
+      auto& tile = shared.bias[half][pipeline.wait_empty()];
       fence_async_proxy();  // as in load_queries
       if (is_elected_lane()) {
         pipeline.full().arrive_and_expect_tx(tile.kBytes);
-        maps.bias.load_box(tile, 0, pipeline.full(), rows[consumer], MulticastMask::cta,
+        maps.bias.load_box(tile, 0, pipeline.full(), rows[half], MulticastMask::cta,
                            CacheHint::EVICT_NORMAL, first_key);
       }
       __syncwarp();
+      pipeline.advance();
     });
   }
 };

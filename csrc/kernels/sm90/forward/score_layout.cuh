@@ -38,10 +38,10 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
                   .kept<kKeys, RowsAre::queries>(coord);
     }
     if (!needs_mask) return;
-    find_visible(params.window, work.sequence, coord);
     if constexpr (Cfg::kListsTiles) {
-      this->add_block_mask(params.block_mask, work.sequence.batch, work.head, coord);
-      limit_slopes_ = RowSoftmax::no_limit_slopes();
+      find_visible_in_list(rows, mask, coord);
+    } else {
+      find_visible(params.window, work.sequence, coord);
     }
   }
 
@@ -94,6 +94,18 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
       limit_slopes_[half] =
           RescaleRule<Cfg::kDType>::template limit_slope<kKeys>(min(end - coord.col, kKeys));
     }
+  }
+
+  FAE_DEVICE void find_visible_in_list(WarpRows const& rows, Mask const& mask, TileCoord coord) {
+    BlockMask const& blocks = params_.block_mask;
+    auto const kept = MaskFlags<kKeys, RowsAre::queries>::of(
+        blocks, rows.work.sequence.batch, coord,
+        [&](int key) { return blocks.block_in(rows.block_row, key); });
+    this->visible_ = kept.all();
+    if (uniform(mask.may_hide_before(coord.col + kKeys)))
+      find_visible(params_.window, rows.work.sequence, coord);
+    this->visible_ = this->visible_ & kept;
+    limit_slopes_ = RowSoftmax::no_limit_slopes();
   }
 
   FAE_DEVICE bool drops() const { return kGeneral && params_.dropout.threshold != 0; }

@@ -38,6 +38,7 @@ class BandSteps {
     Range const seen = visible_keys_.shifted(-tile_ * kKeys);
     return seen.end > 0 && seen.begin < kKeys;
   }
+  FAE_DEVICE bool masks_first_step() const { return true; }
   FAE_DEVICE bool may_see_second_half() const {
     return visible_keys_.end > tile_ * kKeys + kKeys / 2;
   }
@@ -82,12 +83,15 @@ class ListedSteps {
     TileStep const step = cursor_.peek();
     --index_;
     tile_ = step.tile;
-    is_seen_ = step.is_seen_by(consumer);
+    is_seen_ = step.is_seen_by(ListedWorkTile<Cfg>::half_of(consumer));
     is_partial_ = step.is_partial;
   }
   FAE_DEVICE void look_ahead() { cursor_.pop(ToUniform{}); }
 
   FAE_DEVICE bool sees_tile() const { return is_seen_; }
+  // A full tile must set its rows' limits as it does in a masked step, or the bits would depend on
+  // which work tile a CTA happens to get first.
+  FAE_DEVICE bool masks_first_step() const { return is_partial_ || !is_seen_; }
   FAE_DEVICE bool may_see_second_half() const { return true; }
   FAE_DEVICE auto mask_begin(ListedWorkTile<Cfg> const&, int) const {
     return [begin = is_partial_ ? 0 : Cfg::kTileKv] { return begin; };
@@ -97,7 +101,7 @@ class ListedSteps {
   FAE_DEVICE bool may_run_unmasked(bool has_probs) const { return has_probs; }
   FAE_DEVICE int last_unmasked() const { return 0; }
   FAE_DEVICE bool next_is_unmasked(int last_index, int consumer) const {
-    return (index_ > last_index) & cursor_.is_full_for(consumer);
+    return (index_ > last_index) & cursor_.is_full_for(ListedWorkTile<Cfg>::half_of(consumer));
   }
 
  private:

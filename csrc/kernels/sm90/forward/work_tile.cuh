@@ -42,6 +42,7 @@ struct WarpRows {
   WorkTile work;  // with the warp's own head
   int first_row;
   float slope;
+  int const* block_row;  // only with a TileList
 };
 
 // The queries of a work tile.
@@ -169,15 +170,26 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
 // A work tile whose keys are in a TileList.
 template <class Cfg>
 struct ListedWorkTile : WorkTileRows<Cfg> {
-  static_assert(WorkTileRows<Cfg>::kConsumers == 2, "a list has bits for two halves");
+  using Rows = WorkTileRows<Cfg>;
+  static constexpr int kConsumersPerHalf = Rows::kConsumers / 2;
+  static_assert(Rows::kConsumers % 2 == 0, "a list has bits for two halves");
 
   int steps;
   TileCursor cursor;
+  int const* block_rows[Rows::kConsumers];  // each consumer's row of BlockMask::blocks
+
+  static FAE_DEVICE int half_of(int consumer) { return floor_div(consumer, kConsumersPerHalf); }
+
+  FAE_DEVICE WarpRows rows_of(int warp) const {
+    WarpRows rows = Rows::rows_of(warp);
+    rows.block_row = block_rows[floor_div(warp, kWarpgroupWarps)];
+    return rows;
+  }
 
   // A long work tile may follow a short one, so only short sequences take several at once.
   FAE_DEVICE int early_fetch() const {
     constexpr int kFewSteps = 4;
-    return max(WorkTileRows<Cfg>::early_fetch(), steps <= kFewSteps);
+    return max(Rows::early_fetch(), steps <= kFewSteps);
   }
 
   static FAE_DEVICE WorkTile work_at(ForwardParams const& params, int index) {
@@ -190,7 +202,10 @@ struct ListedWorkTile : WorkTileRows<Cfg> {
     TileCursor const first(lists.list(index));
     steps = lists.steps[index];
     cursor = first;
-    this->describe_rows(params, fetched, [](int) {});
+    this->describe_rows(params, fetched, [&](int consumer) {
+      block_rows[consumer] = params.block_mask.block_row(fetched.sequence.batch, fetched.head,
+                                                         this->first_rows[consumer]);
+    });
   }
 };
 
