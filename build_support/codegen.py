@@ -75,11 +75,15 @@ int smem_kb(int capability) {{
 """
 
 
+def header_of(kernel: Kernel) -> str:
+    return f"kernels/{_folder(kernel)}/kernel.cuh"
+
+
 def row_source(kernels: Sequence[Kernel]) -> str:
-    """Instantiates kernels of one row. They share a file because CuTe is slow to include."""
+    """Instantiates kernels with one header. They share a file since CuTe is slow to include."""
     return _ROW_FILE.format(
         banner=_BANNER,
-        folder=_folder(kernels[0]),
+        header=header_of(kernels[0]),
         definitions="".join(map(_definition, kernels)),
     )
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from build_support.errors import BuildError
 
-# A file with one kernel peaks near 0.6 GiB. A row has four, for up to four targets, and a compiler
-# that is killed costs more time than an idle core does.
+# A file with one kernel peaks near 0.6 GiB. A full one has twelve, for up to four targets, and a
+# compiler that is killed costs more time than an idle core does.
 BYTES_PER_JOB = 3 * 2**30
 
 _MEMINFO = Path("/proc/meminfo")

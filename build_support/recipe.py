@@ -22,6 +22,7 @@ _NVCC_FLAGS = [
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
 ]
+
 # Parsing a file's headers takes as long as compiling one or two kernels. More kernels in a file
 # would save little on two cores, and leave cores idle on sixteen.
 KERNELS_PER_FILE = 12
@@ -59,8 +60,8 @@ class Recipe:
         """Divides the kernels into files, each of which has one header and one set of targets."""
         alike = defaultdict(list)
         for kernel in kernels:
-            row = kernel.row
-            alike[codegen.header_of(row), *self.targets.kernel_gencode(row)].append(kernel)
+            gencode = tuple(self.targets.kernel_gencode(kernel.row))
+            alike[codegen.header_of(kernel), gencode].append(kernel)
         return [
             group[first : first + KERNELS_PER_FILE]
             for group in alike.values()

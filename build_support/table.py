@@ -35,7 +35,7 @@ E4M3_SUFFIXES = {0: "", 2: "_e4m3", 3: "_e4m3q"}
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the table, which becomes one source file."""
+    """One line of the table."""
 
     arch: str
     pass_name: str
