@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/problem/block_mask.h"
-#include "common/ptx/memory.cuh"
+#include "common/ptx/workarounds.cuh"
 #include "common/util/fragment.cuh"
 
 namespace fae {
@@ -101,21 +101,28 @@ class MaskFlags {
   }
 };
 
-// Called by a whole warp of a producer, for a partial tile of up to four blocks. Finding a
-// pattern takes two loads, of which the second depends on the first. This brings both into L1
-// before the consumers need them.
+// Called by a whole warp of a producer, for a partial tile. Finding a pattern takes two loads, of
+// which the second depends on the first. This brings both into L1 before the consumers need them.
+// It really loads, because after prefetch.global.L1 they still wait for L2 (H200).
 template <RowsAre kRowsAre, int kQueries, int kKeys>
 FAE_DEVICE void prefetch_mask(BlockMask const& mask, int batch, int head, int query, int key) {
-  if (!mask.blocks) return;
-  // Eight lanes take a block, and each of them 64 bytes of its pattern.
   constexpr int kAcross = kKeys / kMaskBlock;
-  int const nth = lane_index() / 8;
-  int const block = mask.block_at(batch, head, query + nth / kAcross * kMaskBlock % kQueries,
-                                  key + nth % kAcross * kMaskBlock);
-  if (mask.has_pattern(block)) {
-    prefetch_l1(mask.patterns[block - BlockMask::kFirstPattern].words[int(kRowsAre)] +
-                16 * (lane_index() % 8));
+  constexpr int kBlocks = kQueries / kMaskBlock * kAcross;
+  constexpr int kSectorWords = 8;
+  if (!mask.blocks) return;
+  // Half a warp takes a block, and each lane one sector of its pattern.
+  uint32_t sum = 0;
+#pragma unroll
+  for (int first = 0; first < kBlocks; first += 2) {
+    int const nth = first + lane_index() / 16;
+    int const block = mask.block_at(batch, head, query + nth / kAcross * kMaskBlock,
+                                    key + nth % kAcross * kMaskBlock);
+    if (mask.has_pattern(block)) {
+      sum |= mask.patterns[block - BlockMask::kFirstPattern]
+                 .words[int(kRowsAre)][lane_index() % 16 * kSectorWords];
+    }
   }
+  compute_now(sum);
   __syncwarp();
 }
 

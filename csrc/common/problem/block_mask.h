@@ -68,7 +68,7 @@ struct BlockMask {
     return &blocks(batch, head, block_rows.quotient(min(query, queries - 1)));
   }
   FAE_PORTABLE int block_in(int const* row, int key) const {
-    return row[block_cols.quotient(min(key, keys - 1)) * blocks.strides[3]];
+    return row[uint32_t(block_cols.quotient(min(key, keys - 1))) * blocks.strides[3]];
   }
   FAE_PORTABLE int block_at(int batch, int head, int query, int key) const {
     return block_in(block_row(batch, head, query), key);

@@ -45,4 +45,16 @@ FAE_DEVICE void compute_now(uint32_t word) {
       : "memory");
 }
 
+// Runs `body` behind a branch. ptxas would predicate a short body, and the instructions then take
+// their time even when the condition is false. It does not predicate a loop, and this one never
+// repeats, since no grid is that deep. Seen with nvcc 13.0.
+template <class Body>
+FAE_DEVICE void if_rarely(bool condition, Body body) {
+  if (__builtin_expect(!condition, true)) return;
+#pragma unroll 1
+  do {
+    body();
+  } while (gridDim.z == 0x7fff);
+}
+
 }  // namespace fae

@@ -5,8 +5,8 @@
 // kernel's tile sizes, and allows for the window and the sequence's lengths. Every role steps
 // through it, from the last tile to the first, so producers and consumers cannot disagree.
 //
-// A work tile has two halves, one for each consumer. A list holds three bits for each tile, in
-// groups of 32 tiles, and leaves out the groups in which the work tile sees nothing:
+// A work tile has two halves, which different consumers take. A list holds three bits for each
+// tile, in groups of 32 tiles, and leaves out the groups in which the work tile sees nothing:
 //
 //   tile       9 8 7 6 5 4 3 2 1 0
 //   seen[0]    . 1 . . 1 1 . . . 1     half 0 computes 8, 5, 4 and 0, and skips 9
@@ -17,6 +17,11 @@
 #include "common/schedule/tile_scheduler.h"
 
 namespace fae {
+
+// The second half has what is left. Of three consumers, that is one.
+FAE_PORTABLE constexpr int rows_per_half(int tile_rows) {
+  return tile_rows == 192 ? 128 : tile_rows / 2;
+}
 
 // 32 consecutive tiles of one head. Bit 0 is the last of them, which is visited first.
 struct alignas(16) TileGroup {
@@ -68,7 +73,7 @@ class TileCursor {
            count_leading_zeros(next_bit());
   }
 
-  // These three must not be called after the last tile.
+  // These must not be called after the last tile.
 
   FAE_PORTABLE TileStep peek() const {
     return {.tile = next_tile(),
@@ -77,19 +82,24 @@ class TileCursor {
             .is_partial = bool(left_.partial & next_bit())};
   }
 
-  // `convert` is applied to each word that is loaded.
-  template <class Convert>
-  FAE_PORTABLE void pop(Convert convert) {
+  // If this returns true, the group is used up, and `load_group` must follow.
+  FAE_PORTABLE bool pop() {
     uint32_t const rest = ~next_bit();
     left_ = {{left_.seen[0] & rest, left_.seen[1] & rest}, left_.partial & rest, left_.place};
-    if (left_.tiles() == 0) left_ = (++at_)->with(convert);
+    return left_.tiles() == 0;
+  }
+
+  // `convert` is applied to each word.
+  template <class Convert>
+  FAE_PORTABLE void load_group(Convert convert) {
+    left_ = (++at_)->with(convert);
   }
 
   // The load of a new group starts here and is first needed at the next call, so a step hides its
   // latency.
   FAE_PORTABLE TileStep next() {
     TileStep const step = peek();
-    pop([](uint32_t word) { return word; });
+    if (pop()) left_ = *++at_;
     return step;
   }
 

@@ -52,7 +52,7 @@ __device__ TileState classify(ForwardParams const& p, Sequence const& sequence, 
   TileLists const& lists = p.tile_lists;
   bool const is_backward = p.schedule.is_backward;
   Mask const window(p.window, sequence);
-  int const half_rows = p.schedule.tile_rows / 2;
+  int const half_rows = rows_per_half(p.schedule.tile_rows);
   int const other_rows = is_backward ? lists.tile_q : lists.tile_kv;
   Range const cols = Range{0, other_rows}
                          .shifted(other * other_rows)
@@ -60,12 +60,12 @@ __device__ TileState classify(ForwardParams const& p, Sequence const& sequence, 
   TileState state = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    Range const rows = Range{0, half_rows}
-                           .shifted((2 * own + half) * half_rows)
+    Range const in_tile = half == 0 ? Range{0, half_rows} : Range{half_rows, p.schedule.tile_rows};
+    Range const rows = in_tile.shifted(own * p.schedule.tile_rows)
                            .clamped({0, is_backward ? sequence.k.len : sequence.q.len});
     if (rows.empty() || cols.empty()) continue;
-    TileRanges const band = is_backward ? window.query_tiles(rows.begin, half_rows, other_rows)
-                                        : window.key_tiles(rows.begin, half_rows, other_rows);
+    TileRanges const band = is_backward ? window.query_tiles(rows.begin, in_tile.size(), other_rows)
+                                        : window.key_tiles(rows.begin, in_tile.size(), other_rows);
     if (!band.visible.contains(other)) continue;
     Coverage const kept = p.block_mask.coverage(sequence.batch, head, is_backward ? cols : rows,
                                                 is_backward ? rows : cols);

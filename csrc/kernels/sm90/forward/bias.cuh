@@ -11,7 +11,6 @@ class BiasReader {
   using Config = ForwardConfig<Cfg>;
   using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   static constexpr bool kIsStaged = Cfg::kBiasStages > 0;
-  static constexpr int kHalfWarps = Config::kConsumerWarps / 2;
   // Two consumers read the bias while QK runs. More have no registers for that, but hide each
   // other's latency.
   static constexpr bool kReadsEarly = Config::kConsumers == 2;
@@ -19,7 +18,9 @@ class BiasReader {
  public:
   // `warp` is the index among the consumer warps.
   FAE_DEVICE BiasReader(typename Config::SharedStorage& shared, unsigned warp)
-      : shared_(shared), warp_(warp), pipeline_(shared.bias_pipeline[warp / kHalfWarps]) {}
+      : shared_(shared),
+        warp_(warp),
+        pipeline_(shared.bias_pipeline[ListedWorkTile<Cfg>::half_of(warp / kWarpgroupWarps)]) {}
 
   // A bias in global memory takes so many instructions that only masked steps have them.
   static FAE_DEVICE bool needs_masked_steps(ForwardParams const& params) {
@@ -45,9 +46,9 @@ class BiasReader {
   template <class WaitQk>
   FAE_DEVICE auto for_unmasked_step(WaitQk wait_qk) {
     if constexpr (kIsStaged) {
-      auto& tile = shared_.bias[warp_ / kHalfWarps][pipeline_.wait_full()];
+      auto& tile = shared_.bias[warp_ / kWarpgroupWarps][pipeline_.wait_full()];
       if constexpr (!kReadsEarly) wait_qk();
-      TileBias const bias = {tile.read(warp_ % kHalfWarps * 16)};
+      TileBias const bias = {tile.read(warp_ % kWarpgroupWarps * 16)};
       pipeline_.release();
       if constexpr (kReadsEarly) wait_qk();
       return bias;

@@ -20,7 +20,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
   using KTile = Tile<Cfg::kTileKv, Cfg::kHeadDim>;
   using VTile = Tile<Cfg::kTileKv, Cfg::kHeadDimV>;
   using OutTile = Tile<kWarpgroupRows, Cfg::kHeadDimV>;
-  using BiasTile = Tile<Cfg::kTileQ / 2, Cfg::kTileKv>;  // for one half of the consumers
+  using BiasTile = Tile<kWarpgroupRows, Cfg::kTileKv>;
 
   struct Maps : InputMaps<QTile, KTile, VTile> {
     TileMap<OutTile> out;
@@ -32,7 +32,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
   // With wide heads, shared memory has space for only one output tile, which the consumers share.
   static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -
                                      Cfg::kKStages * KTile::kBytes - Cfg::kVStages * VTile::kBytes -
-                                     Cfg::kBiasStages * 2 * BiasTile::kBytes;
+                                     Cfg::kBiasStages * kConsumers * BiasTile::kBytes;
   static constexpr int kOutTiles = kSpareBytes > OutTile::kBytes* kConsumers ? kConsumers : 1;
 
   struct SharedStorage {
@@ -40,7 +40,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     KTile k[Cfg::kKStages];
     VTile v[Cfg::kVStages];
     OutTile out[kOutTiles];
-    [[no_unique_address]] IfBiasStages<Cfg, BiasTile[2][kBiasStages]> bias;
+    [[no_unique_address]] IfBiasStages<Cfg, BiasTile[kConsumers][kBiasStages]> bias;
     Pipeline<Cfg::kQStages> q_pipeline[kConsumers];
     Pipeline<Cfg::kKStages> k_pipeline;
     Pipeline<Cfg::kVStages> v_pipeline;
@@ -49,7 +49,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     ClusterFetch cluster_fetch;
     Barrier k_nearly_loaded;  // from the K warp to the Q warp, once for each work tile
     WorkPipeline<WorkInfo> work_pipeline;
-    Pipeline<kBiasStages> bias_pipeline[2];
+    Pipeline<kBiasStages> bias_pipeline[2];  // for each half of the consumers
 
     FAE_DEVICE void init() {
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
@@ -57,7 +57,9 @@ struct ForwardConfig : ForwardRoles<Cfg> {
         out_pipeline[consumer].init(kWarpgroupWarps, 1);
       }
       if constexpr (Cfg::kBiasStages > 0) {
-        for (auto& half : bias_pipeline) half.init(1, kConsumerWarps / 2);
+        for (int half = 0; half < 2; ++half) {
+          bias_pipeline[half].init(1, kWarpgroupWarps * WorkInfo::consumers_of(half).size());
+        }
       }
       k_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
       v_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);

@@ -12,7 +12,9 @@ struct ListedProducer : ForwardProducer<Cfg> {
   using Base = ForwardProducer<Cfg>;
   using Base::maps, Base::params, Base::shared;
   using WorkInfo = ListedWorkTile<Cfg>;
-  using BiasPipeline = PipelineState<ForwardConfig<Cfg>::kBiasStages>;
+  using Config = ForwardConfig<Cfg>;
+  static constexpr int kConsumers = Config::kConsumers;
+  using BiasPipeline = PipelineState<Config::kBiasStages>;
   static constexpr int kFetchAheadTiles = Base::kFetchAheadTiles + 1;  // finding a list takes time
 
   FAE_DEVICE void load_k() const {
@@ -24,11 +26,11 @@ struct ListedProducer : ForwardProducer<Cfg> {
          work_tiles.release_current()) {
       WorkInfo const& item = work_tiles.current();
       int const fetch_at = min(kFetchAheadTiles, uniform(item.steps) - 1);
-      Box bias_rows[2];
+      Box bias_rows[kConsumers];
       if constexpr (Cfg::kBiasStages > 0) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          bias_rows[half] = maps.bias.locate(item.queries(half * WorkInfo::kConsumersPerHalf));
+        for (int consumer = 0; consumer < kConsumers; ++consumer) {
+          bias_rows[consumer] = maps.bias.locate(item.queries(consumer));
         }
       }
       stream(item, maps.k, shared.k, pipeline, [&](TileStep step, int index) {
@@ -67,37 +69,41 @@ struct ListedProducer : ForwardProducer<Cfg> {
       rows.first_row = step.tile * Tile::kRows;
       fill_stage(map, rows, stages, pipeline, KvMulticast{});
       pipeline.advance();
-      cursor.pop(ToUniform{});
+      advance_uniform(cursor);
       after_tile(step, index);
     }
   }
 
   // Loads the bias of a step for each half of the consumers that computes it.
-  FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[2],
+  FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[kConsumers],
                             BiasPipeline (&pipelines)[2]) const {
     int const first_key = step.tile * Cfg::kTileKv;
-    auto const for_each_reader = [&](auto visit) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (step.is_seen[half]) visit(half);
-      }
-    };
     // A single stage comes free less than a step before it is needed, which is too late for DRAM.
     if constexpr (Cfg::kBiasStages == 1) {
-      for_each_reader([&](int half) { maps.bias.prefetch_box(rows[half], first_key); });
+#pragma unroll
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        if (step.is_seen[WorkInfo::half_of(consumer)])
+          maps.bias.prefetch_box(rows[consumer], first_key);
+      }
     }
-    for_each_reader([&](int half) {
-      BiasPipeline& pipeline = pipelines[half];
-      auto& tile = shared.bias[half][pipeline.wait_empty()];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (!step.is_seen[half]) continue;
+      Range const consumers = WorkInfo::consumers_of(half);
+      int const stage = pipelines[half].wait_empty();
+      Barrier& full = pipelines[half].full();
       fence_async_proxy();  // as in load_queries
       if (is_elected_lane()) {
-        pipeline.full().arrive_and_expect_tx(tile.kBytes);
-        maps.bias.load_box(tile, 0, pipeline.full(), rows[half], MulticastMask::cta,
-                           CacheHint::EVICT_NORMAL, first_key);
+        full.arrive_and_expect_tx(consumers.size() * Config::BiasTile::kBytes);
+#pragma unroll
+        for (int consumer = consumers.begin; consumer < consumers.end; ++consumer) {
+          maps.bias.load_box(shared.bias[consumer][stage], 0, full, rows[consumer],
+                             MulticastMask::cta, CacheHint::EVICT_NORMAL, first_key);
+        }
       }
       __syncwarp();
-      pipeline.advance();
-    });
+      pipelines[half].advance();
+    }
   }
 };
 

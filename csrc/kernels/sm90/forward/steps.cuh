@@ -67,6 +67,10 @@ struct ToUniform {
   FAE_DEVICE uint32_t operator()(uint32_t word) const { return uniform_by_reduction(word); }
 };
 
+FAE_DEVICE void advance_uniform(TileCursor& cursor) {
+  if_rarely(cursor.pop(), [&] { cursor.load_group(ToUniform{}); });
+}
+
 template <class Cfg>
 class ListedSteps {
  public:
@@ -86,7 +90,7 @@ class ListedSteps {
     is_seen_ = step.is_seen_by(ListedWorkTile<Cfg>::half_of(consumer));
     is_partial_ = step.is_partial;
   }
-  FAE_DEVICE void look_ahead() { cursor_.pop(ToUniform{}); }
+  FAE_DEVICE void look_ahead() { advance_uniform(cursor_); }
 
   FAE_DEVICE bool sees_tile() const { return is_seen_; }
   // A full tile must set its rows' limits as it does in a masked step, or the bits would depend on

@@ -171,14 +171,16 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
 template <class Cfg>
 struct ListedWorkTile : WorkTileRows<Cfg> {
   using Rows = WorkTileRows<Cfg>;
-  static constexpr int kConsumersPerHalf = Rows::kConsumers / 2;
-  static_assert(Rows::kConsumers % 2 == 0, "a list has bits for two halves");
+  static constexpr int kConsumersPerHalf = rows_per_half(Cfg::kTileQ) / kWarpgroupRows;
 
   int steps;
   TileCursor cursor;
   int const* block_rows[Rows::kConsumers];  // each consumer's row of BlockMask::blocks
 
   static FAE_DEVICE int half_of(int consumer) { return floor_div(consumer, kConsumersPerHalf); }
+  static FAE_DEVICE Range consumers_of(int half) {
+    return half == 0 ? Range{0, kConsumersPerHalf} : Range{kConsumersPerHalf, Rows::kConsumers};
+  }
 
   FAE_DEVICE WarpRows rows_of(int warp) const {
     WarpRows rows = Rows::rows_of(warp);
