@@ -15,7 +15,7 @@ _KERNEL_OF_PASS = {
     "fp8": ("{arch}/forward/fp8", "launch_fp8"),
     "backward": ("{arch}/backward", "launch_backward"),
     "decode": ("decode", "launch_decode"),
-    "dbias": ("dbias", "launch_dbias"),
+    "dbias": ("{arch}/dbias", "launch_dbias"),
 }
 
 _FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}

@@ -22,18 +22,15 @@ bool is_aligned(StridedView<T, 4> const& view, int value_bytes) {
          key == value_bytes;
 }
 
-// The plain kernels copy the bias in chunks of 8 values, and sum only over the batch and heads.
-bool suits_plain_kernel(BackwardParams const& p) {
-  return !p.bias.is_fp32 && is_aligned(p.bias.bytes, sizeof(uint16_t)) &&
-         p.dbias.sizes[3] % 8 == 0 && !p.dbias.sums_queries();
-}
-
+// The kernels that load the bias by TMA sum only over the batch and heads, and their descriptors
+// need tensors that are not empty.
 KernelRequest dbias_request(Problem<BackwardParams> const& problem) {
   BackwardParams const& p = problem.params;
   int const rows = std::min(p.layout.q.rows, p.layout.k.rows);
+  bool const is_empty = p.layout.batch == 0 || p.layout.q.heads == 0;
   KernelRequest request = request_for(problem, Task::dbias, rows);
-  request.features = request.features - Features{Feature::strided_bias};
-  request.features.add_if(!suits_plain_kernel(p), Feature::strided_bias);
+  request.features.add_if(p.dbias.sums_queries() || p.dbias.sums_keys() || is_empty,
+                          Feature::strided_bias);
   return request;
 }
 
@@ -126,6 +123,7 @@ void plan_dbias(Problem<BackwardParams>& problem, Device const& device, Plan& pl
   int const resident_ctas = device.sm_count * kernel.ctas_per_sm;
   double const splits_that_fit = kMaxPartialBytes / partial_bytes(dbias.sizes);
   dbias.schedule = count_tiles(p, kernel);
+  dbias.schedule.resident_ctas = resident_ctas;
   split_terms(dbias.schedule, int(std::min<double>(splits_that_fit, kMaxSplits)), resident_ctas);
   if (dbias.schedule.splits > 1) {
     dbias.target = allocate_partials(dbias, allocator);

@@ -30,6 +30,7 @@ REQUIRED = {
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},
     ("sm90", "backward"): {"HGMMA", "UTMALDG", "UBLKCP"},
+    ("sm90", "dbias"): {"HGMMA", "UTMALDG", "LDSM"},
     ("sm90", "fp8"): {"QGMMA", "UTMALDG", "LDGSTS", "LDSM", "VIMNMX3"},
     ("sm100", "forward"): {"LDTM", "STTM", "UTCBAR", "UTMALDG", "UTMASTG", "FFMA2", "USETMAXREG"},
 }

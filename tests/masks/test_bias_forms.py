@@ -40,6 +40,14 @@ def test_lengths_and_head_sizes(family, dtype, bias, lengths, d, causal):
     with_forms(family, call, bias=bias).check()
 
 
+@pytest.mark.sweep(batch=(1, 3, 4, 5), d=(32, 64, 128), mask=(None, "blocks_128"))
+def test_rows_of_several_tiles(family, batch, d, mask):
+    """Hopper keeps the Q and dO of up to four batch entries from one tile of dbias to the next."""
+    heads = 110 if family.on_gpu and not family.simulator else 3  # so that a CTA has several tiles
+    call = with_forms(family, family.dense(BF16, 200, 600, batch=batch, heads=heads, d=d), mask)
+    with_bias(family, call, "1HQK", masks.aligned_rows).check()
+
+
 @pytest.mark.parametrize("bias", ["shared", "float32"])
 def test_only_the_bias_requires_grad(family, bias):
     call = with_forms(family, family.dense(BF16, 150, 170, heads=2), bias=bias)

@@ -1,4 +1,4 @@
-// The gradient of attn_bias, which a kernel of its own computes (kernels/dbias/kernel.cuh).
+// The gradient of attn_bias, which a kernel of its own computes (kernels/*/dbias/kernel.cuh).
 #pragma once
 
 #include "common/problem/geometry.h"
@@ -11,8 +11,8 @@ struct TileIndex {
 };
 
 // A tile of dbias is a sum of terms: the tiles of dS along the axes over which the bias is
-// broadcast. A CTA takes all terms of some consecutive tiles, or else one split of one tile's
-// terms.
+// broadcast. A work tile is all terms of some consecutive tiles, or else one split of one tile's
+// terms. A CTA takes one work tile, or in a persistent kernel several.
 struct DbiasSchedule {
   int tiles;
   int terms;  // of each tile
@@ -23,7 +23,10 @@ struct DbiasSchedule {
   // How many tiles and terms lie along each axis. On every axis, one of the two counts is 1.
   FastDivmod tile_heads, tile_rows, tile_cols;
   FastDivmod term_batch, term_heads, term_cols;
-  FastDivmod group;  // query heads per KV head
+  FastDivmod group;   // query heads per KV head
+  int resident_ctas;  // how many the GPU runs at once
+
+  FAE_PORTABLE int work_tiles_per_split() const { return ceil_div(tiles, tiles_per_cta); }
 
   // Keys are innermost and heads outside, so CTAs that run together share their inputs in L2.
   FAE_PORTABLE TileIndex tile(int index) const {

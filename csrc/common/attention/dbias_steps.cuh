@@ -43,17 +43,19 @@ class Steps {
     while (unvisited_ == 0) {
       first_ += 32;
       if (first_ >= end_) return {.tile = Step::kEnd};
-      int const own = first_ + lane_index();
-      Coverage const kept = own < end_ ? coverage(at(own).scores) : Coverage{};
+      int const index = first_ + lane_index();
+      own_ = at(index);
+      Coverage const kept = index < end_ ? coverage(own_.scores) : Coverage{};
       unvisited_ = __ballot_sync(kWholeWarp, kept.any);
       full_ = __ballot_sync(kWholeWarp, kept.all);
     }
     int const lane = count_ones(~unvisited_ & (unvisited_ - 1));
     unvisited_ &= unvisited_ - 1;
-    // Without the reduction, the kernel for head size 128 spills.
-    Step step = at(uniform_by_reduction(first_ + lane));
-    step.needs_mask = !(full_ >> lane & 1);
-    return step;
+    auto const of_lane = [&](int value) { return __shfl_sync(kWholeWarp, value, lane); };
+    auto const [batch, head, q_tile, kv_tile] = own_.scores;
+    return {of_lane(own_.tile),
+            {of_lane(batch), of_lane(head), of_lane(q_tile), of_lane(kv_tile)},
+            !(full_ >> lane & 1)};
   }
 
  private:
@@ -86,6 +88,7 @@ class Steps {
   int end_;
   uint32_t unvisited_ = 0;
   uint32_t full_ = 0;
+  Step own_ = {};  // the one of those terms that this lane has classified
 };
 
 }  // namespace fae::dbias

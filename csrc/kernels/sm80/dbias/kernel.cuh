@@ -1,16 +1,17 @@
 // The kernel for the gradient of attn_bias, on mma.sync and cp.async, for every GPU. That gradient
 // is dS, summed along the axes over which the bias is broadcast. A CTA keeps a tile of the sum in
-// registers, and each step of its main loop (steps.cuh) recomputes one term. So it needs neither
-// atomics nor a buffer for dS. ' marks a transpose, and 1 and 2 are CTA-wide barriers.
+// registers, and each step of its main loop (attention/dbias_steps.cuh) recomputes one term. So it
+// needs neither atomics nor a buffer for dS. ' marks a transpose, and 1 and 2 are CTA-wide
+// barriers.
 //
 //                1                          2
 //   compute      | S = Q K', log2(P)        | P, dP = dO V', sum += P * (dP - delta)
-//   one stage    | load dO, V               | load the next Q, K and bias
-//   two stages   | load the next Q K dO V   : load the next bias
+//   one stage    | load dO, V               | load the next Q and K
+//   two stages   | load the next Q K dO V
 //
 //   barrier   after it
-//   1         Q, K and the bias have landed; with two stages, so have dO and V
-//   2         Q, K and the bias are free. With two stages, it is needed only before a new bias.
+//   1         Q and K have landed; with two stages, so have dO and V
+//   2         dO and V have landed, and Q and K are free. Two stages do not need it.
 //
 // Q, dO and the bias are loaded only if they differ from the step before. The loads run ahead from
 // one tile of dbias to the next, which matters where a tile has few terms.
@@ -20,40 +21,21 @@
 // keeps the tensor cores busy while the other loads.
 #pragma once
 
-#include "common/attention/dropout.cuh"
-#include "common/attention/score_mod.cuh"
+#include "common/attention/dbias_term.cuh"
+#include "common/mma_sync/copy.cuh"
 #include "common/util/launch.cuh"
-#include "kernels/dbias/bias_tile.cuh"
-#include "kernels/dbias/epilogue.cuh"
-#include "kernels/dbias/steps.cuh"
+#include "kernels/sm80/dbias/bias_tile.cuh"
+#include "kernels/sm80/dbias/epilogue.cuh"
 
-namespace fae::dbias {
-
-// Also hides the rows past the sequence's end, whose bias may be NaN.
-template <int kCols>
-struct ScoreLayout : FragmentLayout<kCols, RowsAre::queries> {
-  FAE_DEVICE ScoreLayout(BackwardParams const& params, Sequence const& sequence, Step const& step,
-                         TileCoord coord)
-      : FragmentLayout<kCols, RowsAre::queries>(
-            Mask(params.window, sequence), coord,
-            alibi_slope_of(params.score, sequence.batch, step.scores.head), step.needs_mask) {
-    if (!step.needs_mask) return;
-    this->add_block_mask(params.block_mask, sequence.batch, step.scores.head, coord);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (coord.lane_row(half) >= sequence.q.len) this->visible_.rows[half] = 0;
-    }
-  }
-};
+namespace fae::sm80 {
 
 template <class Cfg>
-class Cta {
-  using Shared = Config<Cfg>;
+class DbiasCta {
+  using Shared = DbiasConfig<Cfg>;
   using Grid = typename Shared::Grid;
   using WarpTile = typename Shared::WarpTile;
-  static constexpr bool kGeneral = Cfg::kPath == Path::general;
+  using Step = dbias::Step;
   static constexpr bool kTwoStages = Cfg::kStages == 2;
-  static constexpr bool kBiasIsShared = Cfg::kBiasStages > 0;
   static constexpr int kCols = Grid::kCols;
 
   // A step, and where its inputs are.
@@ -66,11 +48,11 @@ class Cta {
   };
 
  public:
-  FAE_DEVICE explicit Cta(BackwardParams const& params)
+  FAE_DEVICE explicit DbiasCta(BackwardParams const& params)
       : params_(params), warp_(warp_index()), origin_(Grid::coord(warp_)) {}
 
   FAE_DEVICE void run(Range tiles, int split) {
-    Steps<Cfg::kTileQ, Cfg::kTileKv> steps(params_, tiles, split);
+    dbias::Steps<Cfg::kTileQ, Cfg::kTileKv> steps(params_, tiles, split);
     Inputs next = inputs_of(steps.next(), {{.tile = Step::kEnd, .scores = {.batch = -1}}});
     if (next.exists()) start(next);
 #pragma unroll 1
@@ -82,7 +64,7 @@ class Cta {
         next = inputs_of(steps.next(), now);
         step(now, next, sums);
       }
-      Epilogue<Cfg>(params_.dbias, tile, split, origin_).store(sums);
+      DbiasEpilogue<Cfg>(params_.dbias, tile, split, origin_).store(sums);
     }
   }
 
@@ -93,7 +75,7 @@ class Cta {
     bool const new_rows = own.q_tile != other.q_tile;
     bool const new_queries = new_rows || own.batch != other.batch || own.head != other.head;
     return {step,
-            sequence_of(params_, own.batch),
+            dbias::sequence_of(params_, own.batch),
             new_queries,
             step.tile != before.tile || new_rows || own.kv_tile != other.kv_tile,
             kTwoStages ? before.q_stage ^ new_queries : 0,
@@ -103,12 +85,11 @@ class Cta {
   FAE_DEVICE void start(Inputs const& first) {
     load_q_and_k(first);
     if (kTwoStages) load_dout_and_v(first);
-    if (kBiasIsShared) bias_.load(params_, first.scores, origin_);
     if (kTwoStages) fetch_stats(first);
   }
 
   FAE_DEVICE void step(Inputs const& now, Inputs const& next, WarpTile& sums) {
-    if (!kBiasIsShared && now.has_new_bias) bias_.load(params_, now.scores, origin_);
+    if (now.has_new_bias) bias_.load(params_, now.scores, origin_);
     if (kTwoStages && now.has_new_queries) store_stats();
 
     finish_loads();
@@ -122,14 +103,10 @@ class Cta {
     if (!kTwoStages && now.has_new_queries) store_stats();
     to_exponents(now, scores);
 
-    bool const loads_bias = kBiasIsShared && next.has_new_bias;
     if (!kTwoStages) {
       finish_loads();
       if (next.exists()) load_q_and_k(next);
-    } else if (loads_bias) {
-      __syncthreads();
     }
-    if (loads_bias) bias_.load(params_, next.scores, origin_);
     add_term(now, scores, sums);
   }
 
@@ -184,58 +161,32 @@ class Cta {
     __syncwarp();
   }
 
-  FAE_DEVICE RowPair rows_of(float const* statistic, int slab) const {
-    TileCoord const coord = {slab * kBlock, 0};
-    return {statistic[coord.lane_row(0)], statistic[coord.lane_row(1)]};
+  FAE_DEVICE dbias::LaneStats stats_of(int slab) const {
+    return {shared_.stats(warp_), slab * kBlock};
   }
 
-  // Turns the products q.k into log2(P).
   FAE_DEVICE void to_exponents(Inputs const& at, WarpTile& scores) const {
-    auto const& stats = shared_.stats(warp_);
 #pragma unroll
     for (int slab = 0; slab < Grid::kSlabs; ++slab) {
-      ScoreLayout<kCols> const layout(params_, at.sequence, at,
-                                      slab_coord<Cfg>(at.scores, origin_, slab));
-      auto const bias = bias_.of_slab(slab, origin_);
-      ScoreMod<Cfg::kPath, ScoreLayout<kCols>, decltype(bias)>(params_.score, layout, bias)
-          .apply(scores[slab]);
-      RowPair const lse = rows_of(stats.lse, slab);
-      subtract_lse(scores[slab], params_.score, stats.has_large_lse,
-                   [&](int i) { return lse[half_of(i)]; });
+      dbias::ScoreLayout<kCols> const layout(params_, at.sequence, at,
+                                             slab_coord<Cfg>(at.scores, origin_, slab));
+      dbias::to_exponents<Cfg::kPath>(scores[slab], params_.score, layout, bias_.of_slab(slab),
+                                      stats_of(slab));
     }
   }
 
-  // On the plain path no branch separates the MMAs from exp2, so ptxas overlaps them. The general
-  // path takes one slab of dP at a time, to leave registers for the bias.
+  // Takes one slab of dP at a time, to leave registers for the bias.
   FAE_DEVICE void add_term(Inputs const& at, WarpTile const& exponents, WarpTile& sums) const {
-    constexpr int kSlabsAtOnce = kGeneral ? 1 : Grid::kSlabs;
 #pragma unroll
-    for (int first = 0; first < Grid::kSlabs; first += kSlabsAtOnce) {
-      Product<Cfg::kDType, kSlabsAtOnce, kCols> dprobs;
+    for (int slab = 0; slab < Grid::kSlabs; ++slab) {
+      Product<Cfg::kDType, 1, kCols> dprobs;
       dprobs.template add<Cfg::kHeadDimV>(
-          rows_as<Operand::a>(shared_.dout(at.q_stage), origin_.row + first * kBlock),
+          rows_as<Operand::a>(shared_.dout(at.q_stage), origin_.row + slab * kBlock),
           rows_as<Operand::b>(shared_.v(at.kv_stage), origin_.col));
-#pragma unroll
-      for (int slab = first; slab < first + kSlabsAtOnce; ++slab) {
-        add_slab(at, slab, exponents[slab], dprobs[slab - first], sums[slab]);
-      }
-    }
-  }
-
-  FAE_DEVICE void add_slab(Inputs const& at, int slab, Fragment<kCols> const& exponents,
-                           Fragment<kCols>& dprobs, Fragment<kCols>& sums) const {
-    if (kGeneral && params_.dropout.threshold != 0) {
-      Dropout(params_.dropout, at.scores.batch, at.scores.head)
-          .kept<kCols, RowsAre::queries>(slab_coord<Cfg>(at.scores, origin_, slab))
-          .fill_others(dprobs, 0.f);
-    }
-    float const keep_scale = kGeneral ? params_.dropout.keep_scale : 1.f;
-    RowPair const delta = rows_of(shared_.stats(warp_).delta, slab);
-#pragma unroll
-    for (int i = 0; i < sums.kSize; ++i) {
-      float const prob = exp2f(exponents[i]);
-      float const sum = fmaf(prob, dprobs[i] * keep_scale - delta[half_of(i)], sums[i]);
-      sums[i] = prob != 0.f ? sum : sums[i];  // a hidden key's dP may be NaN
+      dbias::apply_dropout(dprobs[0], params_.dropout, at.scores,
+                           slab_coord<Cfg>(at.scores, origin_, slab));
+      dbias::add_term<true>(sums[slab], exponents[slab], dprobs[0], stats_of(slab).delta,
+                            params_.dropout.keep_scale);
     }
   }
 
@@ -244,25 +195,25 @@ class Cta {
   int warp_;
   TileCoord origin_;  // of the warp's part of a tile
   typename Shared::Stats::Fetched fetched_stats_ = {};
-  std::conditional_t<kBiasIsShared, BiasInSharedMemory<Cfg>, BiasInRegisters<Cfg>> bias_;
+  BiasInRegisters<Cfg> bias_;
 };
 
 template <class Cfg>
-__global__ void __launch_bounds__(Config<Cfg>::kThreads, Cfg::kCtasPerSm)
+__global__ void __launch_bounds__(DbiasConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     dbias_kernel(__grid_constant__ BackwardParams const params) {
   DbiasSchedule const& schedule = params.dbias.schedule;
   int const first = blockIdx.x * schedule.tiles_per_cta;
-  Cta<Cfg>(params).run({first, min(first + schedule.tiles_per_cta, schedule.tiles)}, blockIdx.y);
+  DbiasCta<Cfg>(params).run({first, min(first + schedule.tiles_per_cta, schedule.tiles)},
+                            blockIdx.y);
 }
 
 template <class Cfg>
 cudaError_t launch_dbias(BackwardParams const& params, cudaStream_t stream) {
   DbiasSchedule const& schedule = params.dbias.schedule;
-  return launch<dbias_kernel<Cfg>>(
-      {.grid = dim3(ceil_div(schedule.tiles, schedule.tiles_per_cta), schedule.splits),
-       .threads = Config<Cfg>::kThreads,
-       .smem_bytes = Config<Cfg>::kBytes},
-      stream, params);
+  return launch<dbias_kernel<Cfg>>({.grid = dim3(schedule.work_tiles_per_split(), schedule.splits),
+                                    .threads = DbiasConfig<Cfg>::kThreads,
+                                    .smem_bytes = DbiasConfig<Cfg>::kBytes},
+                                   stream, params);
 }
 
-}  // namespace fae::dbias
+}  // namespace fae::sm80

@@ -1,9 +1,9 @@
 // The second pass of a dbias kernel whose terms were split among CTAs. It adds their fp32 partials
 // in a fixed order, which makes the result deterministic, and stores dbias.
+#include "common/attention/dbias_store.cuh"
 #include "common/params/auxiliary.h"
 #include "common/ptx/sync.cuh"
 #include "common/util/launch.cuh"
-#include "kernels/dbias/store.cuh"
 
 namespace fae {
 namespace {

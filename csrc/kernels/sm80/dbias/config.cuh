@@ -4,12 +4,12 @@
 #include "common/attention/backward_stats.cuh"
 #include "common/mma_sync/mma.cuh"
 
-namespace fae::dbias {
+namespace fae::sm80 {
 
 using namespace mma_sync;
 
 template <class Cfg>
-struct Config {
+struct DbiasConfig {
   static constexpr int kThreads = 32 * Cfg::kWarps;
 
   using Grid = WarpGrid<Cfg::kTileQ, Cfg::kTileKv, Cfg::kWarps>;
@@ -20,18 +20,15 @@ struct Config {
   using DoutTile = SharedTile<Cfg::kTileQ, Cfg::kHeadDimV>;
   using KTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDim>;
   using VTile = SharedTile<Cfg::kTileKv, Cfg::kHeadDimV>;
-  using BiasTile = SharedTile<Cfg::kTileQ, Cfg::kTileKv>;
   using Stats = RowStats<Grid::kRows>;  // each warp has its own
 
   static constexpr int kDoutOffset = QTile::kBytes;
   static constexpr int kKOffset = kDoutOffset + DoutTile::kBytes;
   static constexpr int kVOffset = kKOffset + KTile::kBytes;
   static constexpr int kStageBytes = kVOffset + VTile::kBytes;
-  static constexpr int kBiasOffset = Cfg::kStages * kStageBytes;
-  static constexpr int kStatsOffset = kBiasOffset + Cfg::kBiasStages * BiasTile::kBytes;
+  static constexpr int kStatsOffset = Cfg::kStages * kStageBytes;
   static constexpr int kBytes = kStatsOffset + Cfg::kWarps * sizeof(Stats);
   static_assert(Cfg::kStages == 1 || Cfg::kStages == 2);
-  static_assert(Cfg::kBiasStages == 0 || (Cfg::kBiasStages == 1 && Cfg::kPath == Path::plain));
   static_assert(kBytes <= Cfg::kSmemKb * 1024);
 
   uint32_t base = dynamic_shared_memory();
@@ -40,7 +37,6 @@ struct Config {
   FAE_DEVICE DoutTile dout(int stage) const { return {q(stage).address + kDoutOffset}; }
   FAE_DEVICE KTile k(int stage) const { return {q(stage).address + kKOffset}; }
   FAE_DEVICE VTile v(int stage) const { return {q(stage).address + kVOffset}; }
-  FAE_DEVICE BiasTile bias() const { return {base + kBiasOffset}; }
   FAE_DEVICE Stats& stats(int warp) const {
     return shared_at<Stats>(base + kStatsOffset + warp * sizeof(Stats));
   }
@@ -53,4 +49,4 @@ FAE_DEVICE TileCoord slab_coord(TileIndex tile, TileCoord origin, int slab) {
           tile.kv_tile * Cfg::kTileKv + origin.col};
 }
 
-}  // namespace fae::dbias
+}  // namespace fae::sm80

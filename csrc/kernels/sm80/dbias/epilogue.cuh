@@ -2,19 +2,19 @@
 // queries or keys, it first sums the tile along those axes.
 #pragma once
 
-#include "kernels/dbias/config.cuh"
-#include "kernels/dbias/store.cuh"
+#include "common/attention/dbias_store.cuh"
+#include "kernels/sm80/dbias/config.cuh"
 
-namespace fae::dbias {
+namespace fae::sm80 {
 
 template <class Cfg>
-class Epilogue {
-  using Shared = Config<Cfg>;
+class DbiasEpilogue {
+  using Shared = DbiasConfig<Cfg>;
   using Grid = typename Shared::Grid;
   using WarpTile = typename Shared::WarpTile;
 
  public:
-  FAE_DEVICE Epilogue(BiasGradient const& dbias, int tile, int split, TileCoord origin)
+  FAE_DEVICE DbiasEpilogue(BiasGradient const& dbias, int tile, int split, TileCoord origin)
       : dbias_(dbias),
         tile_(dbias.schedule.tile(tile)),
         origin_(origin),
@@ -22,9 +22,7 @@ class Epilogue {
 
   // The whole CTA calls this.
   FAE_DEVICE void store(WarpTile const& sums) const {
-    if constexpr (Cfg::kPath == Path::general) {
-      if (dbias_.sums_queries() || dbias_.sums_keys()) return reduce_and_store(sums);
-    }
+    if (dbias_.sums_queries() || dbias_.sums_keys()) return reduce_and_store(sums);
 #pragma unroll
     for (int slab = 0; slab < Grid::kSlabs; ++slab) {
       target_.store(sums[slab], slab_coord<Cfg>(tile_, origin_, slab));
@@ -78,7 +76,7 @@ class Epilogue {
   BiasGradient const& dbias_;
   TileIndex tile_;
   TileCoord origin_;
-  TargetMatrix<Cfg::kDType> target_;
+  dbias::TargetMatrix<Cfg::kDType> target_;
 };
 
-}  // namespace fae::dbias
+}  // namespace fae::sm80
