@@ -13,11 +13,15 @@ A suite compares our rate with the peers' on a list of shapes, its cases.
   biases       attn_bias, in training with its gradient
   quantize     fp8=True, against the peers in 16 bits
   off-board    held-out shapes, for which no kernel was tuned
-  uneven       attention sinks and peaked scores
+  uneven       few queries over many keys, few KV heads, attention sinks and peaked scores
+  serving-suite
+               speculative decoding, chunked prefill and e4m3, over a paged cache
 
 A report compares pairs of calls, such as with and without a feature.
-  scaling, features, cliffs, cpu, shared-gpu, mask-costs, serving, invariance, fp8-gain
-               "reports" stands for all nine
+  scaling, features, cliffs, cpu, shared-gpu, mask-costs, serving, invariance, fp8-gain,
+  known-cliffs, random
+               "reports" stands for all eleven. "serving" also runs serving-suite, and
+               "random" sets seeded random shapes against the best backend of SDPA.
 
 The exit status is 1 if any call failed or gave a wrong result. docs/benchmarks.md has the method.
 """
@@ -30,7 +34,14 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .cases.suites import MAIN_SUITES, PEERS, SUITES
+from .cases.suites import (
+    MAIN_SUITES,
+    PEERS,
+    RANDOM_REPORT,
+    RANDOM_SHAPE_COUNT,
+    SERVING_SUITE,
+    SUITES,
+)
 from .report import tables
 from .report.results import Results, load
 
@@ -44,8 +55,10 @@ REPORT_NAMES = (
     "serving",
     "invariance",
     "fp8-gain",
+    "known-cliffs",
+    RANDOM_REPORT,
 )
-GROUPS = {"board": MAIN_SUITES, "reports": REPORT_NAMES}
+GROUPS = {"board": MAIN_SUITES, "reports": REPORT_NAMES, "serving": (SERVING_SUITE, "serving")}
 FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 
 
@@ -61,6 +74,8 @@ def run_sections(argv: Sequence[str]) -> int:
     sections = _expand_sections(parser, args.sections or ["forward"])
     if args.warm_ms < 0 or args.timed_ms <= 0 or args.rounds < 1:
         parser.error("--timed-ms and --rounds must be positive, and --warm-ms not negative")
+    if args.count < 1:
+        parser.error(f"--count is {args.count}, but it must be positive")
 
     # Imported late, so that --help, table and plot do not wait for torch.
     from .measure import run
@@ -68,6 +83,7 @@ def run_sections(argv: Sequence[str]) -> int:
 
     method = Method(args.warm_ms, args.timed_ms, args.rounds)
     candidates = run.make_candidates(args.kernels, args.peers, args.dtype)
+    candidates = candidates._replace(seed=args.seed, shape_count=args.count)
     measurements = run.plan(sections, args.cells.pattern, candidates)
     if not measurements:
         parser.error(f"--cells {args.cells.pattern!r} matches no case of {', '.join(sections)}")
@@ -161,6 +177,13 @@ def _measure_parser() -> argparse.ArgumentParser:
         default="bf16",
         help="both: the suites also time our kernels in fp16 (default: bf16)",
     )
+    add("--seed", type=int, default=0, help="the seed of the random shapes (default: 0)")
+    add(
+        "--count",
+        type=int,
+        default=RANDOM_SHAPE_COUNT,
+        help="how many random shapes to draw (default: %(default)s)",
+    )
     add("--warm-ms", type=float, default=300, help="warm-up before each timing (default: 300)")
     add("--timed-ms", type=float, default=150, help="length of each timing (default: 150)")
     add("--rounds", type=int, default=2, help="timings of each call (default: 2)")
@@ -171,7 +194,7 @@ def _measure_parser() -> argparse.ArgumentParser:
 
 
 def _expand_sections(parser: argparse.ArgumentParser, names: Sequence[str]) -> list[str]:
-    known = (*SUITES, *REPORT_NAMES, *GROUPS)
+    known = dict.fromkeys((*SUITES, *REPORT_NAMES, *GROUPS))
     for name in names:
         if name not in known:
             parser.error(f"{name} is no suite or report. Choose from {', '.join(known)}")

@@ -10,4 +10,7 @@ comparisons.py      the measurement behind a report's rows
 reports.py          the reports on training and dense calls
 mask_reports.py     the report on masks and biases
 serving_reports.py  the reports on KV caches and FP8
+known_cliffs.py     the report on single calls that are easily made slow
+random_shapes.py    seeded random problems
+random_report.py    the report that times them against SDPA
 """

@@ -9,9 +9,10 @@ import torch
 
 from ..measure.implementations import Implementation
 from ..measure.measurement import Measurement, Outcomes, Workload
+from ..measure.sdpa_backends import SDPA_BACKENDS
 from ..report.results import Row
-from .problem import Problem
-from .suites import Case, unit_of
+from .problem import Problem, as_sdpa_takes_it
+from .suites import RANDOM_SHAPE_COUNT, Case
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,6 +23,8 @@ class Candidates(NamedTuple):
     families: Sequence[Implementation]  # this library, once for each kernel family
     peers: Sequence[Implementation]
     dtypes: Sequence[str]  # the peers and the reports use only the first
+    seed: int = 0  # of the random shapes
+    shape_count: int = RANDOM_SHAPE_COUNT
 
     def ours(self) -> dict[str, tuple[Implementation, str]]:
         """Each kernel family in each dtype, keyed by the name that it has in the results."""
@@ -42,9 +45,8 @@ def case_measurement(case: Case, candidates: Candidates) -> Measurement:
         name: Workload(family, case.problem, DTYPES[dtype])
         for name, (family, dtype) in candidates.ours().items()
     }
-    # No peer quantises inside its call, so fp8=True is compared with the peers' 16-bit kernels.
-    theirs = replace(case.problem, fp8=None) if case.problem.fp8 == "quantize" else case.problem
     for peer in candidates.peers:
+        theirs = _peer_problem(case.problem, peer)
         if peer.supports(theirs):
             workloads[peer.name] = Workload(peer, theirs, DTYPES[candidates.dtypes[0]])
     return Measurement(
@@ -52,10 +54,19 @@ def case_measurement(case: Case, candidates: Candidates) -> Measurement:
     )
 
 
+def _peer_problem(problem: Problem, peer: Implementation) -> Problem:
+    if problem.fp8 == "quantize":
+        # No peer quantises inside its call, so fp8=True is compared with their 16-bit kernels.
+        return replace(problem, fp8=None)
+    if peer.name in SDPA_BACKENDS and problem.packed and not problem.is_ragged:
+        return as_sdpa_takes_it(problem)
+    return problem
+
+
 def _rows(case: Case, workloads: dict[str, Workload], outcomes: Outcomes) -> list[Row]:
-    """The one row of a case: each workload's rate, in the unit of the suite, and its raw times."""
+    """The one row of a case: each workload's rate, in the case's unit, and its raw times."""
     row: Row = {"cell": case.name}
-    if unit_of(case.suite) == "GB/s":
+    if case.unit == "GB/s":
         key, rate_at_1_ms = "gb_per_s", case.problem.kv_bytes / 1e6
         row["kv_bytes"] = case.problem.kv_bytes
     else:

@@ -33,8 +33,9 @@ class Inputs:
     v: Tensor
     dout: Tensor | None
     cu_seqlens: Tensor | None
+    cu_seqlens_k: Tensor | None
     alibi_slopes: Tensor | None
-    sinks: Tensor | None
+    sinks: Tensor | None  # it requires grad in training
     cache: StoredCache | None
     mask: MaskRule | None
     bias: Tensor | None  # (batch or 1, heads, queries, keys); it requires grad in training
@@ -48,25 +49,29 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         tensor = torch.empty(shape, dtype=dtype, device=device)
         return tensor.normal_(std=problem.amplitude, generator=generator)
 
-    def activations(tokens: int, heads: int) -> Tensor:
+    def activations(lengths: tuple[int, ...], heads: int) -> Tensor:
         if problem.packed:
-            return normal(sum(problem.lengths), heads, problem.head_dim)
+            return normal(sum(lengths), heads, problem.head_dim)
         if problem.transposed:
-            return normal(batch, heads, tokens, problem.head_dim).transpose(1, 2)
-        return normal(batch, tokens, heads, problem.head_dim)
+            return normal(batch, heads, lengths[0], problem.head_dim).transpose(1, 2)
+        return normal(batch, lengths[0], heads, problem.head_dim)
+
+    def offsets(lengths: tuple[int, ...]) -> Tensor | None:
+        starts = [0, *accumulate(lengths)]
+        return torch.tensor(starts, device=device).int() if problem.packed else None
 
     def keys_or_values() -> Tensor:
         if problem.cache:
             return normal(
                 batch, _padded_capacity(problem.cache), problem.kv_heads, problem.head_dim
             )
-        return activations(problem.cross_keys or length, problem.kv_heads)
+        return activations(problem.key_lengths, problem.kv_heads)
 
     def bias(kind: Bias) -> Tensor:
         values = normal(batch if kind.per_sequence else 1, problem.heads, length, k.shape[1])
         return (values.float() if kind.float32 else values).requires_grad_(problem.backward)
 
-    q, k, v = activations(length, problem.heads), keys_or_values(), keys_or_values()
+    q, k, v = activations(problem.lengths, problem.heads), keys_or_values(), keys_or_values()
     q *= problem.query_gain
     if problem.first_key_lead:
         _make_first_key_lead(q, k, problem.first_key_lead)
@@ -75,16 +80,18 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
     if problem.fp8 in ("inputs", "cache"):
         k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
 
-    offsets = [0, *accumulate(problem.lengths)]
     slopes = [2 ** (-8 * (head + 1) / problem.heads) for head in range(problem.heads)]
     return Inputs(
         q,
         k,
         v,
-        dout=activations(length, problem.heads) if problem.backward else None,
-        cu_seqlens=torch.tensor(offsets, device=device).int() if problem.packed else None,
+        dout=activations(problem.lengths, problem.heads) if problem.backward else None,
+        cu_seqlens=offsets(problem.lengths),
+        cu_seqlens_k=offsets(problem.key_lengths),
         alibi_slopes=torch.tensor(slopes, device=device) if problem.alibi else None,
-        sinks=normal(problem.heads).float() if problem.sinks else None,
+        sinks=normal(problem.heads).float().requires_grad_(problem.backward)
+        if problem.sinks
+        else None,
         cache=_store(problem.cache, k, v, generator) if problem.cache else None,
         mask=make_rule(problem.mask.kind, problem, generator) if problem.mask else None,
         bias=bias(problem.bias) if problem.bias else None,

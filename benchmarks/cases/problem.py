@@ -51,7 +51,8 @@ class Problem:
     heads: int
     kv_heads: int
     head_dim: int
-    cross_keys: int | None = None  # keys in each sequence, if not as many as queries
+    # The keys in each sequence, if not as many as queries. Only packed sequences may differ in it.
+    cross_keys: int | tuple[int, ...] | None = None
     packed: bool = False  # a varlen call, with cu_seqlens
     max_seqlen: int | None = None  # what a packed call is told, if more than the longest length
     cache: Cache | None = None
@@ -83,9 +84,19 @@ class Problem:
         return self.max_seqlen or max(self.lengths)
 
     @property
+    def key_length_bound(self) -> int:
+        return self.max_seqlen or max(self.key_lengths)
+
+    @property
+    def is_ragged(self) -> bool:
+        return len(set(zip(self.lengths, self.key_lengths, strict=True))) > 1
+
+    @property
     def key_lengths(self) -> tuple[int, ...]:
         if self.cache:
             return self.cache.keys
+        if isinstance(self.cross_keys, tuple):
+            return self.cross_keys
         return tuple(self.cross_keys or length for length in self.lengths)
 
     @property
@@ -125,6 +136,21 @@ def decode_problem(keys: tuple[int, ...], page_size: int = 0, fp8: Fp8 | None = 
     problem = Problem((1,) * len(keys), 32, 8, 128, cache=cache, fp8=fp8)
     copies = min(max(ROTATED_BYTES // problem.kv_bytes, 1), MOST_COPIES)
     return replace(problem, cache=replace(cache, copies=copies))
+
+
+def as_sdpa_takes_it(problem: Problem) -> Problem:
+    """The same attention without a cache: dense if all sequences are alike, and otherwise packed.
+
+    SDPA has no pages. It is not charged for gathering the keys, and it computes no padding.
+    """
+    return replace(
+        problem,
+        cache=None,
+        cross_keys=problem.key_lengths,
+        packed=problem.is_ragged,
+        # One query at the end of its keys sees them all, and without a mask more backends apply.
+        causal=problem.causal and (max(problem.lengths) > 1 or bool(problem.window)),
+    )
 
 
 def ragged_lengths(low: int, high: int, tokens: int) -> tuple[int, ...]:

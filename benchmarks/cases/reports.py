@@ -15,10 +15,12 @@ from ..measure.neighbours import NEIGHBOURS
 from ..report.results import Row
 from .candidates import Candidates
 from .comparisons import Comparison, comparison_measurement
+from .known_cliffs import known_cliffs
 from .mask_reports import mask_costs
 from .problem import Problem
+from .random_report import random_report
 from .serving_reports import SERVING_REPORTS
-from .suites import MAIN_SUITES, load_cases
+from .suites import MAIN_SUITES, RANDOM_REPORT, load_cases
 
 SCALING_LENGTHS = (1024, 2048, 4096, 8192, 16384)
 SHORT_SEQUENCES = 1000
@@ -107,6 +109,7 @@ REPORTS: dict[str, Callable[[Candidates], Iterator[Measurement]]] = {
     report.__name__.replace("_", "-"): report
     for report in (scaling, features, cliffs, cpu, shared_gpu, mask_costs)
 } | SERVING_REPORTS
+REPORTS |= {"known-cliffs": known_cliffs, RANDOM_REPORT: random_report}
 
 
 def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:

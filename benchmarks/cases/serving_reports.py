@@ -30,24 +30,24 @@ def serving(candidates: Candidates) -> Iterator[Measurement]:
             )
             for size in (PAGE_SIZE, 1)
         }
-        yield _measurement("serving", f"decode {name}", candidates, pages)
+        yield pairs_measurement("serving", f"decode {name}", candidates, pages)
     prefill = {
-        f"prefill: page{size} / dense": (_paged(PREFILL, size), [PREFILL])
+        f"prefill: page{size} / dense": (paged(PREFILL, size), [PREFILL])
         for size in (PAGE_SIZE, 16 * PAGE_SIZE)
     }
-    yield _measurement("serving", "prefill", candidates, prefill)
-    yield _measurement("serving", "mixed", candidates, _mixed_batch())
-    yield _measurement("serving", "cliffs", candidates, _decode_cliffs())
+    yield pairs_measurement("serving", "prefill", candidates, prefill)
+    yield pairs_measurement("serving", "mixed", candidates, _mixed_batch())
+    yield pairs_measurement("serving", "cliffs", candidates, _decode_cliffs())
 
 
 def invariance(candidates: Candidates) -> Iterator[Measurement]:
     """What batch_invariant=True costs."""
-    problems = {"prefill dense": PREFILL, f"prefill page{PAGE_SIZE}": _paged(PREFILL, PAGE_SIZE)}
+    problems = {"prefill dense": PREFILL, f"prefill page{PAGE_SIZE}": paged(PREFILL, PAGE_SIZE)}
     for name, keys in _decode_shapes().items():
         problems[f"decode {name}"] = decode_problem(keys, PAGE_SIZE)
     for name, problem in problems.items():
         pair = replace(problem, batch_invariant=True), [problem]
-        yield _measurement("invariance", name, candidates, {f"{name}: invariant / not": pair})
+        yield pairs_measurement("invariance", name, candidates, {f"{name}: invariant / not": pair})
 
 
 def fp8_gain(candidates: Candidates) -> Iterator[Measurement]:
@@ -56,10 +56,10 @@ def fp8_gain(candidates: Candidates) -> Iterator[Measurement]:
         plain = replace(LONG_PREFILL, causal=mask == "causal")
         pair = replace(plain, fp8="quantize"), [plain]
         name = f"n{plain.lengths[0]} {mask}"
-        yield _measurement("fp8-gain", name, candidates, {f"{name}: fp8=True / 16-bit": pair})
+        yield pairs_measurement("fp8-gain", name, candidates, {f"{name}: fp8=True / 16-bit": pair})
     for name, keys in _decode_shapes().items():
         pair = decode_problem(keys, fp8="cache"), [decode_problem(keys)]
-        yield _measurement(
+        yield pairs_measurement(
             "fp8-gain", name, candidates, {f"decode {name}: e4m3 cache / 16-bit": pair}
         )
 
@@ -75,7 +75,7 @@ def _decode_shapes() -> dict[str, tuple[int, ...]]:
     return {f"{batch}x{keys}": (keys,) * batch for batch, keys in DECODE_SHAPES}
 
 
-def _paged(problem: Problem, page_size: int) -> Problem:
+def paged(problem: Problem, page_size: int) -> Problem:
     """The problem as an engine poses it: packed queries, and keys already in a paged cache."""
     cache = Cache(problem.lengths, max(problem.lengths), page_size)
     return replace(problem, packed=True, cache=cache)
@@ -84,7 +84,7 @@ def _paged(problem: Problem, page_size: int) -> Problem:
 def _mixed_batch() -> Pairs:
     """One call for a prefill and many decodes, against a call for each of the two kinds."""
     length, count = PREFILL.lengths[0], DECODES_BESIDE_PREFILL
-    prefill = _paged(replace(PREFILL, lengths=(length,)), PAGE_SIZE)
+    prefill = paged(replace(PREFILL, lengths=(length,)), PAGE_SIZE)
     decodes = replace(
         PREFILL, lengths=(1,) * count, cache=Cache((length,) * count, length, PAGE_SIZE)
     )
@@ -114,7 +114,7 @@ def _decode_cliffs() -> Pairs:
     }
 
 
-def _measurement(section: str, name: str, candidates: Candidates, pairs: Pairs) -> Measurement:
+def pairs_measurement(section: str, name: str, candidates: Candidates, pairs: Pairs) -> Measurement:
     comparisons = []
     for title, (subject, baselines) in pairs.items():
         for workload in candidates.workloads(subject):

@@ -7,19 +7,25 @@ was not run on that case.
 """
 
 import csv
+import math
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import held_out
-from .problem import Bias, Mask, Problem, decode_problem, ragged_lengths
+from .problem import Bias, Cache, Mask, Problem, decode_problem, ragged_lengths
 
 # The headline figure is the geometric mean over these suites. The command line calls them "board".
 MAIN_SUITES = ("forward", "train", "models", "models-train", "deterministic", "fp8", "decode")
 HELD_OUT_SUITE = "off-board"
 # The further suites are timed in the same way, but stay out of the headline figure.
 MASK_SUITES = ("masks", "biases")
-SUITES = (*MAIN_SUITES, *MASK_SUITES, "quantize", HELD_OUT_SUITE, "uneven")
+# In the results, the key "serving" belongs to the report of that name.
+SERVING_SUITE = "serving-suite"
+SUITES = (*MAIN_SUITES, *MASK_SUITES, "quantize", HELD_OUT_SUITE, "uneven", SERVING_SUITE)
+RANDOM_REPORT = "random"
+RANDOM_SHAPE_COUNT = 200
+RANDOM_WORST_COUNT = 10  # so many are timed again in full, and so many are listed
 # The peers that a run can time. FlashInfer counts only through the recorded "best".
 # FlexAttention is timed only on request, since it takes minutes to compile.
 DEFAULT_PEERS = ("cudnn", "fa2", "fa3", "fa4", "efficient")
@@ -48,14 +54,11 @@ MODELS = {
     ),
 }
 
-# Standard normal inputs spread a row's weight over all its keys. Trained models put most of it on
-# the first key (a sink) or on a few (peaked), so the online softmax must rescale differently.
-_LONG_CAUSAL = Problem((4096,) * 8, 16, 16, 128, causal=True)
-UNEVEN = {
-    "8x4096x4096 16/16 d128 causal sink": replace(_LONG_CAUSAL, first_key_lead=7.0),
-    "8x4096x4096 16/16 d128 causal peaked": replace(_LONG_CAUSAL, query_gain=3.0),
-    "8x4096x4096 32/32 d64 peaked": Problem((4096,) * 8, 32, 32, 64, query_gain=3.0),
-}
+SERVING_PAGE_SIZE = 16
+# As when the peers were recorded, a serving case rotates over copies of its cache that hold this
+# many bytes together.
+SERVING_ROTATED_BYTES = 256_000_000
+SERVING_MOST_COPIES = 16
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,11 @@ class Case:
     name: str
     problem: Problem
     recorded: dict[str, float]  # the rate of each peer that was run, and of the "best"
+    unit: str = "TFLOP/s"  # or GB/s, for a case that is bound by memory bandwidth
 
 
 def unit_of(suite: str) -> str:
-    """Decode is bound by memory bandwidth, and every other suite by the tensor cores."""
-    return "GB/s" if suite == "decode" else "TFLOP/s"
+    return " or ".join(sorted({case.unit for case in _all_cases(suite)}))
 
 
 def load_cases(suite: str, pattern: str = "") -> list[Case]:
@@ -87,13 +90,14 @@ def _all_cases(suite: str) -> list[Case]:
             for case in load_cases("forward", "d128 n16384")
         ]
     with PEERS_FILE.open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row["suite"] == suite]
+        rows = [row for row in csv.DictReader(file) if row["suite"] == suite.removesuffix("-suite")]
     return [
         Case(
             suite,
             row["case"],
             _problem(suite, row["case"]),
             {peer: float(row[peer]) for peer in (*PEERS, "best") if row[peer]},
+            row["unit"],
         )
         for row in rows
     ]
@@ -104,8 +108,12 @@ def _problem(suite: str, name: str) -> Problem:
         return _decode_problem(name)
     if suite in MASK_SUITES:
         return _mask_problem(suite, name)
+    if suite == SERVING_SUITE:
+        return _serving_problem(name)
+    if suite == "uneven":
+        return _uneven_problem(name)
     return replace(
-        (MODELS | UNEVEN).get(name) or _grid_problem(name),
+        MODELS.get(name) or _grid_problem(name),
         backward=suite in ("train", "models-train", "deterministic"),
         deterministic=suite == "deterministic",
         fp8="inputs" if suite == "fp8" else None,
@@ -118,6 +126,42 @@ def _decode_problem(name: str) -> Problem:
     batch, keys = map(int, shape.split("x"))
     others = (keys // SKEW if skewed else keys,) * (batch - 1)
     return decode_problem((keys, *others), int(page.removeprefix("page")))
+
+
+def _shape_and_words(name: str) -> tuple[Problem, list[str]]:
+    """Reads a name such as "4x64x16384 32/8 d128 causal": batch x queries x keys, and the heads."""
+    shape, head_counts, d, *words = name.split()
+    batch, queries, keys = map(int, shape.split("x"))
+    heads, kv_heads = map(int, head_counts.split("/"))
+    head_dim = int(d.removeprefix("d"))
+    return Problem((queries,) * batch, heads, kv_heads, head_dim, cross_keys=keys), words
+
+
+def _serving_problem(name: str) -> Problem:
+    """The queries are the last tokens of each sequence, and all keys are in a paged cache."""
+    dense, words = _shape_and_words(name)
+    problem = replace(dense, causal=True, fp8="cache" if "e4m3" in words else None)
+    copies = min(math.ceil(SERVING_ROTATED_BYTES / problem.kv_bytes), SERVING_MOST_COPIES)
+    cache = Cache(dense.key_lengths, max(dense.key_lengths), SERVING_PAGE_SIZE, copies)
+    return replace(problem, cross_keys=None, cache=cache)
+
+
+def _uneven_problem(name: str) -> Problem:
+    """Shapes with too few tiles to fill the GPU, and scores like those of trained models.
+
+    Standard normal inputs spread a row's weight over all its keys. Trained models put most of it
+    on the first key (a sink) or on a few (peaked), so the online softmax must rescale differently.
+    """
+    problem, words = _shape_and_words(name)
+    return replace(
+        problem,
+        packed="packed" in words,
+        causal="causal" in words,
+        backward="train" in words,
+        deterministic="det" in words,
+        first_key_lead=7.0 if "sink" in words else 0.0,
+        query_gain=3.0 if "peaked" in words else 1.0,
+    )
 
 
 def _mask_problem(suite: str, name: str) -> Problem:

@@ -30,6 +30,7 @@ class Call(NamedTuple):
 
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
     heads_first: bool = False  # it takes and returns (batch, heads, tokens, head_dim)
+    explain: Callable[[Tensor, Tensor, Tensor], flashattn_ext.Explanation] | None = None
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def peer(name: str) -> Implementation:
     if name in OPTIONAL_PEER_MODULES:
         module = importlib.import_module(OPTIONAL_PEER_MODULES[name])
         if name == "fa3":
-            return Implementation(name, partial(_bind_fa3, module), supports=_lacks_mask_and_bias)
+            return Implementation(name, partial(_bind_fa3, module), supports=_fa3_can_run)
         return Implementation(
             name,
             partial(_bind_fa4, module),
@@ -66,6 +67,11 @@ def peer(name: str) -> Implementation:
 
 def _lacks_mask_and_bias(problem: Problem) -> bool:
     return not (problem.mask or problem.bias)
+
+
+def _fa3_can_run(problem: Problem) -> bool:
+    """FA3 takes an e4m3 cache only with e4m3 queries."""
+    return _lacks_mask_and_bias(problem) and problem.fp8 != "cache"
 
 
 @contextmanager
@@ -87,9 +93,9 @@ def _dense_or_packed(module: Any, problem: Problem, inputs: Inputs) -> Callable[
     return partial(
         module.flash_attn_varlen_func,
         cu_seqlens_q=inputs.cu_seqlens,
-        cu_seqlens_k=inputs.cu_seqlens,
+        cu_seqlens_k=inputs.cu_seqlens_k,
         max_seqlen_q=problem.length_bound,
-        max_seqlen_k=problem.length_bound,
+        max_seqlen_k=problem.key_length_bound,
     )
 
 
@@ -128,7 +134,7 @@ def _bind_ours(problem: Problem, inputs: Inputs) -> Call:
         attend = partial(attend, attn_mask=build_mask(inputs.mask, problem.mask.form))
     if problem.bias:
         attend = partial(attend, attn_bias=inputs.bias)
-    return Call(attend)
+    return Call(attend, explain=partial(flashattn_ext.explain, **attend.keywords))
 
 
 def _bind_fa3(module: Any, problem: Problem, inputs: Inputs) -> Call:
@@ -140,6 +146,8 @@ def _bind_fa3(module: Any, problem: Problem, inputs: Inputs) -> Call:
         )
     else:
         function = _dense_or_packed(module, problem, inputs)
+        if sum(problem.key_lengths) > sum(problem.lengths):
+            function = partial(function, num_splits=0)  # FA3 splits the keys only if it is asked to
     return _bind_flash_package(function, problem, unbounded=(-1, -1))
 
 
@@ -200,14 +208,21 @@ def _bind_sdpa(problem: Problem, inputs: Inputs) -> Call:
 def _bind_fa2(problem: Problem, inputs: Inputs) -> Call:
     if _sdpa_can_express(problem):
         return _bind_sdpa(problem, inputs)
+    return bind_flash_operator(problem, inputs)
 
-    # The differentiable operator under SDPA also takes packed sequences and windows.
-    offsets, bound = inputs.cu_seqlens, problem.length_bound
+
+def bind_flash_operator(problem: Problem, inputs: Inputs) -> Call:
+    """The differentiable operator under SDPA's flash backend.
+
+    It also takes packed sequences and windows, and it aligns a causal mask bottom right.
+    """
+    offsets = inputs.cu_seqlens, inputs.cu_seqlens_k
+    bounds = problem.length_bound, problem.key_length_bound
     left, right = problem.window_size if problem.window else (None, None)
     operator = partial(
         torch.ops.aten._flash_attention_forward, window_size_left=left, window_size_right=right
     )
-    arguments = (offsets, offsets, bound, bound, problem.dropout, problem.causal, False)
+    arguments = (*offsets, *bounds, problem.dropout, problem.causal, False)
     return Call(lambda q, k, v: operator(q, k, v, *arguments)[0])
 
 

@@ -1,6 +1,6 @@
 """Checks and times a group of workloads side by side."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -23,6 +23,8 @@ from .timing import Method, Replay, Step, Timer, burst_ms, estimate_ms
 Clock = Literal["gpu", "eager", "host", "cpu"]
 # What is timed of a workload: all of it, its backward pass alone, or the building of its mask.
 Timed = Literal["all", "backward", "mask"]
+# How long each workload runs. `run.method_of` has the times.
+Bursts = Literal["full", "medium", "short"]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Workload:
     dtype: torch.dtype
     neighbour: Neighbour | None = None  # spins on another stream while this workload is timed
     timed: Timed = "all"
+    explained: bool = False  # its outcome names the kernels
 
     def vary(self, **changes: Any) -> "Workload":
         """The same workload, with these fields of its problem changed."""
@@ -47,6 +50,7 @@ class Outcome:
     rounds_ms: list[float] = field(default_factory=list)
     peak_bytes: int | None = None  # GPU memory beyond the inputs, the results included
     kept_share: float = 1.0  # of the query-key pairs, by the problem's attn_mask
+    plan: str | None = None  # the kernels that `explain` names
     error: str | None = None
 
     @property
@@ -66,6 +70,9 @@ class Measurement:
     workloads: Sequence[Workload]
     rows: Callable[[Outcomes], list[Row]]
     clock: Clock = "gpu"
+    bursts: Bursts | None = None  # by default, full for a suite and medium for a report
+    # The implementations whose errors go into the rows, and are no failure of the run.
+    may_fail: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,8 @@ def _prepare_and_check(
     problem, inputs = workload.problem, reference.inputs
     call = workload.implementation.bind(problem, inputs)
     step = _make_step(call, inputs)
+    if workload.explained:
+        outcome.plan = _kernel_names(call, inputs)
     if inputs.mask:
         outcome.kept_share = inputs.mask.kept_share
     if workload.timed == "backward":
@@ -126,6 +135,19 @@ def _prepare_and_check(
     replay, results = timer.prepare(step)
     reference.check(_named(results, call, workload))
     return _Prepared(step, replay, estimate_ms(timer, replay))
+
+
+def _kernel_names(call: Call, inputs: Inputs) -> str | None:
+    if call.explain is None:
+        return None
+    k, v = inputs.cache.copies[0] if inputs.cache else (inputs.k, inputs.v)
+    explanation = call.explain(inputs.q, k, v)
+    plans = [explanation.forward, None if inputs.dout is None else explanation.backward]
+    return " + ".join(
+        f"{plan.kernel} ({plan.splits} splits)" if plan.splits > 1 else plan.kernel
+        for plan in plans
+        if plan
+    )
 
 
 def _named(results: Sequence[Tensor], call: Call, workload: Workload) -> dict[str, Tensor]:
@@ -160,10 +182,12 @@ def _make_step(call: Call, inputs: Inputs) -> Step:
     if inputs.dout is None:
         return lambda: [call.attend(*qkv)]
     dout = _laid_out(inputs.dout, call)
+    # Sinks are learned, so their gradient counts in the time. It is not checked.
+    learned = leaves if inputs.sinks is None else [*leaves, inputs.sinks]
 
     def forward_and_backward() -> list[Tensor]:
         out = call.attend(*qkv)
-        return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
+        return [out.detach(), *torch.autograd.grad(out, learned, dout)[: len(leaves)]]
 
     return forward_and_backward
 

@@ -53,7 +53,8 @@ class Reference:
         for sample, expected in self._expected.items():
             for name, wanted in zip(RESULT_NAMES, expected, strict=False):
                 if name in results:
-                    self._compare(name, self._slice(results[name], sample), wanted, str(sample))
+                    slice_of = self._slice_keys if name in ("dk", "dv") else self._slice_queries
+                    self._compare(name, slice_of(results[name], sample), wanted, str(sample))
         if "dbias" in results:
             found = results["dbias"][:, -1].float()
             self._compare("dbias", found, self._expected_dbias, "the last head")
@@ -81,21 +82,24 @@ class Reference:
         lengths = list(zip(self.problem.lengths, self.problem.key_lengths, strict=True))
         longest = Sample(lengths.index(max(lengths)), 0)
         last = Sample(len(lengths) - 1, self.problem.kv_heads - 1)
-        return {sample: self._attend(sample) for sample in (longest, last)}
+        return {sample: self._attend(sample) for sample in dict.fromkeys((longest, last))}
 
-    def _slice(self, tensor: Tensor, sample: Sample) -> Tensor:
+    def _slice(self, tensor: Tensor, sample: Sample, lengths: tuple[int, ...]) -> Tensor:
         """The sample's part of a tensor, as float32 (heads, tokens, head_dim)."""
         if self.problem.packed:
-            begin = sum(self.problem.lengths[: sample.sequence])
-            tokens = tensor[begin : begin + self.problem.lengths[sample.sequence]]
+            begin = sum(lengths[: sample.sequence])
+            tokens = tensor[begin : begin + lengths[sample.sequence]]
         else:
             tokens = tensor[sample.sequence]
         heads = self._group(tokens.transpose(0, 1), sample)
         return heads.detach().float()
 
+    def _slice_queries(self, tensor: Tensor, sample: Sample) -> Tensor:
+        return self._slice(tensor, sample, self.problem.lengths)
+
     def _slice_keys(self, tensor: Tensor, sample: Sample) -> Tensor:
         if not self.problem.cache:
-            return self._slice(tensor, sample)
+            return self._slice(tensor, sample, self.problem.key_lengths)
         keys = self.problem.cache.keys[sample.sequence]
         return tensor[sample.sequence, :keys, sample.kv_head].float()[None]
 
@@ -104,11 +108,11 @@ class Reference:
 
     def _attend(self, sample: Sample) -> list[Tensor]:
         inputs = self.inputs
-        q = self._slice(inputs.q, sample)
+        q = self._slice_queries(inputs.q, sample)
         k, v = self._slice_keys(inputs.k, sample), self._slice_keys(inputs.v, sample)
         for leaf in (q, k, v):
             leaf.requires_grad_(self.problem.backward)
-        dout = None if inputs.dout is None else self._slice(inputs.dout, sample)
+        dout = None if inputs.dout is None else self._slice_queries(inputs.dout, sample)
         out = torch.empty_like(q)
         keys_per_row = inputs.mask.longest_range() if inputs.mask else k.shape[1]
         chunk_rows = max(1, SCORES_PER_CHUNK // (q.shape[0] * keys_per_row))
@@ -147,7 +151,7 @@ class Reference:
             scores = scores.masked_fill(key <= query - problem.window, -torch.inf)
         if inputs.sinks is None:
             return scores.softmax(-1)
-        sinks = self._group(inputs.sinks, sample)[:, None, None].expand(-1, len(query), 1)
+        sinks = self._group(inputs.sinks.detach(), sample)[:, None, None].expand(-1, len(query), 1)
         return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 

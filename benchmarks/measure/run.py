@@ -14,8 +14,16 @@ from tqdm import tqdm
 import flashattn_ext
 
 from ..cases.candidates import Candidates, case_measurement
+from ..cases.random_report import worst_again
 from ..cases.reports import REPORTS
-from ..cases.suites import DEFAULT_PEERS, RECORDED_ON, SUITES, load_cases
+from ..cases.suites import (
+    DEFAULT_PEERS,
+    RANDOM_REPORT,
+    RANDOM_WORST_COUNT,
+    RECORDED_ON,
+    SUITES,
+    load_cases,
+)
 from ..report.results import Results, save
 from .bandwidth import copy_rate
 from .implementations import Implementation, ours, peer
@@ -53,12 +61,22 @@ def report_method(method: Method) -> Method:
     return Method(min(method.warm_ms, 100), min(method.timed_ms, 50), method.rounds)
 
 
+def method_of(measurement: Measurement, method: Method) -> Method:
+    bursts = measurement.bursts or ("full" if measurement.section in SUITES else "medium")
+    if bursts == "short":
+        return Method(min(method.warm_ms, 2), min(method.timed_ms, 3), method.rounds)
+    return method if bursts == "full" else report_method(method)
+
+
 def timed_seconds(measurements: Sequence[Measurement], method: Method) -> float:
     """How long the bursts will take. Set-up and checks come on top."""
     total_ms = 0.0
     for measurement in measurements:
-        used = _method_of(measurement, method)
+        used = method_of(measurement, method)
         total_ms += len(measurement.workloads) * used.rounds * (used.warm_ms + used.timed_ms)
+    # The worst random shapes are timed again, mostly against one backend.
+    again = min(RANDOM_WORST_COUNT, sum(each.section == RANDOM_REPORT for each in measurements))
+    total_ms += again * 2 * method.rounds * (method.warm_ms + method.timed_ms)
     return total_ms / 1e3
 
 
@@ -110,25 +128,33 @@ def run(
     """Fills `results`, and saves them after each measurement in case the run is cut off."""
     progress = tqdm(measurements, unit="measurement", leave=False, disable=None)  # on a TTY only
     for measurement in progress:
-        title = f"{measurement.section} {measurement.name}"
-        progress.set_postfix_str(title)
-        try:
-            timer = timers[measurement.clock]
-            if measurement.section == "decode" and "decode" not in results["sections"]:
-                _measure_copy(timer, method, results)
-            outcomes = measure(measurement.workloads, timer, _method_of(measurement, method))
-        except Exception as error:
-            results["failures"].append(f"{title} ended the run: {error}")
-            save(results, path)
-            raise
-        results["sections"].setdefault(measurement.section, []).extend(measurement.rows(outcomes))
-        results["failures"] += [
-            f"{title}, {workload.implementation.name}, {workload.dtype}: {outcome.error}"
-            for workload, outcome in outcomes.items()
-            if outcome.error
-        ]
-        results["complete"] = measurement is measurements[-1]
+        progress.set_postfix_str(f"{measurement.section} {measurement.name}")
+        _run_one(measurement, timers[measurement.clock], method, results, path)
+    for measurement in worst_again(measurements, results):
+        _run_one(measurement, timers[measurement.clock], method, results, path)
+    results["complete"] = True
+    save(results, path)
+
+
+def _run_one(
+    measurement: Measurement, timer: Timer, method: Method, results: Results, path: Path
+) -> None:
+    title = f"{measurement.section} {measurement.name}"
+    try:
+        if measurement.section == "decode" and "decode" not in results["sections"]:
+            _measure_copy(timer, method, results)
+        outcomes = measure(measurement.workloads, timer, method_of(measurement, method))
+    except Exception as error:
+        results["failures"].append(f"{title} ended the run: {error}")
         save(results, path)
+        raise
+    results["sections"].setdefault(measurement.section, []).extend(measurement.rows(outcomes))
+    results["failures"] += [
+        f"{title}, {workload.implementation.name}, {workload.dtype}: {outcome.error}"
+        for workload, outcome in outcomes.items()
+        if outcome.error and workload.implementation.name not in measurement.may_fail
+    ]
+    save(results, path)
 
 
 def _measure_copy(timer: Timer, method: Method, results: Results) -> None:
@@ -136,7 +162,3 @@ def _measure_copy(timer: Timer, method: Method, results: Results) -> None:
         results["copy_gb_per_s"] = copy_rate(timer, method)
     except RuntimeError as error:
         results["failures"].append(f"copy bandwidth: {error}")
-
-
-def _method_of(measurement: Measurement, method: Method) -> Method:
-    return method if measurement.section in SUITES else report_method(method)

@@ -5,11 +5,12 @@ differ by a few percent, so the recorded rates are scaled by a machine factor. c
 factor, because it ships with torch and can be timed "live", in the same run as our kernels.
 """
 
+import math
 from collections.abc import Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from ..cases.suites import HELD_OUT_SUITE, MAIN_SUITES
+from ..cases.suites import HELD_OUT_SUITE, MAIN_SUITES, RANDOM_REPORT
 from .results import Results, Row
 
 
@@ -79,6 +80,24 @@ def held_out_share(results: Results, name: str) -> float | None:
 def cost_ratio(row: Row) -> float | None:
     """A comparison's subject over its baseline; for times, per useful FLOP."""
     return divide(divide(row["subject"], row["baseline"]), row["work_ratio"])
+
+
+def best_backend(row: Row) -> str | None:
+    """The fastest backend of SDPA that gave a right result for a random shape."""
+    times = row["sdpa_ms"]
+    return min(times, key=times.get, default=None)
+
+
+def ratio_to_sdpa(row: Row) -> float | None:
+    """Our rate on a random shape, over that of the best backend."""
+    return divide(row["sdpa_ms"].get(best_backend(row)), row["ms"])
+
+
+def random_rows(results: Results) -> list[Row]:
+    """The last timing of each random shape, the worst first and those without a ratio last."""
+    rows = results["sections"].get(RANDOM_REPORT, [])
+    latest = {(row["shape"], row["kernels"]): row for row in rows}
+    return sorted(latest.values(), key=lambda row: ratio_to_sdpa(row) or math.inf)
 
 
 def divide(numerator: float | None, denominator: float | None) -> float | None:

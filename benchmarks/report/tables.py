@@ -1,9 +1,18 @@
 """Tables of the results, as plain text or as Markdown."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..cases.suites import HELD_OUT_SUITE, MASK_SUITES, SUITES, unit_of
+from ..cases.suites import (
+    HELD_OUT_SUITE,
+    MASK_SUITES,
+    RANDOM_REPORT,
+    RANDOM_WORST_COUNT,
+    SERVING_SUITE,
+    SUITES,
+    unit_of,
+)
 from . import scoring
 from .results import Results, Row
 
@@ -45,6 +54,10 @@ NOTES = {
         "Prefill has 2 sequences and 16 heads, d=128, quantisation included. Decode is as in its "
         "suite, contiguous. Ratio is time over that of our 16-bit kernels: lower is better."
     ),
+    "known-cliffs": (
+        "Names give batch x queries x keys and query / KV heads; d=128 unless stated. Ratio is "
+        "time per useful FLOP over the baseline's: lower is better."
+    ),
     "cpu": "(1, 4096, 8, 64) in fp32. Ratio is time over SDPA's: lower is better.",
 }
 
@@ -60,6 +73,8 @@ def render(results: Results, markdown: bool = False) -> str:
     for section, rows in results["sections"].items():
         if section in SUITES:
             note, table = _suite_note(results, section), _suite_table(results, section)
+        elif section == RANDOM_REPORT:
+            note, table = random_note(results), random_table(results)
         else:
             tabulate = _scaling_table if section == "scaling" else _comparison_table
             note, table = NOTES[section], tabulate(rows)
@@ -84,7 +99,12 @@ def describe_run(results: Results) -> str:
             f"Best is the fastest peer as recorded on an {results['recorded_on']}, times the "
             "machine factor: cuDNN's rate now over its rate then.",
         ]
-    if results["sections"].keys() - set(SUITES):
+    if RANDOM_REPORT in results["sections"]:
+        sentences.append(
+            "Random shapes: bursts of a few ms, and then for the worst "
+            f"{_describe_method(results['method'])}."
+        )
+    if results["sections"].keys() - {*SUITES, RANDOM_REPORT}:
         sentences.append(f"Reports: {_describe_method(results['report_method'])}.")
     if not results["complete"]:
         sentences.append("The run was cut off.")
@@ -119,6 +139,8 @@ def _suite_note(results: Results, suite: str) -> str:
     note = f"{unit_of(suite)}. Machine factor {factor.value:.3f} ({factor.source})."
     if suite == "decode":
         note += f" A copy moves {_number(results['copy_gb_per_s'], '.0f')} GB/s in this run."
+    if suite == SERVING_SUITE:
+        note += " A case with a figure under MB read is in GB/s."
     if suite == "quantize":
         note += " Ours is fp8=True, quantisation included; the peers are 16-bit."
     if scoring.scales_each_case(results) and any(scoring.live_rates(results, suite, "cudnn")):
@@ -133,8 +155,8 @@ def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
     rows = results["sections"][suite]
     has_best = all(row["recorded"] for row in rows)
     rate_spec = ".1f" if suite in MASK_SUITES else ".0f"  # some peers stay under 10 there
-    if suite == "decode":
-        yield Column("MB read", [row["kv_bytes"] / 1e6 for row in rows], ".0f")
+    if any("kv_bytes" in row for row in rows):
+        yield Column("MB read", [scoring.divide(row.get("kv_bytes"), 1e6) for row in rows], ".0f")
     for name in (*results["ours"], *peers):
         yield Column(name, scoring.live_rates(results, suite, name), rate_spec)
     if has_best:
@@ -159,8 +181,43 @@ def _suite_table(results: Results, suite: str) -> list[list[str]]:
     columns = [["case", *cases, "geometric mean", "minimum"]]
     for title, values, spec in _suite_columns(results, suite):
         summary = scoring.geomean(values), scoring.minimum(values)
+        if suite == SERVING_SUITE and "/" not in title:
+            summary = None, None  # rates in different units have no mean
         columns.append([title, *(_number(value, spec) for value in (*values, *summary))])
     return [list(line) for line in zip(*columns, strict=True)]
+
+
+def random_note(results: Results) -> str:
+    rows = scoring.random_rows(results)
+    sentences = [f"Seed {rows[0]['seed']}. Ratio is our rate over that of SDPA's best backend."]
+    for name in dict.fromkeys(row["kernels"] for row in rows):
+        ratios = [scoring.ratio_to_sdpa(row) for row in rows if row["kernels"] == name]
+        sentences.append(
+            f"For {name}, {sum(map(bool, ratios))} of {len(ratios)} shapes have a ratio: "
+            f"{_number(scoring.geomean(ratios), '.2f')} by geometric mean, and "
+            f"{_number(scoring.minimum(ratios), '.2f')} in the worst."
+        )
+    first_timings = [row for row in results["sections"][RANDOM_REPORT] if not row["in_full"]]
+    timed = {(name, row["shape"]) for row in first_timings for name in row["sdpa_ms"]}
+    failed = {(name, row["shape"]) for row in first_timings for name in row["sdpa_errors"]}
+    times, errors = (Counter(name for name, _ in each) for each in (timed, failed))
+    sentences += [
+        f"Backend {name} ran {times[name]} and failed on {errors[name]}."
+        for name in sorted(times | errors)
+    ]
+    return " ".join(sentences)
+
+
+def random_table(results: Results) -> list[list[str]]:
+    table = [["shape", "kernels", "us", "best backend", "its us", "ratio", "bursts"]]
+    for row in scoring.random_rows(results)[:RANDOM_WORST_COUNT]:
+        best = scoring.best_backend(row)
+        times = row["ms"], row["sdpa_ms"].get(best)
+        ours, theirs = (_number(scoring.divide(ms, 1e-3), ".1f") for ms in times)
+        ratio = _number(scoring.ratio_to_sdpa(row), ".2f")
+        bursts = "full" if row["in_full"] else "short"
+        table.append([row["shape"], row["plan"] or "-", ours, best or "-", theirs, ratio, bursts])
+    return table
 
 
 def _scaling_table(rows: Sequence[Row]) -> list[list[str]]:

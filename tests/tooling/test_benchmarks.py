@@ -13,7 +13,6 @@ from benchmarks.__main__ import REPORT_NAMES, main
 from benchmarks.cases import reports
 from benchmarks.cases.candidates import Candidates, case_measurement
 from benchmarks.cases.problem import Problem
-from benchmarks.cases.serving_reports import SERVING_REPORTS
 from benchmarks.cases.suites import MAIN_SUITES, Case, load_cases
 from benchmarks.measure import run
 from benchmarks.measure.implementations import CUDNN, FA2, NAIVE, SDPA, Call, Implementation, ours
@@ -30,6 +29,7 @@ VARIANTS = {
     "cross": replace(TINY, causal=False, cross_keys=77),
     "window": replace(TINY, window=20),
     "packed": replace(TINY, lengths=(5, 140, 17), packed=True, max_seqlen=1000),
+    "packed cross": replace(TINY, lengths=(5, 40), cross_keys=(70, 41), packed=True),
     "scores": replace(TINY, softcap=2.0, alibi=True, sinks=True),
     "dropout": replace(TINY, dropout=0.1),
     "transposed": replace(TINY, transposed=True, deterministic=True),
@@ -149,9 +149,7 @@ def test_a_whole_run_is_saved_printed_and_drawn(tmp_path, tiny_reports, capsys):
     candidates = Candidates([ours("tiled")], [CUDNN, FA2], ["bf16", "fp16"])
     measurements = [case_measurement(Case("train", "tiny", TINY, {"best": 1.0}), candidates)]
     assert tuple(reports.REPORTS) == REPORT_NAMES
-    names = [
-        name for name in REPORT_NAMES if name not in (*SERVING_REPORTS, "shared-gpu", "mask-costs")
-    ]
+    names = ["scaling", "features", "cliffs", "cpu"]
     measurements += run.plan(names, "", candidates)
     path = tmp_path / "results.json"
     timers = dict.fromkeys(("gpu", "host", "cpu"), ScriptedTimer())
@@ -235,6 +233,7 @@ def test_the_cpu_report_from_the_command_line(tmp_path, tiny_reports, capsys):
         (["--cells", "("], "no regular expression"),
         (["--cells", "d96"], "matches no case"),
         (["--rounds", "0"], "must be positive"),
+        (["random", "--count", "0"], "--count is 0"),
         (["table", "missing.json"], "cannot read missing.json"),
     ],
 )

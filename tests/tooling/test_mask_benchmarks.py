@@ -9,7 +9,7 @@ from support.benchmarks import METHOD, ONCE, ScriptedTimer, errors
 from torch.nn.attention.flex_attention import flex_attention
 
 from benchmarks.cases import mask_rules
-from benchmarks.cases.candidates import Candidates
+from benchmarks.cases.candidates import Candidates, case_measurement
 from benchmarks.cases.inputs import make_inputs
 from benchmarks.cases.problem import Bias, Mask, Problem
 from benchmarks.cases.suites import MASK_SUITES, load_cases
@@ -92,7 +92,8 @@ def test_every_recorded_case_has_a_problem():
 @pytest.mark.parametrize("peer", [CUDNN, EFFICIENT, FLEX, FA2], ids=lambda each: each.name)
 def test_peers_run_live_where_they_were_recorded(peer):
     for case in (case for suite in (*MASK_SUITES, "uneven") for case in load_cases(suite)):
-        assert peer.supports(case.problem) == (peer.name in case.recorded), case.name
+        workloads = case_measurement(case, Candidates([], [peer], ["bf16"])).workloads
+        assert bool(workloads) == (peer.name in case.recorded), case.name
 
 
 def test_flex_is_timed_only_on_request():

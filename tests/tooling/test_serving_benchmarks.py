@@ -10,7 +10,8 @@ import torch
 from support.benchmarks import METHOD, ONCE, ScriptedTimer, errors
 
 import flashattn_ext
-from benchmarks.cases import reports
+from benchmarks.__main__ import main
+from benchmarks.cases import known_cliffs, reports
 from benchmarks.cases.candidates import Candidates, case_measurement
 from benchmarks.cases.inputs import make_inputs
 from benchmarks.cases.problem import Cache, Problem
@@ -47,7 +48,11 @@ def shrunk(problem):
     if cache := problem.cache:
         [capacity] = shorter(cache.capacity)
         cache = Cache(shorter(*cache.keys), capacity, cache.page_size, min(cache.copies, 2))
-    return replace(problem, lengths=shorter(*problem.lengths), heads=4, kv_heads=2, cache=cache)
+    cross_keys = problem.cross_keys and shorter(*problem.key_lengths)
+    lengths = shorter(*problem.lengths)
+    return replace(
+        problem, lengths=lengths, cross_keys=cross_keys, heads=4, kv_heads=2, cache=cache
+    )
 
 
 @pytest.fixture
@@ -65,7 +70,8 @@ def run_shrunk(monkeypatch, tmp_path):
     def run_sections(sections, cases="", candidates=CANDIDATES):
         results = run.empty_results("", candidates, METHOD)
         measurements = run.plan(sections, cases, candidates)
-        run.run(measurements, {"gpu": ScriptedTimer()}, METHOD, results, tmp_path / "results.json")
+        timers = dict.fromkeys(("gpu", "host"), ScriptedTimer())
+        run.run(measurements, timers, METHOD, results, tmp_path / "results.json")
         return results
 
     monkeypatch.setattr(run, "measure", measure_shrunk)
@@ -83,7 +89,7 @@ def test_the_decode_cases_and_their_rotation():
 
 @pytest.mark.parametrize("implementation", [CUDNN, FA2], ids=lambda each: each.name)
 def test_peers_run_live_where_they_were_recorded(implementation):
-    for case in (*load_cases("decode"), *load_cases("fp8")):
+    for case in (*load_cases("decode"), *load_cases("fp8"), *load_cases("serving-suite")):
         assert implementation.supports(case.problem) == (implementation.name in case.recorded), (
             case.name
         )
@@ -185,8 +191,49 @@ def test_every_fp8_and_held_out_case_runs(run_shrunk):
 def test_every_uneven_case_runs(run_shrunk):
     results = run_shrunk(["uneven"])
     assert results["failures"] == []
-    assert scoring.ratios_to_live(results, "uneven", "tiled", "cudnn") == [1, 1, 1]
+    assert scoring.ratios_to_live(results, "uneven", "tiled", "cudnn") == [
+        None if case.problem.deterministic else 1 for case in load_cases("uneven")
+    ]
     assert "d128 causal sink" in tables.render(results)
+
+
+def test_the_names_of_uneven_and_serving_cases_give_their_work():
+    uneven = {case.name: case.problem for case in load_cases("uneven")}
+    assert len(uneven) == 11
+    packed = Problem((1,), 32, 8, 128, cross_keys=131072, packed=True)
+    assert uneven["1x1x131072 32/8 d128 packed"] == packed
+    deterministic = uneven["1x8192x8192 8/1 d128 causal train det"]
+    assert deterministic.deterministic
+    assert deterministic.flops == 4 * 8 * 128 * 8192 * 8193 / 2 * 3.5
+
+    serving = {case.name: case.problem for case in load_cases("serving-suite")}
+    assert serving["1x512x32768 32/8 d128"].flops == 4 * 32 * 128 * 512 * (32768 - 511 / 2)
+    e4m3 = serving["16x1x4096 32/8 d128 e4m3"]
+    assert e4m3.kv_bytes == 2 * 16 * 4096 * 8 * 128
+    assert e4m3.cache == Cache((4096,) * 16, 4096, 16, copies=2)
+
+
+def test_every_serving_case_runs_and_is_counted_in_its_own_unit(run_shrunk):
+    results = run_shrunk(["serving-suite"])
+    assert results["failures"] == []
+    rows = results["sections"]["serving-suite"]
+    assert ["gb_per_s" in row for row in rows] == [True] * 5 + [False] * 4 + [True, True, False]
+    assert all(scoring.ratios_to_best(results, "serving-suite", "tiled"))
+    assert "GB/s or TFLOP/s" in tables.render(results)
+
+
+def test_serving_names_both_the_suite_and_the_report(capsys):
+    assert main(["serving", "--peers=", "--dry-run"]) == 0
+    assert capsys.readouterr().err.startswith(f"{12 + 6} measurements")
+
+
+def test_every_known_cliff_runs(run_shrunk, monkeypatch):
+    monkeypatch.setattr(known_cliffs, "CUDNN", SDPA)
+    results = run_shrunk(["known-cliffs"])
+    assert results["failures"] == []
+    ratios = [scoring.cost_ratio(row) for row in results["sections"]["known-cliffs"]]
+    assert ratios == pytest.approx([0.5, 1, 33 / 32, *[1] * 8], rel=1e-3)
+    assert "merge_attention of two" in tables.render(results)
 
 
 def test_shared_gpu_times_each_case_alone_and_beside_each_neighbour(run_shrunk, monkeypatch):
