@@ -1,6 +1,6 @@
 """The binding of the C library, built from csrc/python. Addresses are integers; 0 is NULL."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
@@ -36,13 +36,28 @@ def append(
     rotary_sin: Tensor | None,
     rotary_interleaved: bool,
     q_advances: bool,
-    counts: Tensor | None,
+    cu_seqlens_k_new: Tensor | None,
     q_rotated: Tensor | None,
     seqused_k: Tensor,
     error_word: int,
     allocate_workspace: Callable[[int], Tensor],
     stream: int,
     /,
+) -> None: ...
+def write_kv(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    error_word: int,
+    stream: int,
+    /,
+) -> None: ...
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor, lse: Tensor, stream: int, /
 ) -> None: ...
 def backward(
     problem: Problem,

@@ -15,7 +15,7 @@ from . import _torch_version as _torch_version  # first: the modules below need 
 from . import bert_padding
 from ._api.dense import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
 from ._api.explain import Explanation, Plan, explain
-from ._api.kvcache import flash_attn_with_kvcache
+from ._api.kvcache import flash_attn_with_kvcache, write_kvcache
 from ._api.merge import merge_attention
 from ._api.passes import attention_backward, attention_forward
 from ._api.quantize import quantize_fp8
@@ -53,4 +53,5 @@ __all__ = [
     "get_library_dir",
     "merge_attention",
     "quantize_fp8",
+    "write_kvcache",
 ]

@@ -1,6 +1,4 @@
 // fae_append_kv and its workspace query: a call is read, validated, described and launched.
-#include <optional>
-
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/describe.h"
@@ -11,14 +9,22 @@
 namespace fae {
 namespace {
 
-void check_new_tokens(fae_append_args const& args, Pointers pointers) {
+// Returns the number of sequences.
+int64_t check_new_tokens(fae_append_args const& args, Pointers pointers) {
+  bool const is_packed = given(args.cu_seqlens_k_new);
+  if (given(args.k) && args.k.ndim != (is_packed ? 3 : 4)) {
+    fail(kInvalid,
+         "k has shape %s. Give it the layout (batch, seqlen, heads, head_dim), or with "
+         "cu_seqlens_k_new (tokens, heads, head_dim).",
+         Shape(args.k).text().c_str());
+  }
+  Layout const layout = is_packed ? Layout::varlen : Layout::dense;
   for (auto const& [name, tensor] : {std::pair{"k", &args.k},
                                      {"v", &args.v},
                                      {"k_cache", &args.k_cache},
                                      {"v_cache", &args.v_cache}}) {
     Argument(name, *tensor, pointers).required();
-    check_layout(name, *tensor,
-                 tensor == &args.k || tensor == &args.v ? Layout::dense : Layout::cache);
+    check_layout(name, *tensor, tensor == &args.k || tensor == &args.v ? layout : Layout::cache);
   }
   int const dtype = args.k.dtype;
   if (!is_16_bit(dtype)) {
@@ -26,7 +32,7 @@ void check_new_tokens(fae_append_args const& args, Pointers pointers) {
   }
   int const stored = args.k_cache.dtype == FAE_FLOAT8_E4M3 ? FAE_FLOAT8_E4M3 : dtype;
   Shape const cache(args.k_cache);
-  Shape const k = {args.k.sizes[0], args.k.sizes[1], cache.heads(), cache.cols()};
+  Shape const k = Shape(args.k).with_heads(cache.heads()).with_cols(cache.cols());
   int64_t const head_dim_v = Shape(args.v_cache).cols();
   Argument("k_cache", args.k_cache, pointers)
       .is(stored, cache, "")
@@ -40,6 +46,8 @@ void check_new_tokens(fae_append_args const& args, Pointers pointers) {
   Argument("v", args.v, pointers)
       .is(dtype, k.with_cols(head_dim_v), "k's, with the head size of v_cache")
       .has_aligned_rows();
+  return is_packed ? check_offsets("cu_seqlens_k_new", args.cu_seqlens_k_new, pointers)
+                   : k.sizes[0];
 }
 
 void check_rotary(fae_append_args const& args, Pointers pointers) {
@@ -50,55 +58,42 @@ void check_rotary(fae_append_args const& args, Pointers pointers) {
   if (given(args.rotary_cos)) {
     Shape const table(args.rotary_cos);
     if (args.rotary_cos.ndim != 2 || table.sizes[0] < 0 || table.sizes[1] < 0 ||
-        table.sizes[1] % 8 != 0 || 2 * table.sizes[1] > k.cols()) {
+        2 * table.sizes[1] > k.cols()) {
       fail(kInvalid,
-           "rotary_cos has shape %s. Give it shape (positions, r / 2), where r is a multiple of 16 "
-           "and at most the head size, %" PRId64 ".",
+           "rotary_cos has shape %s. Give it shape (positions, r / 2), where r is at most the "
+           "head size, %" PRId64 ".",
            table.text().c_str(), k.cols());
     }
     int const dtype = args.rotary_cos.dtype == FAE_FLOAT32 ? FAE_FLOAT32 : args.k.dtype;
     Argument("rotary_cos", args.rotary_cos, pointers).is(dtype, table, "");
     Argument("rotary_sin", args.rotary_sin, pointers).is(dtype, table, "that of rotary_cos");
   }
-  if (given(args.q) != given(args.q_rotated)) {
-    fail(kInvalid, "Only one of q and q_rotated is given. Give both or neither.");
-  }
+}
+
+void check_queries(fae_append_args const& args, int64_t batch, Pointers pointers) {
+  Argument("seqused_q", args.seqused_q, pointers).is(FAE_INT32, {batch}, "one per sequence");
+  Argument const queries("q", args.q, pointers);
+  if (given(args.q_rotated) || given(args.cu_seqlens_q)) queries.required();
   if (!given(args.q)) return;
-  check_layout("q", args.q, Layout::dense);
-  Shape const q = {k.sizes[0], args.q.sizes[1], args.q.sizes[2], k.cols()};
-  Argument("q", args.q, pointers).is(args.k.dtype, q, "k's batch and head size").has_aligned_rows();
+  Argument("cu_seqlens_q", args.cu_seqlens_q, pointers)
+      .is(FAE_INT32, {batch + 1}, "the batch + 1 offsets of the sequences");
+  check_layout("q", args.q, given(args.cu_seqlens_q) ? Layout::varlen : Layout::dense);
+  Shape q = Shape(args.q).with_cols(Shape(args.k).cols());
+  if (!given(args.cu_seqlens_q)) q.sizes[0] = batch;
+  bool const keeps_dtype =
+      !given(args.q_rotated) && (is_16_bit(args.q.dtype) || args.q.dtype == FAE_FLOAT8_E4M3);
+  queries.is(keeps_dtype ? args.q.dtype : args.k.dtype, q, "k's batch and head size")
+      .has_aligned_rows();
   Argument("q_rotated", args.q_rotated, pointers)
       .is(args.k.dtype, q, "that of q")
       .has_aligned_rows()
       .is_writable();
 }
 
-void check_counts(fae_append_args const& args, Pointers pointers) {
-  Argument("seqused_q", args.seqused_q, pointers)
-      .is(FAE_INT32, {args.k.sizes[0]}, "one per sequence");
-  if (given(args.seqused_q) && given(args.q) && args.q.sizes[1] != args.k.sizes[1]) {
-    fail(kInvalid,
-         "seqused_q counts the tokens of both q and k, but q has %" PRId64 " and k has %" PRId64
-         ". Give them as many, or leave seqused_q absent.",
-         args.q.sizes[1], args.k.sizes[1]);
-  }
-}
-
-// If `part` is a slice of the channels of `whole`, the channel at which it begins.
-std::optional<int64_t> first_channel(fae_tensor const& part, fae_tensor whole) {
-  int64_t const first = (intptr_t(part.data) - intptr_t(whole.data)) / element_bytes(whole.dtype);
-  if (first < 0 || first + Shape(part).cols() > Shape(whole).cols()) return std::nullopt;
-  whole.data = part.data;
-  whole.sizes[whole.ndim - 1] = Shape(part).cols();
-  return is_same_view(part, whole) ? std::optional(first) : std::nullopt;
-}
-
 // K and V may lie in one pool if each has pages of its own, or if both would write the same values.
 bool caches_may_overlap(fae_append_args const& args) {
-  if (given(args.block_table_v)) return true;
-  bool const copies = !given(args.rotary_cos) && args.k_cache.dtype == args.k.dtype;
-  auto const first = first_channel(args.v_cache, args.k_cache);
-  return copies && first && first == first_channel(args.v, args.k);
+  return given(args.block_table_v) ||
+         (!given(args.rotary_cos) && copies_agree(args.k, args.v, args.k_cache, args.v_cache));
 }
 
 void check_memory(fae_append_args const& args) {
@@ -114,6 +109,8 @@ void check_memory(fae_append_args const& args) {
                    {"q", args.q},
                    {"cache_seqlens", args.cache_seqlens},
                    {"seqused_q", args.seqused_q},
+                   {"cu_seqlens_k_new", args.cu_seqlens_k_new},
+                   {"cu_seqlens_q", args.cu_seqlens_q},
                    {"block_table", args.block_table},
                    {"block_table_v", args.block_table_v},
                    {"cache_batch_idx", args.cache_batch_idx},
@@ -127,10 +124,9 @@ void check_memory(fae_append_args const& args) {
 
 fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   auto const args = read_struct<fae_append_args>(given_args, FAE_APPEND_ARGS_INIT, "args");
-  check_new_tokens(args, pointers);
+  int64_t const batch = check_new_tokens(args, pointers);
   check_rotary(args, pointers);
-  check_counts(args, pointers);
-  int64_t const batch = args.k.sizes[0];
+  check_queries(args, batch, pointers);
   CacheArguments(args, args.k_cache, args.v_cache).check(batch, pointers);
   Argument("cache_seqlens", args.cache_seqlens, pointers)
       .required()
@@ -147,9 +143,9 @@ fae_append_args read(fae_append_args const* given_args, Pointers pointers) {
   return args;
 }
 
-Transfer transfer(fae_tensor const& from, fae_tensor const& to) {
+Transfer transfer(fae_tensor const& from, fae_tensor const& to, fae_tensor const& cu_seqlens) {
   if (!given(from)) return {};
-  return {view_of(from), view_of(to), size_from_end(from, 3), size_from_end(from, 2)};
+  return {view_of(from), view_of(to), seqlen_info_of(from, cu_seqlens, {})};
 }
 
 Rotary rotary_of(fae_append_args const& args) {
@@ -170,14 +166,14 @@ Rotary rotary_of(fae_append_args const& args) {
 
 AppendParams describe(fae_append_args const& args, fae_kernels family) {
   CacheArguments const cache(args, args.k_cache, args.v_cache);
-  int const batch = args.k.sizes[0];
+  int const batch = args.cache_seqlens.sizes[0];
   return {.dtype = dtype_of(args.k),
           .cache_is_e4m3 = args.k_cache.dtype == FAE_FLOAT8_E4M3,
           .batch = batch,
           .slots = cache.slots(),
-          .k = transfer(args.k, args.k_cache),
-          .v = transfer(args.v, args.v_cache),
-          .q = transfer(args.q, args.q_rotated),
+          .k = transfer(args.k, args.k_cache, args.cu_seqlens_k_new),
+          .v = transfer(args.v, args.v_cache, args.cu_seqlens_k_new),
+          .q = transfer(args.q, args.q_rotated, args.cu_seqlens_q),
           .k_pages = cache.k_pages(batch),
           .v_pages = cache.v_pages(batch),
           .k_descale = DescaleArgument{"", args.k_descale, args.k_cache}.describe(),
@@ -187,6 +183,8 @@ AppendParams describe(fae_append_args const& args, fae_kernels family) {
           .first_slot = strided<int const>(args.cache_leftpad),
           .new_lengths = strided<int>(args.seqused_k),
           .rotary = rotary_of(args),
+          .has_q = given(args.q),
+          .rotates_q = given(args.q_rotated),
           .q_advances = args.q_advances != 0,
           .error_word = args.error_word,
           .use_pdl = uses_pdl(family)};

@@ -41,6 +41,12 @@ struct Shape {
     return shape;
   }
 
+  Shape with_heads(int64_t heads) const {
+    Shape shape = *this;
+    shape.sizes[ndim - 2] = heads;
+    return shape;
+  }
+
   bool empty() const { return std::count(sizes, sizes + ndim, 0) > 0; }
 
   std::string text() const {
@@ -161,7 +167,8 @@ class Argument {
 
 enum class Layout { dense, varlen, cache };
 
-inline void check_layout(char const* name, fae_tensor const& tensor, Layout layout) {
+inline void check_layout(char const* name, fae_tensor const& tensor, Layout layout,
+                         int max_head_dim = kMaxHeadDim) {
   Shape const shape(tensor);
   if (tensor.ndim != (layout == Layout::varlen ? 3 : 4)) {
     fail(kInvalid, "%s has %d dimensions, %s. Give it the layout %s.", name, tensor.ndim,
@@ -177,9 +184,9 @@ inline void check_layout(char const* name, fae_tensor const& tensor, Layout layo
            shape.text().c_str(), kMaxRows);
     }
   }
-  if (shape.cols() > kMaxHeadDim) {
+  if (shape.cols() > max_head_dim) {
     fail(kInvalid, "%s has head size %" PRId64 ". Use at most %d, in more heads if need be.", name,
-         shape.cols(), kMaxHeadDim);
+         shape.cols(), max_head_dim);
   }
   int const multiple = vector_elements(tensor.dtype);
   if (shape.cols() == 0 || shape.cols() % multiple != 0) {
@@ -188,6 +195,17 @@ inline void check_layout(char const* name, fae_tensor const& tensor, Layout layo
          ". Pad it with zeros to a multiple of %d, and give the softmax_scale of the true size.",
          name, shape.cols(), multiple);
   }
+}
+
+// Checks the offsets of packed sequences, and returns the number of sequences.
+inline int64_t check_offsets(char const* name, fae_tensor const& offsets, Pointers pointers) {
+  Shape const shape(offsets);
+  if (offsets.ndim != 1 || shape.sizes[0] < 1 || shape.sizes[0] > kMaxRows) {
+    fail(kInvalid, "%s has shape %s. Give the batch + 1 offsets of the sequences.", name,
+         shape.text().c_str());
+  }
+  Argument(name, offsets, pointers).is(FAE_INT32, shape, "");
+  return shape.sizes[0] - 1;
 }
 
 inline void check_heads(int64_t heads_q, int64_t heads_kv) {

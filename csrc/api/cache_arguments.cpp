@@ -1,38 +1,53 @@
 #include "api/cache_arguments.h"
 
+#include <optional>
+
 #include "api/describe.h"
 
 namespace fae {
 namespace {
+
+// If `part` is a slice of the channels of `whole`, the channel at which it begins.
+std::optional<int64_t> first_channel(fae_tensor const& part, fae_tensor whole) {
+  int64_t const first = (intptr_t(part.data) - intptr_t(whole.data)) / element_bytes(whole.dtype);
+  if (first < 0 || first + Shape(part).cols() > Shape(whole).cols()) return std::nullopt;
+  whole.data = part.data;
+  whole.sizes[whole.ndim - 1] = Shape(part).cols();
+  return is_same_view(part, whole) ? std::optional(first) : std::nullopt;
+}
+
+}  // namespace
 
 bool is_one_element(fae_tensor const& tensor) {
   Shape const shape(tensor);
   return std::count(shape.sizes, shape.sizes + shape.ndim, 1) == tensor.ndim;
 }
 
-}  // namespace
+bool copies_agree(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                  fae_tensor const& v_cache) {
+  auto const first = first_channel(v_cache, k_cache);
+  return k_cache.dtype == k.dtype && first && first == first_channel(v, k);
+}
 
 void CacheArguments::check(int64_t batch, Pointers pointers) const {
+  Argument("cache_batch_idx", batch_idx, pointers).is(FAE_INT32, {batch}, "one per sequence");
+  Argument("cache_leftpad", leftpad, pointers).is(FAE_INT32, {batch}, "one per sequence");
   if (given(block_table)) {
     Shape const table(block_table);
-    if (block_table.ndim != 2 || table.sizes[1] < 0 || table.sizes[1] > kMaxRows) {
+    auto const is_size = [](int64_t size) { return 0 <= size && size <= kMaxRows; };
+    if (block_table.ndim != 2 || !is_size(table.sizes[0]) || !is_size(table.sizes[1])) {
       fail(kInvalid, "block_table has shape %s. Give it shape (batch, max_pages).",
            table.text().c_str());
     }
+    int64_t const rows = given(batch_idx) ? table.sizes[0] : batch;
     Argument("block_table", block_table, pointers)
-        .is(FAE_INT32, {batch, table.sizes[1]}, "one row per sequence");
+        .is(FAE_INT32, {rows, table.sizes[1]}, "one row per sequence");
     Argument("block_table_v", block_table_v, pointers).is(FAE_INT32, table, "that of block_table");
-    if (given(batch_idx) || given(leftpad)) {
-      fail(kInvalid, "%s is given with block_table, but is for caches without pages. Leave it out.",
-           given(batch_idx) ? "cache_batch_idx" : "cache_leftpad");
-    }
     return;
   }
   if (given(block_table_v)) {
     fail(kInvalid, "block_table_v is given without block_table. Give the pages of k there.");
   }
-  Argument("cache_batch_idx", batch_idx, pointers).is(FAE_INT32, {batch}, "one per sequence");
-  Argument("cache_leftpad", leftpad, pointers).is(FAE_INT32, {batch}, "one per sequence");
   if (!given(batch_idx) && k.sizes[0] < batch) {
     fail(kInvalid,
          "k_cache has %" PRId64 " rows, for %" PRId64
@@ -49,8 +64,11 @@ int CacheArguments::slots() const {
 PageTable CacheArguments::pages_in(fae_tensor const& table, int batch) const {
   int const pages = k.ndim == 4 ? k.sizes[0] : batch;
   if (given(table)) {
-    return {strided<int const>(table, 2), FastDivmod::of(std::max(size_from_end(k, 3), 1)), pages,
-            FAE_BAD_BLOCK_TABLE};
+    return {strided<int const>(table, 2),
+            FastDivmod::of(std::max(size_from_end(k, 3), 1)),
+            pages,
+            FAE_BAD_BLOCK_TABLE,
+            {strided<int const>(batch_idx), int(table.sizes[0])}};
   }
   return {strided<int const>(batch_idx), FastDivmod::of(kMaxRows), pages, FAE_BAD_CACHE_BATCH_IDX};
 }

@@ -1,5 +1,5 @@
-// The arguments that describe a KV cache and e4m3 tensors, which fae_forward and fae_append_kv
-// share.
+// The arguments that describe a KV cache and e4m3 tensors, which fae_forward, fae_append_kv and
+// fae_write_kv share.
 #pragma once
 
 #include "api/argument.h"
@@ -47,6 +47,13 @@ struct CacheArguments {
 inline bool is_cache(fae_forward_args const& args) {
   return args.kv_cache || CacheArguments(args, args.k, args.v).has_indices();
 }
+
+// Whether copying k and v to caches that overlap writes the same values twice, because v and
+// v_cache are the same channels of k and k_cache.
+bool copies_agree(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                  fae_tensor const& v_cache);
+
+bool is_one_element(fae_tensor const& tensor);
 
 // The descale of `tensor`, which is ignored unless `tensor` is e4m3.
 struct DescaleArgument {

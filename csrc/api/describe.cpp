@@ -80,7 +80,8 @@ ForwardParams forward_params(fae_forward_args const& args) {
 // Those of both passes. Only strided_bias depends on a data pointer, which a query may lack.
 Features features_of(fae_forward_args const& args, ForwardParams const& params) {
   bool const is_varlen = given(args.cu_seqlens_q) || given(args.seqused_q) ||
-                         given(args.seqused_k) || given(args.cache_leftpad);
+                         given(args.seqused_k) || given(args.cache_leftpad) ||
+                         (given(args.block_table) && given(args.cache_batch_idx));
   Fp8Inputs const fp8_inputs = fp8_inputs_of(args);
   MaskArguments const masks(args);
   Features features;

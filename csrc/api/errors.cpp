@@ -26,7 +26,8 @@ char const* fae_index_error_message(int32_t error) {
              "last of k_cache.";
     case FAE_BAD_CACHE_BATCH_IDX:
       return "cache_batch_idx held a row that the cache does not have. Nothing was written for "
-             "that sequence, and its results are NaN. Give rows from 0 to the last of k_cache.";
+             "that sequence, and its results are NaN. Give rows from 0 to the last of k_cache, "
+             "or with pages to the last of block_table.";
     case FAE_BAD_CACHE_LEFTPAD:
       return "cache_leftpad held a slot that was negative or past cache_seqlens, so that "
              "sequence's results are NaN. Give slots from 0 to where each cache ends.";
@@ -41,6 +42,13 @@ char const* fae_index_error_message(int32_t error) {
     case FAE_DESCALE_IS_SHORT:
       return "q_descale, k_descale or v_descale had too few blocks for a sequence, whose results "
              "are NaN. Give one for every 128 tokens of the longest sequence.";
+    case FAE_BAD_CU_SEQLENS_K_NEW:
+      return "cu_seqlens_k_new held an offset that was negative, fell, or lay past the end of k. "
+             "Nothing was appended, and that call's results are NaN. Give offsets that rise from 0 "
+             "to at most k's length.";
+    case FAE_BAD_SLOTS:
+      return "slots held a slot that the cache does not have, so that token was not written. Give "
+             "slots from 0 to the last of k_cache, or -1 to skip a token.";
     default:
       return "The error word holds a value that no kernel writes. Zero it before the first call.";
   }

@@ -23,7 +23,7 @@ void check_dtype_and_layout(char const* name, fae_tensor const& tensor, Pointers
          "(tokens, heads, head_dim).",
          name, tensor.ndim);
   }
-  check_layout(name, tensor, tensor.ndim == 3 ? Layout::varlen : Layout::dense);
+  check_layout(name, tensor, tensor.ndim == 3 ? Layout::varlen : Layout::dense, kMaxRows);
 }
 
 std::string part_name(char const* list, int index) {
@@ -38,6 +38,16 @@ void check_part(fae_merge_args const& args, int index, Pointers pointers) {
   Argument(part_name("lses", index).c_str(), args.lses[index], pointers)
       .required()
       .is(FAE_FLOAT32, lse_shape(args.out), "one value per head and query");
+}
+
+// The kernel counts rows in an int, after it has rounded the tokens up to a multiple of 8.
+void check_row_count(fae_tensor const& out) {
+  Shape const shape(out);
+  double const tokens = double(out.ndim == 4 ? shape.sizes[0] : 1) * shape.rows();
+  if ((tokens + 7) * shape.heads() > 2. * kMaxRows) {
+    fail(FAE_UNSUPPORTED, "out has shape %s, with about 2^31 rows or more. Merge it in slices.",
+         shape.text().c_str());
+  }
 }
 
 void check_memory(fae_merge_args const& args) {
@@ -66,6 +76,7 @@ fae_merge_args read_merge(fae_merge_args const* given, Pointers pointers) {
   Argument("lse", args.lse, pointers)
       .is(FAE_FLOAT32, lse_shape(args.out), "one value per head and query")
       .is_writable();
+  check_row_count(args.out);
   if (pointers == Pointers::check) check_memory(args);
   return args;
 }

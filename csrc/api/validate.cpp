@@ -59,12 +59,7 @@ int64_t check_index_tensors(fae_forward_args const& args, Pointers pointers) {
   }
   if (given(args.cu_seqlens_q)) {
     Shape const offsets(args.cu_seqlens_q);
-    if (args.cu_seqlens_q.ndim != 1 || offsets.sizes[0] < 1 || offsets.sizes[0] > kMaxRows) {
-      fail(kInvalid, "cu_seqlens_q has shape %s. Give the batch + 1 offsets of the sequences.",
-           offsets.text().c_str());
-    }
-    batch = offsets.sizes[0] - 1;
-    Argument("cu_seqlens_q", args.cu_seqlens_q, pointers).is(FAE_INT32, offsets, "");
+    batch = check_offsets("cu_seqlens_q", args.cu_seqlens_q, pointers);
     Argument const key_offsets("cu_seqlens_k", args.cu_seqlens_k, pointers);
     if (!is_cache(args)) key_offsets.required().is(FAE_INT32, offsets, "that of cu_seqlens_q");
   } else if (given(args.cu_seqlens_k)) {

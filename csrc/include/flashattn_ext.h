@@ -77,7 +77,9 @@ typedef enum fae_index_error {
   FAE_BAD_CACHE_LEFTPAD = 7,
   FAE_CACHE_IS_FULL = 8,
   FAE_ROTARY_IS_SHORT = 9,
-  FAE_DESCALE_IS_SHORT = 10
+  FAE_DESCALE_IS_SHORT = 10,
+  FAE_BAD_CU_SEQLENS_K_NEW = 11,
+  FAE_BAD_SLOTS = 12
 } fae_index_error;
 
 /* Device memory. Strides count elements. A zeroed struct is an absent tensor. */
@@ -131,11 +133,13 @@ typedef struct fae_forward_args {
    * seqused_k[b]. No other slot or table entry affects the result. A seqused_k of -1 marks an
    * unused row, which has no keys. */
   int32_t kv_cache;
-  int32_t batch_invariant;    /* non-zero: a row's bits depend only on its query and its keys */
-  fae_tensor block_table;     /* optional, int32 (B, max_pages): each sequence's pages, in order */
-  fae_tensor block_table_v;   /* optional, likewise: the pages of v, where they are not k's */
-  fae_tensor cache_batch_idx; /* optional, int32 (B), unpaged: each sequence's row; absent: b */
-  fae_tensor cache_leftpad;   /* optional, int32 (B), unpaged */
+  int32_t batch_invariant;  /* non-zero: a row's bits depend only on its query and its keys */
+  fae_tensor block_table;   /* optional, int32 (B, max_pages): each sequence's pages, in order */
+  fae_tensor block_table_v; /* optional, likewise: the pages of v, where they are not k's */
+  /* Optional, int32 (B): each sequence's row of k and v, or of the block tables, which may then
+   * have any number of rows. Absent, sequence b has row b. */
+  fae_tensor cache_batch_idx;
+  fae_tensor cache_leftpad; /* optional, int32 (B) */
   /* Optional, float32, ignored for a 16-bit tensor. Each is one element; or (B, Hk), for q too; or,
    * unpaged, (B, the tensor's heads, blocks), by FAE_FP8_BLOCK tokens from a sequence's start. */
   fae_tensor q_descale, k_descale, v_descale;
@@ -195,7 +199,7 @@ typedef struct fae_pack_mask_args {
  * page. A cache_seqlens of -1 marks an unused row, which writes nothing and is no error. */
 typedef struct fae_append_args {
   size_t struct_size;
-  fae_tensor k, v; /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv) */
+  fae_tensor k, v; /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv), or packed */
   /* Their dtype, or e4m3: divided by the descale, and saturated. The two may be one pool if
    * block_table_v is given, or if both get the same values: v and v_cache are the same channels
    * of k and k_cache, without rotary or e4m3. */
@@ -207,19 +211,41 @@ typedef struct fae_append_args {
   fae_tensor block_table, block_table_v, cache_batch_idx,
       cache_leftpad;               /* as in fae_forward_args */
   fae_tensor k_descale, v_descale; /* likewise */
-  /* Optional, float32 or k's dtype, (positions, r / 2) with r a multiple of 16. They rotate the
-   * first r channels of k, and of q. A token's position is its slot. */
+  /* Optional, float32 or k's dtype, (positions, r / 2). They rotate the first r channels of k,
+   * and of q. A token's position is its slot. */
   fae_tensor rotary_cos, rotary_sin;
-  fae_tensor q, q_rotated;    /* optional, k's dtype, (B, Nq, H, d); they may be the same view */
+  /* Optional, k's dtype, (B, Nq, H, d) or packed; they may be the same view. Without q_rotated,
+   * only q's shape is read, for seqused_q. */
+  fae_tensor q, q_rotated;
   int32_t rotary_interleaved; /* non-zero: pairs channels (2m, 2m + 1); 0: (m, m + r / 2) */
   int32_t q_advances;  /* non-zero: query i is at cache_seqlens + i; 0: all are at the first */
   int32_t* error_word; /* as in fae_forward_args */
   /* Optional, int32 (B): only the first n new tokens of a sequence are appended and rotated. If q
-   * is given, Nq is then Nnew. */
+   * is given, this holds only for the sequences that have as many new keys as queries. */
   fae_tensor seqused_q;
+  /* Optional, int32 (B + 1). With the first, k and v are packed, as (Tnew, Hk, d) and
+   * (Tnew, Hk, dv). With the second, q is (Tq, H, d). After a bad offset nothing is appended. */
+  fae_tensor cu_seqlens_k_new, cu_seqlens_q;
 } fae_append_args;
 
-/* Merges the results of attention over disjoint sets of keys. */
+/* Writes packed tokens to the slots of a KV cache that the caller has chosen. Slot s is row
+ * s % page_size of page s / page_size. Head sizes have no upper limit here. */
+typedef struct fae_write_args {
+  size_t struct_size;
+  fae_tensor k, v; /* 16-bit or e4m3, (T, Hk, d) and (T, Hk, dv) */
+  /* (pages, page_size, Hk, d or dv), or (slots, Hk, d or dv). Their dtype, or e4m3: 16-bit values
+   * are then divided by the descale, and saturated. The two may overlap if the values are only
+   * copied, and v and v_cache are the same channels of k and k_cache. */
+  fae_tensor k_cache, v_cache;
+  /* int32 or int64 (T), with no slot twice. -1 skips a token. So does any other value outside the
+   * cache, which gives FAE_BAD_SLOTS. */
+  fae_tensor slots;
+  /* Optional, float32: one element, (Hk) or (1, Hk). Ignored if k has the dtype of k_cache. */
+  fae_tensor k_descale, v_descale;
+  int32_t* error_word; /* as in fae_forward_args */
+} fae_write_args;
+
+/* Merges the results of attention over disjoint sets of keys. The head size has no upper limit. */
 typedef struct fae_merge_args {
   size_t struct_size;
   size_t count; /* of parts, from 1 to FAE_MAX_MERGE_PARTS */
@@ -294,7 +320,10 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
-   1, 1, NULL, FAE_TENSOR_INIT}
+   1, 1, NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
+#define FAE_WRITE_ARGS_INIT                                                              \
+  {sizeof(fae_write_args), FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,            \
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, NULL}
 #define FAE_MERGE_ARGS_INIT                                                              \
   {sizeof(fae_merge_args), 0, NULL, NULL, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_QUANTIZE_ARGS_INIT                                                           \
@@ -322,6 +351,7 @@ FAE_API fae_status fae_merge(const fae_merge_args* args, void* workspace, size_t
                              fae_stream stream);
 FAE_API fae_status fae_quantize_fp8(const fae_quantize_args* args, void* workspace, size_t bytes,
                                     fae_stream stream);
+FAE_API fae_status fae_write_kv(const fae_write_args* args, fae_stream stream);
 FAE_API fae_status fae_pack_mask(const fae_pack_mask_args* args, fae_stream stream);
 
 /* Bytes that suffice for this call, and for every call with the same options and smaller sizes.

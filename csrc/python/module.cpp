@@ -12,6 +12,7 @@
 #include <optional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "flashattn_ext.h"
 #include "overlap.h"
@@ -54,6 +55,15 @@ void run(Args const& args, size_t workspace_bytes, Launch launch, py::handle all
   check(status);
 }
 
+template <class Args>
+void run_without_workspace(Args const& args, fae_status (*function)(Args const*, fae_stream),
+                           uintptr_t stream) {
+  auto const launch = [&](Args const*, void*, size_t, fae_stream on) {
+    return function(&args, on);
+  };
+  run(args, 0, launch, py::none(), stream);
+}
+
 void forward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
              uintptr_t error_word, py::handle allocate, uintptr_t stream) {
   fae_forward_args args = to_forward_args(problem, kernels);
@@ -66,8 +76,8 @@ void forward(py::tuple const& problem, int32_t kernels, py::handle out, py::hand
 // Writes k and v to the cache of `problem`, whose attention will follow and go to `out`.
 void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handle k, py::handle v,
             py::handle rotary_cos, py::handle rotary_sin, bool rotary_interleaved, bool q_advances,
-            py::handle counts, py::handle q_rotated, py::handle seqused_k, uintptr_t error_word,
-            py::handle allocate, uintptr_t stream) {
+            py::handle cu_seqlens_k_new, py::handle q_rotated, py::handle seqused_k,
+            uintptr_t error_word, py::handle allocate, uintptr_t stream) {
   fae_forward_args attention = to_forward_args(problem, kernels);
   attention.out = to_tensor(out, "out");
   plan_of(attention, fae_forward_plan);  // a call that will be refused must not write first
@@ -79,7 +89,9 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
   args.v_cache = attention.v;
   args.cache_seqlens = attention.seqused_k;
   args.seqused_k = to_tensor(seqused_k, "seqused_k");
-  args.seqused_q = to_tensor(counts, "seqused_q");
+  args.seqused_q = attention.seqused_q;
+  args.cu_seqlens_k_new = to_tensor(cu_seqlens_k_new, "cu_seqlens_k_new");
+  args.cu_seqlens_q = attention.cu_seqlens_q;
   args.block_table = attention.block_table;
   args.cache_batch_idx = attention.cache_batch_idx;
   args.cache_leftpad = attention.cache_leftpad;
@@ -87,7 +99,7 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
   args.v_descale = attention.v_descale;
   args.rotary_cos = to_tensor(rotary_cos, "rotary_cos");
   args.rotary_sin = to_tensor(rotary_sin, "rotary_sin");
-  if (!q_rotated.is_none()) args.q = attention.q;
+  args.q = attention.q;
   args.q_rotated = to_tensor(q_rotated, "q_rotated");
   args.rotary_interleaved = rotary_interleaved;
   args.q_advances = q_advances;
@@ -95,6 +107,36 @@ void append(py::tuple const& problem, int32_t kernels, py::handle out, py::handl
   size_t workspace_bytes = 0;
   check(fae_append_kv_workspace(&args, &workspace_bytes));
   run(args, workspace_bytes, fae_append_kv, allocate, stream);
+}
+
+void write_kv(py::handle k, py::handle v, py::handle k_cache, py::handle v_cache, py::handle slots,
+              py::handle k_descale, py::handle v_descale, uintptr_t error_word, uintptr_t stream) {
+  fae_write_args args = FAE_WRITE_ARGS_INIT;
+  args.k = to_tensor(k, "k");
+  args.v = to_tensor(v, "v");
+  args.k_cache = to_tensor(k_cache, "k_cache");
+  args.v_cache = to_tensor(v_cache, "v_cache");
+  args.slots = to_tensor(slots, "slots");
+  args.k_descale = to_tensor(k_descale, "k_descale");
+  args.v_descale = to_tensor(v_descale, "v_descale");
+  args.error_word = reinterpret_cast<int32_t*>(error_word);
+  run_without_workspace(args, fae_write_kv, stream);
+}
+
+void merge(py::sequence const& outs, py::sequence const& lses, py::handle out, py::handle lse,
+           uintptr_t stream) {
+  std::vector<fae_tensor> part_outs, part_lses;
+  for (size_t index = 0; index < outs.size(); ++index) {
+    part_outs.push_back(to_tensor(outs[index], "outs"));
+    part_lses.push_back(to_tensor(lses[index], "lses"));
+  }
+  fae_merge_args args = FAE_MERGE_ARGS_INIT;
+  args.count = part_outs.size();
+  args.outs = part_outs.data();
+  args.lses = part_lses.data();
+  args.out = to_tensor(out, "out");
+  args.lse = to_tensor(lse, "lse");
+  run(args, 0, fae_merge, py::none(), stream);
 }
 
 void backward(py::tuple const& problem, int32_t kernels, py::handle out, py::handle lse,
@@ -184,10 +226,7 @@ void pack_mask(py::handle mask, py::handle blocks, py::handle patterns, uintptr_
   args.mask = to_tensor(mask, "mask");
   args.blocks = to_tensor(blocks, "blocks");
   args.patterns = to_tensor(patterns, "patterns");
-  auto const launch = [](fae_pack_mask_args const* packing, void*, size_t, fae_stream on) {
-    return fae_pack_mask(packing, on);
-  };
-  run(args, 0, launch, py::none(), stream);
+  run_without_workspace(args, fae_pack_mask, stream);
 }
 
 py::list kernel_names() {
@@ -206,6 +245,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("use_problem_fields", use_problem_fields);
   module.def("forward", forward);
   module.def("append", append);
+  module.def("write_kv", write_kv);
+  module.def("merge", merge);
   module.def("backward", backward);
   module.def("quantize", quantize);
   module.def("pack_mask", pack_mask);

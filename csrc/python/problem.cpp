@@ -19,7 +19,9 @@ using Forward = fae_forward_args;
 using Backward = fae_backward_args;
 
 // A field that the C API has no member for.
-struct NotPassed {};
+struct NotPassed {
+  bool is_tensor = false;
+};
 
 // Where one field of Python's Problem goes in the C API's structs.
 struct Field {
@@ -30,6 +32,8 @@ struct Field {
   // The value of Python's Role.
   std::string_view role() const {
     if (gradient != nullptr) return "differentiable";
+    auto const* const not_passed = std::get_if<NotPassed>(&member);
+    if (not_passed && not_passed->is_tensor) return "tensor";
     return std::holds_alternative<fae_tensor Forward::*>(member) ? "tensor" : "scalar";
   }
 };
@@ -73,7 +77,10 @@ constexpr Field kFields[] = {
     {"mask_block_q", &Forward::mask_block_q},
     {"mask_block_k", &Forward::mask_block_k},
     {"attn_bias", &Forward::attn_bias, &Backward::dbias},
-    {"needs_dbias", NotPassed{}},  // the C API goes by whether dbias is given
+    {"needs_dbias", NotPassed{}},                        // the C API goes by whether dbias is given
+    {"cu_seqlens_k_new", NotPassed{.is_tensor = true}},  // an argument of `append`
+    {"has_cache_names", NotPassed{}},                    // only for Python's messages
+    {"out_is_fp16", NotPassed{}},                        // the C API goes by the dtype of out
 };
 
 // The rows of kFields in the order of Problem's fields. A Problem is a tuple, and an index is far
@@ -186,7 +193,8 @@ void set_unallocated_gradients(fae_backward_args& args) {
 
 fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels) {
   fae_forward_args args = to_forward_args(problem, kernels);
-  int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? FAE_BFLOAT16 : args.q.dtype;
+  int32_t const for_e4m3 = problem.attr("out_is_fp16").cast<bool>() ? FAE_FLOAT16 : FAE_BFLOAT16;
+  int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? for_e4m3 : args.q.dtype;
   args.out = unallocated(out_dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
   args.lse = unallocated(FAE_FLOAT32, problem.attr("lse_shape").cast<std::vector<int64_t>>());
   if (quantizes(problem) && is_16_bit(args.q))

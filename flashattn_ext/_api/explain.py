@@ -139,7 +139,7 @@ def explain(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
     )
-    problem = with_mask_and_bias(problem, attn_mask, attn_bias).for_autograd()
+    problem = with_mask_and_bias(problem, attn_mask, attn_bias).for_autograd().writing_to(out)
     validate(problem)
     gpu = _described_gpu(compute_capability, sm_count)
     family = family_for(q) if gpu is None else requested_family()

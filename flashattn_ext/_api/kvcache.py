@@ -13,10 +13,10 @@ from typing_extensions import Unpack
 from .._core import scalars
 from .._core.describe import autocast, describe
 from .._core.options import spell_out_options
-from .._core.problem import UNUSED_ROW, Append, CacheOptions, Problem
+from .._core.problem import UNUSED_ROW, Append, CacheOptions, Problem, Write
 from .._core.scalars import MaxSeqlen, WindowSize
 from .._core.validate import check_tensor
-from .._pytorch.route import append_and_attend, attend
+from .._pytorch.route import append_and_attend, attend, write_slots
 
 CacheSeqlens = int | Tensor | None
 
@@ -46,6 +46,7 @@ def flash_attn_with_kvcache(
     return_lse: bool = False,
     out: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: MaxSeqlen = None,
     max_seqlen_k: MaxSeqlen = None,
     **options: Unpack[CacheOptions],
@@ -61,25 +62,29 @@ def flash_attn_with_kvcache(
         k_cache: (rows, slots, Hk, d), or with `block_table` (pages, page_size, Hk, d). q's dtype or
             float8_e4m3fn.
         v_cache: As k_cache, with head size dv.
-        k: New keys, (B, Nnew, Hk, d), which take the slots from `cache_seqlens` on. For an e4m3
-            cache they are divided by `k_descale`, and saturate. If Nnew is Nq, only the first
-            `seqused_q` of a sequence are appended.
-        v: Their values, (B, Nnew, Hk, dv).
-        rotary_cos: (positions, r / 2), float32 or k's dtype, with r a multiple of 16. Rotates
+        k: New keys, (B, Nnew, Hk, d) or with `cu_seqlens_k_new` (Tnew, Hk, d), which take the slots
+            from `cache_seqlens` on. For an e4m3 cache they are divided by `k_descale`, and
+            saturate. A sequence with as many new keys as queries appends only its first
+            `seqused_q`.
+        v: Their values, with head size dv.
+        rotary_cos: (positions, r / 2), float32 or k's dtype, for any even r up to d. Rotates
             the first r channels of k and q, from position `cache_seqlens` on. Without a mask,
             every query takes that first position. Needs k and v.
         rotary_sin: As rotary_cos.
         cache_seqlens: An int, or int32 (B,): the slot where each sequence ends before this call.
             None means that the cache is full. -1 marks an unused row, which gets out 0 and writes
             nothing. It is not changed.
-        cache_batch_idx: int32 (B,), unpaged only: each sequence's row. By default row b.
-        cache_leftpad: int32 (B,), unpaged only: each sequence's first slot.
-        block_table: int32 (B, max_pages): each sequence's pages, in order.
+        cache_batch_idx: int32 (B,): each sequence's row of the caches, or with pages of
+            `block_table`. By default row b.
+        cache_leftpad: int32 (B,): each sequence's first slot.
+        block_table: int32 (B, max_pages): each sequence's pages, in order. With `cache_batch_idx`
+            it may have any number of rows.
         rotary_interleaved: Pair the channels (2m, 2m + 1), rather than (m, m + r / 2).
         return_softmax_lse: Another name for `return_lse`.
         cu_seqlens_q: int32 (B + 1,): the queries are varlen, as in `flash_attn_varlen_func`, so
-            one batch can mix prefill and decode. Such a call needs `cache_seqlens`, and cannot
-            append.
+            one batch can mix prefill and decode. Such a call needs `cache_seqlens`.
+        cu_seqlens_k_new: int32 (B + 1,): the offsets of packed k and v, whether q is packed or
+            not. Without k and v it is ignored.
         max_seqlen_q: As in `flash_attn_varlen_func`.
         max_seqlen_k: The same for the keys.
         seqused_k: Another name for `cache_seqlens`.
@@ -90,11 +95,6 @@ def flash_attn_with_kvcache(
     """
     check_tensor("q", q, None)
     appends = not (k is None and v is None and rotary_cos is None and rotary_sin is None)
-    if appends and cu_seqlens_q is not None:
-        raise NotImplementedError(
-            "cu_seqlens_q is given with k, v or rotary tables, but only a dense q can append. "
-            "Write the new tokens to the cache first, and count them in cache_seqlens."
-        )
     options["seqused_k"] = cache_ends(q, cache_seqlens, options.get("seqused_k"), cu_seqlens_q)
     inputs, problem = describe(
         (q, k_cache, v_cache),
@@ -106,6 +106,7 @@ def flash_attn_with_kvcache(
         block_table=block_table,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
+        cu_seqlens_k_new=cu_seqlens_k_new if appends else None,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -117,6 +118,49 @@ def flash_attn_with_kvcache(
         return attend(inputs, problem, out, return_lse, return_attn_probs=False)
     new = _describe_append(problem, k, v, rotary_cos, rotary_sin, rotary_interleaved)
     return append_and_attend(problem, new, out, return_lse)
+
+
+def write_kvcache(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> None:
+    """Writes packed keys and values to the given slots of a KV cache, in place and in one launch.
+
+    The caches are never copied, and must be aligned as for `flash_attn_with_kvcache`.
+
+    Args:
+        k: (T, Hk, d).
+        v: (T, Hk, dv).
+        k_cache: (pages, page_size, Hk, d), where slot s is row s % page_size of page
+            s // page_size; or (slots, Hk, d). k's dtype or float8_e4m3fn.
+        v_cache: As k_cache, with head size dv.
+        slots: int32 or int64 (T,): where each token goes, with no slot twice. -1 skips a token.
+            Any other value outside the cache is a bad index, and writes nothing.
+        k_descale: float32, one element, (Hk,) or (1, Hk). For an e4m3 cache, k is divided by it,
+            and saturates. Ignored if k has the cache's dtype.
+        v_descale: The same for v.
+    """
+    check_tensor("k", k, None)
+    device = k.device
+    check_tensor("v", v, device)
+    check_tensor("k_cache", k_cache, device)
+    check_tensor("v_cache", v_cache, device)
+    check_tensor("slots", slots, device)
+    if torch._C._is_any_autocast_enabled() and k.dtype != k_cache.dtype:
+        k, v = autocast((k, v))
+    if k.dtype == k_cache.dtype:
+        k_descale = v_descale = None  # engines send descales whatever the dtype
+    if k_descale is not None:
+        check_tensor("k_descale", k_descale, device)
+    if v_descale is not None:
+        check_tensor("v_descale", v_descale, device)
+    write_slots(Write(k, v, k_cache, v_cache, slots, k_descale, v_descale))
 
 
 def cache_ends(

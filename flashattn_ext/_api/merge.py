@@ -1,9 +1,5 @@
-"""Combines attention results over disjoint sets of keys, as split-KV and ring attention need.
+"""Combines attention results over disjoint sets of keys, as split-KV and ring attention need."""
 
-A part's lse is the log of its softmax denominator, so its out has the weight exp(its lse - lse).
-"""
-
-import math
 from collections.abc import Sequence
 
 import torch
@@ -12,6 +8,7 @@ from torch import Tensor
 from .._core.overlap import Arguments, check_overlap
 from .._core.problem import accumulator_dtype
 from .._core.validate import FLOAT_DTYPES, check_like, check_tensor
+from .._pytorch.route import merge
 
 
 def merge_attention(
@@ -21,6 +18,8 @@ def merge_attention(
 
     Differentiable in `outs` and `lses`. A row whose lse is -inf in some part takes nothing from
     that part, not even NaN. If it is -inf in all, the row has out 0 and lse -inf.
+
+    On the GPU one kernel merges up to 16 parts. It sums in float32, and out is rounded once.
 
     Args:
         outs: One result per part, each (B, Nq, H, dv) or each (Tq, H, dv), of one float dtype.
@@ -34,24 +33,7 @@ def merge_attention(
     _check_parts(outs, lses)
     if out is not None:
         _check_out(out, outs, lses)
-    stacked = torch.stack(list(lses))
-    largest = stacked.detach().amax(0)
-    fully_masked = largest == -math.inf
-    # Fully masked rows get harmless values, so that no NaN arises in them or their gradients.
-    shift = largest.masked_fill(fully_masked, 0)
-    weights = (stacked - shift).exp()
-    total = weights.sum(0).masked_fill(fully_masked, 1)
-    lse = (shift + total.log()).masked_fill(fully_masked, -math.inf)
-
-    merged = torch.zeros_like(outs[0], dtype=lse.dtype, memory_format=torch.contiguous_format)
-    for part, part_lse, weight in zip(outs, lses, (weights / total).unbind(), strict=True):
-        part = part.masked_fill(_per_row(part_lse == -math.inf), 0)
-        merged = torch.addcmul(merged, part, _per_row(weight))
-    return merged.to(outs[0].dtype) if out is None else out.copy_(merged), lse
-
-
-def _per_row(like_lse: Tensor) -> Tensor:
-    return like_lse.transpose(-1, -2).unsqueeze(-1)
+    return merge(outs, lses, out)
 
 
 def _check_parts(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:

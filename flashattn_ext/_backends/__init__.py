@@ -9,8 +9,8 @@ from torch import Tensor
 from .._core import overlap
 from .._core.families import Family, family_for
 from .._core.masks import blocks_in
-from .._core.problem import Append, Gradients, Inputs, Problem, Quantized, Rotation, unpack
-from .._core.validate import validate, validate_append, validate_quantize
+from .._core.problem import Append, Gradients, Inputs, Problem, Quantized, Rotation, Write, unpack
+from .._core.validate import validate, validate_append, validate_quantize, validate_write
 from . import tiled
 from .cuda import launch
 from .cuda.sm100_gate import automatic_family
@@ -40,6 +40,31 @@ def forward(
         problem = problem.on_quantized(tiled.quantize(centred, Rotation()), offsets)
     result, lse = tiled.forward(problem, out_dtype)
     return result if out is None else out.copy_(result), lse
+
+
+def write_slots(write: Write) -> None:
+    if family_for(write.k) is not Family.TILED:
+        launch.write_slots(write)
+        return
+    validate_write(write)
+    overlap.check_write(write)
+    tiled.write_slots(write)
+
+
+def has_merge_kernel(part: Tensor) -> bool:
+    if not (part.is_cuda or part.is_cpu) or part.dtype is torch.float64 or part.numel() == 0:
+        return False
+    return family_for(part) is not Family.TILED
+
+
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The arguments must have been checked. The results are contiguous, unless `out` is given."""
+    if has_merge_kernel(outs[0]):
+        return launch.merge(outs, lses, out)
+    result, lse = tiled.merge(outs, lses)
+    return result if out is None else out.copy_(result), lse.contiguous()
 
 
 def quantize(problem: Problem, rotation: Rotation) -> Quantized:

@@ -52,6 +52,7 @@ def describe(
     block_table: Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
     rng_state: Tensor | None = None,
     return_attn_probs: bool = False,
 ) -> tuple[Inputs, Problem]:
@@ -67,6 +68,10 @@ def describe(
         _set_tensor(fields, "alibi_slopes", alibi_slopes, device)
     if rng_state is not None:
         _set_tensor(fields, "rng_state", rng_state, device)
+    if kv_cache and cu_seqlens_q is not None:
+        fields["has_cache_names"] = True
+    if cu_seqlens_k_new is not None:
+        _set_tensor(fields, "cu_seqlens_k_new", cu_seqlens_k_new, device)
     if kv_cache or block_table is not None:
         fields["kv_cache"] = kv_cache = True
         _set_cache_tables(fields, block_table, cache_batch_idx, cache_leftpad, device)
@@ -80,7 +85,7 @@ def describe(
             fields["sinks"] = _cast(fields["sinks"], torch.float32)
     q, k, v = unpack(inputs)
     if "sinks" in fields:
-        fields["sinks"] = _widen_sinks(fields["sinks"], result_dtype(q.dtype))
+        fields["sinks"] = _widen_sinks(fields["sinks"], q.dtype)
     fp8 = fields.get("fp8", False)
     if fp8:
         _check_no_descales(options)
@@ -165,17 +170,10 @@ def _set_cache_tables(
 ) -> None:
     if block_table is not None:
         _set_tensor(fields, "block_table", block_table, device)
-    if cache_batch_idx is None and cache_leftpad is None:
-        return
-    for name, tensor in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
-        if tensor is None:
-            continue
-        _set_tensor(fields, name, tensor, device)
-        if block_table is not None:
-            raise ValueError(
-                f"{name} is given with block_table, but it is for unpaged caches. Leave it None, "
-                "and let block_table pick each sequence's pages."
-            )
+    if cache_batch_idx is not None:
+        _set_tensor(fields, "cache_batch_idx", cache_batch_idx, device)
+    if cache_leftpad is not None:
+        _set_tensor(fields, "cache_leftpad", cache_leftpad, device)
 
 
 def _set_varlen(
@@ -242,7 +240,9 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def _widen_sinks(sinks: Tensor, out_dtype: torch.dtype) -> Tensor:
-    if sinks.dtype not in (torch.float32, out_dtype):
+def _widen_sinks(sinks: Tensor, q_dtype: torch.dtype) -> Tensor:
+    """Sinks are float32, or of a dtype that out may have."""
+    out_dtype = result_dtype(q_dtype)
+    if sinks.dtype not in (torch.float32, out_dtype, torch.float16 if q_dtype is E4M3 else None):
         raise ValueError(f"sinks has dtype {sinks.dtype}. Pass torch.float32 or {out_dtype}.")
     return sinks.to(accumulator_dtype(out_dtype))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .footprint import Footprint, Storage, storages_of
-from .problem import E4M3, Append, Problem
+from .problem import E4M3, Append, Problem, Write
 
 Arguments = dict[str, Tensor | None]
 
@@ -43,6 +43,15 @@ def check_forward(problem: Problem, out: Tensor | None, new: Append | None) -> N
         check_overlap({"out": out}, inputs, replaceable=("q",))
     if new is not None:
         _check_caches(problem, new)
+
+
+def check_write(write: Write) -> None:
+    """The caches may overlap as in an append."""
+    caches: Arguments = {"k_cache": write.k_cache, "v_cache": write.v_cache}
+    inputs: Arguments = {"k": write.k, "v": write.v, "slots": write.slots}
+    inputs |= {"k_descale": write.k_descale, "v_descale": write.v_descale}
+    are_copies = write.k.dtype == write.k_cache.dtype
+    check_overlap(caches, inputs, sources=("k", "v") if are_copies else ())
 
 
 def check_backward(

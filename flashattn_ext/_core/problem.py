@@ -15,6 +15,7 @@ from torch import Tensor
 
 UNBOUNDED = -1  # as one side of a window
 UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and has no keys
+SKIPPED_TOKEN = -1  # as a slot of write_kvcache
 
 E4M3 = torch.float8_e4m3fn
 FP8_BLOCK = 128  # tokens that share a per-block descale
@@ -130,6 +131,9 @@ class Problem(NamedTuple):
     mask_block_k: int = MASK_BLOCK
     attn_bias: Annotated[Tensor | None, Role.DIFFERENTIABLE] = None
     needs_dbias: bool = False  # backward computes that gradient only on request, as it is costly
+    cu_seqlens_k_new: Tensor | None = None  # the offsets of an Append whose tokens are packed
+    has_cache_names: bool = False  # of a varlen call: its caller knows k as k_cache
+    out_is_fp16: bool = False  # with e4m3 q, whose out is otherwise bfloat16
 
     @property
     def scale(self) -> float:
@@ -157,7 +161,7 @@ class Problem(NamedTuple):
     @property
     def kv_names(self) -> tuple[str, str, str]:
         """What the caller knows k, v and seqused_k as."""
-        if self.kv_cache and self.cu_seqlens_q is None:
+        if self.kv_cache and (self.cu_seqlens_q is None or self.has_cache_names):
             return "k_cache", "v_cache", "cache_seqlens"
         return "k", "v", "seqused_k"
 
@@ -188,9 +192,15 @@ class Problem(NamedTuple):
             return self
         return self._replace(needs_dbias=True)
 
+    def writing_to(self, out: object) -> "Problem":
+        """The problem whose result has the dtype of `out`, if q leaves that open."""
+        if self.q.dtype is E4M3 and isinstance(out, Tensor) and out.dtype is torch.float16:
+            return self._replace(out_is_fp16=True)
+        return self
+
     @property
     def out_dtype(self) -> torch.dtype:
-        return result_dtype(self.q.dtype)
+        return torch.float16 if self.out_is_fp16 else result_dtype(self.q.dtype)
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -264,15 +274,17 @@ class Append(NamedTuple):
             "rotary_sin": self.rotary_sin,
         }
 
-    def counts(self, problem: Problem) -> Tensor | None:
-        """How many of each sequence's new tokens are appended, or None for all of them.
 
-        If there are as many new keys as queries, they are those queries' own keys, and so
-        seqused_q counts them too.
-        """
-        if problem.seqused_q is None or self.k.shape[1:2] != problem.q.shape[1:2]:
-            return None
-        return problem.seqused_q
+class Write(NamedTuple):
+    """The arguments of `write_kvcache`. The descales are None unless it quantises."""
+
+    k: Tensor
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor
+    k_descale: Tensor | None
+    v_descale: Tensor | None
 
 
 class Rotation(NamedTuple):

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from .masks import check_masks
-from .problem import E4M3, FP8_BLOCK, Append, Problem, accumulator_dtype
+from .problem import E4M3, FP8_BLOCK, Append, Problem, Write, accumulator_dtype
 
 MAX_HEAD_DIM = 256
-ROTARY_MULTIPLE = 16  # rotary embeddings rotate a multiple of this many channels
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 DENSE = "(batch, seqlen, heads, head_dim)"
@@ -42,14 +41,34 @@ def validate_append(problem: Problem, new: Append) -> None:
         dtype = problem.k.dtype
     else:
         dtype = new.k.dtype if new.k.dtype in FLOAT_DTYPES else problem.out_dtype
-    if new.k.ndim != 4:
-        raise ValueError(f"k has shape {tuple(new.k.shape)}. Pass it as {DENSE}.")
-    tokens = (problem.batch, new.k.shape[1])
+    is_packed = problem.cu_seqlens_k_new is not None
+    if new.k.ndim != (3 if is_packed else 4):
+        raise ValueError(
+            f"k has shape {tuple(new.k.shape)}. "
+            f"Pass it as {DENSE}, or with cu_seqlens_k_new as {VARLEN}."
+        )
+    _check("cu_seqlens_k_new", problem.cu_seqlens_k_new, torch.int32, (problem.batch + 1,))
+    tokens = (new.k.shape[0],) if is_packed else (problem.batch, new.k.shape[1])
     _check("k", new.k, dtype, (*tokens, *problem.k.shape[2:]))
     _check("v", new.v, dtype, (*tokens, *problem.v.shape[2:]))
     if new.rotary_cos is not None:
         _check_rotary(problem.q, new.k, new.rotary_cos)
         _check("rotary_sin", new.rotary_sin, new.rotary_cos.dtype, tuple(new.rotary_cos.shape))
+
+
+def validate_write(write: Write) -> None:
+    k, k_cache, v_cache, slots = write.k, write.k_cache, write.v_cache, write.slots
+    _check_written_caches(k_cache, v_cache)
+    if k.ndim != 3:
+        raise ValueError(f"k has shape {tuple(k.shape)}. Pass it as {VARLEN}.")
+    dtype = k.dtype if k_cache.dtype is E4M3 and k.dtype in FLOAT_DTYPES else k_cache.dtype
+    tokens, heads = k.shape[0], k_cache.shape[-2]
+    _check("k", k, dtype, (tokens, heads, k_cache.shape[-1]))
+    _check("v", write.v, dtype, (tokens, heads, v_cache.shape[-1]))
+    _check("slots", slots, torch.int32 if slots.dtype == torch.int32 else torch.int64, (tokens,))
+    for name, descale in (("k_descale", write.k_descale), ("v_descale", write.v_descale)):
+        if descale is not None:
+            _check(name, descale, torch.float32, (1,) * descale.ndim, (heads,), (1, heads))
 
 
 def validate_quantize(problem: Problem) -> None:
@@ -76,6 +95,21 @@ def check_like(
             f"{name} has shape {tuple(value.shape)} and dtype {value.dtype}. "
             f"This call needs shape {tuple(shape)} and dtype {dtype}."
         )
+
+
+def _check_written_caches(k_cache: Tensor, v_cache: Tensor) -> None:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if cache.ndim not in (3, 4):
+            raise ValueError(
+                f"{name} has shape {tuple(cache.shape)}. "
+                f"Pass it as {CACHE}, or as (slots, heads, head_dim)."
+            )
+    if k_cache.dtype not in (*FLOAT_DTYPES, E4M3):
+        raise ValueError(
+            f"k_cache has dtype {k_cache.dtype}. Pass float16, bfloat16 or float8_e4m3fn; a cache "
+            "of bytes can be given as k_cache.view(torch.float8_e4m3fn)."
+        )
+    _check("v_cache", v_cache, k_cache.dtype, (*k_cache.shape[:-1], v_cache.shape[-1]))
 
 
 def _check_quantizable(problem: Problem) -> None:
@@ -185,7 +219,8 @@ def _check_cache(problem: Problem) -> None:
             raise ValueError(
                 f"block_table has shape {tuple(table.shape)}. Pass it as (batch, max_pages)."
             )
-        _check("block_table", table, torch.int32, (batch, table.shape[1]))
+        rows = batch if problem.cache_batch_idx is None else table.shape[0]
+        _check("block_table", table, torch.int32, (rows, table.shape[1]))
         if problem.k.shape[1] == 0:
             raise ValueError(f"{name} has pages of 0 slots. Pass it as {CACHE}.")
     elif problem.cache_batch_idx is None and problem.k.shape[0] < batch:
@@ -219,10 +254,10 @@ def _check_rotary(q: Tensor, k: Tensor, cos: Tensor) -> None:
     if cos.dtype not in (torch.float32, k.dtype):
         raise ValueError(f"rotary_cos has dtype {cos.dtype}. Pass torch.float32 or k's {k.dtype}.")
     head_dim = k.shape[-1]
-    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= head_dim or 2 * cos.shape[1] % ROTARY_MULTIPLE:
+    if cos.ndim != 2 or not 0 < 2 * cos.shape[1] <= head_dim:
         raise ValueError(
             f"rotary_cos has shape {tuple(cos.shape)}. Pass it as (positions, r / 2), where r is "
-            f"a multiple of {ROTARY_MULTIPLE} and at most the head size, {head_dim}."
+            f"at least 2 and at most the head size, {head_dim}."
         )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _backends
+from .._backends import tiled
 from .._core.problem import (
     OPTIONAL_DIFFERENTIABLE,
     OPTIONAL_FIELDS,
@@ -91,6 +92,17 @@ def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[A
     return dinputs, *[others.get(name) for name in passed]
 
 
+def _save_for_merge(ctx: Any, inputs: tuple[list[Tensor], list[Tensor]], output: Any) -> None:
+    ctx.save_for_backward(*inputs[0], *inputs[1])
+
+
+def _merge_gradients(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """In PyTorch operations, which have derivatives of their own."""
+    parts = ctx.saved_tensors
+    count = len(parts) // 2
+    return tiled.merge_gradients(parts[:count], parts[count:], dout, dlse)
+
+
 def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
     raise NotImplementedError(
         "flashattn_ext has no second derivative (double backward). Where one is needed, compute "
@@ -140,4 +152,5 @@ def check_no_tangents(problem: Problem) -> None:
 
 
 ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)
+ops.merge.register_autograd(_merge_gradients, setup_context=_save_for_merge)
 ops.backward.register_autograd(_no_second_derivative)

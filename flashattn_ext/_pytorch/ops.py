@@ -1,10 +1,11 @@
 """The backends as `torch.library` ops, which torch.compile and torch.export can record.
 
-An op's arguments end in q, k and v, or the `inputs` that hold them, and then a Problem's other
-fields. Each op has a fake twin, which gives only the shapes of its results. autograd.py gives the
-ops their derivatives.
+An attention op's arguments end in q, k and v, or the `inputs` that hold them, and then a Problem's
+other fields. Each op has a fake twin, which gives only the shapes of its results. autograd.py gives
+the ops their derivatives.
 """
 
+from collections.abc import Sequence
 from types import NoneType
 from typing import Any, get_type_hints
 
@@ -23,10 +24,11 @@ from .._core.problem import (
     Problem,
     Quantized,
     Rotation,
+    Write,
     accumulator_dtype,
     unpack,
 )
-from .._core.validate import validate, validate_append, validate_quantize
+from .._core.validate import validate, validate_append, validate_quantize, validate_write
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -53,19 +55,25 @@ _PROBLEM = f"Tensor[] inputs, {_AFTER_QKV}"
 _CACHE_PROBLEM = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_QKV}"
 
 
-def is_traced(problem: Problem, *others: object) -> bool:
+def is_traced(problem: tuple[Any, ...], *others: object) -> bool:
     """Whether torch must see this call as an op. A plain eager call skips the op's host time.
 
-    A tensor subclass among the problem's fields or the `others` may have no memory of its own, or
-    a collective to wait for. Only an op lets it hand over its data.
+    `problem` is a Problem, or any arguments that start with a tensor. A tensor subclass among
+    those or the `others` may have no memory of its own, or a collective to wait for. Only an op
+    lets it hand over its data.
     """
     return (
         torch.compiler.is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, problem + others))
-        or problem.q.is_meta
+        or problem[0].is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
     )
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether none is of a subclass."""
+    return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
 def arguments(inputs: Inputs, problem: Problem) -> tuple[Any, ...]:
@@ -118,6 +126,31 @@ def _append_and_forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
 def _append_and_problem(fields: tuple[Any, ...]) -> tuple[Append, Problem]:
     count = len(Append._fields)
     return Append(*fields[:count]), Problem(*fields[count:])
+
+
+@torch.library.custom_op(
+    "flashattn_ext::write_kvcache",
+    mutates_args=("k_cache", "v_cache"),
+    schema="(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, "
+    "Tensor? k_descale, Tensor? v_descale) -> ()",
+)
+def write_kvcache(*fields: Any) -> None:
+    _backends.write_slots(Write(*fields))
+
+
+@write_kvcache.register_fake
+def _check_write(*fields: Any) -> None:
+    validate_write(Write(*fields))
+
+
+@torch.library.custom_op("flashattn_ext::merge", mutates_args=())
+def merge(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return _backends.merge(outs, lses)
+
+
+@merge.register_fake
+def _merge_shapes(outs: list[Tensor], lses: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return outs[0].new_empty(outs[0].shape), lses[0].new_empty(lses[0].shape)
 
 
 @torch.library.custom_op(

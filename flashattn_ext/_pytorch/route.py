@@ -4,6 +4,7 @@ A call that torch is tracing goes through an op. An eager call that needs a grad
 autograd Function. Any other call goes straight to a backend, and pays for neither.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .. import _backends
 from .._backends import tiled
 from .._backends.tiled.dropout import draw_rng_state
 from .._core import overlap
-from .._core.problem import Append, Inputs, Problem
+from .._core.problem import Append, Inputs, Problem, Write
 from .._core.validate import check_like, validate
 from . import ops
 from .autograd import check_differentiable, check_no_tangents, forward_with_autograd, needs_gradient
@@ -43,6 +44,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
     ):
         check_differentiable(problem)
     if out is not None:
+        problem = problem.writing_to(out)
         _check_out(out, problem, differentiate=False)
     if ops.is_traced(problem, out, *new):
         overlap.check_forward(problem, out, new)
@@ -51,6 +53,29 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
     else:
         out, lse = _backends.forward(problem, out, return_lse, new)
     return (out, lse) if return_lse else out
+
+
+def write_slots(write: Write) -> None:
+    if forward_ad._current_level >= 0 or torch.is_grad_enabled():
+        _check_has_no_derivative(write)
+    if ops.is_traced(write):
+        overlap.check_write(write)
+        ops.write_kvcache(*write)
+    else:
+        _backends.write_slots(write)
+
+
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    parts = (*outs, *lses)
+    if _needs_torch_operations(parts if out is None else (*parts, out)):
+        result, lse = tiled.merge(outs, lses)
+    elif ops.is_traced(parts) or (torch.is_grad_enabled() and any(x.requires_grad for x in parts)):
+        result, lse = ops.merge(list(outs), list(lses))
+    else:
+        return _backends.merge(outs, lses, out)
+    return result if out is None else out.copy_(result), lse
 
 
 def with_rng_state(problem: Problem) -> Problem:
@@ -66,6 +91,7 @@ def run_forward(
     if differentiate:
         check_differentiable(problem)
     if out is not None:
+        problem = problem.writing_to(out)
         _check_out(out, problem, differentiate)
     if ops.is_traced(problem, out):
         overlap.check_forward(problem, out, None)
@@ -74,6 +100,28 @@ def run_forward(
     if differentiate:
         return forward_with_autograd(inputs, problem)
     return _backends.forward(problem, out, with_lse)
+
+
+def _needs_torch_operations(tensors: Sequence[Tensor]) -> bool:
+    """Forward mode, torch.func and subclasses such as DTensor have no rule for an op of ours."""
+    return (
+        forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or not ops.are_plain(tensors)
+    )
+
+
+def _check_has_no_derivative(write: Write) -> None:
+    for name, tensor in zip(("k", "v", "k_cache", "v_cache"), write[:4], strict=True):
+        has_tangent = (
+            forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+        )
+        if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
+            finding = "has a tangent" if has_tangent else "requires grad"
+            raise NotImplementedError(
+                f"{name} {finding}, but a write to a KV cache has no derivative. Pass "
+                f"{name}.detach(), or call under torch.inference_mode()."
+            )
 
 
 def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:

@@ -104,8 +104,9 @@ class _Ring(torch.autograd.Function):
                 if index == 0:  # every query meets its own rank's keys
                     out, lse = part, part_lse
                 else:
-                    out[:, queries], lse[..., queries] = merge_attention(
-                        [out[:, queries], part], [lse[..., queries], part_lse]
+                    so_far = out[:, queries]
+                    _, lse[..., queries] = merge_attention(
+                        [so_far, part], [lse[..., queries], part_lse], out=so_far
                     )
             kv = next_kv
 

@@ -132,9 +132,3 @@ class TestVarlenQueriesOverACache:
         options["cache_seqlens"] = options.pop("seqused_k")
         out, lse = fae.flash_attn_with_kvcache(*call.qkv, return_lse=True, **options)
         assert_identical({"out": out, "lse": lse}, call.check())
-
-    def test_cannot_append(self):
-        q, cache = torch.ones(2, 1, 8), torch.ones(1, 4, 1, 8)
-        offsets = torch.tensor([0, 2], dtype=torch.int32)
-        with pytest.raises(NotImplementedError, match="only a dense q can append"):
-            fae.flash_attn_with_kvcache(q, cache, cache, q, q, cu_seqlens_q=offsets)

@@ -59,8 +59,8 @@ int bad_cache_arguments_get_a_status_and_a_message(void) {
   args.block_table.dtype = FAE_ABSENT;
   CHECK(is_refused(args, "block_table_v is given without block_table"));
   args = good;
-  args.cache_leftpad = int_list(3);
-  CHECK(is_refused(args, "cache_leftpad is given with block_table"));
+  args.cache_leftpad = int_list(2);
+  CHECK(is_refused(args, "cache_leftpad has shape (2,)"));
   args = good;
   args.num_splits = -1;
   CHECK(is_refused(args, "num_splits is -1"));
@@ -105,6 +105,24 @@ int bad_append_arguments_get_a_status_and_a_message(void) {
   CHECK(append_is_refused(args, "rotary_sin"));
   args.rotary_sin = args.rotary_cos;
   CHECK(append_is_refused(args, "rotary_cos has shape (256, 40)"));
+  args = good;
+  args.cu_seqlens_k_new = int_list(4);
+  CHECK(append_is_refused(args, "k has shape (3, 1, 2, 64)"));
+  args.k = args.v = contiguous(good.k.dtype, 3, (int64_t[]){7, 2, 64});
+  CHECK(fae_append_kv_workspace(&args, &bytes) == FAE_OK);
+  args.cu_seqlens_q = int_list(4);
+  CHECK(append_is_refused(args, "q is absent"));
+  return 0;
+}
+
+int bad_write_arguments_get_a_status_and_a_message(void) {
+  fae_write_args args = FAE_WRITE_ARGS_INIT;
+  CHECK(fails(fae_write_kv(NULL, NULL), FAE_INVALID_ARGUMENT, "args is NULL"));
+  CHECK(fails(fae_write_kv(&args, NULL), FAE_INVALID_ARGUMENT, "k is absent"));
+  args.k = args.v = args.k_cache = args.v_cache = halves(3, 16, 2, 64);
+  CHECK(fails(fae_write_kv(&args, NULL), FAE_INVALID_ARGUMENT, "k has shape (3, 16, 2, 64)"));
+  args.k = args.v = contiguous(args.k_cache.dtype, 3, (int64_t[]){7, 2, 64});
+  CHECK(fails(fae_write_kv(&args, NULL), FAE_INVALID_ARGUMENT, "its data is NULL"));
   return 0;
 }
 

@@ -58,7 +58,7 @@ def test_from_c(callers, case):
     assert_passed(TRAINING, getattr(callers[TRAINING], case)())
 
 
-@pytest.mark.parametrize("call", ["cache", "append", "merge"])
+@pytest.mark.parametrize("call", ["cache", "append", "write", "merge"])
 def test_bad_serving_arguments(callers, call):
     case = getattr(callers[SERVING], f"bad_{call}_arguments_get_a_status_and_a_message")
     assert_passed(SERVING, case())

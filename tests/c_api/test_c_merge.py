@@ -65,8 +65,8 @@ def fresh(family, like, dtype=None):
 
 
 @pytest.mark.sweep(
-    count=[1, 2, 16],
-    shape=[(2, 5, 3, 64), (11, 2, 8), (1, 3, 1, 256), (7, 3, 136)],
+    count=[1, 2, 3, 16],
+    shape=[(2, 5, 3, 64), (11, 2, 8), (1, 3, 1, 256), (7, 3, 136), (3, 2, 576)],
     part_dtype=FLOATS,
     out_dtype=FLOATS,
 )
@@ -105,6 +105,6 @@ def test_the_size_of_the_lse_does_not_matter(family, offset):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 3, 64), (0, 3, 64), (2, 5, 0, 64), (70000, 1, 8)])
-def test_no_rows_and_more_rows_than_warps(family, shape):
+def test_no_rows_and_many(family, shape):
     outs, lses = random_parts(family, 2, shape, torch.float16)
     assert_merges(family, outs, lses, fresh(family, outs[0]), fresh(family, lses[0]))

@@ -219,3 +219,25 @@ def test_there_is_no_gradient_and_no_dropout(family):
         fae.attention_backward(call.q, *call.qkv, results["out"], results["lse"])
     with pytest.raises(NotImplementedError, match=r"e4m3.*forward only"):
         call.on(q=call.q.requires_grad_()).run()
+
+
+@pytest.mark.families("tiled", "sm90")
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("queries", [2, 70])
+def test_a_float16_out_is_not_rounded_to_bfloat16(family, queries, compiled):
+    """Each value of v is 1 times its descale, which bfloat16 cannot hold."""
+    call = cached(family, BF16, queries, [90, 33], page_size=16, e4m3="qkv", sinks=True)
+    value, out = 1 + 2**-9, family.empty(call.q.shape, torch.float16)
+    options = {
+        "v_descale": torch.tensor(value, device=family.device),
+        "sinks": torch.full_like(call.options["sinks"], -1e4, dtype=torch.float16),
+    }
+    q, v = (
+        torch.full(x.shape, n, device=family.device).to(E4M3) for x, n in ((call.q, 0), (call.v, 1))
+    )
+    function = call.function
+    if compiled:
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert function(q, call.k, v, out=out, **call.options | options) is out
+    assert (out == value).all()

@@ -169,7 +169,7 @@ class TestSglang:
         out, lse, *_ = sglang.flash_attn_varlen_func(q=call.q, k=call.k, v=call.v, **options)
         call.assert_accurate({"out": out, "lse": lse})
 
-    @pytest.mark.parametrize("name", ["qv", "score_mod", "rotary_seqlens", "k"])
+    @pytest.mark.parametrize("name", ["qv", "score_mod", "rotary_seqlens"])
     def test_what_we_lack_is_not_ignored(self, family, name):
         call = cached(family, BF16, [1], [9], page_size=1)
         with pytest.raises(NotImplementedError, match=rf"\b{name}\b"):

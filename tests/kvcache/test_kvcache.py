@@ -133,6 +133,23 @@ def test_chosen_rows_and_left_padding(family, queries, mask):
     cached(family, BF16, queries, [130, 80, 0], alibi="H", **rows, **MASKS[mask]).check()
 
 
+@each_kernel
+@pytest.mark.memcheck
+@pytest.mark.parametrize("pads", [None, [0, 67, 141]], ids=str)
+@pytest.mark.parametrize("rows", [None, [4, 0, 2]], ids=str)
+def test_chosen_rows_and_left_padding_of_pages(family, queries, rows, pads):
+    layout = {"cache_batch_idx": rows, "cache_leftpad": pads}
+    layout = {name: values for name, values in layout.items() if values}
+    cached(family, BF16, queries, [130, 80, 0], page_size=16, causal=True, **layout).check()
+
+
+@each_kernel
+def test_an_unused_row_may_choose_any_row_of_the_table(family, queries):
+    call = cached(family, BF16, queries, [40, 9], page_size=16, new=2, cache_batch_idx=[2, 0])
+    call.options["cache_seqlens"][0], call.options["cache_batch_idx"][0] = -1, 2**31 - 1
+    call.check()
+
+
 @pytest.mark.parametrize("cache_seqlens", [None, 0, 41], ids=str)
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_one_length_for_all(family, cache_seqlens, page_size):

@@ -16,6 +16,7 @@ LAYOUTS = {
     "left padding": {"cache_leftpad": [7, 0]},
     "pages of 1": {"page_size": 1},
     "pages of 16": {"page_size": 16},
+    "chosen, padded pages": {"page_size": 16, "cache_batch_idx": [2, 0], "cache_leftpad": [7, 0]},
 }
 
 
@@ -60,6 +61,17 @@ def test_rotary(family, dtype, interleaved, mask, channels, layout, queries):
     cached(
         family, dtype, queries, [46, 0], new=3, **options, **MASKS[mask], **LAYOUTS[layout]
     ).check()
+
+
+@pytest.mark.memcheck
+@pytest.mark.families("tiled", "sm80-99k")
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("rotary", "d"), [(2, 8), (6, 8), (20, 64), (24, 24), (62, 64), (250, 256)]
+)
+def test_rotary_of_any_even_width(family, interleaved, rotary, d):
+    options = {"rotary": rotary, "d": d, "rotary_interleaved": interleaved, "causal": True}
+    cached(family, BF16, 3, [46, 0], new=3, **options).check()
 
 
 @pytest.mark.parametrize("causal", [False, True])

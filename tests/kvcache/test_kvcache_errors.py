@@ -51,8 +51,6 @@ BAD_ARGUMENTS = {
     "table of rank 1": (changed("block_table", lambda x: x[0]), r"^block_table .*\(5,\)"),
     "too short a table": (changed("block_table", lambda x: x[:2]), r"^block_table .*\(2, 5\)"),
     "table elsewhere": (changed("block_table", lambda x: x.to("meta")), "^block_table .*meta"),
-    "rows of pages": (copy_of_lengths("cache_batch_idx", lambda x: x), "^cache_batch_idx .*block"),
-    "padded pages": (copy_of_lengths("cache_leftpad", lambda x: x), "^cache_leftpad .*block_table"),
     "int64 rows": (
         unpaged(copy_of_lengths("cache_batch_idx", torch.Tensor.long)),
         "^cache_batch_idx .*int64",
@@ -73,7 +71,9 @@ BAD_ARGUMENTS = {
     "fewer v than k": (changed("v", lambda x: x[:, :1]), r"^v .*\(3, 1, 2, 64\)"),
     "rotary without k and v": (given(k=None, v=None), "^k is None.*rotary"),
     "cos without sin": (given(rotary_sin=None), "^rotary_sin .*None"),
-    "8 rotary channels": (changed("rotary_cos", lambda x: x[:, :4]), r"^rotary_cos .*, 4\)"),
+    "tables of rank 1": (changed("rotary_cos", lambda x: x[0]), r"^rotary_cos .*\(16,\)"),
+    "packed k without offsets": (changed("k", lambda x: x[0]), r"^k .*cu_seqlens_k_new"),
+    "offsets for a dense k": (copy_of_lengths("cu_seqlens_k_new", lambda x: x), "^k .*_k_new"),
     "too many rotary channels": (
         changed("rotary_cos", lambda x: x.repeat(1, 3)),
         r"^rotary_cos .*, 48\)",
@@ -86,6 +86,7 @@ BAD_ARGUMENTS = {
 
 UNPAGED = {"cache_batch_idx": [2, 0, 1], "cache_leftpad": [0, 5, 9]}
 PAGED = {"page_size": 16}
+BOTH = PAGED | UNPAGED
 
 # What is wrong with sequence 1 -> the layout, the tensor, and the value of its entry or row.
 BAD_VALUES = {
@@ -97,6 +98,10 @@ BAD_VALUES = {
     "huge pages": (PAGED, "block_table", INT32_MAX),
     "a negative row": (UNPAGED, "cache_batch_idx", -1),
     "a row just past the last": (UNPAGED, "cache_batch_idx", "count"),
+    "a negative row of the table": (BOTH, "cache_batch_idx", -1),
+    "a row just past the table": (BOTH, "cache_batch_idx", 3),
+    "a huge row of the table": (BOTH, "cache_batch_idx", INT32_MAX),
+    "negative padding of pages": (BOTH, "cache_leftpad", -1),
     "negative padding": (UNPAGED, "cache_leftpad", -1),
     "padding past the end": (UNPAGED, "cache_leftpad", 60),
 }
@@ -129,7 +134,8 @@ def assert_sequence_1_fails(family, good, bad, name):
     after.assert_accurate(results)
 
     table, rows = (before.options.get(n) for n in ("block_table", "cache_batch_idx"))
-    own = (rows[1:2] if table is None else table[1][table[1] >= 0]).cpu()
+    row = 1 if rows is None else int(rows[1])
+    own = [row] if table is None else table[row][table[row] >= 0].cpu()
     wanted = after.caches()
     for cache, x in wanted.items():
         x[own] = before.caches()[cache][own]

@@ -162,6 +162,10 @@ def cached(
     shape = (max([len(keys) - 1, *rest.get("cache_batch_idx", [])]) + 1, slots)
     if page_size:
         table, pages = _shuffled_table([end + new for end in ends], slots, page_size)
+        if (rows := rest.get("cache_batch_idx")) is not None:
+            table = table.new_full((max(rows) + 1, table.shape[1]), -1).index_put_(
+                (torch.tensor(rows),), table
+            )
         options["block_table"] = family.guards.copy(table.to(family.device))
         shape = (pages, page_size)
     k, v = (family.empty((*shape, kv_heads, x.shape[-1]), dtype) for x in (base.k, base.v))

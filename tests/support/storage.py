@@ -19,9 +19,10 @@ OPTIONS = (
 def places(cache, options, b, begin, end):
     """The index of sequence b's slots from `begin` up to `end`."""
     slots = torch.arange(begin, end, device=cache.device)
+    row = _entry(options.get("cache_batch_idx"), b, default=b)
     if (table := options.get("block_table")) is not None:
-        return table[b, slots // cache.shape[1]], slots % cache.shape[1]
-    return _entry(options.get("cache_batch_idx"), b, default=b), slots
+        return table[row, slots // cache.shape[1]], slots % cache.shape[1]
+    return row, slots
 
 
 def sequences(q, k, v, options):
@@ -50,16 +51,19 @@ def append(q, k_cache, v_cache, /, k, v, rotary_cos=None, rotary_sin=None, **opt
     interleaved = options.pop("rotary_interleaved", True)
     window = options.get("window_size", (-1, -1))
     advances = options.get("causal") or options.get("attention_chunk") or max(window) >= 0
-    counts = options.get("seqused_q") if k.shape[1] == q.shape[1] else None
-    q, ends = q.clone(), torch.full((len(q),), UNUSED, dtype=torch.int32)
-    for b in range(len(q)):
-        end, count = _entry(options["cache_seqlens"], b), _entry(counts, b, default=k.shape[1])
+    spans_q = reference.spans(q, options.get("cu_seqlens_q"))
+    spans_k = reference.spans(k, options.pop("cu_seqlens_k_new", None))
+    q, ends = q.clone(), torch.full((len(spans_q),), UNUSED, dtype=torch.int32)
+    for b, (span_q, span_k) in enumerate(zip(spans_q, spans_k, strict=True)):
+        end = _entry(options["cache_seqlens"], b)
         if end == UNUSED:
             continue
+        queries, keys, values = q[_index(q, span_q)], k[_index(k, span_k)], v[_index(v, span_k)]
+        used = _entry(options.get("seqused_q"), b) if len(keys) == len(queries) else None
+        queries, count = queries[:used], len(keys[:used])
         ends[b] = end + count
-        tokens = {"k": k[b, :count].float(), "v": v[b, :count].float()}
+        tokens = {"k": keys[:used].float(), "v": values[:used].float()}
         if rotary_cos is not None:
-            queries = q[b, : _entry(counts, b)]
             at_k = end + torch.arange(count)
             at_q = end + torch.arange(len(queries)) * bool(advances)
             tokens["k"] = rotate(tokens["k"], rotary_cos[at_k], rotary_sin[at_k], interleaved)

@@ -13,8 +13,7 @@ namespace fae {
 // New rows, and the tensor that they go to.
 struct Transfer {
   TensorView from, to;
-  int tokens;
-  int heads;
+  SeqlenInfo seqlens;  // of `from`, without seqused
 };
 
 struct Rotary {
@@ -39,7 +38,29 @@ struct AppendParams {
   StridedView<int const> first_slot;
   StridedView<int> new_lengths;
   Rotary rotary;
+  bool has_q;       // q's lengths are known
+  bool rotates_q;   // q has a tensor to go to
   bool q_advances;  // each query has its own rotary position, and not that of the first
+  int* error_word;
+  bool use_pdl;
+};
+
+// The new keys or values of a call of fae_write_kv, and their cache.
+struct SlotTransfer {
+  TensorView from, to;
+  StridedView<float const> descale;  // (head); absent: 1
+};
+
+// A checked call of fae_write_kv, as its kernel receives it.
+struct WriteParams {
+  DType dtype;
+  bool quantizes;  // from `dtype` to e4m3; otherwise the bits are copied
+  int tokens, heads;
+  SlotTransfer k, v;
+  void const* slots;
+  int64_t slots_stride;
+  bool slots_are_int64;
+  uint64_t page_slots, cache_slots;
   int* error_word;
   bool use_pdl;
 };
@@ -71,6 +92,7 @@ cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream);
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
+cudaError_t launch_write(WriteParams const& params, cudaStream_t stream);
 
 // Computes delta, writes the work descriptors for an sm90 kernel, and zeroes the counters and, if
 // need be, dq_acc.

@@ -46,7 +46,7 @@ struct InferenceParams : ForwardParams {
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
 
-  FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot}; }
+  FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot, k_pages.rows}; }
 
   // What the quantiser's subtraction of the keys' mean took off this row's q.k
   // (auxiliary/key_mean.cu). `row` counts from the sequence's start, and may lie past its end.

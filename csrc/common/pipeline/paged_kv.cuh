@@ -14,8 +14,10 @@
 namespace fae {
 
 // The rows of a box, or 0 for a cache that must go row by row. A box must start where the swizzle
-// pattern does, at a multiple of 8 rows.
-inline int cache_box_rows(TensorView const& tensor, PageTable const& table, int tile_rows) {
+// pattern does, at a multiple of 8 rows. Left padding would make boxes straddle pages.
+inline int cache_box_rows(TensorView const& tensor, PageTable const& table, bool has_leftpad,
+                          int tile_rows) {
+  if (table.is_paged() && has_leftpad) return 0;
   int const rows = table.is_paged() ? std::gcd(table.page_slots.value, tile_rows) : tile_rows;
   return tensor.data && rows % 8 == 0 ? rows : 0;
 }

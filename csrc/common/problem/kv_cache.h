@@ -28,16 +28,29 @@ struct PageList {
   FAE_PORTABLE int page_at(Place place) const { return ids ? ids[place.nth_page * stride] : batch; }
 };
 
+// The row of a paged cache's table that each sequence takes.
+struct TableRows {
+  StridedView<int const> chosen;  // cache_batch_idx; absent: sequence b takes row b
+  int count;
+
+  FAE_PORTABLE int of(int batch) const { return chosen ? chosen(batch) : batch; }
+  FAE_PORTABLE bool exists(int batch) const {
+    return !chosen || unsigned(chosen(batch)) < unsigned(count);
+  }
+};
+
 // The page table of K or of V. The tensor's TensorView is indexed by page in place of batch.
 struct PageTable {
-  StridedView<int const> ids;  // (batch, nth page)
+  StridedView<int const> ids;  // (row, nth page)
   FastDivmod page_slots;       // the same for K and V
   int pages;
   fae_index_error bad_id;
+  TableRows rows;
 
   FAE_PORTABLE bool is_paged() const { return page_slots.value < kMaxRows; }
+  // The list may be read only if the sequence's row exists.
   FAE_PORTABLE PageList pages_of(int batch) const {
-    return {ids ? &ids(batch) : nullptr, ids.strides[1], batch};
+    return {ids ? &ids(rows.of(batch)) : nullptr, ids.strides[1], batch};
   }
   FAE_PORTABLE Place place_of(int slot) const {
     unsigned const nth_page = page_slots.quotient(slot);
@@ -58,10 +71,13 @@ inline constexpr int kFailedAppend = INT_MIN;
 // keys occupy those from `first_slot` to `k.seqused`.
 struct CacheLayout : BatchLayout {
   StridedView<int const> first_slot;  // cache_leftpad
+  TableRows table_rows;
 
   FAE_PORTABLE bool is_valid(int b) const { return look_up(b).is_valid; }
   FAE_PORTABLE fae_index_error fault(int b) const {
-    if (BatchLayout::is_valid(b)) return FAE_BAD_CACHE_LEFTPAD;
+    if (BatchLayout::is_valid(b)) {
+      return table_rows.exists(b) ? FAE_BAD_CACHE_LEFTPAD : FAE_BAD_CACHE_BATCH_IDX;
+    }
     return k.seqused && k.seqused(b) == kFailedAppend ? FAE_INDEX_OK : BatchLayout::fault(b);
   }
   FAE_PORTABLE Sequence sequence(int b) const {
@@ -82,7 +98,7 @@ struct CacheLayout : BatchLayout {
     Span const keys = k.span(b);
     int const padding = first_slot ? first_slot(b) : 0;
     bool const is_unused = keys.len == unused_length;
-    bool const keys_fit = k.seqused_is_valid(b) & fits(padding, keys.len);
+    bool const keys_fit = k.seqused_is_valid(b) & fits(padding, keys.len) & table_rows.exists(b);
     return {{b, queries, {keys.start + padding, is_unused ? 0 : keys.len - padding}},
             bool(q.seqused_is_valid(b) & (is_unused | keys_fit))};
   }

@@ -76,6 +76,7 @@ class DecodeLoads {
 FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, int batch,
                              Place place, int head, int rows) {
 #if __CUDA_ARCH__ >= 900
+  if (!table.rows.exists(batch)) return;
   int const page = table.pages_of(batch).page_at(place);
   if (!table.has(page)) return;
   bulk_prefetch_l2(tensor.at(page, place.row, head), 2 * rows * tensor.cols);

@@ -14,11 +14,20 @@ from torch import Tensor
 from ..._core import overlap
 from ..._core.families import Family
 from ..._core.masks import with_four_axes
-from ..._core.problem import E4M3, OPTIONAL_DIFFERENTIABLE, Append, Problem, Quantized, Rotation
-from ..._core.validate import validate, validate_append
+from ..._core.problem import (
+    E4M3,
+    OPTIONAL_DIFFERENTIABLE,
+    Append,
+    Problem,
+    Quantized,
+    Rotation,
+    Write,
+)
+from ..._core.validate import validate, validate_append, validate_write
 from . import extension, index_errors, masks
 
 VECTOR_BYTES = 16
+MAX_MERGE_PARTS = 16  # FAE_MAX_MERGE_PARTS
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -111,9 +120,43 @@ def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
 
 
 def pack_mask(mask: Tensor, blocks: Tensor, patterns: Tensor | None) -> None:
-    with torch.cuda.device(mask.device):
-        stream = torch._C._cuda_getCurrentRawStream(mask.device.index)
-        extension.load().pack_mask(mask, blocks, patterns, stream)
+    _on_device(extension.load().pack_mask, mask.device.index, mask, blocks, patterns)
+
+
+def write_slots(write: Write) -> None:
+    index_errors.raise_if_set()
+    index = write.k.device.index
+    torch.autograd.graph.increment_version((write.k_cache, write.v_cache))
+    try:
+        _on_device(extension.load().write_kv, index, *write, reports=True)
+    except ValueError:
+        # A usual call is checked only by the C library, which saves host time. This one has a
+        # fault, which gets Python's message, or needs aligned copies of k and v.
+        validate_write(write)
+        overlap.check_write(write)
+        _check_caches_are_aligned({"k_cache": write.k_cache, "v_cache": write.v_cache})
+        if _is_aligned(write.k) and _is_aligned(write.v):
+            raise
+        k = _readable(write.k)
+        # Caches that overlap need a v that is some channels of k, and so of its copy.
+        first = write.v.storage_offset() - write.k.storage_offset()
+        shares = extension.load().overlaps((write.k_cache,), (write.v_cache,))
+        v = k[..., first : first + write.v.shape[-1]] if shares else _readable(write.v)
+        _on_device(extension.load().write_kv, index, k, v, *write[2:], reports=True)
+
+
+def merge(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if out is None:
+        out = allocate(outs[0].shape, outs[0].dtype, outs[0].device)
+    else:
+        torch.autograd.graph.increment_version(out)
+    target = _writable(out)
+    lse = _merge_aligned([_readable(part) for part in outs], lses, target)
+    if target is not out:
+        _copy_back(out, target)
+    return out, lse
 
 
 def is_deterministic(problem: Problem) -> bool:
@@ -170,9 +213,21 @@ def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Probl
     torch.autograd.graph.increment_version((problem.k, problem.v))
     _launch(
         extension.load().append, device, problem, family,
-        out, *new, problem.is_masked, new.counts(problem), q_rotated, ends,
+        out, *new, problem.is_masked, problem.cu_seqlens_k_new, q_rotated, ends,
     )  # fmt: skip
     return problem._replace(q=q if q_rotated is None else q_rotated, seqused_k=ends)
+
+
+def _merge_aligned(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
+    """Returns the lse. Too many parts for one launch are first merged in groups, into float32."""
+    if len(outs) > MAX_MERGE_PARTS:
+        groups = [slice(i, i + MAX_MERGE_PARTS) for i in range(0, len(outs), MAX_MERGE_PARTS)]
+        merged = [allocate(out.shape, torch.float32, out.device) for _ in groups]
+        lses = [_merge_aligned(outs[g], lses[g], x) for g, x in zip(groups, merged, strict=True)]
+        return _merge_aligned(merged, lses, out)
+    lse = allocate(lses[0].shape, torch.float32, out.device)
+    _on_device(extension.load().merge, out.device.index, outs, lses, out, lse)
+    return lse
 
 
 def _validate(problem: Problem, new: Append | None) -> None:
@@ -205,6 +260,17 @@ def _launch(
             torch.cuda._maybe_exchange_device(previous)
 
 
+def _on_device(run: Callable[..., None], index: int, *tensors: Any, reports: bool = False) -> None:
+    """`_launch` for a call without a Problem or a workspace. If it `reports`, it has indices."""
+    previous = torch.cuda._exchange_device(index)
+    try:
+        error_word = (index_errors.address(index),) if reports else ()
+        run(*tensors, *error_word, torch._C._cuda_getCurrentRawStream(index))
+    finally:
+        if previous != index:
+            torch.cuda._maybe_exchange_device(previous)
+
+
 def _with_aligned_inputs(problem: Problem) -> Problem:
     if problem.attn_mask is not None or problem.attn_bias is not None:
         problem = masks.for_kernels(problem, allocate)
@@ -213,13 +279,13 @@ def _with_aligned_inputs(problem: Problem) -> Problem:
         return problem
     validate(problem)  # padding would hide a mismatch of head sizes from the C library
     if problem.kv_cache:
-        _check_cache_is_aligned(problem)
+        _check_caches_are_aligned(dict(zip(problem.kv_names, (k, v), strict=False)))
     k, v = _readable(k), _readable(v)
     return problem._replace(q=_readable(q, k.shape[-1]), k=k, v=v, softmax_scale=problem.scale)
 
 
-def _check_cache_is_aligned(problem: Problem) -> None:
-    for name, cache in zip(problem.kv_names, (problem.k, problem.v), strict=False):
+def _check_caches_are_aligned(caches: dict[str, Tensor]) -> None:
+    for name, cache in caches.items():
         if not _is_aligned(cache) and cache.numel() > 0:
             raise ValueError(
                 f"{name} has shape {tuple(cache.shape)}, strides {cache.stride()} and storage "

@@ -108,7 +108,7 @@ def _check_offsets(side: str, offsets: list[int], tokens: int) -> None:
         if not previous <= offset <= tokens:
             raise ValueError(
                 f"cu_seqlens_{side}[{index}] is {offset}, outside {previous} to {tokens}. Pass "
-                f"offsets that never decrease, from 0 up to the {tokens} tokens of {side}."
+                f"offsets that never decrease, from 0 up to the {tokens} tokens of {side[0]}."
             )
         previous = offset
 

@@ -56,7 +56,7 @@ def to_e4m3(tensor: Tensor) -> Tensor:
     return tensor.clamp(-E4M3_MAX, E4M3_MAX).to(E4M3)
 
 
-def descale_of(descale: Tensor, sequences: slice, heads: int, positions: Tensor) -> Tensor:
+def descale_of(descale: Tensor, sequences: slice | Tensor, heads: int, positions: Tensor) -> Tensor:
     """For tokens at `positions`, (sequences or 1, tokens). Broadcasts as an Operand's blocks do."""
     if descale.numel() == 1:
         return descale.reshape(())

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._api import kvcache, varlen
+import flashattn_ext
+
 from ..._core.scalars import MaxSeqlen, WindowSize
 from .._engines import is_switched_on, refuse
 
@@ -31,7 +32,7 @@ def flash_attn_with_kvcache(
     rotary_cos: Tensor | None = None,
     rotary_sin: Tensor | None = None,
     rotary_interleaved: bool = True,
-    cache_seqlens: kvcache.CacheSeqlens = None,
+    cache_seqlens: int | Tensor | None = None,
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     page_table: Tensor | None = None,
@@ -56,15 +57,13 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """`flashattn_ext.flash_attn_with_kvcache` under SGLang's names.
 
-    SGLang writes the cache itself, so `cache_seqlens` counts the new tokens, and `cu_seqlens_k_new`
-    is ignored. Only a dense q can come with k and v to append.
+    SGLang writes the cache itself and passes no k and v. `cache_seqlens` then counts the new
+    tokens, and `cu_seqlens_k_new` is ignored.
     """
     _refuse_all_but_tuning(others)
     if cu_seqlens_q is None:
         max_seqlen_q = max_seqlen_k = None  # they bound varlen sequences only
-        if k is not None:
-            refuse(cu_seqlens_k_new=cu_seqlens_k_new)
-    return kvcache.flash_attn_with_kvcache(
+    return flashattn_ext.flash_attn_with_kvcache(
         q,
         k_cache,
         v_cache,
@@ -85,6 +84,7 @@ def flash_attn_with_kvcache(
         return_lse=return_softmax_lse,
         out=out,
         cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
         max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k,
         sinks=sinks,
@@ -125,7 +125,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """`flashattn_ext.flash_attn_varlen_func` under SGLang's names."""
     _refuse_all_but_tuning(others)
-    return varlen.flash_attn_varlen_func(
+    return flashattn_ext.flash_attn_varlen_func(
         q,
         k,
         v,

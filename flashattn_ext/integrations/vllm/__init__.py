@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._api import varlen
+import flashattn_ext
+
 from ..._core.scalars import MaxSeqlen, WindowSize
 from .._engines import is_switched_on, refuse
 
@@ -54,7 +55,7 @@ def flash_attn_varlen_func(
     """
     if unsupported or cp_world_size > 1:
         refuse(cp_world_size=bool(cp_world_size > 1), **unsupported)
-    return varlen.flash_attn_varlen_func(
+    return flashattn_ext.flash_attn_varlen_func(
         q,
         k,
         v,

@@ -22,7 +22,7 @@ struct InputMaps {
   }
 
   cudaError_t init_for_cache(InferenceParams const& params) {
-    box_rows = cache_box_rows(params.k, params.k_pages, KTile::kRows);
+    box_rows = cache_box_rows(params.k, params.k_pages, bool(params.first_slot), KTile::kRows);
     if (cudaError_t const error = q.init(params.q, params.q)) return error;
     if (cudaError_t const error = init_for_boxes(k, params.k, box_rows)) return error;
     return init_for_boxes(v, params.v, box_rows);
