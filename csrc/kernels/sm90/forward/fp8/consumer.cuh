@@ -139,7 +139,7 @@ class Fp8Consumer {
       c *= descale;
       if constexpr (kKind == StepKind::masked) make_positive(c, scores);
     }
-    layout.score_mod().apply_prescaled(scores, prescale);
+    layout.score_mod(NoBias{}).apply_prescaled(scores, prescale);
     return c;
   }
 
