@@ -22,6 +22,17 @@ void plan_packing(PackMaskParams& packing, BlockMask& mask, WorkspaceAllocator& 
   packing.skips_unnamed_patterns = true;
 }
 
+// A bias that the batch shares is read from L2 in any order if it is small. Neighbouring heads then
+// do better to run together, because their rows of q, k and v share cache lines.
+bool batch_innermost_pays(ForwardParams const& p) {
+  constexpr double kMaxBytesInL2 = 16 << 20;
+  auto const [batch_stride, head_stride, row_stride, key_stride] = p.bias.bytes.strides;
+  BatchLayout const& layout = p.layout;
+  double const bytes = (p.bias.is_fp32 ? 4. : 2.) * layout.q.heads *
+                       (row_stride ? layout.q.rows : 1) * (key_stride ? layout.k.rows : 1);
+  return !p.schedule.varlen && batch_stride == 0 && head_stride != 0 && bytes > kMaxBytesInL2;
+}
+
 TileLists shape_lists(ForwardParams const& p, int tile_q, int tile_kv) {
   BatchLayout const& layout = p.layout;
   bool const is_backward = p.schedule.is_backward;
@@ -92,8 +103,7 @@ size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_o
   bool const sorts = has_mask && !is_ordered && p.schedule.max_work_tiles > p.schedule.ctas;
   if (sorts) p.schedule.merged_work_tiles = 0;
   p.tile_lists = shape_lists(p, kernel.tile_q, kernel.tile_kv);
-  p.tile_lists.batch_innermost = problem.needs(Feature::attn_bias) && !p.schedule.varlen &&
-                                 p.bias.bytes.strides[0] == 0 && p.bias.bytes.strides[1] != 0;
+  p.tile_lists.batch_innermost = problem.needs(Feature::attn_bias) && batch_innermost_pays(p);
   take_lists(p.tile_lists, has_mask && is_ordered, sorts ? p.schedule.max_work_tiles : 0,
              allocator);
   return mask_bytes + max_list_bytes(p, has_mask && is_ordered);

@@ -73,16 +73,16 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
   }
 
   // As `read`, for the transpose: the tile's 16 columns from `col` on become the warp's rows.
-  FAE_DEVICE PackedFragment<kRows> read_transposed(int col, unsigned lane) const {
-    char const* const first = reinterpret_cast<char const*>(values) +
-                              ByteSwizzle{}(2 * offset(lane / 16 * 8 + lane % 8, col + (lane & 8)));
+  FAE_DEVICE PackedFragment<kRows> read_transposed(int col, unsigned lane) {
+    char* const first = reinterpret_cast<char*>(values) +
+                        ByteSwizzle{}(2 * offset(lane / 16 * 8 + lane % 8, col + (lane & 8)));
     PackedFragment<kRows> packed;
 #pragma unroll
     for (int k = 0; k < kRows / 16; ++k) {
       uint32_t* words = packed.v + 4 * k;
       cute::SM75_U16x8_LDSM_T::copy(
-          *reinterpret_cast<cute::uint128_t const*>(first + 2 * offset(16 * k, 0)), words[0],
-          words[1], words[2], words[3]);
+          *reinterpret_cast<cute::uint128_t*>(first + 2 * offset(16 * k, 0)), words[0], words[1],
+          words[2], words[3]);
     }
     return packed;
   }

@@ -65,9 +65,12 @@ class BackwardConsumer {
 
   FAE_DEVICE void step(Loop const& loop) {
     Operands operands(params_, shared_, {k_pipeline_.stage(), q_pipeline_.stage()}, lane_);
-    operands.start(warpgroup_ * kWarpgroupRows, first_key(), [&](auto& softmax) {
+    operands.start(warpgroup_ * kWarpgroupRows, [&](auto& softmax) {
       bool const needs_mask = step_mask_.needs_mask(loop);
       work_tiles_.current().place(softmax, params_, loop, first_key(), needs_mask);
+      if constexpr (Cfg::kBiasStages > 0) {
+        softmax.set_bias({shared_.bias[q_pipeline_.stage()].read_transposed(first_key(), lane_)});
+      }
     });
     v_pipeline_.release_if(loop.steps_left() == 1);
     if (!pending_dq_.exists) {

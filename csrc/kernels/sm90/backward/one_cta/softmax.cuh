@@ -14,8 +14,6 @@ class ProbsAndDScores {
   // With 128 queries, those from kLate on are left to `finish`, so that their exponentials overlap
   // the MMAs of dQ. That gains 4% at head size 64 (H200).
   static constexpr int kLate = 64;
-  // Loads from shared memory queue behind the MMAs, so the bias goes first where registers allow.
-  static constexpr bool kReadsBiasFirst = Cfg::kHeadDim <= 64;
 
  public:
   struct Stages {
@@ -33,15 +31,13 @@ class ProbsAndDScores {
   // `place(softmax)` tells the softmax where the fragment lies, and is called while the MMAs run.
   // All MMAs are complete when this returns.
   template <class Place>
-  FAE_DEVICE void start(int first_key, int warps_first_key, Place place) {
-    if constexpr (kReadsBiasFirst) read_bias(warps_first_key);
+  FAE_DEVICE void start(int first_key, Place place) {
     auto const lse = stats().lse_of(0, lane_);
     issue_key_by_query<Cfg::kDType>(scores_, shared_.k[stages_.k], shared_.q[stages_.q], first_key);
     if constexpr (Config::kMmasSubtract) stats().issue_subtraction(Stat::lse, scores_, lane_);
     issue_key_by_query<Cfg::kDType>(dprobs_, shared_.v, shared_.dout[stages_.q], first_key);
     if constexpr (Config::kMmasSubtract) stats().issue_subtraction(Stat::delta, dprobs_, lane_);
     place(softmax_);
-    if constexpr (!kReadsBiasFirst) read_bias(warps_first_key);
 
     wgmma_wait<Config::kMmasSubtract ? 2 : 1>(scores_);
     probs = softmax_.template probabilities<kLate>(scores_, lse);
@@ -57,12 +53,6 @@ class ProbsAndDScores {
   }
 
  private:
-  FAE_DEVICE void read_bias(int first_key) {
-    if constexpr (Cfg::kBiasStages > 0) {
-      softmax_.set_bias({shared_.bias[stages_.q].read_transposed(first_key, lane_)});
-    }
-  }
-
   FAE_DEVICE auto const& stats() const { return shared_.stats[stages_.q]; }
 
   typename Config::SharedStorage const& shared_;
