@@ -35,7 +35,7 @@ enum class Feature {
 
   attn_mask,  // in any of its forms
   attn_bias,
-  strided_bias,  // one that TMA cannot load: float32, or not aligned as q must be
+  strided_bias,  // one that cannot be loaded in tiles: float32, or not aligned as q must be
 
   kv_cache,
   paged,

@@ -66,11 +66,6 @@ class GlobalBias {
 // A 16-bit bias that the kernel has loaded into registers.
 template <DType kDType, int kCols>
 struct PackedBias {
-  // bf16's lowest value absorbs any score, and lies so far below the next one that its P is 0
-  // beside any other key. So it needs no test, which saves a sixth of a step's instructions. The
-  // forward pass must only clear a row whose max is at most this.
-  static constexpr float kHiddenRowMax = kDType == DType::bf16 ? kLowest<kDType> : -kInfinity;
-
   PackedFragment<kCols> pairs;
 
   static FAE_DEVICE constexpr bool is_given() { return true; }
@@ -85,6 +80,19 @@ struct PackedBias {
     }
     float2 const both = unpack_pair<kDType>(pair);
     return i % 2 ? both.y : both.x;
+  }
+
+  // bf16's lowest value absorbs any score, and lies so far below the next one that its P is 0
+  // beside any other key. So it needs no test, which saves a sixth of a step's instructions. The
+  // forward pass must only call this before Softmax::finalize, for rows that have no other key.
+  template <class Softmax>
+  static FAE_DEVICE void clear_hidden_rows(Softmax& softmax) {
+    if constexpr (kDType == DType::bf16) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (softmax.row_max()[half] <= kLowest<kDType>) softmax.lane_sums()[half] = 0.f;
+      }
+    }
   }
 };
 

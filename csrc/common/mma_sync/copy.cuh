@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm80.hpp>
 
 #include "common/mma_sync/smem_tile.cuh"
+#include "common/ptx/memory.cuh"
 #include "common/ptx/workarounds.cuh"
 
 namespace fae::mma_sync {
@@ -32,6 +33,13 @@ class GlobalTiles {
     }
   }
 
+  // The same for a tensor whose rows may end inside a chunk.
+  FAE_DEVICE void load_ragged(int tile_index, Tile tile) const {
+    for_each_chunk<int>(tile_index, tile, [](uint4& global, uint4& shared, int cols) {
+      cp_async_first_bytes(cute::cast_smem_ptr_to_uint(&shared), &global, cols * kElementBytes);
+    });
+  }
+
   FAE_DEVICE void store(int tile_index, Tile tile) const {
     for_each_chunk(tile_index, tile, [](uint4& global, uint4& shared, bool exists) {
       if (exists) global = shared;
@@ -46,7 +54,8 @@ class GlobalTiles {
     return (tile_index + 1) * Tile::kRows <= rows_ && tensor_.cols == Tile::kCols;
   }
 
-  template <class Move>
+  // `move` is told whether the tensor has the chunk, or as an int how many of its columns.
+  template <class Extent = bool, class Move>
   FAE_DEVICE void for_each_chunk(int tile_index, Tile tile, Move move) const {
     int const thread_row = threadIdx.x % kThreads / kThreadsPerRow;
     int const thread_col = threadIdx.x % kThreadsPerRow * kChunkCols;
@@ -60,8 +69,12 @@ class GlobalTiles {
       if (row + kRowsPerPass > Tile::kRows && row + thread_row >= Tile::kRows) break;
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+        bool const exists = row < rows_left && col < cols_left;
+        Extent extent = exists;
+        if constexpr (std::is_same_v<Extent, int>)
+          extent = exists ? min(cols_left - col, kChunkCols) : 0;
         move(*reinterpret_cast<uint4*>(chunk + col), cursor.template ahead<uint4>(row, col),
-             row < rows_left && col < cols_left);
+             extent);
       }
       chunk += kRowsPerPass * tensor_.row_stride;
     }

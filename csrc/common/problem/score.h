@@ -31,6 +31,15 @@ struct ScoreParams {
 struct Bias {
   StridedView<char const, 4> bytes;  // (batch, head, query, key): the first byte of each value
   bool is_fp32;                      // or else it has the dtype of q
+
+  // A 16-bit bias whose rows are contiguous, as a tensor with so many columns.
+  FAE_PORTABLE TensorView rows(int keys) const {
+    return {.data = reinterpret_cast<uint16_t*>(const_cast<char*>(bytes.data)),
+            .batch_stride = bytes.strides[0] >> 1,
+            .row_stride = bytes.strides[2] >> 1,
+            .head_stride = bytes.strides[1] >> 1,
+            .cols = keys};
+  }
 };
 
 struct DropoutParams {

@@ -36,6 +36,11 @@ FAE_DEVICE void cp_async_if_below(uint32_t to, void const* from, int index, int 
       : "memory");
 }
 
+// Reads only the first `bytes`, from 0 to 16.
+FAE_DEVICE void cp_async_first_bytes(uint32_t to, void const* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+
 FAE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Bulk copies (sm90 and later): one thread hands a contiguous range to the TMA unit.

@@ -9,13 +9,7 @@ namespace fae::sm90 {
 template <class Tile>
 struct BiasMap : TileMap<Tile> {
   cudaError_t init(ForwardParams const& params) {
-    auto const& [data, strides] = params.bias.bytes;
-    TensorView const rows = {.data = reinterpret_cast<uint16_t*>(const_cast<char*>(data)),
-                             .batch_stride = strides[0] / 2,
-                             .row_stride = strides[2] / 2,
-                             .head_stride = strides[1] / 2,
-                             .cols = params.layout.k.rows};
-    return TileMap<Tile>::init(rows, params.q);
+    return TileMap<Tile>::init(params.bias.rows(params.layout.k.rows), params.q);
   }
 };
 

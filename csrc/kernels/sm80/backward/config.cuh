@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/attention/softmax_backward.cuh"
-#include "common/mma_sync/smem_tile.cuh"
+#include "common/mma_sync/bias_tile.cuh"
 
 namespace fae::sm80 {
 
@@ -25,7 +25,8 @@ struct BackwardConfig {
   static constexpr int kStagesOffset = kVOffset + VTile::kBytes;
   static constexpr int kProbsOffset = kStagesOffset + Cfg::kQStages * kStageBytes;
   static constexpr int kDscoresOffset = kProbsOffset + ScoreTile::kBytes;
-  static constexpr int kStatsOffset = kDscoresOffset + ScoreTile::kBytes;
+  static constexpr int kBiasOffset = kDscoresOffset + ScoreTile::kBytes;
+  static constexpr int kStatsOffset = kBiasOffset + BiasTile<Cfg>::kBytes;
   static constexpr int kWorkOffset = kStatsOffset + sizeof(Stats);
   static constexpr int kBytes = kWorkOffset + sizeof(WorkTile);
   static_assert(Cfg::kQStages == 1 || Cfg::kQStages == 2);
@@ -39,6 +40,7 @@ struct BackwardConfig {
   FAE_DEVICE DoutTile dout(int stage) const { return {q(stage).address + QTile::kBytes}; }
   FAE_DEVICE ScoreTile probs() const { return {base + kProbsOffset}; }
   FAE_DEVICE ScoreTile dscores() const { return {base + kDscoresOffset}; }
+  FAE_DEVICE BiasTile<Cfg> bias() const { return {base + kBiasOffset}; }
   FAE_DEVICE Stats& stats() const { return shared_at<Stats>(base + kStatsOffset); }
   // The work tile lives in shared memory, because the main loop has no registers to spare for it.
   FAE_DEVICE WorkTile& work() const { return shared_at<WorkTile>(base + kWorkOffset); }

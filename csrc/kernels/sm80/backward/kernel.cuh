@@ -11,7 +11,7 @@
 //
 //   barrier   after it
 //   1         Q, dO and the row statistics have landed; P', dS' and the other stage are free
-//   2         P' and dS' are complete; the row statistics are free
+//   2         P' and dS' are complete; the row statistics and the bias are free
 //   3         only with one stage: Q and dO are free, and the dK warps load both here instead
 //
 // The loads are for the next step. Only one half of the warps issues each, so that the other half
@@ -96,6 +96,7 @@ class BackwardCta {
       load_queries(params_.q, first, shared_.q(0));
     } else {
       load_queries(params_.dout, first, shared_.dout(0));
+      load_bias(first);
     }
     if (warp_ == 0) shared_.stats().store(fetch_stats(first));
   }
@@ -113,6 +114,7 @@ class BackwardCta {
     typename Config::Stats::Fetched stats;
     if (loads_stats) stats = fetch_stats(next);
     if (kTwoStages && dv_warp_loads) load_queries(params_.dout, next, shared_.dout(1 - stage));
+    if (dv_warp_loads) load_bias(next);
     dkv_.add_step(stage);
     if (loads_stats) shared_.stats().store(stats);
 
@@ -140,6 +142,11 @@ class BackwardCta {
         .load(at.q_tile(), tile);
   }
 
+  FAE_DEVICE void load_bias(Loop const& at) const {
+    shared_.bias().template load<Config::kThreads / 2>(params_.bias, work_.sequence, at.head(),
+                                                       at.q_tile(), work_.tile);
+  }
+
   FAE_DEVICE auto fetch_stats(Loop const& at) const {
     return fae::fetch_stats<kTileQ>(params_, work_.sequence, at.head(), at.q_tile() * kTileQ);
   }
@@ -147,6 +154,15 @@ class BackwardCta {
   // The first key of this warp's block of S'.
   FAE_DEVICE int first_own_key() const {
     return work_.tile * kTileKv + ScoreGrid::coord(warp_).row;
+  }
+
+  FAE_DEVICE TileBias bias_at(Loop const& at, TileCoord coord) const {
+    if constexpr (Cfg::kBiasStages > 0) {
+      return shared_.bias().template read<ScoreGrid::kCols, RowsAre::keys>(
+          {coord.row - work_.tile * kTileKv, coord.col - at.q_tile() * kTileQ});
+    } else {
+      return {params_.bias, work_.sequence, at.head(), coord};
+    }
   }
 
   // Leaves P' and dS' in shared memory.
@@ -170,7 +186,7 @@ class BackwardCta {
       softmax.place(mask_, work_.sequence.batch, at.head(), coord, needs_mask);
       if constexpr (Cfg::kListsTiles) {
         if (needs_mask) softmax.add_block_mask(work_.sequence.batch, at.head(), coord);
-        softmax.set_bias({params_.bias, work_.sequence, at.head(), coord});
+        softmax.set_bias(bias_at(at, coord));
       }
       probs.slabs[slab] = softmax.probabilities(
           scores[slab], stats.template lse_of<kCols>(origin.col, lane_index()));

@@ -58,9 +58,14 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   bool lse_only = false;
   if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) lse_only = params.fp8_inputs == Fp8Inputs::qkv;
 
+  auto const load_k = [&](int kv_tile) {
+    k.load(kv_tile, k_tile);
+    Config::bias().template load<kThreads>(params.bias, work.sequence, work.head, work.tile,
+                                           kv_tile);
+  };
   if (!kv_tiles.empty()) {
     if (!lse_only) q.load(work.tile, q_tile);
-    k.load(kv_tiles.first(), k_tile);
+    load_k(kv_tiles.first());
   }
   WarpTile<Cfg> rows(params, work, mask, q_tile);
   if (lse_only) rows.load_widened_q();
@@ -77,7 +82,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     if (rows.sees(at)) rows.softmax_step(at, k_tile, probs);
 
     finish_loads();
-    if (at.has_next()) k.load(at.next_tile(), k_tile);
+    if (at.has_next()) load_k(at.next_tile());
     if (rows.sees(at) && !lse_only) rows.add_pv(probs, v_tile);
   };
 

@@ -25,6 +25,8 @@ class WarpTile {
   static constexpr bool kGeneral = Cfg::kPath == Path::general;
   static constexpr bool kE4m3 = Cfg::kFp8Inputs != Fp8Inputs::none;
   static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % max(Cfg::kTileQ, Cfg::kTileKv) == 0));
+  static constexpr bool kSpeculates = !kGeneral && Cfg::kBiasStages == 0;  // it skips ScoreMod
+  using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   using Scores = Product<Cfg::kDType, kSlabs, Cfg::kTileKv>;
 
  public:
@@ -73,7 +75,7 @@ class WarpTile {
   template <class Iterator>
   FAE_DEVICE void softmax_step(Iterator const& at, typename Config::KTile keys, Probs& probs) {
     bool const needs_mask = is_partial(at);
-    if (!kGeneral && !needs_mask && !speculation_.searches(at.index()) && has_limits()) {
+    if (kSpeculates && !needs_mask && !speculation_.searches(at.index()) && has_limits()) {
       if (try_without_max(keys, probs)) return;
       speculation_.note_miss(at.index());
     }
@@ -107,6 +109,7 @@ class WarpTile {
   FAE_DEVICE void finalize(typename Config::OutTile out_tile) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
+      if constexpr (Cfg::kBiasStages > 0) TileBias::clear_hidden_rows(softmax_[slab]);
       out_[slab].scale_rows(softmax_[slab].finalize(params_, work_, first_row_ + slab * kBlock));
       if constexpr (kE4m3) out_[slab].scale_rows(v_scales_[slab].value());
       out_tile.store(pack<Cfg::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
@@ -195,14 +198,22 @@ class WarpTile {
 
   FAE_DEVICE void modify_scores(Fragment<Cfg::kTileKv>& scores, ScoreLayout<Cfg> const& layout,
                                 TileCoord coord, int kv_tile) const {
-    using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
-    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>, TileBias> const score_mod(
-        params_.score, layout, {params_.bias, work_.sequence, work_.head, coord});
+    ScoreMod<Cfg::kPath, ScoreLayout<Cfg>, TileBias> const score_mod(params_.score, layout,
+                                                                     bias_at(coord));
     if constexpr (kE4m3) {
       float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
       score_mod.apply(scores, descale, score_offsets(coord));
     } else {
       score_mod.apply(scores);
+    }
+  }
+
+  FAE_DEVICE TileBias bias_at(TileCoord coord) const {
+    if constexpr (Cfg::kBiasStages > 0) {
+      return Config::bias().template read<Cfg::kTileKv, RowsAre::queries>(
+          {coord.row - work_.tile * Cfg::kTileQ, 0});
+    } else {
+      return {params_.bias, work_.sequence, work_.head, coord};
     }
   }
 

@@ -1,7 +1,6 @@
 // How a consumer warp gets the attn_bias of each step that it computes.
 #pragma once
 
-#include "common/attention/softmax.cuh"
 #include "kernels/sm90/forward/config.cuh"
 
 namespace fae::sm90 {
@@ -11,9 +10,9 @@ class BiasReader {
   using Config = ForwardConfig<Cfg>;
   using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   static constexpr bool kIsStaged = Cfg::kBiasStages > 0;
-  // Two consumers read the bias while QK runs. More have no registers for that, but hide each
-  // other's latency.
-  static constexpr bool kReadsEarly = Config::kConsumers == 2;
+  // Where registers allow, the bias is read while QK runs. Four consumers have none to spare, but
+  // hide each other's latency.
+  static constexpr bool kReadsEarly = Config::kConsumers < 4;
 
  public:
   // `warp` is the index among the consumer warps.
@@ -55,16 +54,6 @@ class BiasReader {
     } else {
       wait_qk();
       return NoBias{};
-    }
-  }
-
-  // Call this before Softmax::finalize. PackedBias::kHiddenRowMax has the reason.
-  static FAE_DEVICE void clear_hidden_rows(Softmax<Cfg::kDType>& softmax) {
-    if constexpr (kIsStaged) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (softmax.row_max()[half] <= TileBias::kHiddenRowMax) softmax.lane_sums()[half] = 0.f;
-      }
     }
   }
 

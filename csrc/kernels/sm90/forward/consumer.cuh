@@ -249,7 +249,7 @@ class ForwardConsumer {
   // Stores the previous work tile's lse, and returns the factors that turn its O into the output.
   FAE_DEVICE RowPair finalize_previous() {
     WarpRows const rows = work_tiles_.previous().rows_of(warp_);
-    biases_.clear_hidden_rows(softmax_);
+    if constexpr (Cfg::kBiasStages > 0) TileBias::clear_hidden_rows(softmax_);
     RowPair const factor = softmax_.finalize(params_, rows.work, rows.first_row);
     softmax_ = {};
     return factor;

@@ -78,14 +78,6 @@ struct ListedProducer : ForwardProducer<Cfg> {
   FAE_DEVICE void load_bias(TileStep step, Box const (&rows)[kConsumers],
                             BiasPipeline (&pipelines)[2]) const {
     int const first_key = step.tile * Cfg::kTileKv;
-    // A single stage comes free less than a step before it is needed, which is too late for DRAM.
-    if constexpr (Cfg::kBiasStages == 1) {
-#pragma unroll
-      for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        if (step.is_seen[WorkInfo::half_of(consumer)])
-          maps.bias.prefetch_box(rows[consumer], first_key);
-      }
-    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!step.is_seen[half]) continue;
