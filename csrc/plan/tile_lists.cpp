@@ -100,7 +100,8 @@ size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_o
 
   // Without a mask, the Schedule knows the costs, and DqRanks the writers.
   bool const has_mask = problem.needs(Feature::attn_mask);
-  bool const sorts = has_mask && !is_ordered && p.schedule.max_work_tiles > p.schedule.ctas;
+  bool const sorts = has_mask && kernel.max_rows == kMaxRows && !is_ordered &&
+                     p.schedule.max_work_tiles > p.schedule.ctas;
   if (sorts) p.schedule.merged_work_tiles = 0;
   p.tile_lists = shape_lists(p, kernel.tile_q, kernel.tile_kv);
   p.tile_lists.batch_innermost = problem.needs(Feature::attn_bias) && batch_innermost_pays(p);

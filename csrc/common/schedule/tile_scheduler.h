@@ -100,6 +100,15 @@ struct Schedule {
     return work;
   }
 
+  // In place of `work`, where no sequence has more than one tile, for 0 <= index < max_work_tiles.
+  // The order then hardly matters, and finding it would take a good part of such a work tile's
+  // time.
+  FAE_PORTABLE WorkTile work_in_plain_order(BatchLayout const& layout, int index) const {
+    int const nth = splits > 1 ? floor_div(index, splits) : index;
+    int const batch = floor_div(nth, heads(layout));
+    return {layout.sequence(batch), nth - batch * heads(layout), 0, index - nth * splits};
+  }
+
   // The wave in which a work tile runs, counted from the start of its set: how many times the
   // earlier work tiles of the set would fill all CTAs. Only for a dense backward pass without
   // splits.

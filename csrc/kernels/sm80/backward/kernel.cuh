@@ -31,6 +31,7 @@
 #include "common/util/launch.cuh"
 #include "kernels/sm80/backward/config.cuh"
 #include "kernels/sm80/backward/dkv.cuh"
+#include "kernels/sm80/find_work.cuh"
 
 namespace fae::sm80 {
 
@@ -206,7 +207,7 @@ class BackwardCta {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), origin.row),
                                   cols_as<Operand::b>(shared_.k(), origin.col));
     }
-    if (Cfg::kMaxRows > 0 && params_.last_writer_finishes) {
+    if (kIsShort<Cfg> && params_.last_writer_finishes) {
       if (DqGrid::employs(warp_)) store_dq(terms, at, origin);
       return;
     }
@@ -279,9 +280,8 @@ FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
   int const item = params.dq_order == DqOrder::deterministic
                        ? atomicAdd(&params.schedule.queue->next_work, 1)
                        : blockIdx.x;
-  if (item >= params.schedule.work_tiles(params.layout)) return false;
-  work = Cfg::kListsTiles ? params.tile_lists.work(params.schedule, params.layout, item)
-                          : params.schedule.work(params.layout, item);
+  if (!has_work<Cfg>(params, item)) return false;
+  work = find_work<Cfg>(params, item);
   return true;
 }
 

@@ -17,6 +17,7 @@
 
 #include "common/problem/tile_iterator.h"
 #include "common/util/launch.cuh"
+#include "kernels/sm80/find_work.cuh"
 #include "kernels/sm80/forward/kv_loads.cuh"
 #include "kernels/sm80/forward/warp_tile.cuh"
 
@@ -37,10 +38,8 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   using Config = ForwardConfig<Cfg>;
   constexpr int kThreads = Config::kThreads;
 
-  if (int(blockIdx.x) >= params.schedule.work_tiles(params.layout)) return;
-  WorkTile const work = Cfg::kListsTiles
-                            ? params.tile_lists.work(params.schedule, params.layout, blockIdx.x)
-                            : params.schedule.work(params.layout, blockIdx.x);
+  if (!has_work<Cfg>(params, blockIdx.x)) return;
+  WorkTile const work = find_work<Cfg>(params, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
   Mask const mask(params.window, work.sequence);
@@ -82,7 +81,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     if (rows.sees(at)) rows.softmax_step(at, k_tile, probs);
 
     finish_loads();
-    if (at.has_next()) load_k(at.next_tile());
+    if (!kIsShort<Cfg> && at.has_next()) load_k(at.next_tile());
     if (rows.sees(at) && !lse_only) rows.add_pv(probs, v_tile);
   };
 
@@ -95,8 +94,8 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
 #pragma unroll 1
     do {
       step(++at);
-    } while (at.has_next() && at.index() % kSegment != 0);
-    if (at.index() == kv_tiles.last_index()) break;
+    } while (!kIsShort<Cfg> && at.has_next() && at.index() % kSegment != 0);
+    if (kIsShort<Cfg> || at.index() == kv_tiles.last_index()) break;
     rows.promote(promoted, !has_promoted);
     has_promoted = true;
   }
