@@ -98,8 +98,9 @@ struct TileMap {
   }
 
   // Called by a whole warp. Prefetches into L2 a tile whose buffer is still in use.
-  FAE_DEVICE void prefetch(TileRows from, int first_col = 0) const {
-    Box const box = locate(from);
+  FAE_DEVICE void prefetch(TileRows from) const { prefetch_box(locate(from), 0); }
+
+  FAE_DEVICE void prefetch_box(Box box, int first_col) const {
     if (is_elected_lane()) {
 #pragma unroll
       for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
