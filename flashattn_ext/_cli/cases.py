@@ -19,7 +19,7 @@ HEADS_Q, HEADS_KV = 2, 1
 CACHE_SLOTS, CACHED_KEYS = 416, 403
 DESCALE = 0.25  # a power of two, so that naive attention starts from the same values
 
-# The kernels that load a bias by TMA take only q's dtype.
+# The kernels that load a bias in tiles take only q's dtype.
 Bias = Literal["q's dtype", "float32"] | None
 
 

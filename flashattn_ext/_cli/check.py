@@ -70,8 +70,9 @@ def _cases(device: torch.device) -> Iterator[Case]:
     training = itertools.product(*shared, seqlens, (True, False))
     cached = itertools.product(*shared, CACHE_ROWS, PAGE_SIZES, (False, True))
     yield from itertools.starmap(TrainingCase, training)
-    for case, (masked, bias) in itertools.product(itertools.product(*shared), MASKS_AND_BIASES):
-        yield TrainingCase(*case, seqlen=SEQLENS[0], causal=False, masked=masked, bias=bias)
+    masked_cases = itertools.product(*shared, seqlens[:3])
+    for case, (masked, bias) in itertools.product(masked_cases, MASKS_AND_BIASES):
+        yield TrainingCase(*case, causal=False, masked=masked, bias=bias)
     yield from itertools.starmap(CacheCase, cached)
     if Family.TILED not in families:
         yield from itertools.starmap(Fp8Case, itertools.product(*shared))

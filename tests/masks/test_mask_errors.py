@@ -137,5 +137,6 @@ def test_explain_names_the_kernels(family, mask, bias):
     for plan in (plans.forward, plans.backward):
         assert plan.kernel.startswith(arch)
         if family.on_gpu:
-            assert plan.kernel.endswith("_bias" if (arch, bias) == ("sm90", "shared") else "_mask")
+            has_room = family.name != "sm80-99k" or plan is plans.forward
+            assert plan.kernel.endswith("_bias" if bias == "shared" and has_room else "_mask")
             assert plan.workspace_bytes > 0

@@ -16,15 +16,18 @@ namespace fae {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kLanesPerRow = 8;  // 16 bytes each: a whole cache line
-constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
-constexpr int kLineCols = 8 * kLanesPerRow;
-constexpr int kMaxLines = 4;
-static_assert(kMaxHeadDim <= kMaxLines * kLineCols, "delta would leave out the last columns");
 
-// A row of up to 64 values gives a lane too few loads to keep the memory busy, so a lane then takes
-// two rows.
-FAE_PORTABLE constexpr int rows_per_lane(int lines) { return lines == 1 ? 2 : 1; }
+// How a CTA reads rows of at most kCols values. A lane loads 16 bytes at a time.
+template <int kCols>
+struct RowLoads {
+  static constexpr int kLanesPerRow = min(kCols / 8, 8);  // at most a whole cache line
+  static constexpr int kRowsAtOnce = kThreads / kLanesPerRow;
+  static constexpr int kLineCols = 8 * kLanesPerRow;
+  static constexpr int kLines = kCols / kLineCols;
+  // A row of 64 values gives a lane too few loads to keep the memory busy, so a lane then takes two
+  // rows. Narrower rows stay at 64 for each CTA, since their sequences are often that short.
+  static constexpr int kRowsPerLane = kCols == 64 ? 2 : 1;
+};
 
 template <DType kDType>
 FAE_DEVICE float dot(uint4 a, uint4 b) {
@@ -60,16 +63,18 @@ FAE_PORTABLE int64_t semaphore_count(BackwardParams const& p) {
 }
 
 // Computes delta for one block of rows of one head, and zeroes the CTA's part of the workspace
-// while its loads are in flight. A row has at most kLines cache lines.
-template <DType kDType, int kLines>
+// while its loads are in flight.
+template <DType kDType, int kCols>
 FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition, int cta) {
-  constexpr int kRows = rows_per_lane(kLines);
+  using Loads = RowLoads<kCols>;
+  constexpr int kRows = Loads::kRowsPerLane, kLines = Loads::kLines,
+                kLanesPerRow = Loads::kLanesPerRow;
   // Heads are innermost, as they usually are in memory.
   int const head = unsigned(cta) % p.layout.q.heads;
   int const row_block = unsigned(cta) / p.layout.q.heads;
   int const batch = row_block / partition.row_blocks;
   auto const row_of = [&](int nth) {
-    return (row_block % partition.row_blocks * kRows + nth) * kRowsAtOnce +
+    return (row_block % partition.row_blocks * kRows + nth) * Loads::kRowsAtOnce +
            int(threadIdx.x) / kLanesPerRow;
   };
   pdl_wait_and_launch_dependents();
@@ -79,7 +84,7 @@ FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition
   for (int i = 0; i < kRows * kLines; ++i) {
     int const nth = i / kLines, line = i % kLines;
     int const row = row_of(nth);
-    int const col = line * kLineCols + 8 * (threadIdx.x % kLanesPerRow);
+    int const col = line * Loads::kLineCols + 8 * (threadIdx.x % kLanesPerRow);
     if (row < p.layout.q.rows && col < p.out.cols) {
       out[nth][line] = __ldcs(reinterpret_cast<uint4 const*>(p.out.at(batch, row, head) + col));
       dout[nth][line] = *reinterpret_cast<uint4 const*>(p.dout.at(batch, row, head) + col);
@@ -95,7 +100,8 @@ FAE_DEVICE void process_rows(BackwardParams const& p, Partition const& partition
     float delta = 0.f;
 #pragma unroll
     for (int line = 0; line < kLines; ++line) delta += dot<kDType>(out[nth][line], dout[nth][line]);
-    delta = quad_sum(delta + __shfl_xor_sync(kWholeWarp, delta, 4));
+    if constexpr (kLanesPerRow == 8) delta += __shfl_xor_sync(kWholeWarp, delta, 4);
+    delta = quad_sum(delta);
     int const row = row_of(nth);
     if (row < p.layout.q.rows && threadIdx.x % kLanesPerRow == 0) {
       p.delta(batch, head, row) = p.dlse ? delta - p.dlse(batch, head, row) : delta;
@@ -117,17 +123,18 @@ FAE_DEVICE void prepare_work(BackwardParams const& p) {
   p.tile_lists.groups ? describe_work<true>(p, index) : describe_work<false>(p, index);
 }
 
-template <DType kDType, int kLines>
+template <DType kDType, int kCols>
 __global__ void __launch_bounds__(kThreads)
     backward_preprocess(__grid_constant__ BackwardParams const p, Partition const partition) {
   int const cta = blockIdx.x - partition.list_ctas;
-  cta < 0 ? prepare_work(p) : process_rows<kDType, kLines>(p, partition, cta);
+  cta < 0 ? prepare_work(p) : process_rows<kDType, kCols>(p, partition, cta);
 }
 
-template <int kLines>
-cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) {
+template <int kCols>
+cudaError_t launch_for_cols(BackwardParams const& params, cudaStream_t stream) {
   SeqlenInfo const& queries = params.layout.q;
-  int const row_blocks = ceil_div(queries.rows, rows_per_lane(kLines) * kRowsAtOnce);
+  int const row_blocks =
+      ceil_div(queries.rows, RowLoads<kCols>::kRowsPerLane * RowLoads<kCols>::kRowsAtOnce);
   int64_t const row_ctas =
       int64_t(queries.cu_seqlens ? 1 : params.layout.batch) * row_blocks * queries.heads;
   int const listed = params.work_list.first ? params.schedule.max_work_tiles : 0;
@@ -142,16 +149,17 @@ cudaError_t launch_for_lines(BackwardParams const& params, cudaStream_t stream) 
   LaunchShape const shape = {
       .grid = dim3(list_ctas + row_ctas), .threads = kThreads, .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16
-             ? launch<backward_preprocess<DType::fp16, kLines>>(shape, stream, params, partition)
-             : launch<backward_preprocess<DType::bf16, kLines>>(shape, stream, params, partition);
+             ? launch<backward_preprocess<DType::fp16, kCols>>(shape, stream, params, partition)
+             : launch<backward_preprocess<DType::bf16, kCols>>(shape, stream, params, partition);
 }
 
 }  // namespace
 
 cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_t stream) {
-  if (params.out.cols <= kLineCols) return launch_for_lines<1>(params, stream);
-  if (params.out.cols <= 2 * kLineCols) return launch_for_lines<2>(params, stream);
-  return launch_for_lines<kMaxLines>(params, stream);
+  if (params.out.cols <= 32) return launch_for_cols<32>(params, stream);
+  if (params.out.cols <= 64) return launch_for_cols<64>(params, stream);
+  if (params.out.cols <= 128) return launch_for_cols<128>(params, stream);
+  return launch_for_cols<kMaxHeadDim>(params, stream);
 }
 
 }  // namespace fae

@@ -1,6 +1,6 @@
 """Gives attn_mask and attn_bias the four axes that the C library takes, and a bias a fast layout.
 
-The kernels read a bias of any strides. They are much faster if they can load it by TMA, which needs
+The kernels read a bias of any strides. They are much faster if they load it in tiles, which needs
 16-bit values in contiguous rows that start at multiples of 16 bytes. Rows of 49 or 197 keys do not,
 so such a bias is copied once into padded rows.
 """
