@@ -109,6 +109,7 @@ def test_forward_mode_and_vmap(family):
     assert_merged(torch.vmap(merge_attention)(outs, lses), reference(outs, lses))
 
 
+@pytest.mark.unguarded
 def test_opcheck(family):
     outs, lses = parts(family)
     outs = [out.nan_to_num().requires_grad_() for out in outs]

@@ -25,7 +25,7 @@ class _Tokens(NamedTuple):
 
     sequences: Tensor
     nth: Tensor  # in its sequence
-    index: tuple[Tensor, ...]  # in the dense or packed tensor
+    at: tuple[Tensor, ...]  # an index of the dense or packed tensor
 
     @classmethod
     def of(cls, offsets: list[int] | None, counts: list[int], device: torch.device) -> "_Tokens":
@@ -47,12 +47,12 @@ def append(problem: Problem, new: Append) -> Problem:
     _check_capacity(first_slots, counts, cache.capacity(problem))
     after = problem._replace(seqused_k=first_slots + counts)
     _check_visible_pages(after)
-    k = new.k[keys.index]
+    k = new.k[keys.at]
     if new.rotary_cos is not None:
         k = _rotate(k, first_slots[keys.sequences] + keys.nth, new)
         slots = first_slots[queries.sequences] + queries.nth * problem.is_masked
-        q = q.index_put(queries.index, _rotate(q[queries.index], slots, new).to(q.dtype))
-    _write(problem, k, new.v[keys.index], keys.sequences, lengths[keys.sequences] + keys.nth)
+        q = q.index_put(queries.at, _rotate(q[queries.at], slots, new).to(q.dtype))
+    _write(problem, k, new.v[keys.at], keys.sequences, lengths[keys.sequences] + keys.nth)
     return after._replace(q=q)
 
 
