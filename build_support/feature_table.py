@@ -57,6 +57,8 @@ LINES = {
     "`deterministic`": Request(("deterministic",), task="backward"),
     "KV cache, with append and rotary": Request(("kv_cache",)),
     "Paged KV cache (`block_table`)": Request(("kv_cache", "paged")),
+    "`tree_mask`": Request(("kv_cache", "tree_mask")),
+    "`key_ranges`": Request(("kv_cache", "key_ranges")),
     "Decode": Request(("kv_cache",), task="decode"),
     "e4m3 k and v with 16-bit q": Request(inputs="e4m3_kv"),
     "e4m3 q, k and v": Request(inputs="e4m3_qkv"),

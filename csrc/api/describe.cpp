@@ -138,8 +138,13 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   params.k_pages = cache.k_pages(params.layout.batch);
   params.v_pages = cache.v_pages(params.layout.batch);
   params.first_slot = strided<int const>(args.cache_leftpad);
+  params.cache_masks = {.key_ranges = strided<int const>(args.key_ranges, 3),
+                        .tree = strided<uint8_t const>(args.tree_mask, 3),
+                        .tree_queries = given(args.tree_mask) ? int(args.tree_mask.sizes[1]) : 0};
   Problem<InferenceParams> problem = problem_of(params, args);
   problem.features.add_if(args.batch_invariant, Feature::batch_invariant);
+  problem.features.add_if(given(args.tree_mask), Feature::tree_mask);
+  problem.features.add_if(given(args.key_ranges), Feature::key_ranges);
   return problem;
 }
 

@@ -83,6 +83,27 @@ void check_descales(fae_forward_args const& args, int64_t batch, Pointers pointe
   DescaleArgument{"v_descale", args.v_descale, args.v}.check(batch, kv_heads, of_kv, pointers);
 }
 
+void check_cache_masks(fae_forward_args const& args, int64_t batch, Pointers pointers) {
+  if (!given(args.tree_mask) && !given(args.key_ranges)) return;
+  if (!is_cache(args)) {
+    fail(kInvalid, "%s is given without a KV cache. Give a block_table, or set kv_cache.",
+         given(args.tree_mask) ? "tree_mask" : "key_ranges");
+  }
+  bool const is_packed = given(args.cu_seqlens_q);
+  int64_t const rows = Shape(args.q).rows();
+  Argument("key_ranges", args.key_ranges, pointers)
+      .is(FAE_INT32, is_packed ? Shape{rows, 2} : Shape{batch, rows, 2},
+          "a begin and an end for each query");
+  if (!given(args.tree_mask)) return;
+  int64_t const queries = is_packed ? Shape(args.tree_mask).sizes[1] : rows;
+  Argument("tree_mask", args.tree_mask, pointers)
+      .is(FAE_BOOL, {batch, queries, queries}, "a square for each sequence's queries");
+  if (queries < 0 || queries > FAE_MAX_TREE_QUERIES) {
+    fail(kInvalid, "tree_mask has shape %s. Give trees of at most %d queries.",
+         Shape(args.tree_mask).text().c_str(), FAE_MAX_TREE_QUERIES);
+  }
+}
+
 // What makes this call one of inference, which has neither dropout nor a backward pass; or null.
 char const* inference_feature(fae_forward_args const& args) {
   return is_cache(args) ? "a KV cache" : args.k.dtype == FAE_FLOAT8_E4M3 ? "e4m3" : nullptr;
@@ -130,6 +151,7 @@ void check_inputs(fae_forward_args const& args, Pointers pointers) {
   check_attention_tensors(args, pointers);
   int64_t const batch = check_index_tensors(args, pointers);
   check_descales(args, batch, pointers);
+  check_cache_masks(args, batch, pointers);
   check_score_offsets(args.score_offsets, args.q, pointers);
   if (given(args.score_offsets) && (args.q.dtype != FAE_FLOAT8_E4M3 || is_cache(args))) {
     fail(kInvalid, "score_offsets is given with %s. Pass it only with what fae_quantize_fp8 gave.",
@@ -167,6 +189,8 @@ void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_
                           {"mask_patterns", args.mask_patterns},
                           {"mask_ranges", args.mask_ranges},
                           {"attn_bias", args.attn_bias},
+                          {"tree_mask", args.tree_mask},
+                          {"key_ranges", args.key_ranges},
                           DescaleArgument{"q_descale", args.q_descale, args.q}.buffer(),
                           DescaleArgument{"k_descale", args.k_descale, args.k}.buffer(),
                           DescaleArgument{"v_descale", args.v_descale, args.v}.buffer()});

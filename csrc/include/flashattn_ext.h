@@ -21,6 +21,7 @@
 
 #define FAE_FP8_BLOCK 128 /* tokens that share a per-block descale */
 #define FAE_MAX_MERGE_PARTS 16
+#define FAE_MAX_TREE_QUERIES 64
 #define FAE_MASK_BLOCK 64          /* the queries, and the keys, of one pattern of a mask */
 #define FAE_MASK_PATTERN_WORDS 256 /* int32 in one such pattern */
 
@@ -151,7 +152,7 @@ typedef struct fae_forward_args {
    * q.k, before the scale. fae_quantize_fp8 gives them. */
   fae_tensor score_offsets;
 
-  /* The rest is for dense 16-bit calls without a cache. An axis marked `|1` may have size 1.
+  /* Masks and biases, for dense 16-bit calls without a cache. An axis marked `|1` may have size 1.
    *
    * A mask is combined by AND with the window. Give at most one of attn_mask, mask_blocks and
    * mask_ranges. A row that keeps no key has out 0 and lse -inf. */
@@ -168,6 +169,15 @@ typedef struct fae_forward_args {
    * ALiBi. -inf, or the dtype's lowest finite value, hides the key. It is fastest in q's dtype,
    * with its address and strides as q's must be. */
   fae_tensor attn_bias;
+
+  /* These two need a KV cache. Optional, bool (B, N, N) with N up to FAE_MAX_TREE_QUERIES; for
+   * dense q, N is Nq. In a sequence of n <= N queries, query i keeps the jth of the last n keys
+   * only if [b, i, j] is true. A sequence with more queries has no tree. */
+  fae_tensor tree_mask;
+  /* Optional, int32 (B, Nq, 2) or packed (Tq, 2), with any values. A query also keeps the keys from
+   * its first value up to, but not including, its second, whatever causal and window_right say.
+   * window_left, attention_chunk and tree_mask still apply. Keys count from cache_leftpad. */
+  fae_tensor key_ranges;
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -314,7 +324,7 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT, FAE_TENSOR_INIT,             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_MASK_BLOCK, FAE_MASK_BLOCK,    \
-   FAE_TENSOR_INIT}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_APPEND_ARGS_INIT                                                             \
   {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \

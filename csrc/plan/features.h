@@ -40,6 +40,8 @@ enum class Feature {
   kv_cache,
   paged,
   batch_invariant,
+  tree_mask,
+  key_ranges,
 
   // Only the backward pass needs these.
   dlse,
@@ -69,6 +71,8 @@ inline constexpr char const* kFeatureNames[] = {"16-bit q, k and v",
                                                 "a KV cache",
                                                 "block_table",
                                                 "batch_invariant",
+                                                "tree_mask",
+                                                "key_ranges",
                                                 "a gradient of the lse",
                                                 "deterministic"};
 static_assert(std::size(kFeatureNames) == size_t(Feature::count), "Name every feature.");

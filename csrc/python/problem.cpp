@@ -81,6 +81,8 @@ constexpr Field kFields[] = {
     {"cu_seqlens_k_new", NotPassed{.is_tensor = true}},  // an argument of `append`
     {"has_cache_names", NotPassed{}},                    // only for Python's messages
     {"out_is_fp16", NotPassed{}},                        // the C API goes by the dtype of out
+    {"tree_mask", &Forward::tree_mask},
+    {"key_ranges", &Forward::key_ranges},
 };
 
 // The rows of kFields in the order of Problem's fields. A Problem is a tuple, and an index is far

@@ -100,6 +100,8 @@ def explain(
     sm_count: int | None = None,
     attn_mask: AttnMask = None,
     attn_bias: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Explanation:
     """Which kernels, tiles, splits and workspace a call would use. Nothing is launched.
@@ -108,9 +110,9 @@ def explain(
     `flash_attn_varlen_func`. Only shapes and dtypes are read, so the tensors may be expanded views.
     Of `attn_mask` and `attn_bias` the layout counts too, and whether the bias requires grad.
 
-    With `block_table` or a `cache_*` argument, k and v are a KV cache, as in
-    `flash_attn_with_kvcache`. The plan then names the decode kernel if only that would run, and
-    otherwise the prefill kernel.
+    With `block_table`, `tree_mask`, `key_ranges` or a `cache_*` argument, k and v are a KV cache,
+    as in `flash_attn_with_kvcache`. The plan then names the decode kernel if only that would run,
+    and otherwise the prefill kernel.
 
     Args:
         compute_capability: Plan for such a GPU, given as 90 or (9, 0), rather than for q's device.
@@ -118,6 +120,7 @@ def explain(
         sm_count: That GPU's number of multiprocessors. By default an H100's 132.
     """
     kv_cache = not (cache_seqlens is cache_batch_idx is cache_leftpad is None)
+    kv_cache |= cu_seqlens_k is None and not (tree_mask is key_ranges is None)
     if kv_cache:
         options["seqused_k"] = cache_ends(q, cache_seqlens, options.get("seqused_k"), cu_seqlens_q)
     _, problem = describe(
@@ -138,6 +141,8 @@ def explain(
         block_table=block_table,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
+        tree_mask=tree_mask,
+        key_ranges=key_ranges,
     )
     problem = with_mask_and_bias(problem, attn_mask, attn_bias).for_autograd().writing_to(out)
     validate(problem)

@@ -49,6 +49,8 @@ def flash_attn_with_kvcache(
     cu_seqlens_k_new: Tensor | None = None,
     max_seqlen_q: MaxSeqlen = None,
     max_seqlen_k: MaxSeqlen = None,
+    tree_mask: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     **options: Unpack[CacheOptions],
 ) -> Any:
     """Writes k and v to a KV cache in place, if they are given, and attends to that cache.
@@ -87,6 +89,12 @@ def flash_attn_with_kvcache(
             not. Without k and v it is ignored.
         max_seqlen_q: As in `flash_attn_varlen_func`.
         max_seqlen_k: The same for the keys.
+        tree_mask: bool (B, Nq, Nq), with Nq up to 64, for a tree of speculative tokens. Of the last
+            Nq keys, query i keeps only those that its row marks. A sequence of fewer queries uses
+            the top left corner. Packed queries may have any Nq, and a longer sequence has no tree.
+        key_ranges: int32 (B, Nq, 2), or packed (Tq, 2). A query also sees the keys from its first
+            value up to its second, even if `causal` or the window's right side would hide them.
+            Keys count from the sequence's first, and any values are safe.
         seqused_k: Another name for `cache_seqlens`.
 
     Returns:
@@ -107,6 +115,8 @@ def flash_attn_with_kvcache(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         cu_seqlens_k_new=cu_seqlens_k_new if appends else None,
+        tree_mask=tree_mask,
+        key_ranges=key_ranges,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -210,6 +220,11 @@ def _describe_append(
     if cos is not None or sin is not None:
         check_tensor("rotary_cos", cos, device)
         check_tensor("rotary_sin", sin, device)
+        if problem.tree_mask is not None:
+            raise ValueError(
+                "rotary_cos is given with tree_mask, but it would turn each token by its slot, and "
+                "not by its depth in the tree. Rotate q and k before the call."
+            )
     if torch._C._is_any_autocast_enabled():
         k, v = autocast((k, v))
     if type(interleaved) is not bool:

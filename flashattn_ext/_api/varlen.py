@@ -36,6 +36,8 @@ def flash_attn_varlen_func(
     *,
     return_lse: bool = False,
     out: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """`flash_attn_func` on B sequences that are packed end to end, without padding.
@@ -58,6 +60,8 @@ def flash_attn_varlen_func(
         block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
             only. Slots outside a sequence, and entries that no query sees, may hold anything. A
             `seqused_k` of -1 then marks an unused row, which gets out 0.
+        tree_mask: With `block_table`, as in `flash_attn_with_kvcache`.
+        key_ranges: Likewise.
 
     Returns:
         out, of shape (Tq, H, dv). Where asked for, also lse, of shape (H, Tq), and probs, of shape
@@ -79,6 +83,8 @@ def flash_attn_varlen_func(
         alibi_slopes=alibi_slopes,
         deterministic=deterministic,
         block_table=block_table,
+        tree_mask=tree_mask,
+        key_ranges=key_ranges,
         return_attn_probs=return_attn_probs,
     )
     return attend(inputs, problem, out, return_lse, return_attn_probs)

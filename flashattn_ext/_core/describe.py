@@ -24,7 +24,7 @@ from .problem import (
     unpack,
 )
 from .scalars import MaxSeqlen, WindowSize
-from .validate import check_tensor
+from .validate import check_has_cache, check_tensor
 
 INPUT_NAMES = {3: ("q", "k", "v"), 2: ("q", "kv"), 1: ("qkv",)}
 CACHE_NAMES = ("q", "k_cache", "v_cache")
@@ -53,6 +53,8 @@ def describe(
     cache_batch_idx: Tensor | None = None,
     cache_leftpad: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     rng_state: Tensor | None = None,
     return_attn_probs: bool = False,
 ) -> tuple[Inputs, Problem]:
@@ -75,6 +77,10 @@ def describe(
     if kv_cache or block_table is not None:
         fields["kv_cache"] = kv_cache = True
         _set_cache_tables(fields, block_table, cache_batch_idx, cache_leftpad, device)
+    if tree_mask is not None:
+        _set_cache_mask(fields, "tree_mask", tree_mask, device)
+    if key_ranges is not None:
+        _set_cache_mask(fields, "key_ranges", key_ranges, device)
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         _set_varlen(fields, cu_seqlens_q, cu_seqlens_k, device)
 
@@ -174,6 +180,11 @@ def _set_cache_tables(
         _set_tensor(fields, "cache_batch_idx", cache_batch_idx, device)
     if cache_leftpad is not None:
         _set_tensor(fields, "cache_leftpad", cache_leftpad, device)
+
+
+def _set_cache_mask(fields: Fields, name: str, tensor: Tensor, device: torch.device) -> None:
+    _set_tensor(fields, name, tensor, device)
+    check_has_cache(name, "kv_cache" in fields)
 
 
 def _set_varlen(

@@ -134,6 +134,8 @@ class Problem(NamedTuple):
     cu_seqlens_k_new: Tensor | None = None  # the offsets of an Append whose tokens are packed
     has_cache_names: bool = False  # of a varlen call: its caller knows k as k_cache
     out_is_fp16: bool = False  # with e4m3 q, whose out is otherwise bfloat16
+    tree_mask: Tensor | None = None  # these two need a KV cache
+    key_ranges: Tensor | None = None
 
     @property
     def scale(self) -> float:

@@ -13,6 +13,7 @@ from .masks import check_masks
 from .problem import E4M3, FP8_BLOCK, Append, Problem, Write, accumulator_dtype
 
 MAX_HEAD_DIM = 256
+MAX_TREE_QUERIES = 64
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 DENSE = "(batch, seqlen, heads, head_dim)"
@@ -29,6 +30,8 @@ def validate(problem: Problem) -> None:
     _check_index_tensors(problem)
     _check_head_tensors(problem)
     check_masks(problem)
+    _check_key_ranges(problem)
+    _check_tree_mask(problem)
     if problem.kv_cache:
         _check_cache(problem)
     if problem.k.dtype is E4M3:
@@ -110,6 +113,14 @@ def _check_written_caches(k_cache: Tensor, v_cache: Tensor) -> None:
             "of bytes can be given as k_cache.view(torch.float8_e4m3fn)."
         )
     _check("v_cache", v_cache, k_cache.dtype, (*k_cache.shape[:-1], v_cache.shape[-1]))
+
+
+def check_has_cache(name: str, kv_cache: bool) -> None:
+    if not kv_cache:
+        raise ValueError(
+            f"{name} is given without a KV cache. Pass a block_table, or call "
+            "flash_attn_with_kvcache. To train, use flash_attn_func with an attn_mask."
+        )
 
 
 def _check_quantizable(problem: Problem) -> None:
@@ -228,6 +239,25 @@ def _check_cache(problem: Problem) -> None:
             f"{name} has {problem.k.shape[0]} rows, but there are {batch} sequences. Give each a "
             "row, or pass cache_batch_idx or block_table."
         )
+
+
+def _check_key_ranges(problem: Problem) -> None:
+    if problem.key_ranges is not None:
+        check_has_cache("key_ranges", problem.kv_cache)
+        _check("key_ranges", problem.key_ranges, torch.int32, (*problem.q.shape[:-2], 2))
+
+
+def _check_tree_mask(problem: Problem) -> None:
+    if (tree := problem.tree_mask) is None:
+        return
+    check_has_cache("tree_mask", problem.kv_cache)
+    if tree.ndim != 3 or tree.shape[1] > MAX_TREE_QUERIES:
+        raise ValueError(
+            f"tree_mask has shape {tuple(tree.shape)}. Pass it as (batch, queries, queries), with "
+            f"at most {MAX_TREE_QUERIES} queries."
+        )
+    queries = problem.q.shape[1] if problem.cu_seqlens_q is None else tree.shape[1]
+    _check("tree_mask", tree, torch.bool, (problem.batch, queries, queries))
 
 
 def _check_descales(problem: Problem) -> None:

@@ -62,6 +62,14 @@ int bad_cache_arguments_get_a_status_and_a_message(void) {
   args.cache_leftpad = int_list(2);
   CHECK(is_refused(args, "cache_leftpad has shape (2,)"));
   args = good;
+  args.tree_mask = contiguous(FAE_BOOL, 3, (int64_t[]){3, 1, 1});
+  args.key_ranges = contiguous(FAE_INT32, 3, (int64_t[]){3, 1, 2});
+  CHECK(fae_forward_plan(&args, &kHopper, &plan) == FAE_OK);
+  args.tree_mask.sizes[2] = 2;
+  CHECK(is_refused(args, "tree_mask has shape (3, 1, 2)"));
+  args.key_ranges.dtype = FAE_INT64;
+  CHECK(is_refused(args, "key_ranges has dtype int64"));
+  args = good;
   args.num_splits = -1;
   CHECK(is_refused(args, "num_splits is -1"));
   args = good;

@@ -60,6 +60,18 @@ INFERENCE = {
     "Paged KV cache (`block_table`)": lambda family: cached(
         family, BF16, [70, 1], [90, 50], page_size=16
     ),
+    "`tree_mask`": lambda family: cached(
+        family,
+        BF16,
+        50,
+        [80, 90],
+        group=4,
+        batch_invariant=True,
+        tree_mask=family.randn((2, 50, 50), BF16) > 0,
+    ),
+    "`key_ranges`": lambda family: cached(
+        family, BF16, 70, [80, 90], causal=True, key_ranges=[[[30, 60]] * 70] * 2
+    ),
     "Decode": lambda family: cached(
         family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
     ),

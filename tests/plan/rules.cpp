@@ -15,6 +15,7 @@
 
 #include "common/attention/speculation.h"
 #include "common/params/backward.h"
+#include "common/problem/cache_mask.h"
 #include "common/schedule/backward_loop.h"
 #include "common/schedule/backward_work.h"
 #include "common/schedule/dq_order.h"
@@ -90,6 +91,34 @@ void tiles_are_skipped_and_masked_exactly() {
       CHECK(backward.visible.contains(i) == (visible > 0));
       CHECK(forward.full_tiles.contains(j) == (visible == real_queries * c.tile_kv));
       CHECK(backward.full_tiles.contains(i) == (visible == c.tile_q * c.tile_kv));
+    }
+  }
+}
+
+void cache_masks_match_the_definition() {
+  MaskCase const c;
+  int const queries = c.sequence.q.len, keys = c.sequence.k.len, side = draw(0, 1) * draw(30, 64);
+  std::vector<int> ranges(2 * queries + 1);
+  for (int i = 0; i < 2 * queries; ++i)
+    ranges[i] = i < 2 || draw(0, 5) == 0 ? draw(-9, 60) : ranges[i - 2];
+  std::vector<uint8_t> tree(side * side);
+  for (uint8_t& flag : tree) flag = draw(0, 1);
+  CacheMaskParams const params = {{ranges.data(), {0, 2, 1}}, {tree.data(), {0, side, 1}}, side};
+  CacheMask const mask(params, c.window, c.sequence);
+  MaskCase unbounded = c;
+  unbounded.window.right = Window::kUnbounded;
+  for (int query = 0; query < queries; ++query) {
+    int const first = query / c.tile_q * c.tile_q;
+    TileRanges const tiles =
+        mask.key_tiles(first, c.tile_q, c.tile_kv, mask.bounds_of({first, first + c.tile_q}));
+    for (int key = 0; key < keys + 9; ++key) {
+      int const column = key - keys + queries;
+      bool const in_range = ranges[2 * query] <= key && key < ranges[2 * query + 1];
+      bool const sees = (in_range ? unbounded : c).sees(query, key) &&
+                        (queries > side || column < 0 || tree[query * side + column]);
+      CHECK(sees == ((mask.keys_of(query).contains(key) || mask.range_of(query).contains(key)) &&
+                     !mask.tree_hides(query, key)));
+      CHECK(sees ? tiles.visible.contains(key / c.tile_kv) : tiles.needs_mask(key / c.tile_kv));
     }
   }
 }
@@ -513,6 +542,7 @@ int main(int argc, char** argv) {
   std::map<std::string, void (*)()> const properties = {
       PROPERTY(rows_match_the_definition),
       PROPERTY(tiles_are_skipped_and_masked_exactly),
+      PROPERTY(cache_masks_match_the_definition),
       PROPERTY(longest_sequences_do_not_overflow),
       PROPERTY(backward_steps_come_once_and_know_their_mask),
       PROPERTY(the_splits_of_a_listed_loop_take_each_step_once),

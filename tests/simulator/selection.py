@@ -39,6 +39,7 @@ _DEFAULT_FAMILIES = ("sm90", "sm80")
 _DEFAULT_CASES = (
     r"test_smoke.py::test_(backward|packed)",
     r"test_bad_indices.py",
+    r"test_cache_masks.py::test_a_mixed_batch",
     r"test_empty.py::test_(empty|sinks|sequences|tokens_before)",
     r"test_empty.py::test_junk.*d=(64|128)",
     r"test_mask_ragged.py::test_masks.*-(64|256)\]",

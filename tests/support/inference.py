@@ -110,6 +110,7 @@ class Inference:
         """Attention in `dtype` on the true values of each sequence's tokens."""
         options = {n: x for n, x in self.options.items() if n not in (*HINTS, *storage.OPTIONS)}
         slopes = options.pop("alibi_slopes", None)
+        tree, ranges = options.pop("tree_mask", None), options.pop("key_ranges", None)
         packed = "cu_seqlens_q" in self.options
         batch, nq, heads, _ = (self.q[None] if packed else self.q).shape
         out = self.q.new_zeros((batch, nq, heads, self.v.shape[-1]), dtype=dtype)
@@ -118,6 +119,8 @@ class Inference:
             out[rows], lse[rows.batch, :, rows.tokens] = reference.dense_attention(
                 *(x.to(dtype) for x in qkv),
                 alibi_slopes=slopes if slopes is None or slopes.ndim == 1 else slopes[b],
+                tree_mask=None if tree is None else tree[b],
+                key_ranges=None if ranges is None else ranges.reshape(batch, nq, 2)[rows][0],
                 **options | extra,
             )
         return {"out": out[0], "lse": lse[0]} if packed else {"out": out, "lse": lse}

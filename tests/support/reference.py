@@ -18,8 +18,21 @@ def matmul(a, b):
     return a @ b
 
 
-def visible(nq, nk, *, causal=False, window_size=(-1, -1), attention_chunk=0, device=None):
-    """(nq, nk) bool: which keys each query sees. The last query sits at the last key."""
+def visible(
+    nq,
+    nk,
+    *,
+    causal=False,
+    window_size=(-1, -1),
+    attention_chunk=0,
+    key_ranges=None,
+    tree_mask=None,
+    device=None,
+):
+    """(nq, nk) bool: which keys each query sees. The last query sits at the last key.
+
+    `key_ranges` is (nq, 2) and `tree_mask` a square, both of this one sequence.
+    """
     p = torch.arange(nq, device=device)[:, None] + nk - nq
     j = torch.arange(nk, device=device)
     left, right = window_size
@@ -29,9 +42,13 @@ def visible(nq, nk, *, causal=False, window_size=(-1, -1), attention_chunk=0, de
     if left not in (-1, None):
         seen &= j >= p - left
     if right not in (-1, None):
-        seen &= j <= p + right
+        in_range = key_ranges is not None and (key_ranges[:, :1] <= j) & (j < key_ranges[:, 1:])
+        seen &= (j <= p + right) | in_range
     if attention_chunk:
         seen &= j // attention_chunk == p // attention_chunk
+    if tree_mask is not None and nq <= len(tree_mask):
+        own = min(nq, nk)
+        seen[:, nk - own :] &= tree_mask[:nq, nq - own : nq]
     return seen
 
 

@@ -11,18 +11,17 @@ namespace fae {
 class VScale {
  public:
   // Call this before a tile's PV, while P is still in fp32. It scales down either P or O, so that
-  // both have the same v_scale. `seen` holds the keys that each row sees.
+  // both have the same v_scale. `seen` says how many of the tile's keys each row sees.
   template <int kKeys, int kCols>
-  FAE_DEVICE void update(float descale, int first_key, Range const (&seen)[2],
-                         Fragment<kKeys>& probs, Fragment<kCols>& out) {
+  FAE_DEVICE void update(float descale, int const (&seen)[2], Fragment<kKeys>& probs,
+                         Fragment<kCols>& out) {
     if (descale == v_scale_[0] && descale == v_scale_[1]) return;
     RowPair of_probs = {1.f, 1.f};
     RowPair of_out = {1.f, 1.f};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float& v_scale = v_scale_[half];
-      if (descale == v_scale || seen[half].clamped({first_key, first_key + kKeys}).empty())
-        continue;
+      if (descale == v_scale || seen[half] == 0) continue;
       if (fabsf(descale) > fabsf(v_scale)) {
         of_out[half] = v_scale / descale;
         v_scale = descale;

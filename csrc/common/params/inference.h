@@ -6,6 +6,7 @@
 
 #include "common/params/decode.h"
 #include "common/params/forward.h"
+#include "common/problem/cache_mask.h"
 #include "common/problem/descale.h"
 #include "common/problem/geometry.h"
 #include "common/problem/kv_cache.h"
@@ -45,6 +46,7 @@ struct InferenceParams : ForwardParams {
   SplitPartials partials;
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
+  CacheMaskParams cache_masks;
 
   FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot, k_pages.rows}; }
 
@@ -60,5 +62,21 @@ struct InferenceParams : ForwardParams {
 // with and without a KV cache.
 template <class Cfg>
 using ParamsOf = std::conditional_t<Cfg::kPass == Pass::forward, ForwardParams, InferenceParams>;
+
+// Whether that kernel takes tree_mask and key_ranges.
+template <class Cfg>
+inline constexpr bool kTakesCacheMasks = Cfg::kPass != Pass::forward && Cfg::kPath == Path::general;
+
+template <class Cfg>
+using MaskOf = std::conditional_t<kTakesCacheMasks<Cfg>, CacheMask, Mask>;
+
+template <class Cfg>
+FAE_PORTABLE MaskOf<Cfg> mask_of(ParamsOf<Cfg> const& params, Sequence const& sequence) {
+  if constexpr (kTakesCacheMasks<Cfg>) {
+    return {params.cache_masks, params.window, sequence};
+  } else {
+    return {params.window, sequence};
+  }
+}
 
 }  // namespace fae

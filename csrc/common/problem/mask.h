@@ -10,7 +10,8 @@
 //   query tile 2   full       full       masked
 //
 // Only masked tiles test single scores. That test and the ranges of tiles come from the same
-// bounds, `keys_of` and `queries_of`, so they cannot disagree. All kernels use this class.
+// bounds, `keys_of` and `queries_of`, so they cannot disagree. All kernels use this class,
+// and cache_mask.h adds to it for calls over a KV cache.
 #pragma once
 
 #include "common/problem/geometry.h"
@@ -86,7 +87,7 @@ class Mask {
     return tiles;
   }
 
- private:
+ protected:
   // The positions within `before` and `after` of `at`, and in its chunk.
   FAE_PORTABLE Range reach(int at, int before, int after) const {
     Range const near = {at - before, at + after + 1};

@@ -15,7 +15,8 @@ struct LaunchShape {
   int threads;
   int smem_bytes = 0;
   int cluster_size = 1;
-  bool use_pdl = false;  // only for kernels that call pdl_wait() (ptx/sync.cuh)
+  bool use_pdl = false;       // only for kernels that call pdl_wait() (ptx/sync.cuh)
+  int unused_smem_bytes = 0;  // what other launches of the kernel may take beyond `smem_bytes`
 };
 
 inline constexpr uint64_t kNoContext = 0;
@@ -52,7 +53,8 @@ cudaError_t allow_shared_memory(int bytes) {
 template <auto kKernel, class... Args>
 cudaError_t launch(LaunchShape shape, cudaStream_t stream, Args const&... args) {
   if (shape.smem_bytes > 48 * 1024) {
-    if (cudaError_t const error = allow_shared_memory<kKernel>(shape.smem_bytes)) return error;
+    int const most = shape.smem_bytes + shape.unused_smem_bytes;
+    if (cudaError_t const error = allow_shared_memory<kKernel>(most)) return error;
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;

@@ -49,7 +49,9 @@ struct DecodeConfig {
   // WarpResults reuses the stages' shared memory.
   static constexpr int kStageBytes = KTile::kBytes + VTile::kBytes;
   static constexpr int kBytes = max(Cfg::kStages * kStageBytes, sizeof(WarpResults<Cfg>));
-  static_assert(kBytes < Cfg::kSmemKb * 1024);
+  // Only a call with tree_mask or key_ranges has RowMasks, which come last.
+  static constexpr int kMaxBytes = kBytes + Cfg::kTileQ * sizeof(RowMask);
+  static_assert(kMaxBytes < Cfg::kSmemKb * 1024);
 };
 
 // A thread's results over the earlier segments of a very long split (attention/promotion.cuh). This
@@ -92,6 +94,8 @@ class DecodeSplit {
     WarpTile<Cfg> rows(params_, split_.work, first_row());
 #pragma unroll 1
     for (int tile = tiles.begin + 1; tile < tiles.begin + Cfg::kStages - 1; ++tile) load(tile);
+    if (__builtin_expect(bool(params_.cache_masks), false))
+      rows.load_row_masks(first_row(), row_masks());
     rows.prepare_queries();
     pdl_launch_dependents();
 #pragma unroll 1
@@ -114,6 +118,7 @@ class DecodeSplit {
   static FAE_DEVICE uint32_t stage_of(unsigned tile) {
     return dynamic_shared_memory() + tile % Cfg::kStages * Config::kStageBytes;
   }
+  static FAE_DEVICE uint32_t row_masks() { return dynamic_shared_memory() + Config::kBytes; }
   static FAE_DEVICE WarpResults<Cfg>& results() {
     return shared_at<WarpResults<Cfg>>(dynamic_shared_memory());
   }
@@ -127,7 +132,7 @@ class DecodeSplit {
     for (int key = (warp_ >> row_bits_) * kKeys; key < Cfg::kTileKv;
          key += Config::kWarps * kKeys >> row_bits_) {
       rows.attend(tile * Cfg::kTileKv + key, KTile{stage_of(tile) + key * KTile::kRowBytes},
-                  VTile{stage_of(tile) + KTile::kBytes + key * VTile::kRowBytes});
+                  VTile{stage_of(tile) + KTile::kBytes + key * VTile::kRowBytes}, row_masks());
     }
   }
 
@@ -194,10 +199,12 @@ __global__ void __maxnreg__(DecodeConfig<Cfg>::kRegisters)
 template <class Cfg>
 cudaError_t launch_decode(InferenceParams const& params, cudaStream_t stream) {
   using Config = DecodeConfig<Cfg>;
+  int const smem_bytes = params.cache_masks ? Config::kMaxBytes : Config::kBytes;
   return launch<decode_kernel<Cfg>>({.grid = dim3(params.stream_k.ctas()),
                                      .threads = Config::kThreads,
-                                     .smem_bytes = Config::kBytes,
-                                     .use_pdl = params.use_pdl},
+                                     .smem_bytes = smem_bytes,
+                                     .use_pdl = params.use_pdl,
+                                     .unused_smem_bytes = Config::kMaxBytes - smem_bytes},
                                     stream, params);
 }
 

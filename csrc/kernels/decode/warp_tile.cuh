@@ -40,7 +40,7 @@ class WarpTile {
   FAE_DEVICE WarpTile(InferenceParams const& params, PackedRows const& work, int first_row)
       : params_(params), work_(work) {
     auto const [batch, queries, keys] = work.sequence;
-    Mask const mask(params.window, work.sequence);
+    CacheMask const mask = mask_of<Cfg>(params, work.sequence);
     PackedRows::Query mine[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -48,7 +48,8 @@ class WarpTile {
       mine[half] = work.query(row, params.stream_k.group);
       load_query(params.q.at(batch, queries.start + mine[half].token, mine[half].head), half);
     }
-    full_tiles_ = mask.key_tiles(0, queries.len, kKeys).full_tiles;
+    // Key ranges could make only a few more steps full, which is not worth waiting for them here.
+    full_tiles_ = mask.key_tiles(0, queries.len, kKeys, KeyRangeBounds{}).full_tiles;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       auto const [token, head] = mine[half];
@@ -59,6 +60,15 @@ class WarpTile {
         q_descales_[half] = params.q_descale.at(batch, head, token, params.error_word);
       }
     }
+  }
+
+  // Stores a RowMask for each of the warp's rows. A barrier must follow.
+  FAE_DEVICE void load_row_masks(int first_row, uint32_t row_masks) const {
+    int const lane_row = lane_index() % kBlock;
+    int const row = min(first_row + lane_row, work_.rows.size() - 1);
+    RowMask* const rows = &shared_at<RowMask>(row_masks) + warp_index() * kBlock;
+    rows[lane_row].load(mask_of<Cfg>(params_, work_.sequence),
+                        work_.query(row, params_.stream_k.group).token, lane_index() / kBlock);
   }
 
   // Converts Q if the MMAs need another format. This is the first use of Q, so it waits for the
@@ -84,19 +94,20 @@ class WarpTile {
 
   // One step, over the first kKeys rows of `keys` and `values`.
   template <class KTile, class VTile>
-  FAE_DEVICE void attend(int first_key, KTile keys, VTile values) {
+  FAE_DEVICE void attend(int first_key, KTile keys, VTile values, uint32_t row_masks) {
     Product<kDType, 1, kKeys> product;
     product.template add<Cfg::kHeadDim>(q_, operand<DepthAlong::cols>(keys));
     Fragment<kKeys>& scores = product[0];
-    ScoreLayout<kKeys> const layout = {queries_, full_tiles_, first_key};
+    ScoreLayout<kKeys> const layout = {queries_, full_tiles_, first_key, bool(params_.cache_masks),
+                                       row_masks};
     ScoreMod<Path::general, ScoreLayout<kKeys>> const score_mod(params_.score, layout);
     if constexpr (kE4m3) {
       score_mod.apply(scores, {q_descales_[0] * k_descale_, q_descales_[1] * k_descale_});
     } else {
       score_mod.apply(scores);
     }
-    Fragment<kKeys> probs = softmax_step(scores, first_key);
-    if constexpr (kE4m3) v_scale_.update(v_descale_, first_key, queries_.keys, probs, out_[0]);
+    Fragment<kKeys> probs = softmax_step(scores, layout.seen);
+    if constexpr (kE4m3) v_scale_.update(v_descale_, layout.seen, probs, out_[0]);
     out_.template add<kKeys>(PackedSlabs<1, kKeys>{pack<kDType>(probs)},
                              operand<DepthAlong::rows>(values));
   }
@@ -132,7 +143,7 @@ class WarpTile {
   // Returns P. Once a row max is known, this tries the speculative softmax, which keeps that row
   // max. If some row's sum shows that the row max is too low, the step is redone with a search for
   // the max.
-  FAE_DEVICE Fragment<kKeys> softmax_step(Fragment<kKeys> scores, int first_key) {
+  FAE_DEVICE Fragment<kKeys> softmax_step(Fragment<kKeys> scores, int const (&seen)[2]) {
     if (has_row_max_ && softmax_.has_limits()) {
       Fragment<kKeys> probs = scores;
       RowPair const sums = softmax_.try_without_max(probs, params_.score);
@@ -141,12 +152,9 @@ class WarpTile {
         return probs;
       }
     }
-    auto const seen = [&](int half) {
-      return queries_.keys[half].clamped({first_key, first_key + kKeys}).size();
-    };
     RowPair const factor =
         softmax_.update(scores, params_.score,
-                        softmax_.template limit_slopes<kKeys>(seen(0), seen(1)), !has_row_max_);
+                        softmax_.template limit_slopes<kKeys>(seen[0], seen[1]), !has_row_max_);
     if (has_row_max_) rescale(out_[0], factor);
     has_row_max_ = true;
     return scores;

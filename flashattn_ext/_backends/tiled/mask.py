@@ -55,12 +55,16 @@ class Mask:
             begin, end = max(begin, chunk_begin), min(end, chunk_begin + chunk)
         return begin, end
 
+    def band(self, rows: slice) -> tuple[int, int]:
+        """From the first key that any of these rows sees to the last."""
+        return self.visible(rows.start)[0], self.visible(rows.stop - 1)[1]
+
     def query_tiles(self) -> Iterator[slice]:
         return tiles(0, self.len_q, tile_size())
 
     def key_tiles(self, rows: slice) -> Iterator[slice]:
         """Only the keys that some of these rows see."""
-        begin, end = self.visible(rows.start)[0], self.visible(rows.stop - 1)[1]
+        begin, end = self.band(rows)
         if self.problem.q.dtype is not E4M3 or begin >= end:
             return tiles(begin, end, tile_size())
         # The weights are rounded by the maximum so far, so take the FP8 kernel's blocks and order.

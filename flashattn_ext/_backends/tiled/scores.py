@@ -13,9 +13,10 @@ from torch import Tensor
 from ..._core.masks import blocks_in, with_four_axes
 from ..._core.problem import Problem, accumulator_dtype
 from .attn_mask import broadcast_tile, form_of
+from .cache_mask import mask_of
 from .dropout import batched_keep_mask
 from .geometry import SeqlenInfo
-from .mask import Mask, indices
+from .mask import indices
 from .operands import Operand
 
 LOG2_E = math.log2(math.e)
@@ -43,7 +44,7 @@ class Scores:
     def __init__(self, problem: Problem, queries: SeqlenInfo, keys: SeqlenInfo) -> None:
         self.problem = problem
         self.sequences = queries.sequences
-        self.mask = Mask(problem, queries.length, keys.length)
+        self.mask = mask_of(problem, queries, keys)
         self.dtype = accumulator_dtype(problem.q.dtype)
         is_short = queries.length * keys.length <= MOST_FLOAT64_SCORES
         if is_short and problem.q.dtype == torch.float32 and problem.q.is_cpu:
@@ -61,7 +62,7 @@ class Scores:
         """The tiles of keys that some of these rows may see."""
         if self.attn_mask is None:
             return self.mask.key_tiles(rows)
-        begin, end = self.mask.visible(rows.start)[0], self.mask.visible(rows.stop - 1)[1]
+        begin, end = self.mask.band(rows)
         size = MASKED_TILE_KEYS
         numbers = list(range(begin // size, blocks_in(end, size))) if begin < end else []
         if numbers and self.problem.q.is_cpu:  # elsewhere, reading the mask would synchronise

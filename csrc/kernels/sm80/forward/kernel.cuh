@@ -24,11 +24,13 @@
 namespace fae::sm80 {
 
 template <class Cfg>
-FAE_DEVICE auto kv_tiles_of(ForwardParams const& params, WorkTile const& work, Mask const& mask) {
+FAE_DEVICE auto kv_tiles_of(ForwardParams const& params, WorkTile const& work,
+                            MaskOf<Cfg> const& mask) {
   if constexpr (Cfg::kListsTiles) {
     return ListedTiles(params.tile_lists, work);
   } else {
-    return BandTiles(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv);
+    return BandTiles(
+        key_tiles_by_warp(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv).visible);
   }
 }
 
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   WorkTile const work = find_work<Cfg>(params, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
-  Mask const mask(params.window, work.sequence);
+  MaskOf<Cfg> const mask = mask_of<Cfg>(params, work.sequence);
   auto const kv_tiles = kv_tiles_of<Cfg>(params, work, mask);
 
   uint32_t const shared = dynamic_shared_memory();

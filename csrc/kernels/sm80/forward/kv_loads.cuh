@@ -2,6 +2,7 @@
 // tensors, or in the prefill kernel a paged KV cache.
 #pragma once
 
+#include "common/attention/cache_mask_flags.cuh"
 #include "common/attention/paged_rows.cuh"
 #include "common/mma_sync/copy.cuh"
 #include "common/mma_sync/smem_tile.cuh"
@@ -76,12 +77,10 @@ class KvTiles<Cfg, Tile, kHolds, Pass::forward_cache> {
  public:
   FAE_DEVICE KvTiles(InferenceParams const& params, WorkTile const& work, int kv_head,
                      int first_tile)
-      : tiles_(
-            {kHolds == Holds::keys ? params.k : params.v,
-             kHolds == Holds::keys ? params.k_pages : params.v_pages, params.error_word,
-             work.sequence, kv_head,
-             Mask(params.window, work.sequence).visible_keys(work.tile * Cfg::kTileQ, Cfg::kTileQ)},
-            first_tile) {}
+      : tiles_({kHolds == Holds::keys ? params.k : params.v,
+                kHolds == Holds::keys ? params.k_pages : params.v_pages, params.error_word,
+                work.sequence, kv_head, visible_keys(params, work)},
+               first_tile) {}
 
   FAE_DEVICE void load(int tile_index, Tile tile) {
     if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) {
@@ -92,6 +91,11 @@ class KvTiles<Cfg, Tile, kHolds, Pass::forward_cache> {
   }
 
  private:
+  static FAE_DEVICE Range visible_keys(InferenceParams const& params, WorkTile const& work) {
+    auto const mask = mask_of<Cfg>(params, work.sequence);
+    return key_tiles_by_warp(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, 1).visible;
+  }
+
   CacheTiles<Tile, Cfg::kWarps, -1> tiles_;
 };
 

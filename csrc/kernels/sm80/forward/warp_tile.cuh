@@ -33,7 +33,7 @@ class WarpTile {
   using Probs = PackedSlabs<kSlabs, Cfg::kTileKv>;
   using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>[kSlabs];
 
-  FAE_DEVICE WarpTile(ParamsOf<Cfg> const& params, WorkTile const& work, Mask const& mask,
+  FAE_DEVICE WarpTile(ParamsOf<Cfg> const& params, WorkTile const& work, MaskOf<Cfg> const& mask,
                       typename Config::QTile q_tile)
       : params_(params),
         work_(work),
@@ -43,7 +43,7 @@ class WarpTile {
         q_tile_(q_tile),
         row_in_tile_(warp_index() * Config::kWarpRows),
         first_row_(work.tile * Cfg::kTileQ + row_in_tile_),
-        kv_tiles_(mask.key_tiles(first_row_, Config::kWarpRows, Cfg::kTileKv)) {
+        kv_tiles_(key_tiles_by_warp(mask, first_row_, Config::kWarpRows, Cfg::kTileKv)) {
     if (first_row_ >= work.sequence.q.len) kv_tiles_.visible = {0, 0};
     if constexpr (kE4m3) {
       q_descale_ = params.q_descale.at(work.sequence.batch, work.head, work.tile * Cfg::kTileQ,
@@ -184,9 +184,8 @@ class WarpTile {
           softmax_[slab].update(scores[slab], params_.score, layout.limit_slopes());
       if (rescale(out_[slab], factor)) moved = true;
       if constexpr (kE4m3) {
-        Range const keys[] = {mask_.keys_of(coord.lane_row(0)), mask_.keys_of(coord.lane_row(1))};
-        v_scales_[slab].update(descale_of(params_.v_descale, kv_tile), coord.col, keys,
-                               scores[slab], out_[slab]);
+        v_scales_[slab].update(descale_of(params_.v_descale, kv_tile), layout.seen(), scores[slab],
+                               out_[slab]);
       }
       probs.slabs[slab] = pack<Cfg::kDType>(scores[slab]);
       if (kGeneral && dropout_.active()) {
@@ -224,7 +223,7 @@ class WarpTile {
 
   ParamsOf<Cfg> const& params_;
   WorkTile const& work_;
-  Mask const& mask_;
+  MaskOf<Cfg> const& mask_;
   float slope_;
   Dropout dropout_;
   typename Config::QTile q_tile_;

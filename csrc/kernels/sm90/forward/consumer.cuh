@@ -37,7 +37,7 @@ class ForwardConsumer {
   using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>;
 
   // `warp` is the index among the consumer warps.
-  FAE_DEVICE ForwardConsumer(ForwardParams const& params, typename Config::SharedStorage& shared,
+  FAE_DEVICE ForwardConsumer(ParamsOf<Cfg> const& params, typename Config::SharedStorage& shared,
                              int warp, bool kv_needs_fence, Promoted& promoted)
       : params_(params),
         shared_(shared),
@@ -285,7 +285,7 @@ class ForwardConsumer {
     return lane;
   }
 
-  ForwardParams const& params_;
+  ParamsOf<Cfg> const& params_;
   typename Config::SharedStorage& shared_;
   Promoted& promoted_;
   unsigned const warp_;

@@ -2,6 +2,7 @@
 // ScoreMod, dropout's bits, and how many keys each row sees.
 #pragma once
 
+#include "common/attention/cache_mask_flags.cuh"
 #include "common/attention/dropout.cuh"
 #include "common/attention/softmax.cuh"
 #include "kernels/sm90/forward/work_tile.cuh"
@@ -21,7 +22,7 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
     return Cfg::kBiasStages == 0 && ScoreMod<Cfg::kPath, ScoreLayout>::only_caps(params);
   }
 
-  FAE_DEVICE ScoreLayout(ForwardParams const& params, WarpRows const& rows, int kv_tile,
+  FAE_DEVICE ScoreLayout(ParamsOf<Cfg> const& params, WarpRows const& rows, int kv_tile,
                          bool needs_mask)
       : params_(params) {
     WorkTile const& work = rows.work;
@@ -38,6 +39,14 @@ class ScoreLayout : public FragmentLayout<Cfg::kTileKv, RowsAre::queries> {
                   .kept<kKeys, RowsAre::queries>(coord);
     }
     if (!needs_mask) return;
+    if constexpr (kTakesCacheMasks<Cfg>) {
+      if (__builtin_expect(bool(params.cache_masks), false)) {
+        CacheMaskFlags<kKeys> const flags(mask_of<Cfg>(params, work.sequence), coord);
+        this->visible_ = flags.visible;
+        limit_slopes_ = RowSoftmax::template limit_slopes<kKeys>(flags.counts[0], flags.counts[1]);
+        return;
+      }
+    }
     if constexpr (Cfg::kListsTiles) {
       find_visible_in_list(rows, mask, coord);
     } else {

@@ -124,15 +124,18 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
     return params.schedule.work(params.layout, index);
   }
 
-  FAE_DEVICE void describe(ForwardParams const& params, WorkTile const& fetched) {
+  FAE_DEVICE void describe(ParamsOf<Cfg> const& params, WorkTile const& fetched) {
     Schedule const& schedule = params.schedule;
-    Mask const mask(params.window, fetched.sequence);
+    MaskOf<Cfg> const mask = mask_of<Cfg>(params, fetched.sequence);
     // Two CTAs that share their loads by multicast must both visit the KV tiles of either.
     int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
     int const shared_row = (fetched.tile & -tiles) * schedule.tile_rows;
     kv_tiles = BandTiles(mask, shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).at_least_one();
     this->describe_rows(params, fetched,
                         [&](int consumer) { describe_keys(params, mask, consumer); });
+    if constexpr (kTakesCacheMasks<Cfg>) {
+      if (mask.has_ranges()) widen_band();
+    }
   }
 
   // In place of `keys`, for a cache.
@@ -140,15 +143,43 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
     TensorView const& tensor = which == Kv::keys ? params.k : params.v;
     PageTable const& table = which == Kv::keys ? params.k_pages : params.v_pages;
     Sequence const sequence = work.sequence;
-    Range const seen =
+    Range seen =
         Mask(params.window, sequence).visible_keys(first_rows[0], params.schedule.tile_rows);
+    if (kTakesCacheMasks<Cfg> && params.cache_masks.key_ranges)
+      seen.end = min(keys_end(), sequence.k.len);
     return {tensor, table, params.error_word, sequence, kv_head, seen};
   }
 
  private:
-  FAE_DEVICE void describe_keys(ForwardParams const& params, Mask const& mask, int consumer) {
+  FAE_DEVICE int keys_end() const {
+    int end = 0;
+    for (Range const& keys : visible_keys) end = max(end, keys.end);
+    return end;
+  }
+
+  // Takes in the tiles that only key ranges reach. Other lanes have described the other consumers.
+  FAE_DEVICE void widen_band() {
+    constexpr int kLanes = Rows::kLanes;
+    __syncwarp(((1u << kLanes) - 1) << (lane_index() & -kLanes));
+    if (lane_index() % kLanes != 0) return;
+    Range const tiles = kv_tiles.range();
+    kv_tiles = BandTiles({tiles.begin, max(tiles.end, ceil_div(keys_end(), Cfg::kTileKv))});
+  }
+
+  // In tiles of one key.
+  static FAE_DEVICE TileRanges keys_from(int row, Mask const& mask) {
+    return mask.key_tiles(row, kWarpgroupRows, 1);
+  }
+  static FAE_DEVICE TileRanges keys_from(int row, CacheMask const& mask) {
+    KeyRangeBounds bounds;
+    if (mask.has_ranges()) bounds = mask.bounds_of({row, row + kWarpgroupRows});
+    return mask.key_tiles(row, kWarpgroupRows, 1, bounds);
+  }
+
+  FAE_DEVICE void describe_keys(ForwardParams const& params, MaskOf<Cfg> const& mask,
+                                int consumer) {
     int const row = first_rows[consumer];
-    TileRanges keys = mask.key_tiles(row, kWarpgroupRows, 1);
+    TileRanges keys = keys_from(row, mask);
     if (keys.visible.empty()) keys.visible = Range{0, 1}.shifted(kv_tiles.last() * Cfg::kTileKv);
     if (row >= work.sequence.q.len) keys = {};
     visible_keys[consumer] = keys.visible;
