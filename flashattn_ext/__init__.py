@@ -19,6 +19,7 @@ from ._api.kvcache import flash_attn_with_kvcache, write_kvcache
 from ._api.merge import merge_attention
 from ._api.passes import attention_backward, attention_forward
 from ._api.quantize import quantize_fp8
+from ._api.sdpa import scaled_dot_product_attention
 from ._api.varlen import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
@@ -53,5 +54,6 @@ __all__ = [
     "get_library_dir",
     "merge_attention",
     "quantize_fp8",
+    "scaled_dot_product_attention",
     "write_kvcache",
 ]

@@ -9,7 +9,8 @@ from support.accuracy import assert_identical
 from support.inference import MASKS, cached
 
 import flashattn_ext as fae
-from flashattn_ext.integrations import sdpa, sglang, vllm
+from flashattn_ext.integrations import sglang, vllm
+from flashattn_ext.integrations.sdpa._flash_ops import flash_forward
 
 BF16 = torch.bfloat16
 LENGTH = 270
@@ -61,7 +62,7 @@ def test_the_descale_of_a_later_block_changes_no_bit(family):
 def through_varlen_attn(q, k, v, offsets, lengths, table):
     """The call of the aten op that `varlen_attn(..., num_splits=1)` makes."""
     options = {"seqused_k": lengths, "block_table": table, "num_splits": 1}
-    return sdpa.flash_forward(q, k, v, offsets, None, len(q), 4096, 0.0, True, False, **options)[0]
+    return flash_forward(q, k, v, offsets, None, len(q), 4096, 0.0, True, False, **options)[0]
 
 
 def through_vllm(q, k, v, offsets, lengths, table):

@@ -23,7 +23,8 @@ _NEED_A_GPU = (
     "test_mask_pytorch.py::TestCuda::test_a_mask_that_is_built_during_capture",
     "test_mask_sizes.py",
     "test_memory.py",
-    "test_sdpa.py",
+    "test_sdpa_enable.py::test_float32_on_a_gpu",
+    "test_sdpa_flash_ops.py",
 )
 _REAL_CUDA = (
     "Stream",

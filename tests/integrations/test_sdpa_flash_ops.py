@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 import flashattn_ext
 from flashattn_ext import _backends
 from flashattn_ext.integrations import sdpa
+from flashattn_ext.integrations.sdpa import _flash_ops
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
@@ -39,7 +40,7 @@ def passes(family, monkeypatch):
             yield seen
         attention.restore_flash_attention_impl()
     else:
-        override = sdpa.Override("CPU")
+        override = _flash_ops.Override("CPU")
         yield seen
         override.remove()
 
@@ -64,8 +65,8 @@ def heads_first(function, *args, **kwargs):
 
 def test_activation_replaces_four_kernels_and_restoring_undoes_it():
     def overridden():
-        dumps = {op: torch._C._dispatch_dump(f"aten::{op}") for op in sdpa.KERNELS}
-        return {op for op, dump in dumps.items() if "sdpa.py" in dump}
+        dumps = {op: torch._C._dispatch_dump(f"aten::{op}") for op in _flash_ops.KERNELS}
+        return {op for op, dump in dumps.items() if "_flash_ops.py" in dump}
 
     sdpa.register()
     assert not overridden()
@@ -78,9 +79,9 @@ def test_activation_replaces_four_kernels_and_restoring_undoes_it():
     assert not overridden()
 
 
-@pytest.mark.parametrize("op", sdpa.KERNELS)
+@pytest.mark.parametrize("op", _flash_ops.KERNELS)
 def test_kernels_take_every_argument_of_the_schema(op):
-    parameters = list(inspect.signature(sdpa.KERNELS[op]).parameters.values())
+    parameters = list(inspect.signature(_flash_ops.KERNELS[op]).parameters.values())
     arguments = getattr(aten, op).default._schema.arguments
     assert len(parameters) >= len(arguments)  # later versions of torch add keywords
     for ours, theirs in zip(parameters, arguments, strict=False):

@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from .. import attention_backward, attention_forward
-
-__all__ = ["NAME", "register"]
+from ... import attention_backward, attention_forward
 
 NAME = "flashattn_ext"
 
