@@ -168,6 +168,7 @@ def _run_backward(
     if not ops.is_traced(problem, out, lse, dout, dlse, *buffers):
         torch.autograd.graph.increment_version([x for x in buffers if x is not None])
         return _backends.backward(inputs, problem, out, lse, dout, dlse, buffers)
+    ops.refuse_dtensors("attention_backward", (*problem, out, lse, dout, dlse))
     overlap.check_backward(problem, out, lse, dout, dlse, buffers)
     dqkv, others = ops.gradients(inputs, problem, out, lse, dout, dlse)
     *dqkv_buffers, dbias = buffers

@@ -114,6 +114,8 @@ def pack_mask(mask: Tensor, patterns: Tensor | None = None) -> Tensor:
     shape = (*mask.shape[:2], blocks_in(mask.shape[2]), blocks_in(mask.shape[3]))
     blocks = launch.allocate(shape, torch.int32, mask.device)
     if blocks.numel() > 0:
-        backend = tiled if family_for(mask) is Family.TILED else launch
+        # Inside torch.func.grad even a new tensor is a wrapper, with no address for a kernel.
+        is_wrapped = torch._C._are_functorch_transforms_active()
+        backend = tiled if is_wrapped or family_for(mask) is Family.TILED else launch
         backend.pack_mask(mask, blocks, patterns)
     return blocks

@@ -79,6 +79,10 @@ def _check_caches(problem: Problem, new: Append) -> None:
 def _check(
     results: Arguments, inputs: Arguments, replaceable: Sequence[str], sources: Sequence[str]
 ) -> None:
+    if torch._C._are_functorch_transforms_active():
+        _check_not_transformed(
+            next(n for n, x in results.items() if x is not None), results | inputs
+        )
     written = storages_of(results)
     others = written + storages_of(inputs)
     agree = bool(sources) and _agree(written, storages_of({name: inputs[name] for name in sources}))
@@ -90,6 +94,16 @@ def _check(
             other_name, _, other_begin, other_end = other
             if begin < other_end and other_begin < end and other_name != name:
                 _check_apart(result, other, may_replace=other_name in replaceable)
+
+
+def _check_not_transformed(written: str, arguments: Arguments) -> None:
+    """The tensors of a torch.func transform have no memory of their own."""
+    tensors = [x for x in arguments.values() if x is not None]
+    if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)):
+        raise NotImplementedError(
+            f"This call writes to {written}, which is not possible under a torch.func transform. "
+            "Make the call outside the transform, or in a form that returns new tensors."
+        )
 
 
 def _agree(copies: list[Storage], sources: list[Storage]) -> bool:

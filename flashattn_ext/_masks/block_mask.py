@@ -109,7 +109,7 @@ class BlockMask:
                     "both as (B or 1, Nq)."
                 )
             begin, end = torch.broadcast_tensors(begin, end)
-        ranges = torch.stack((begin, end), dim=2).clamp_(0, keys)
+        ranges = torch.stack((begin, end), dim=2).clamp(0, keys)
         return BlockMask((begin.shape[0], 1, begin.shape[1], keys), _ranges=ranges)
 
     @staticmethod

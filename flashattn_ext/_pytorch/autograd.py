@@ -44,7 +44,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, problem: Problem, *tensors: Any) -> Any:
         out, lse = _backends.forward(problem)
-        _save(ctx, tensors[len(OPTIONAL_DIFFERENTIABLE) :], problem, out, lse)
+        save(ctx, tensors[len(OPTIONAL_DIFFERENTIABLE) :], problem, out, lse)
         return out, lse
 
     @staticmethod
@@ -59,17 +59,22 @@ def forward_with_autograd(inputs: Inputs, problem: Problem) -> tuple[Tensor, Ten
     return _Attention.apply(problem, *optional, *inputs)  # type: ignore[no-any-return]
 
 
-def _save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
+def save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
     ctx.save_for_backward(out, lse, *_tensors_of(problem), *inputs)
     ctx.scalars = _scalars_of(problem.for_autograd())
     ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
 
 
-def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
+def restore(ctx: Any) -> tuple[Inputs, Problem, Tensor, Tensor]:
+    """What `save` was given."""
     out, lse, *tensors = ctx.saved_tensors
     optional, inputs = tensors[: len(OPTIONAL_TENSORS)], tensors[len(OPTIONAL_TENSORS) :]
     saved = (*optional, *ctx.scalars)
-    problem = ops.problem_from(inputs, *[saved[index] for index in _SAVED_AT])
+    return inputs, ops.problem_from(inputs, *[saved[index] for index in _SAVED_AT]), out, lse
+
+
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
+    inputs, problem, out, lse = restore(ctx)
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.
@@ -82,7 +87,7 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     problem = ops.problem_from(*inputs)
     check_differentiable(problem)
     check_constants(problem)
-    _save(ctx, inputs[0], problem, *output)
+    save(ctx, inputs[0], problem, *output)
 
 
 def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
@@ -103,7 +108,7 @@ def _merge_gradients(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor]
     return tiled.merge_gradients(parts[:count], parts[count:], dout, dlse)
 
 
-def _no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
+def no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
     raise NotImplementedError(
         "flashattn_ext has no second derivative (double backward). Where one is needed, compute "
         "attention with matmul and softmax, or with torch's SDPA under SDPBackend.MATH."
@@ -134,10 +139,14 @@ def check_constants(problem: Problem) -> None:
     """A tensor that gets no gradient must not ask for one, which would be None in silence."""
     for name in _CONSTANTS:
         if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
-            raise NotImplementedError(
-                f"{name} requires grad, but flashattn_ext computes no gradient for it. Pass "
-                f"{name}.detach()."
-            )
+            refuse_gradient(name)
+
+
+def refuse_gradient(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} requires grad, but flashattn_ext computes no gradient for it. Pass "
+        f"{name}.detach()."
+    )
 
 
 def check_no_tangents(problem: Problem) -> None:
@@ -145,12 +154,16 @@ def check_no_tangents(problem: Problem) -> None:
     for name in ("q", "k", "v", *OPTIONAL_TENSORS):
         tensor = getattr(problem, name)
         if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
-            raise NotImplementedError(
-                f"{name} has a tangent, but flashattn_ext has no forward-mode derivative. Use "
-                "backward, or compute attention with torch's SDPA under SDPBackend.MATH."
-            )
+            refuse_tangent(name)
+
+
+def refuse_tangent(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"{name} has a tangent, but flashattn_ext has no forward-mode derivative. Use backward, "
+        "vjp or jacrev, or compute attention with torch's SDPA under SDPBackend.MATH."
+    )
 
 
 ops.forward.register_autograd(_op_gradients, setup_context=_save_for_op)
 ops.merge.register_autograd(_merge_gradients, setup_context=_save_for_merge)
-ops.backward.register_autograd(_no_second_derivative)
+ops.backward.register_autograd(no_second_derivative)

@@ -11,6 +11,8 @@ from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from .. import _backends
 from .._backends import tiled
@@ -60,20 +62,33 @@ def is_traced(problem: tuple[Any, ...], *others: object) -> bool:
 
     `problem` is a Problem, or any arguments that start with a tensor. A tensor subclass among
     those or the `others` may have no memory of its own, or a collective to wait for. Only an op
-    lets it hand over its data.
+    lets it hand over its data. The same goes for the tensors of a torch.func transform.
     """
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or not _PLAIN_TYPES.issuperset(map(type, problem + others))
         or problem[0].is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or _are_functorch_transforms_active()
     )
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether none is of a subclass."""
     return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+
+
+def has_dtensor(arguments: tuple[Any, ...]) -> bool:
+    """By the name of the class, whose module is slow to import."""
+    return any(isinstance(x, Tensor) and type(x).__name__ == "DTensor" for x in arguments)
+
+
+def refuse_dtensors(feature: str, arguments: tuple[Any, ...]) -> None:
+    if has_dtensor(arguments):
+        raise NotImplementedError(
+            f"DTensors do not work with {feature}. Pass each one's to_local() instead."
+        )
 
 
 def arguments(inputs: Inputs, problem: Problem) -> tuple[Any, ...]:
@@ -111,19 +126,19 @@ def _empty_results(problem: Problem) -> tuple[Tensor, Tensor]:
     schema=f"({_APPEND}, {_CACHE_PROBLEM}) -> (Tensor, Tensor)",
 )
 def append_and_forward(*fields: Any) -> Any:
-    new, problem = _append_and_problem(fields)
+    new, problem = append_and_problem(fields)
     return _backends.forward(problem, new=new)
 
 
 @append_and_forward.register_fake
 def _append_and_forward_shapes(*fields: Any) -> tuple[Tensor, Tensor]:
-    new, problem = _append_and_problem(fields)
+    new, problem = append_and_problem(fields)
     validate(problem)
     validate_append(problem, new)
     return _empty_results(problem)
 
 
-def _append_and_problem(fields: tuple[Any, ...]) -> tuple[Append, Problem]:
+def append_and_problem(fields: tuple[Any, ...]) -> tuple[Append, Problem]:
     count = len(Append._fields)
     return Append(*fields[:count]), Problem(*fields[count:])
 

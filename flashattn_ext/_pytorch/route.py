@@ -1,7 +1,8 @@
 """Sends a Problem down the cheapest of three routes that serves it.
 
-A call that torch is tracing goes through an op. An eager call that needs a gradient goes through an
-autograd Function. Any other call goes straight to a backend, and pays for neither.
+A call that torch is tracing or transforming goes through an op. An eager call that needs a gradient
+goes through an autograd Function. Any other call goes straight to a backend, and pays for neither.
+A call on DTensors becomes one on this rank's shards, which then takes one of these routes.
 """
 
 from collections.abc import Sequence
@@ -47,6 +48,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
         problem = problem.writing_to(out)
         _check_out(out, problem, differentiate=False)
     if ops.is_traced(problem, out, *new):
+        ops.refuse_dtensors("a KV cache", (*problem, *new))
         overlap.check_forward(problem, out, new)
         result, lse = ops.append_and_forward(*new, *problem)
         out = result if out is None else out.copy_(result)
@@ -59,6 +61,7 @@ def write_slots(write: Write) -> None:
     if forward_ad._current_level >= 0 or torch.is_grad_enabled():
         _check_has_no_derivative(write)
     if ops.is_traced(write):
+        ops.refuse_dtensors("a KV cache", write)
         overlap.check_write(write)
         ops.write_kvcache(*write)
     else:
@@ -85,7 +88,8 @@ def with_rng_state(problem: Problem) -> Problem:
 def run_forward(
     inputs: Inputs, problem: Problem, out: Tensor | None, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    if forward_ad._current_level >= 0:
+    # Under a transform the op looks for tangents, since vmap hides them here.
+    if forward_ad._current_level >= 0 and not torch._C._are_functorch_transforms_active():
         check_no_tangents(problem)
     differentiate = torch.is_grad_enabled() and needs_gradient(problem)
     if differentiate:
@@ -94,6 +98,10 @@ def run_forward(
         problem = problem.writing_to(out)
         _check_out(out, problem, differentiate)
     if ops.is_traced(problem, out):
+        if ops.has_dtensor(problem):
+            from . import dtensor
+
+            return dtensor.forward(problem, out, lambda x: run_forward(x[:3], x, None, True))
         overlap.check_forward(problem, out, None)
         result, lse = ops.forward(*ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
@@ -103,7 +111,7 @@ def run_forward(
 
 
 def _needs_torch_operations(tensors: Sequence[Tensor]) -> bool:
-    """Forward mode, torch.func and subclasses such as DTensor have no rule for an op of ours."""
+    """Forward mode, torch.func and subclasses such as DTensor have no rule for the merge op."""
     return (
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
@@ -142,5 +150,6 @@ def _probs(inputs: Inputs, problem: Problem, lse: Tensor) -> Tensor:
         return problem.q.new_empty(0)
     with torch.no_grad():
         if ops.is_traced(problem, lse):
+            ops.refuse_dtensors("return_attn_probs", problem)
             return ops.probs(lse, *ops.arguments(inputs, problem))  # type: ignore[no-any-return]
         return tiled.probs(problem, lse)
