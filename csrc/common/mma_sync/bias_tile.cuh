@@ -9,7 +9,8 @@ namespace fae::mma_sync {
 
 template <class Cfg>
 struct BiasTile {
-  using Tile = SharedTile<Cfg::kTileQ, Cfg::kTileKv>;
+  // A kernel without a stage for it may have a tile_kv that no SharedTile has.
+  using Tile = SharedTile<Cfg::kTileQ, Cfg::kBiasStages ? Cfg::kTileKv : 32>;
   static constexpr int kBytes = Cfg::kBiasStages * Tile::kBytes;
   static_assert(Cfg::kBiasStages <= 1);
 
