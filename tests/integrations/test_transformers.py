@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import accuracy
 
-from flashattn_ext import _backends
+from flashattn_ext import BlockMask, _backends
 from flashattn_ext.integrations import transformers as integration
+from flashattn_ext.integrations.transformers import _mask
 
 transformers = pytest.importorskip("transformers")
 
@@ -100,8 +101,7 @@ def test_logits_and_gradients_match_eager(family, kind, layout, monkeypatch):
     calls, backward = [], _backends.backward
     monkeypatch.setattr(_backends, "backward", lambda *a: calls.append(1) or backward(*a))
     ours = logits_and_gradients(model, *arrange(sequences, layout, family.device), seed)
-    # The queries in the padding on the right take a call of their own.
-    assert len(calls) == SIZES["num_hidden_layers"] * (2 if layout == "right" else 1)
+    assert len(calls) == SIZES["num_hidden_layers"]
 
     # Always padded, because not every model's eager attention keeps packed sequences apart.
     batch = (*arrange(sequences, "right", family.device), seed)
@@ -170,6 +170,60 @@ def test_a_compiled_model_follows_each_batch(layout):
         torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
 
 
+@pytest.mark.parametrize(
+    ("layout", "use_cache"),
+    [(None, True), (None, False), ("left", False), ("position_ids", True), ("cu_seq_lens", False)],
+)
+def test_a_compiled_llama_has_no_graph_break(layout, use_cache):
+    torch.compiler.reset()
+    model = tiny("llama", num_hidden_layers=1)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for lengths in ((12, 5), (5, 12)):
+        inputs, _ = arrange(random_tokens(*lengths), layout)
+        inputs = inputs if layout else {"input_ids": inputs["input_ids"]}
+        ours, expected = (m(**inputs, use_cache=use_cache).logits for m in (compiled, model))
+        torch.testing.assert_close(ours, expected)
+
+
+def test_a_long_compiled_call_reads_its_rule_outside_the_graph(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(_mask, "MOST_TRACED_SCORES", 100)
+    model, masks = tiny("mistral", sliding_window=4, num_hidden_layers=1), []
+    ids = torch.stack(random_tokens(11))
+    expected, forward = model(ids).logits, _backends.forward
+    monkeypatch.setattr(
+        _backends, "forward", lambda *a, **k: masks.append(a[0].has_attn_mask) or forward(*a, **k)
+    )
+    torch.testing.assert_close(torch.compile(model, backend="eager")(ids).logits, expected)
+    assert masks == [False]
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_an_exported_llama_follows_each_batch(padded):
+    def batch(*lengths):
+        inputs, _ = arrange(random_tokens(*lengths), "left")
+        return (inputs if padded else {"input_ids": inputs["input_ids"]}) | {"use_cache": False}
+
+    model, example, other = tiny("llama", num_hidden_layers=1), batch(7, 7), batch(4, 20)
+    tokens = {1: torch.export.Dim("tokens", max=4096)}
+    shapes = {name: tokens if torch.is_tensor(x) else None for name, x in example.items()}
+    exported = torch.export.export(model, (), example, dynamic_shapes=shapes).module()
+    torch.testing.assert_close(exported(**other).logits, model(**other).logits)
+
+
+@torch.no_grad()
+def test_compiled_steps_build_their_masks_from_a_static_cache():
+    torch.compiler.reset()
+    model, (inputs, real) = tiny("llama", num_hidden_layers=1), arrange(random_tokens(7, 5), "left")
+    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=False)
+    ids, cache = inputs["input_ids"], transformers.StaticCache(model.config, max_cache_len=12)
+    mask = torch.nn.functional.pad(real, (0, 5), value=True)
+    steps = [model(ids[:, :3], mask, None, cache).logits]
+    steps += [compiled(x, mask, None, cache).logits for x in ids[:, 3:].split([2, 1, 1], dim=1)]
+    expected = eager(model)(ids, real).logits
+    torch.testing.assert_close(torch.cat(steps, 1)[real], expected[real], atol=1e-4, rtol=0)
+
+
 def test_compiled_generation_from_a_static_cache():
     torch.compiler.reset()
     model, (inputs, _) = tiny("gemma2"), arrange(random_tokens(6, 3), "left")
@@ -236,10 +290,10 @@ def test_dropout_and_a_window_pair_are_passed_on():
 @pytest.mark.parametrize(
     ("error", "name", "kwargs"),
     [
-        (NotImplementedError, "position_bias", {"position_bias": torch.zeros(1, 4, 6, 6)}),
-        (NotImplementedError, "indices", {"indices": torch.zeros(1, 6, 2)}),
+        (NotImplementedError, "block_indices", {"block_indices": torch.zeros(1, 4, 6, 2)}),
         (NotImplementedError, "output_attentions", {"output_attentions": True}),
-        (NotImplementedError, "attention_mask", {"mask": torch.ones(1, 1, 6, 6).bool()}),
+        (ValueError, "mask has shape", {"mask": torch.ones(1, 1, 6, 7).bool()}),
+        (ValueError, "mask has dtype", {"mask": torch.ones(1, 1, 6, 6).long()}),
         (ValueError, "attention_mask", {"mask": torch.ones(1, 7).bool()}),
         (ValueError, "cu_seq_lens_k", {"cu_seq_lens_q": torch.tensor([0, 6])}),
         (ValueError, "sliding_window", {"sliding_window": 0}),
@@ -250,50 +304,101 @@ def test_layer_refuses(error, name, kwargs):
         layer_call(**kwargs)
 
 
-def make_mask(create, tokens, **kwargs):
-    config = tiny("llama", attention_chunk_size=4).config
+def make_mask(create, implementation="faext", padding=None, **kwargs):
+    config = transformers.LlamaConfig(attention_chunk_size=4, attn_implementation=implementation)
     create = getattr(transformers.masking_utils, create)
-    return create(config, torch.zeros(1, tokens, 64), None, None, **kwargs)
+    return create(config, torch.zeros(1, 10, 64), padding, None, **kwargs)
 
 
-@pytest.mark.parametrize("name", ["or_mask_function", "and_mask_function"])
-def test_mask_overlays_are_refused(name):
-    with pytest.raises(NotImplementedError, match=name):
-        make_mask("create_causal_mask", 4, **{name: lambda batch, head, i, j: j == 0})
+def assert_attends_by(scores_bias, mask, **kwargs):
+    q, k, v = torch.randn(3, 1, 4, 10, 64)
+    out = transformers.AttentionInterface()["faext"](torch.nn.Module(), q, k, v, mask, **kwargs)[0]
+    expected = (q @ k.mT / 8 + scores_bias).softmax(-1) @ v
+    torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
-@pytest.mark.parametrize("positions", [None, torch.tensor([[0, 1, 2, 0]])])
-def test_bidirectional_blocks_are_refused_if_there_are_any(positions):
-    def mask(*blocks):
-        ids = torch.tensor([blocks])
-        return make_mask("create_causal_mask", 4, block_sequence_ids=ids, position_ids=positions)
-
-    accuracy.assert_equal(
-        mask(-1, -1, -1, -1).dense(),
-        make_mask("create_causal_mask", 4, position_ids=positions).dense(),
-    )
-    with pytest.raises(NotImplementedError, match="block_sequence_ids"):
-        mask(-1, 0, 0, -1)
-
-
-def test_chunked_masks_are_refused_past_the_first_chunk():
-    chunked, causal = (make_mask(f"create_{x}_mask", 4) for x in ("chunked_causal", "causal"))
-    assert chunked.layout == causal.layout
-    with pytest.raises(NotImplementedError, match="attention_chunk_size is 4"):
-        make_mask("create_chunked_causal_mask", 5)
+RESTARTS = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5, 6]])
+BLOCKS = torch.tensor([[-1, 0, 0, -1, -1, 1, 1, 1, -1, -1]])
+MASKS = {
+    "or": ("create_causal_mask", {"or_mask_function": lambda b, h, i, j: j == 5}),
+    "and": ("create_causal_mask", {"and_mask_function": lambda b, h, i, j: j != 5}),
+    "images": ("create_causal_mask", {"block_sequence_ids": BLOCKS}),
+    "packed": ("create_causal_mask", {"position_ids": RESTARTS}),
+    "packed-images": (
+        "create_causal_mask",
+        {"block_sequence_ids": BLOCKS, "position_ids": RESTARTS},
+    ),
+    "chunks": ("create_chunked_causal_mask", {}),
+    "packed-chunks": ("create_chunked_causal_mask", {"position_ids": RESTARTS}),
+    "padded": ("create_causal_mask", {"padding": RESTARTS != 4}),
+}
 
 
-def test_a_mask_that_the_model_edits_is_refused():
-    mask = make_mask("create_causal_mask", 6)
-    mask[..., 0] = -1.0
-    with pytest.raises(NotImplementedError, match="arbitrary masks"):
-        layer_call(mask=mask)
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("name", MASKS)
+def test_mask_rules_match_eagers_mask(name, with_bias):
+    create, options = MASKS[name]
+    expected = make_mask(create, "eager", **options)
+    bias = torch.randn(1, 4, 10, 10) if with_bias else None
+    mask = make_mask(create, **options)
+    assert_attends_by(expected + bias if with_bias else expected, mask, position_bias=bias)
+    accuracy.assert_equal(mask.dense(), expected)
+
+
+def test_text_needs_no_mask_in_a_model_of_images_and_chunks_need_only_ranges():
+    text = make_mask("create_causal_mask", block_sequence_ids=torch.full((1, 10), -1))
+    assert text.layout == make_mask("create_causal_mask").layout
+    assert isinstance(make_mask("create_chunked_causal_mask").layout.mask, BlockMask)
+
+
+def test_a_mask_that_the_model_edits_is_followed():
+    mask, expected = (make_mask("create_causal_mask", name) for name in ("faext", "eager"))
+    mask[..., 0] = expected[..., 0] = -1.0
+    assert_attends_by(expected, mask)
+
+
+def test_indices_select_among_the_keys_of_the_mask():
+    indices = torch.tensor([[[0, 7, -1, i] for i in range(10)]])
+    selected = (indices[..., None] == torch.arange(10)).any(2)
+    expected = make_mask("create_causal_mask", "eager").masked_fill(~selected, -torch.inf)
+    assert_attends_by(expected, make_mask("create_causal_mask"), indices=indices)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.bfloat16])
+def test_a_mask_of_four_axes_replaces_causality_and_positions(dtype):
+    model, ids = tiny("llama"), torch.stack(random_tokens(10, 10))
+    visible = (torch.rand(2, 1, 10, 10) < 0.5) | torch.eye(10, dtype=torch.bool)
+    additive = torch.where(visible, 0, -torch.inf)
+    mask = visible if dtype == torch.bool else additive.to(dtype).nan_to_num()
+    ours, expected = model(ids, mask, RESTARTS), eager(model)(ids, additive, RESTARTS)
+    torch.testing.assert_close(ours.logits, expected.logits, atol=1e-4, rtol=0)
+
+
+def test_t5_trains_its_position_bias():
+    config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=32, num_layers=2)
+    inputs, _ = arrange(random_tokens(9, 4), "right")
+    del inputs["position_ids"]
+    inputs["decoder_input_ids"] = inputs["labels"] = torch.stack(random_tokens(6, 6))
+    gradients = []
+    for name in ("faext", "eager"):
+        torch.manual_seed(0)
+        auto = transformers.AutoModelForSeq2SeqLM
+        model = auto.from_config(copy.deepcopy(config), attn_implementation=name).eval()
+        gradients.append(torch.autograd.grad(model(**inputs).loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
 
 
 def test_offsets_with_padding_are_refused():
     inputs, _ = arrange(random_tokens(3, 4), "cu_seq_lens")
     with pytest.raises(ValueError, match="no attention_mask"):
         tiny("llama")(**inputs, attention_mask=torch.tensor([[1] * 6 + [0]]))
+
+
+def test_offsets_of_another_batch_are_refused():
+    inputs, _ = arrange(random_tokens(3, 4), "cu_seq_lens")
+    inputs["cu_seq_lens_q"] += torch.tensor([0, 0, 1], dtype=torch.int32)
+    with pytest.raises(ValueError, match="cu_seq_lens_q does not describe"):
+        tiny("llama")(**inputs)
 
 
 def test_continuous_batching_is_refused():

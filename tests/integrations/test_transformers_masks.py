@@ -5,18 +5,24 @@ import itertools
 import pytest
 import torch
 
+from flashattn_ext import _backends
 from flashattn_ext.integrations import transformers as integration
+from flashattn_ext.integrations.transformers import _mask, _planning, _tracing
 
 transformers = pytest.importorskip("transformers")
 masking = pytest.importorskip("transformers.masking_utils")
 
 KEYS = 9
 RULES = {
-    "full": lambda: masking.bidirectional_mask_function,
-    "causal": lambda: masking.causal_mask_function,
-    "causal-1": lambda: masking.sliding_window_causal_mask_function(1),
-    "causal-4": lambda: masking.sliding_window_causal_mask_function(4),
-    "both-ways-2": lambda: masking.sliding_window_bidirectional_mask_function(2),
+    "full": lambda _: masking.bidirectional_mask_function,
+    "causal": lambda _: masking.causal_mask_function,
+    "causal-1": lambda _: masking.sliding_window_causal_mask_function(1),
+    "causal-4": lambda _: masking.sliding_window_causal_mask_function(4),
+    "both-ways-2": lambda _: masking.sliding_window_bidirectional_mask_function(2),
+    "chunked-4": lambda row: masking.chunked_causal_mask_function(4, row % 3),
+    "image": lambda row: masking.or_masks(
+        masking.causal_mask_function, masking.blockwise_overlay(image_tokens(row))
+    ),
 }
 # The number of queries, the position of the first, and the position of the first key.
 STEPS = {
@@ -29,6 +35,11 @@ STEPS = {
 }
 
 
+def image_tokens(row):
+    token = torch.arange(2 * KEYS, device=row.device) + row[:, None]
+    return torch.where(token % 5 < 3, token // 5, -1)
+
+
 def paddings(tokens):
     """Batches of masks: none, then padding on the left, the right, both sides, and anywhere."""
     at = torch.arange(tokens)
@@ -36,6 +47,8 @@ def paddings(tokens):
     yield from (None, at >= at[:, None], at <= at[:, None])
     yield torch.stack([(begin <= at) & (at < end) for begin, end in runs] + [at < 0])
     yield torch.rand(8, tokens) < 0.6
+    yield (torch.rand(8, tokens) < 0.6) | (at >= tokens - 4)  # real queries after gaps
+    yield at >= at[: max(tokens - 4, 1), None]
 
 
 def dense_attention(q, k, v, visible):
@@ -65,8 +78,12 @@ def check_mask(family, **arguments):
         return dense_attention(q, k, v, visible)
 
     ours, plain = (results(attend, tensors, seed, dtype) for attend in (faext, dense))
+    with torch.no_grad():  # only then may a call take the decode kernel
+        inferred = faext(*tensors).double()
     exact = results(dense, tensors, seed, torch.float64)
-    for name, x, y, expected in zip(("out", "dq", "dk", "dv"), ours, plain, exact, strict=True):
+    names = ("out", "dq", "dk", "dv", "out without gradients")
+    ours, plain, exact = [*ours, inferred], [*plain, plain[0]], [*exact, exact[0]]
+    for name, x, y, expected in zip(names, ours, plain, exact, strict=True):
         # dq and dk are zero where a query sees one key, so the inputs set the scale of rounding.
         allowed = 2 * (y - expected).norm() + 2 * torch.finfo(dtype).eps * x.numel() ** 0.5
         assert (x - expected).norm() <= allowed, f"{name} under {mask.layout}"
@@ -79,14 +96,61 @@ def test_output_and_gradients_follow_the_dense_mask(family, rule, step):
     integration.register()
     queries, q_offset, kv_offset = STEPS[step]
     for padding in paddings(q_offset + queries):
+        batch = 2 if padding is None else len(padding)
         check_mask(
             family,
-            batch_size=2 if padding is None else len(padding),
+            batch_size=batch,
             q_length=queries,
             kv_length=KEYS,
             q_offset=q_offset,
             kv_offset=kv_offset,
-            mask_function=RULES[rule](),
+            mask_function=RULES[rule](torch.arange(batch, device=family.device)),
             attention_mask=None if padding is None else padding.to(family.device),
             device=family.device,
         )
+
+
+@pytest.mark.families("tiled")
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("rule", RULES)
+def test_layouts_that_read_no_value_follow_the_dense_mask(family, rule, step, monkeypatch):
+    """They serve export and CUDA graphs, where a static cache's offset stays a tensor."""
+    integration.register()
+    for module in (_tracing, _planning, _mask):
+        monkeypatch.setattr(module, "can_read", lambda tensor: False)
+    queries, q_offset, kv_offset = STEPS[step]
+    for padding in (None, torch.rand(3, q_offset + queries) < 0.7):
+        check_mask(
+            family,
+            batch_size=3,
+            q_length=queries,
+            kv_length=KEYS,
+            q_offset=torch.tensor(q_offset) if step.startswith("static") else q_offset,
+            kv_offset=kv_offset,
+            mask_function=RULES[rule](torch.arange(3)),
+            attention_mask=padding,
+        )
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+@pytest.mark.parametrize(
+    ("padding", "head_dim", "in_place"),
+    [(slice(0, 3), 64, True), (slice(0, 3), 20, False), (slice(2, 4), 64, False)],
+    ids=["left", "left-unaligned", "middle"],
+)
+def test_a_padded_decode_step_passes_no_mask(padding, head_dim, in_place, queries, monkeypatch):
+    """A mask would rule out the decode kernel."""
+    integration.register()
+    real = torch.ones(2, KEYS, dtype=torch.bool)
+    real[0, padding] = False
+    arguments = {"batch_size": 2, "q_length": queries, "kv_length": KEYS, "attention_mask": real}
+    arguments |= {"q_offset": KEYS - queries, "mask_function": masking.causal_mask_function}
+    mask = transformers.AttentionMaskInterface()["faext"](**arguments)
+    q, k, v = (torch.randn(2, 2, n, head_dim) for n in (queries, KEYS, KEYS))
+    problems, forward = [], _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: problems.append(a[0]) or forward(*a))
+    out = transformers.AttentionInterface()["faext"](torch.nn.Module(), q, k, v, mask)[0]
+    torch.testing.assert_close(out, dense_attention(q, k, v, masking.eager_mask(**arguments) == 0))
+    (problem,) = problems
+    assert not problem.has_attn_mask
+    assert (problem.k.data_ptr() == k.data_ptr()) == in_place

@@ -188,18 +188,43 @@ def test_padding_in_the_middle_takes_up_room_in_a_window(kind):
     assert_same_output(both(kind), input_ids=tokens(12, rows=2), attention_mask=mask)
 
 
-@pytest.mark.parametrize(
-    ("kind", "cause"),
-    [
-        ("layoutlm", "arbitrary masks"),
-        ("doge", "arbitrary masks"),
-        ("deepseek_v32", "sparse attention|arbitrary masks"),
-        ("gpt_neo", "AttentionInterface"),
-    ],
-)
-def test_a_model_that_cannot_be_served_names_the_cause_and_the_remedy(kind, cause):
+@pytest.mark.parametrize("kind", ["layoutlm", "doge", "deepseek_v32"])
+def test_a_model_that_computes_its_own_mask(kind):
+    mask = torch.tensor([[1] * 8, [1] * 6 + [0] * 2])
+    ids = tokens(8, rows=2)
+    assert_close(*(model(ids, attention_mask=mask)[0][mask.bool()] for model in both(kind)))
+
+
+def test_a_model_that_computes_its_own_mask_is_packed_only_by_offsets():
+    (ours, eager), documents = both("layoutlm"), [tokens(n) for n in (5, 3)]
+    features = [{"input_ids": x[0].tolist()} for x in documents]
+    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(features)
+    del batch["labels"]
+    assert_close(ours(**batch)[0], torch.cat([eager(x)[0] for x in documents], dim=1))
+    with pytest.raises(NotImplementedError, match="return_flash_attn_kwargs=True"):
+        ours(batch["input_ids"], position_ids=batch["position_ids"])
+
+
+def test_gemma3_image_tokens_see_each_other():
+    image = torch.tensor([[0, 1, 1, 1, 0, 1, 1, 0]])
+    models, ids = both("gemma3"), tokens(8)
+    assert_same_output(models, input_ids=ids, token_type_ids=image)
+    assert not torch.allclose(models[0](ids, token_type_ids=image)[0], models[0](ids)[0])
+
+
+def test_llama4_generates_past_its_first_chunk():
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"input_ids": tokens(7, rows=2)}
+    options |= {"attention_mask": torch.tensor([[1] * 7, [0] * 2 + [1] * 5])}
+    assert_close(
+        *(m.generate(**options).logits for m in both("llama4_text", attention_chunk_size=4))
+    )
+
+
+def test_a_model_that_cannot_be_served_names_the_cause_and_the_remedy():
+    kind, cause = "gpt_neo", "AttentionInterface"
     config = tiny_models.tiny_config(kind)
-    with pytest.raises(NotImplementedError, match=f'({cause}).*attn_implementation="sdpa"'):
+    with pytest.raises(NotImplementedError, match=f'{cause}.*attn_implementation="sdpa"'):
         tiny_models.build(kind, config, "faext")(tokens(8))
 
 

@@ -16,8 +16,9 @@ SERVED = (
     *("opt", "gpt_bigcode", "ministral3", "llama4_text", "lfm2", "recurrent_gemma"),
     *("bert", "dpr", "modernbert", "bart", "pegasus_x", "t5gemma", "whisper", "wav2vec2"),
     *("vit", "clip", "siglip", "aimv2", "paligemma", "gemma3", "qwen2_vl"),
+    *("t5", "doge", "parakeet_ctc", "pixtral", "t5gemma2"),
 )
-REFUSED = ("t5", "bloom", "gpt_neo", "doge", "layoutlm", "deepseek_v32", "pixtral", "t5gemma2")
+REFUSED = ("bloom", "gpt_neo")
 EXPECTED = {
     **dict.fromkeys(SERVED, Verdict.MATCHES),
     **dict.fromkeys(REFUSED, Verdict.REFUSED),
@@ -52,6 +53,6 @@ def test_the_sweep_finds_a_window_that_is_one_key_short(monkeypatch):
 
 
 def test_the_sweep_finds_documents_that_mix(monkeypatch):
-    monkeypatch.setattr(_mask, "offsets_of_call", lambda call, shape: None)
+    monkeypatch.setattr(_mask, "documents_of_call", lambda call, shape: None)
     results = model_sweep.sweep("llama")
     assert [name for name in results if results[name][0] is Verdict.DIFFERS] == ["packed"]

@@ -8,14 +8,13 @@ from unittest import mock
 
 import torch
 import transformers
-from transformers import modeling_utils
+from transformers import masking_utils, modeling_utils
 
 from flashattn_ext import _backends
 
 from . import tiny_models
 
 TOKENS = 12
-# Only padding on the left is long enough to leave a query without any key in its window.
 PADDINGS = {"left": (0, 5), "right": (10, 12), "middle": (3, 5), "nowhere": (0, 0)}
 DOCUMENTS = (6, 1, 5)
 REMEDIES = ("attn_implementation=", "Pass a padded batch")
@@ -42,7 +41,7 @@ class Case:
     packed: bool = False
     submodel: str = ""  # such as a vision tower
     # Queries that see no key get zeros from us, and the mean of all values from eager.
-    compared_tokens: slice = field(default_factory=lambda: slice(None))
+    keyless: dict = field(default_factory=dict)  # from a sequence's length to their indices
 
 
 class CannotBuild(Exception):
@@ -77,7 +76,7 @@ def _eager_results(kind):
             continue
         for name in list(cases)[1:]:
             # Not every model takes every input, or has a static cache.
-            with contextlib.suppress(Exception), _documents_apart(cases[name].packed):
+            with contextlib.suppress(Exception), _watched_eager(cases[name]):
                 expected[name] = _run(model, _for_eager(kind, cases[name]))
         return config, cases, expected
     raise CannotBuild(errors[0])
@@ -121,13 +120,17 @@ def _run(model, case, must_be_finite=True):
     model = model.get_submodule(case.submodel)
     if case.generates:
         return {"logits": torch.stack(model.generate(**inputs).logits).clamp(min=-1e4)}
-    outputs = {
-        name: x[:, case.compared_tokens] if x.shape[1:2] == (TOKENS,) else x
-        for name, x in _float_tensors(model(**inputs))
-    }
+    outputs = {name: _compared(x, case) for name, x in _float_tensors(model(**inputs))}
     if must_be_finite and not (outputs and all(x.isfinite().all() for x in outputs.values())):
         raise ValueError("the model has no finite output")
     return outputs
+
+
+def _compared(output, case):
+    length = output.shape[1] if output.ndim > 1 else None
+    if length not in case.keyless:
+        return output
+    return output[:, [token for token in range(length) if token not in case.keyless[length]]]
 
 
 def _float_tensors(value, name="output"):
@@ -139,18 +142,29 @@ def _float_tensors(value, name="output"):
 
 
 @contextlib.contextmanager
-def _documents_apart(packed):
-    """Adds a block-diagonal mask to eager attention, which often lets packed documents mix.
+def _watched_eager(case):
+    """Notes the padded tokens that see no key, and keeps packed documents apart.
 
-    Running the documents one by one would not do for models with recurrent layers or convolutions,
-    which mix them whatever the attention does.
+    Eager attention often lets documents mix, so it gets a block-diagonal mask. Running them one by
+    one would not do for models with recurrent layers or convolutions, which mix them whatever the
+    attention does.
     """
     document = torch.repeat_interleave(torch.tensor(DOCUMENTS))
     apart = document[:, None] != document
 
+    def eager_mask(**arguments):
+        """Some models choose keys by their mask, or add keys to it."""
+        mask = masking_utils.eager_mask(**arguments)
+        if mask is None or mask.shape[2:] != apart.shape:
+            return mask
+        return mask.masked_fill(apart, torch.finfo(mask.dtype).min)
+
     def get_interface(implementation, eager):
         def attention(module, query, key, value, attention_mask=None, *args, **kwargs):
-            if query.shape[2] == key.shape[2] == TOKENS:
+            if "attention_mask" in case.inputs and attention_mask is not None:
+                tokens = (attention_mask.amax(-1) < -1e30).nonzero()[:, -1].tolist()
+                case.keyless.setdefault(query.shape[2], set()).update(tokens)
+            if case.packed and query.shape[2] == key.shape[2] == TOKENS:
                 mask = torch.zeros(1, 1, 1, 1) if attention_mask is None else attention_mask
                 attention_mask = torch.where(apart, torch.finfo(torch.float32).min, mask)
             return eager(module, query, key, value, attention_mask, *args, **kwargs)
@@ -160,7 +174,8 @@ def _documents_apart(packed):
     patch = mock.patch.object(
         modeling_utils.ALL_ATTENTION_FUNCTIONS, "get_interface", get_interface
     )
-    with patch if packed else contextlib.nullcontext():
+    masks = {"eager": eager_mask} if case.packed else {}
+    with patch, mock.patch.dict(transformers.AttentionMaskInterface._global_mapping, masks):
         yield
 
 
@@ -170,8 +185,8 @@ def _cases(model):
     cases = {"plain": Case(inputs)}
     masks = _masks(inputs) if "attention_mask" in names else {}
     for side, mask in masks.items():
-        compared = slice(PADDINGS[side][1] if side == "left" else 0, None)
-        cases[f"padded {side}"] = Case(inputs | {"attention_mask": mask}, compared_tokens=compared)
+        keyless = {TOKENS: set(range(*PADDINGS[side]))} if side == "left" else {}
+        cases[f"padded {side}"] = Case(inputs | {"attention_mask": mask}, keyless=keyless)
     if set(inputs) == {"input_ids"}:
         cases |= _packed_cases(model, inputs["input_ids"][:1], names)
     if model.can_generate():

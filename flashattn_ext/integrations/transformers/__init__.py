@@ -7,8 +7,6 @@ A forward pass reaches this package at three points:
     each layer attends     _attention.py   runs that layout
 """
 
-import torch
-
 from ._attention import attention
 from ._loading import watch_loading
 from ._mask import prepare_mask
@@ -31,6 +29,5 @@ def register() -> None:
         )
     transformers.AttentionInterface.register(NAME, attention)
     # Without a mask function of the same name, every mask would silently arrive as None.
-    # It branches on data, so tracing it would only add small graphs and recompilations.
-    transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(prepare_mask))
+    transformers.AttentionMaskInterface.register(NAME, prepare_mask)
     watch_loading(transformers.PreTrainedModel, NAME)

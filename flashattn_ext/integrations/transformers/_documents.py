@@ -1,7 +1,8 @@
-"""Where the documents of a packed batch begin.
+"""The documents of a packed batch.
 
-Offsets count tokens through the whole batch, row after row, as `cu_seq_lens_q` does. Finding them
-waits for the GPU, because their number depends on the data.
+`documents` is an integer tensor (B or 1, N) with each token's document number, which never falls
+along a row. None means that every row is one document. Offsets count tokens through the whole
+batch, row after row, as `cu_seq_lens_q` does.
 """
 
 import torch
@@ -9,37 +10,79 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ._calls import Arguments, token_shape
-from ._errors import unsupported
+from ._tracing import require, surely
 
 
-def offsets_of_ids(document_ids: tuple[Tensor, ...], batch: int) -> Tensor | None:
-    """From the document number of each token. None if every row is one document."""
-    if not document_ids:
-        return None
-    steps = torch.stack([ids.expand(batch, -1).diff(dim=1) for ids in document_ids])
-    if (steps < 0).any():
-        raise unsupported(
-            "The mask's rule numbers its documents out of order, so one may be in several pieces, "
-            "but faext has no arbitrary masks"
-        )
-    return _offsets((steps > 0).any(0), batch)
+def steps(x: Tensor) -> Tensor:
+    """Each token's value minus that of the one before it, and 0 for the first of a row."""
+    return x.diff(dim=1, prepend=x[:, :1])
 
 
-def offsets_of_call(call: Arguments, shape: tuple[int, int]) -> Tensor | None:
+def merged(*parts: Tensor | None) -> Tensor | None:
+    """A document ends where it does in any of the parts."""
+    total = None
+    for part in parts:
+        if part is not None:
+            total = part if total is None else total + part
+    return total
+
+
+def same_document(documents: Tensor, keys: int) -> Tensor:
+    """bool (B or 1, 1, N, keys). Keys after the N tokens count as the first document's."""
+    key = torch.arange(keys, device=documents.device)
+    of_keys = documents[:, key.where(key < documents.shape[1], 0)]
+    return documents[:, None, :, None] == of_keys[:, None, None, :]
+
+
+def documents_of_offsets(offsets: Tensor, batch: int, tokens: int) -> Tensor:
+    token = torch.arange(batch * tokens, device=offsets.device, dtype=offsets.dtype)
+    return torch.searchsorted(offsets.contiguous(), token, right=True).view(batch, tokens)
+
+
+def offsets_of_documents(documents: Tensor, batch: int) -> Tensor:
+    """Waits for the GPU, because their number depends on the data."""
+    begins = pad(documents.diff(dim=1) != 0, (1, 0), value=True).expand(batch, -1).flatten()
+    return pad(begins, (0, 1), value=True).nonzero().flatten().int()
+
+
+def documents_of_restarts(position_ids: Tensor) -> Tensor | None:
+    """A document begins wherever positions fall back to their start, the lowest so far in the row.
+
+    A repeated position is no restart. Only among true restarts does a repeated start stand for a
+    document of one token.
+    """
+    at_start = position_ids == position_ids.cummin(1).values
+    is_packed = (at_start & (steps(position_ids) < 0)).any()
+    return None if surely(~is_packed) else (at_start & is_packed).cumsum(1)
+
+
+def documents_of_call(call: Arguments, shape: tuple[int, int]) -> Tensor | None:
     """From the arguments of a model whose mask has `shape`, (batch, seqlen).
 
     Positions count only without an `attention_mask`, as in the rule that transformers builds.
     """
     offsets = given_offsets(call.get("cu_seq_lens_q"), call.get("cu_seq_lens_k"))
     if offsets is not None:
-        return offsets[0] if token_shape(call) == shape else None
+        if token_shape(call) != shape:
+            return None
+        _check_offsets(offsets[0], shape[0] * shape[1])
+        return documents_of_offsets(offsets[0], *shape)
     if call.get("attention_mask") is None and describes(call.get("position_ids"), *shape):
-        return offsets_of_restarts(call["position_ids"], shape[0])
+        return documents_of_restarts(call["position_ids"])
     return None
 
 
+def _check_offsets(offsets: Tensor, tokens: int) -> None:
+    require(
+        (steps(offsets[None]) >= 0) & (offsets <= tokens) & (offsets[0] == 0),
+        ValueError,
+        "cu_seq_lens_q does not describe this batch. Pass offsets that rise from 0 to the number "
+        "of its tokens.",
+    )
+
+
 def settles_packing(call: Arguments | None, shape: tuple[int, int]) -> bool:
-    """Whether a layer's own `position_ids` can add nothing to `offsets_of_call`."""
+    """Whether a layer's own `position_ids` can add nothing to `documents_of_call`."""
     if call is None:
         return False
     positions = call.get("position_ids")
@@ -59,21 +102,3 @@ def given_offsets(of_q: Tensor | None, of_k: Tensor | None) -> tuple[Tensor, Ten
 def describes(position_ids: Tensor | None, batch: int, tokens: int) -> bool:
     """Whether these are the positions of such a batch. Those of images have more axes."""
     return position_ids is not None and position_ids.shape in ((1, tokens), (batch, tokens))
-
-
-def offsets_of_restarts(position_ids: Tensor, batch: int) -> Tensor | None:
-    """A document begins wherever positions fall back to their start, the lowest so far in the row.
-
-    A repeated position is no restart. Only among true restarts does a repeated start stand for a
-    document of one token.
-    """
-    at_start = (position_ids == position_ids.cummin(1).values)[:, 1:]
-    falls_back = at_start & (position_ids.diff(dim=1) < 0)
-    return _offsets(at_start & falls_back.any(), batch)
-
-
-def _offsets(begins: Tensor, batch: int) -> Tensor | None:
-    """`begins` is bool (B or 1, N - 1), for each token but the first of its row."""
-    begins = pad(begins, (1, 0), value=True).expand(batch, -1).flatten()
-    offsets = pad(begins, (0, 1), value=True).nonzero().flatten()
-    return offsets.int() if len(offsets) > batch + 1 else None

@@ -6,13 +6,16 @@ Only then do its `is_causal` and `sliding_window` count, as in transformers' fla
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from ._calls import innermost_call
-from ._documents import offsets_of_call
+from ._documents import documents_of_call, same_document
 from ._layouts import Layout
-from ._padding import drop_idle_bounds, padded_layout
-from ._rule import Window, checked_window_size
+from ._planning import choose_layout
+from ._request import Request
+from ._rule import Rule, Window, checked_window_size
+from ._tracing import require
+
+HIDING_BIAS = -1e3  # models hide a key with anything from -1e4 down
 
 
 def layer_window(
@@ -42,21 +45,41 @@ def layer_layout(window: Window, padding_mask: Tensor, q: Tensor, k: Tensor) -> 
             f"attention_mask has shape {(rows, tokens)}, but there are {len(k)} rows of "
             f"{keys} keys. Pass one entry for each token."
         )
-    queries = range(tokens - q.shape[1], tokens)
-    keep = pad(padding_mask.bool(), (0, keys - tokens))
-    return padded_layout(drop_idle_bounds(window, queries, keys), queries, keep)
+
+    def in_window(batch: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        visible = j >= (0 if window.left is None else i - window.left)
+        return visible if window.right is None else visible & (j <= i + window.right)
+
+    queries = q.shape[1]
+    sizes = (rows, queries, keys, tokens - queries, 0)
+    request = Request(*sizes, in_window, padding_mask.to(q.device), False, q.device)
+    return choose_layout(request, Rule(window))
 
 
-def check_call_is_not_packed(module: nn.Module, q: Tensor) -> None:
-    """For a decoder layer that is told nothing of documents.
+def check_documents_stay_apart(
+    module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None
+) -> None:
+    """For a layer that is told nothing of documents, unless by a mask that the model computed.
 
     The layer cannot take them from the model's call, since activation checkpointing runs it again
     after that call has ended.
     """
     call = innermost_call()
-    if call is not None and offsets_of_call(call, (len(q), q.shape[1])) is not None:
-        raise NotImplementedError(
-            f"The batch is packed, but the model gives {type(module).__name__} no mask, "
-            "position_ids or cu_seq_lens_q, so its documents would mix, as they do under every "
-            "attn_implementation. Pass a padded batch with an attention_mask."
-        )
+    documents = None if call is None else documents_of_call(call, (len(q), q.shape[1]))
+    if documents is None:
+        return
+    if mask is None:
+        apart = documents == documents[:, :1]
+        given, remedy = "no mask, position_ids or cu_seq_lens_q", ""
+    else:
+        hidden = mask <= HIDING_BIAS if mask.is_floating_point() else mask.logical_not()
+        apart = hidden | same_document(documents.to(mask.device), k.shape[1])
+        given = "a mask that ignores that, and no cu_seq_lens_q"
+        remedy = ", or collate with return_flash_attn_kwargs=True"
+    require(
+        apart,
+        NotImplementedError,
+        f"The batch is packed, but the model gives {type(module).__name__} {given}, so its "
+        "documents would mix, as they do under every attn_implementation. Pass a padded batch "
+        f"with an attention_mask{remedy}.",
+    )

@@ -1,6 +1,7 @@
 """The ways to express a mask through our functions. Each takes and returns (B, N, H, d).
 
-A layout is made once per forward pass, and every layer runs it without waiting for the GPU.
+A layout is made once per forward pass, and every layer runs it without waiting for the GPU. Only
+dense calls take a bias, so each layout can also give its `Dense` equivalent.
 """
 
 from dataclasses import dataclass
@@ -9,18 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import flash_attn_func, flash_attn_varlen_func
+from ... import BlockMask, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ._documents import documents_of_offsets
 from ._rule import Window
+
+CACHE_ALIGNMENT = 8  # 16-bit values in 16 bytes
 
 
 @dataclass(frozen=True)
-class Unpadded:
-    """Every key counts, and the last query sits at the last key."""
+class Dense:
+    """A query sees what both the window and `mask` keep. The last one sits at the last used key."""
 
     window: Window
+    mask: Tensor | BlockMask | None = None
+    seqused_k: Tensor | None = None  # a static cache has more slots than keys
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        return flash_attn_func(q, k, v, **_window_options(self.window), **options)
+    @property
+    def is_plain(self) -> bool:
+        return self.mask is None and self.seqused_k is None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        mask = self.mask
+        if isinstance(mask, Tensor | BlockMask) and mask.device != q.device:
+            mask = mask.to(q.device)
+        if self.seqused_k is not None:
+            options["seqused_k"] = self.seqused_k.to(q.device)
+        return flash_attn_func(q, k, v, attn_mask=mask, **_window_options(self.window), **options)
+
+    def as_dense(self, q: Tensor, k: Tensor) -> "Dense":
+        return self
 
 
 @dataclass(frozen=True)
@@ -41,83 +59,71 @@ class Packed:
         out = flash_attn_varlen_func(q, k, v, cu_q, cu_k, **_window_options(self.window), **options)
         return out.unflatten(0, rows)
 
+    def as_dense(self, q: Tensor, k: Tensor) -> Dense:
+        cu_q, cu_k = self.offsets_q.to(q.device), self.offsets_k.to(q.device)
+        batch, queries = q.shape[:2]
+        after = documents_of_offsets(cu_q, batch, queries).clamp(max=len(cu_q) - 1)
+        row = torch.arange(batch, device=q.device)[:, None]
+        row_begin = row * (self.key_count or k.shape[1])
+        # Each document's last query sits at its last key.
+        token = row * queries + torch.arange(queries, device=q.device)
+        position = token + (cu_k - cu_q)[after] - row_begin
+        begin, end = cu_k[after - 1] - row_begin, cu_k[after] - row_begin
+        return ranges(self.window, position, begin, end, k.shape[1])
+
 
 @dataclass(frozen=True)
-class Tail:
-    """The queries after a row's last real key: its padding on the right.
+class Decode:
+    """A few queries over padded keys, for the decode kernel, which takes no mask.
 
-    They see real keys, and some models read their outputs. They need a call of their own, since
-    the kernels put a row's last query at its last key.
+    Each row's last query sits at its last real key. If the real keys lie in one run, the kernel
+    reads them in place. Otherwise they are copied to the front.
     """
 
     window: Window
-    rows: Tensor  # (B, n): their indices in q
-    is_query: Tensor  # bool (B, n): False where `rows` only fills the shape
-    seqused_q: Tensor
+    dense: Dense
+    begins: Tensor  # int32 (B,)
+    ends: Tensor
+    key_order: Tensor | None = None  # (B, n): the keys to copy, which `begins` and `ends` count
 
-    def add_to(self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        options |= _window_options(self.window)
-        rows, is_query = self.rows.to(q.device), self.is_query.to(q.device)
-        seqused_q = self.seqused_q.to(q.device)
-        tail = flash_attn_func(_gather(q, rows), k, v, seqused_q=seqused_q, **options)
-        tail = tail.where(is_query[:, :, None, None], 0)
-        return out.scatter_add(1, rows[:, :, None, None].expand_as(tail), tail)
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if options["dropout_p"] > 0 or _needs_gradient(q, k, v, options["sinks"]):
+            return self.dense.attend(q, k, v, **options)
+        begins, ends, order = self.begins.to(q.device), self.ends.to(q.device), self.key_order
+        if order is None and _is_aligned(k) and _is_aligned(v):
+            del options["dropout_p"], options["deterministic"]
+            options.update(_window_options(self.window), cache_leftpad=begins, cache_seqlens=ends)
+            return flash_attn_with_kvcache(q, k, v, **options)
+        if order is None:
+            order = (begins[:, None] + torch.arange(k.shape[1], device=q.device)) % k.shape[1]
+        k, v = _gather(k, order), _gather(v, order)
+        return Dense(self.window, seqused_k=ends - begins).attend(q, k, v, **options)
 
-
-@dataclass(frozen=True)
-class Padded:
-    """Each row's real keys move to its front, and the kernels are told how many there are."""
-
-    window: Window
-    key_order: Tensor | None  # (B, n), or None if they are at the front already
-    seqused_k: Tensor
-    seqused_q: Tensor | None = None  # leaves out the queries of `tail`
-    tail: Tail | None = None
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        if self.key_order is not None:
-            k, v = _gather(k, self.key_order), _gather(v, self.key_order)
-        options["seqused_k"] = self.seqused_k.to(q.device)
-        seqused_q = None if self.seqused_q is None else self.seqused_q.to(q.device)
-        window = _window_options(self.window)
-        out = flash_attn_func(q, k, v, seqused_q=seqused_q, **window, **options)
-        return out if self.tail is None else self.tail.add_to(out, q, k, v, **options)
+    def as_dense(self, q: Tensor, k: Tensor) -> Dense:
+        return self.dense
 
 
-@dataclass(frozen=True)
-class Segment:
-    """Neighbouring queries of one row, which a single window over its real keys describes."""
-
-    query_count: int
-    keys: slice  # counts real keys only
-    window: Window
+Layout = Dense | Packed | Decode
 
 
-@dataclass(frozen=True)
-class Segmented:
-    """Rows with padding in their middle, which counts towards a window. One call per segment."""
-
-    key_order: Tensor
-    rows: list[list[Segment]]
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-        k, v = _gather(k, self.key_order), _gather(v, self.key_order)
-        rows = zip(self.rows, q.split(1), k.split(1), v.split(1), strict=True)
-        return torch.cat([_attend_segments(*row, **options) for row in rows])
+def ranges(window: Window, position: Tensor, begin: Tensor, end: Tensor, keys: int) -> Dense:
+    """Each query sees the keys from `begin` to `end` that the window at its `position` holds."""
+    if window.left is not None:
+        begin = torch.maximum(begin, position - window.left)
+    if window.right is not None:
+        end = torch.minimum(end, position + window.right + 1)
+    return Dense(Window(), BlockMask.from_ranges(begin.int(), end.int(), keys))
 
 
-Layout = Unpadded | Packed | Padded | Segmented
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def _attend_segments(
-    segments: list[Segment], q: Tensor, k: Tensor, v: Tensor, **options: Any
-) -> Tensor:
-    queries = q.split([segment.query_count for segment in segments], dim=1)
-    outs = [
-        Unpadded(segment.window).attend(part, k[:, segment.keys], v[:, segment.keys], **options)
-        for segment, part in zip(segments, queries, strict=True)
-    ]
-    return torch.cat(outs, dim=1)
+def _is_aligned(cache: Tensor) -> bool:
+    """Whether `flash_attn_with_kvcache` takes it on a GPU."""
+    *strides, last = cache.stride()
+    offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
+    return last == 1 and all(n % CACHE_ALIGNMENT == 0 for n in (*strides, cache.shape[-1], offset))
 
 
 def _gather(x: Tensor, tokens: Tensor) -> Tensor:

@@ -4,23 +4,51 @@ Eager attention obeys the mask and nothing else, so causality, windows and docum
 mask's rule. What a layer says about itself is often different.
 """
 
-import functools
 import sys
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._calls import Arguments, innermost_call
-from ._documents import offsets_of_call, offsets_of_ids, settles_packing
+from ._documents import documents_of_call, merged, settles_packing
 from ._errors import unsupported
-from ._layouts import Layout, Packed, Unpadded
-from ._padding import drop_idle_bounds, padded_layout
+from ._planning import choose_layout
 from ._prepared import PreparedMask
-from ._rule import MaskFunction, Rule, check_one_chunk, read_rule
+from ._request import Request
+from ._rule import MaskFunction, Rule, Window, read_plain_rule, read_rule
+from ._tracing import can_read, require
+
+# Dynamo cannot read most rules, so a compiled model evaluates them, at a byte for each score. Above
+# this many scores in a row of the batch, a graph break costs less.
+MOST_TRACED_SCORES = 8192 * 8192
 
 
-def prepare_mask(
+def prepare_mask(**arguments: Any) -> PreparedMask:
+    """Even a mask that hides nothing is not None, which would leave causality to the layer."""
+    given = arguments.get("attention_mask")
+    if isinstance(given, PreparedMask):
+        return given  # `generate` and some models prepare the mask for their submodel
+    if not torch.compiler.is_dynamo_compiling():
+        return _read_and_prepare(**arguments)
+    rule = read_plain_rule(arguments["mask_function"])
+    if rule is None:
+        if arguments["q_length"] * arguments["kv_length"] > MOST_TRACED_SCORES:
+            return _read_and_prepare(**arguments)
+        # Only the functions that create a bidirectional mask pass this argument.
+        right = None if "allow_is_bidirectional_skip" in arguments else 0
+        rule = Rule(Window(right=right), has_overlay=True)
+    return _prepare(rule, **arguments)
+
+
+@torch._disable_dynamo
+def _read_and_prepare(**arguments: Any) -> PreparedMask:
+    return _prepare(read_rule(arguments["mask_function"]), **arguments)
+
+
+def _prepare(
+    rule: Rule,
     *,
     batch_size: int,
     q_length: int,
@@ -28,89 +56,64 @@ def prepare_mask(
     mask_function: MaskFunction,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Tensor | PreparedMask | None = None,
+    attention_mask: Tensor | None = None,
     use_vmap: bool = False,
     config: Any = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> PreparedMask:
-    """The offsets are the positions of the first query and key in the whole sequence.
-
-    Even a mask that hides nothing is not None, which would leave causality to the layer.
-    """
-    if isinstance(attention_mask, PreparedMask):
-        return attention_mask  # `generate` and some models prepare the mask for their submodel
     _check_model(config)
-    q_offset = int(q_offset)  # a static cache keeps it in a tensor, which its layers then advance
-    rule = read_rule(mask_function)
-    check_one_chunk(rule, q_offset + q_length)
+    _check_padding(attention_mask, batch_size, kv_offset + kv_length)
+    if isinstance(q_offset, Tensor):  # that of a static cache, whose layers then advance it
+        q_offset = int(q_offset) if can_read(q_offset) else q_offset.clone().squeeze()
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    request = Request(*sizes, mask_function, attention_mask, use_vmap, torch.device(device))
 
-    queries = range(q_offset - kv_offset, q_offset - kv_offset + q_length)
-    window = drop_idle_bounds(rule.window, queries, kv_length)
-    layout: Layout = Unpadded(window)
-    if attention_mask is not None or not (window.is_unbounded or queries.stop == kv_length):
-        keep = _real_keys(attention_mask, batch_size, kv_offset, kv_length, device)
-        layout = padded_layout(window, queries, keep)
-
-    call, shape = innermost_call(), (batch_size, q_length)
-    if call is not None and kv_length > q_length and call.get("past_key_values") is None:
+    call = innermost_call()
+    if call is not None and kv_length > q_length and not _has_cache(call):
         # `generate` builds a static cache's masks outside any call, so this one was interrupted.
         call = None
-    if q_offset == 0 and q_length > 1 and (q_length == kv_length or window.right == 0):
-        layout = _packed_layout(rule, call, shape, attention_mask) or layout
-
-    from transformers.masking_utils import eager_mask
-
-    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    options = {"dtype": dtype, "use_vmap": use_vmap, "device": device}
-    return PreparedMask(
-        layout,
-        may_be_packed=q_offset == 0 and not settles_packing(call, shape),
-        shape=(batch_size, 1, q_length, kv_length),
-        dtype=dtype,
-        device=torch.device(device),
-        build_dense=functools.partial(eager_mask, *sizes, mask_function, attention_mask, **options),
-    )
+    at_start = isinstance(q_offset, Tensor) or q_offset == 0
+    if at_start and q_length > 1 and (q_length == kv_length or rule.window.right == 0):
+        request = replace(request, documents=_documents(request, rule, call))
+    if rule.documents is not None and (request.documents is None or request.padding is not None):
+        rule = replace(rule, has_overlay=True)
+    may_be_packed = at_start and not settles_packing(call, (batch_size, q_length))
+    return PreparedMask(request, choose_layout(request, rule), dtype, may_be_packed)
 
 
-def _real_keys(
-    attention_mask: Tensor | None, batch: int, offset: int, count: int, device: torch.device | str
-) -> Tensor:
-    """bool (B, Nk). The slots of a static cache that lie past the mask's end are not real."""
-    if attention_mask is None:
-        return torch.ones(batch, count, dtype=torch.bool, device=device)
-    if attention_mask.ndim != 2 or len(attention_mask) < batch:
+def _has_cache(call: Arguments) -> bool:
+    return call.get("past_key_values") is not None or call.get("cache") is not None
+
+
+def _check_padding(attention_mask: Tensor | None, batch: int, tokens: int) -> None:
+    if attention_mask is not None and (attention_mask.ndim != 2 or len(attention_mask) < batch):
         raise ValueError(
             f"attention_mask has shape {tuple(attention_mask.shape)}, but there are {batch} rows "
-            f"of {offset + count} tokens. Pass one entry for each token."
+            f"of {tokens} tokens. Pass one entry for each token."
         )
-    keep = attention_mask[:batch, offset : offset + count].bool()
-    return torch.nn.functional.pad(keep, (0, count - keep.shape[1]))
 
 
-def _packed_layout(
-    rule: Rule, call: Arguments | None, shape: tuple[int, int], attention_mask: Tensor | None
-) -> Packed | None:
+def _documents(request: Request, rule: Rule, call: Arguments | None) -> Tensor | None:
     """A document ends where either the rule or the model's caller says so."""
-    offsets = offsets_of_ids(rule.document_ids, shape[0])
+    given = None
     # The only mask of a decoder that is not causal is that over the encoder's tokens.
     if call is not None and (rule.window.right == 0 or call.get("encoder_hidden_states") is None):
-        offsets = _merged(offsets, offsets_of_call(call, shape))
-    if offsets is None:
-        return None
-    if attention_mask is not None and not attention_mask[:, : shape[1]].all():
-        raise ValueError(
-            "cu_seq_lens_q or position_ids describe a packed batch, but attention_mask marks "
-            "padding in it. Pass a packed batch without padding, and no attention_mask."
-        )
-    return Packed(rule.window, offsets, offsets, key_count=shape[1])
-
-
-def _merged(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    if first is None or second is None:
-        return second if first is None else first
-    return torch.cat([first, second.to(first)]).unique()
+        given = documents_of_call(call, (request.batch, request.queries))
+    if given is not None:
+        given = given.to(request.device)
+        if isinstance(request.q_offset, Tensor):
+            given = given * (request.q_offset == 0)
+        if request.padding is not None:
+            require(
+                request.padding[:, : request.queries],
+                ValueError,
+                "cu_seq_lens_q or position_ids describe a packed batch, but attention_mask marks "
+                "padding in it. Pass a packed batch without padding, and no attention_mask.",
+            )
+    # An overlay may let a query see beyond the rule's documents.
+    return given if rule.has_overlay else merged(given, rule.documents)
 
 
 def _check_model(config: Any) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ._layouts import Layout
+from ._request import Request
 
 
 class PreparedMask:
@@ -21,32 +22,29 @@ class PreparedMask:
     ndim = 4
 
     def __init__(
-        self,
-        layout: Layout,
-        *,
-        may_be_packed: bool,
-        shape: tuple[int, int, int, int],
-        dtype: torch.dtype,
-        device: torch.device,
-        build_dense: Callable[[], Tensor],
+        self, request: Request, layout: Layout, dtype: torch.dtype, may_be_packed: bool
     ) -> None:
+        self.request = request
         self.layout = layout
         self.may_be_packed = may_be_packed  # True leaves the question to the first layer
-        self.shape = torch.Size(shape)
+        self.shape = torch.Size((request.batch, 1, request.queries, request.keys))
         self.dtype = dtype
-        self.device = device
-        self._build_dense = build_dense
+        self.device = request.device
         self._dense: Tensor | None = None
 
     def dense(self) -> Tensor:
         if self._dense is None:
             with torch.inference_mode(False):  # an inference tensor does not count its edits
-                self._dense = self._build_dense().to(self.device, self.dtype, copy=True)
+                hidden = ~self.request.evaluate().to(self.device)
+                zeros = torch.zeros(hidden.shape, dtype=self.dtype, device=self.device)
+                self._dense = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
         return self._dense
 
     def was_edited(self) -> bool:
-        """Whether the model wrote into the dense mask, which the layout would not follow."""
-        return self._dense is not None and self._dense._version > 0
+        """Whether the model may have written into the dense mask, which the layout would miss."""
+        if self._dense is None:
+            return False
+        return torch.compiler.is_compiling() or self._dense._version > 0
 
     def dim(self) -> int:
         return self.ndim
