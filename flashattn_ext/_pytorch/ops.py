@@ -5,7 +5,6 @@ other fields. Each op has a fake twin, which gives only the shapes of its result
 the ops their derivatives.
 """
 
-from collections.abc import Sequence
 from types import NoneType
 from typing import Any, get_type_hints
 
@@ -72,11 +71,6 @@ def is_traced(problem: tuple[Any, ...], *others: object) -> bool:
         or _is_tracing()
         or _are_functorch_transforms_active()
     )
-
-
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether none is of a subclass."""
-    return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
 
 
 def has_dtensor(arguments: tuple[Any, ...]) -> bool:

@@ -111,11 +111,11 @@ def run_forward(
 
 
 def _needs_torch_operations(tensors: Sequence[Tensor]) -> bool:
-    """Forward mode, torch.func and subclasses such as DTensor have no rule for the merge op."""
+    """Forward mode, torch.func and DTensor have no rule for the merge op."""
     return (
         forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or not ops.are_plain(tensors)
+        or ops.has_dtensor(tuple(tensors))
     )
 
 

@@ -76,7 +76,7 @@ class TestTable:
             ("fast 96 96 64 128 99 0", "path is 'fast'"),
             ("both 96 96 big 128 99 0", "tile_q is 'big'"),
             ("takes: gqa", "follows the column names"),
-            ("[sm80 forward]\nneeds: gqa", "'needs' is not a declaration"),
+            ("[sm80 forward]\nwants: gqa", "'wants' is not a declaration"),
             ("[sm70 forward]", "not a section heading"),
             ("[sm80 forward]\npath head_dim", "lack head_dim_v, tile_q"),
             (f"[sm80 forward]\n{COLUMNS} tile_q", "'tile_q' is repeated"),
@@ -190,15 +190,22 @@ class TestRecipe:
         }
         sm80 = ["compute_80,code=[sm_80,sm_90,sm_120]"]
         assert gencodes == {
-            "sm90_forward_d128v128_q128k176.cu": ["compute_90a,code=sm_90a"],
-            "sm80_backward_d64v64_q64k128_plain.cu": sm80,
-            "sm80_backward_d64v64_q64k128_general.cu": sm80,
+            "sm90_forward_d128v128_q128k176_fp16_plain.cu": ["compute_90a,code=sm_90a"],
+            "sm80_backward_d64v64_q64k128_fp16_plain.cu": sm80,
             "merge.cu": ["compute_80,code=[sm_80]", "compute_90,code=[sm_90,sm_120]"],
             "module.cpp": [],
             "forward.cpp": [],
             "maps.cpp": [],
             "kernel_list.cpp": [],
         }
+
+    def test_a_file_holds_a_bounded_number_of_kernels(self, recipe, parse, monkeypatch):
+        monkeypatch.setattr("build_support.recipe.KERNELS_PER_FILE", 3)
+        kernels = parse(TABLE)
+        sources = [u.source for u in recipe.units(kernels) if u.source.name.startswith("sm")]
+        held = [re.findall(r"^struct (\w+)", path.read_text(), re.MULTILINE) for path in sources]
+        assert max(map(len, held)) == 3
+        assert sorted(name for names in held for name in names) == sorted(k.name for k in kernels)
 
     def test_sources_of_one_name_get_objects_of_their_own(self, recipe, parse):
         twins = ("kernels/sm80/forward/setup.cu", "kernels/sm90/forward/setup.cu")
@@ -218,7 +225,7 @@ class TestRecipe:
         written = []
         monkeypatch.setattr(Path, "write_text", lambda path, *_, **__: written.append(path.name))
         recipe.units(edited)
-        assert written == ["sm90_forward_d128v128_q128k176.cu"]
+        assert written == ["sm90_forward_d128v128_q128k176_fp16_plain.cu"]
 
     def test_developer_switches(self, recipe, parse, monkeypatch):
         assert "-DFAE_DEBUG" not in recipe.units(parse(TABLE))[0].command

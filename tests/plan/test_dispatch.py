@@ -138,7 +138,26 @@ class TestPlansForHopper:
             reached |= {explanation.forward.kernel, explanation.backward.kernel}
         passes = ("sm80_forward", "sm80_backward", "sm90_forward", "sm90_backward")
         compiled = {name for name in extension.load().kernel_names() if name.startswith(passes)}
-        assert reached == compiled, "extend KERNEL_LENGTHS"
+        listed = {name for name in compiled if name.endswith(("_mask", "_bias"))}
+        assert reached == compiled - listed, "extend KERNEL_LENGTHS"
+
+    def test_some_call_reaches_every_kernel_for_masks_and_biases(self, monkeypatch):
+        reached = set()
+        for forced, d, dtype, softcap, n, biased in itertools.product(
+            ("sm90", "sm80", "sm80-99k"),
+            (32, 64, 128, 256),
+            HALF_DTYPES,
+            (0, 20),
+            (48, 120, 768),
+            (False, True),
+        ):
+            monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
+            values = torch.empty(n, dtype=dtype if biased else torch.bool)
+            options = {"attn_bias" if biased else "attn_mask": values, "softcap": softcap}
+            explanation = plan(90, batch=64, d=(d, d), dtype=dtype, n=n, **options)
+            reached |= {explanation.forward.kernel, explanation.backward.kernel}
+        names = extension.load().kernel_names()
+        assert reached == {name for name in names if name.endswith(("_mask", "_bias"))}
 
 
 @needs_build
