@@ -187,6 +187,16 @@ class TestNaNInSkippedTiles:
         call, results = self.call_and_results(family, dtype, tiles, form, d, bias, deterministic)
         call.assert_accurate(results)
 
+    @pytest.mark.parametrize("deterministic", [False, True])
+    def test_between_the_ranges_of_neighbours(self, family, deterministic):
+        """Only a query in the middle of its tile sees the last keys."""
+        call = family.dense(BF16, 150, 370, batch=1, heads=2, deterministic=deterministic)
+        begin = torch.where(torch.arange(150) % 64 == 9, 256, 0)[None]
+        call = masks.with_ranges(family, call, begin, begin + 100)
+        k, v = call.k.clone(), call.v.clone()
+        k[:, 128:256] = v[:, 128:256] = math.nan
+        call.assert_accurate(call.replace(k=k, v=v).run())
+
     @axes
     def test_that_other_queries_see(self, family, dtype, form, d, bias, deterministic):
         tiles = (-1, 0, 1, 1, 2, -1)

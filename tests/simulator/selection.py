@@ -46,6 +46,7 @@ _DEFAULT_CASES = (
     r"test_mask_ragged.py::test_masks.*-(64|256)\]",
     r"test_mask_ragged.py::test_biases.*-False-64\]",
     r"test_mask_ragged.py::test_lists_of_several_groups",
+    r"test_mask_values.py.*test_between_the_ranges",
     r"test_ragged.py::test_dense.*(-8|104)\]",
     r"test_ragged.py::test_packed_with_every_option.*128, 128",
     r"test_varlen.py::test_(rows_past|strided)",

@@ -40,6 +40,22 @@ __global__ void __launch_bounds__(32 * kSummaryWarps)
   if (lane_index() == 0) mask.summary_of(batch, first_query) = summary;
 }
 
+// BlockMask::coverage, without the keys that lie in a gap between the ranges of neighbouring
+// queries. Those may hold NaN, which a visit to their tile would spread.
+__device__ Coverage exact_coverage(BlockMask const& mask, int batch, int head, Range queries,
+                                   Range keys) {
+  Coverage const kept = mask.coverage(batch, head, queries, keys);
+  if (!mask.ranges || !kept.any || kept.all) return kept;
+  auto const sees = [&](int query) { return !mask.range_of(batch, query).clamped(keys).empty(); };
+  // Where the ranges rise, the first or the last query usually settles it.
+  bool any = sees(queries.begin) | sees(queries.end - 1);
+  if (!any) {
+#pragma unroll 8
+    for (int query = queries.begin; query < queries.end; ++query) any |= sees(query);
+  }
+  return {any, false};
+}
+
 struct TileState {
   bool is_seen[2];
   bool is_partial;
@@ -67,8 +83,8 @@ __device__ TileState classify(ForwardParams const& p, Sequence const& sequence, 
     TileRanges const band = is_backward ? window.query_tiles(rows.begin, in_tile.size(), other_rows)
                                         : window.key_tiles(rows.begin, in_tile.size(), other_rows);
     if (!band.visible.contains(other)) continue;
-    Coverage const kept = p.block_mask.coverage(sequence.batch, head, is_backward ? cols : rows,
-                                                is_backward ? rows : cols);
+    Coverage const kept = exact_coverage(p.block_mask, sequence.batch, head,
+                                         is_backward ? cols : rows, is_backward ? rows : cols);
     state.is_seen[half] = kept.any;
     state.is_partial |= kept.any && (!kept.all || band.needs_mask(other));
   }
