@@ -33,6 +33,7 @@ KEYWORDS = {
     "num_splits": 0,
     "batch_invariant": False,
 }
+CACHE_MASKS = {"tree_mask": None, "key_ranges": None}
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
 LEADING = {
     "flash_attn_func": "q k v",
@@ -54,6 +55,8 @@ def test_signatures_follow_flash_attention_2(name):
     assert positional == [*LEADING[name].split(), *OPTIONS, *paging]
     assert {n: parameters[n].default for n in OPTIONS} == OPTIONS
     keywords = KEYWORDS if "varlen" in name else KEYWORDS | {"attn_mask": None, "attn_bias": None}
+    if paging:
+        keywords = keywords | CACHE_MASKS
     assert {n: p.default for n, p in parameters.items() if p.kind == p.KEYWORD_ONLY} == keywords
 
 
@@ -72,8 +75,9 @@ def test_the_cache_signature_follows_flash_attention_2():
     }
     positional = [n for n, p in parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
     assert positional == ["q", "k_cache", "v_cache", *options]
-    varlen = dict.fromkeys(["cu_seqlens_q", "max_seqlen_q", "max_seqlen_k"])
-    assert {n: p.default for n, p in list(parameters.items())[3:]} == options | KEYWORDS | varlen
+    varlen = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k_new", "max_seqlen_q", "max_seqlen_k"])
+    keywords = KEYWORDS | CACHE_MASKS | varlen
+    assert {n: p.default for n, p in list(parameters.items())[3:]} == options | keywords
 
 
 def test_the_default_result_is_out_alone(family, dtype):
