@@ -30,7 +30,7 @@ KERNELS = [
     next(kernel.name for kernel in TABLE if kernel.name.startswith(f"sm90_{name}_d64"))
     for name in ("forward", "backward")
 ]
-SMALL_BUILD = {"FLASHATTN_EXT_ROWS": "|".join(KERNELS), "TORCH_CUDA_ARCH_LIST": "9.0"}
+SMALL_BUILD = {"FLASHATTN_EXT_ROWS": f"({'|'.join(KERNELS)})$", "TORCH_CUDA_ARCH_LIST": "9.0"}
 OFFLINE = ["--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"]
 BUILD_PRODUCTS = shutil.ignore_patterns(
     ".*", "__pycache__", "*.egg-info", "build", "dist", "*.so", "_build_info.json", "_ptxas_*"
