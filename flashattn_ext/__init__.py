@@ -20,6 +20,7 @@ from ._api.merge import merge_attention
 from ._api.passes import attention_backward, attention_forward
 from ._api.quantize import quantize_fp8
 from ._api.sdpa import scaled_dot_product_attention
+from ._api.sparse import sparse_attention
 from ._api.varlen import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
@@ -55,5 +56,6 @@ __all__ = [
     "merge_attention",
     "quantize_fp8",
     "scaled_dot_product_attention",
+    "sparse_attention",
     "write_kvcache",
 ]

@@ -2,12 +2,20 @@
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/describe.h"
+#include "api/mla_arguments.h"
 #include "api/overlap.h"
 #include "common/params/auxiliary.h"
 #include "plan/dispatch.h"
 
 namespace fae {
 namespace {
+
+// Keys and queries have no channels in MLA without a rotary part.
+void check_key_layout(char const* name, fae_tensor const& tensor, Layout layout,
+                      fae_tensor const& v) {
+  check_axes(name, tensor, layout);
+  if (Shape(tensor).cols() > 0) check_head_dim(name, tensor, max_head_dim_qk(tensor, v));
+}
 
 // Returns the number of sequences.
 int64_t check_new_tokens(fae_append_args const& args, Pointers pointers) {
@@ -24,8 +32,11 @@ int64_t check_new_tokens(fae_append_args const& args, Pointers pointers) {
                                      {"k_cache", &args.k_cache},
                                      {"v_cache", &args.v_cache}}) {
     Argument(name, *tensor, pointers).required();
-    check_layout(name, *tensor, tensor == &args.k || tensor == &args.v ? layout : Layout::cache);
   }
+  check_key_layout("k", args.k, layout, args.v);
+  check_layout("v", args.v, layout);
+  check_key_layout("k_cache", args.k_cache, Layout::cache, args.v_cache);
+  check_layout("v_cache", args.v_cache, Layout::cache);
   int const dtype = args.k.dtype;
   if (!is_16_bit(dtype)) {
     fail(kInvalid, "k has dtype %s. Convert k and v to float16 or bfloat16.", dtype_name(dtype));
@@ -77,7 +88,7 @@ void check_queries(fae_append_args const& args, int64_t batch, Pointers pointers
   if (!given(args.q)) return;
   Argument("cu_seqlens_q", args.cu_seqlens_q, pointers)
       .is(FAE_INT32, {batch + 1}, "the batch + 1 offsets of the sequences");
-  check_layout("q", args.q, given(args.cu_seqlens_q) ? Layout::varlen : Layout::dense);
+  check_key_layout("q", args.q, given(args.cu_seqlens_q) ? Layout::varlen : Layout::dense, args.v);
   Shape q = Shape(args.q).with_cols(Shape(args.k).cols());
   if (!given(args.cu_seqlens_q)) q.sizes[0] = batch;
   bool const keeps_dtype =
@@ -92,8 +103,7 @@ void check_queries(fae_append_args const& args, int64_t batch, Pointers pointers
 
 // K and V may lie in one pool if each has pages of its own, or if both would write the same values.
 bool caches_may_overlap(fae_append_args const& args) {
-  return given(args.block_table_v) ||
-         (!given(args.rotary_cos) && copies_agree(args.k, args.v, args.k_cache, args.v_cache));
+  return given(args.block_table_v) || (!given(args.rotary_cos) && copies_agree(args));
 }
 
 void check_memory(fae_append_args const& args) {

@@ -165,15 +165,15 @@ class Argument {
   Pointers pointers_;
 };
 
-enum class Layout { dense, varlen, cache };
+enum class Layout { dense, varlen, cache, sparse };
 
-inline void check_layout(char const* name, fae_tensor const& tensor, Layout layout,
-                         int max_head_dim = kMaxHeadDim) {
+inline void check_axes(char const* name, fae_tensor const& tensor, Layout layout) {
   Shape const shape(tensor);
-  if (tensor.ndim != (layout == Layout::varlen ? 3 : 4)) {
+  if (tensor.ndim != (layout == Layout::varlen || layout == Layout::sparse ? 3 : 4)) {
     fail(kInvalid, "%s has %d dimensions, %s. Give it the layout %s.", name, tensor.ndim,
          shape.text().c_str(),
-         layout == Layout::varlen ? "(tokens, heads, head_dim), as cu_seqlens_q is given"
+         layout == Layout::varlen   ? "(tokens, heads, head_dim), as cu_seqlens_q is given"
+         : layout == Layout::sparse ? "(tokens or slots, heads, head_dim), as indices is given"
          : layout == Layout::cache
              ? "of a cache, (rows or pages, slots, heads, head_dim)"
              : "(batch, seqlen, heads, head_dim), or give cu_seqlens_q for packed sequences");
@@ -184,6 +184,10 @@ inline void check_layout(char const* name, fae_tensor const& tensor, Layout layo
            shape.text().c_str(), kMaxRows);
     }
   }
+}
+
+inline void check_head_dim(char const* name, fae_tensor const& tensor, int max_head_dim) {
+  Shape const shape(tensor);
   if (shape.cols() > max_head_dim) {
     fail(kInvalid, "%s has head size %" PRId64 ". Use at most %d, in more heads if need be.", name,
          shape.cols(), max_head_dim);
@@ -195,6 +199,12 @@ inline void check_layout(char const* name, fae_tensor const& tensor, Layout layo
          ". Pad it with zeros to a multiple of %d, and give the softmax_scale of the true size.",
          name, shape.cols(), multiple);
   }
+}
+
+inline void check_layout(char const* name, fae_tensor const& tensor, Layout layout,
+                         int max_head_dim = kMaxHeadDim) {
+  check_axes(name, tensor, layout);
+  check_head_dim(name, tensor, max_head_dim);
 }
 
 // Checks the offsets of packed sequences, and returns the number of sequences.

@@ -6,6 +6,7 @@
 
 #include "api/call.h"
 #include "api/describe.h"
+#include "api/mla_arguments.h"
 #include "api/validate.h"
 #include "common/params/auxiliary.h"
 #include "flashattn_ext.h"
@@ -15,7 +16,8 @@ namespace fae {
 namespace {
 
 Problem<InferenceParams> read(fae_forward_args const* given, Pointers pointers) {
-  auto const args = read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args");
+  auto const args =
+      with_rotary_parts(read_struct<fae_forward_args>(given, FAE_FORWARD_ARGS_INIT, "args"));
   validate(args, pointers);
   return describe(args);
 }

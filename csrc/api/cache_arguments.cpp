@@ -23,10 +23,10 @@ bool is_one_element(fae_tensor const& tensor) {
   return std::count(shape.sizes, shape.sizes + shape.ndim, 1) == tensor.ndim;
 }
 
-bool copies_agree(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
-                  fae_tensor const& v_cache) {
+bool are_same_channels(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                       fae_tensor const& v_cache) {
   auto const first = first_channel(v_cache, k_cache);
-  return k_cache.dtype == k.dtype && first && first == first_channel(v, k);
+  return first && first == first_channel(v, k);
 }
 
 void CacheArguments::check(int64_t batch, Pointers pointers) const {

@@ -48,10 +48,18 @@ inline bool is_cache(fae_forward_args const& args) {
   return args.kv_cache || CacheArguments(args, args.k, args.v).has_indices();
 }
 
-// Whether copying k and v to caches that overlap writes the same values twice, because v and
-// v_cache are the same channels of k and k_cache.
-bool copies_agree(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
-                  fae_tensor const& v_cache);
+// Whether v and v_cache are the same channels of k and k_cache.
+bool are_same_channels(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                       fae_tensor const& v_cache);
+
+// Whether storing k and v in caches that overlap writes the same values twice.
+template <class Args>
+bool copies_agree(Args const& args) {
+  bool const has_no_descales = !given(args.k_descale) && !given(args.v_descale);
+  bool const stores_alike = args.k_cache.dtype == args.k.dtype || has_no_descales ||
+                            is_same_view(args.k_descale, args.v_descale);
+  return stores_alike && are_same_channels(args.k, args.v, args.k_cache, args.v_cache);
+}
 
 bool is_one_element(fae_tensor const& tensor);
 

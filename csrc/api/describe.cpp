@@ -6,6 +6,7 @@
 
 #include "api/cache_arguments.h"
 #include "api/mask_arguments.h"
+#include "api/mla_arguments.h"
 
 namespace fae {
 namespace {
@@ -34,9 +35,9 @@ Window window_of(fae_forward_args const& args) {
 ScoreParams score_of(fae_forward_args const& args) {
   // Softmax and ALiBi divide by the postscale, so a scale near or below 0 is applied to the scores.
   constexpr float kMinPostscale = 0x1p-40f;
-  float const scale = std::isnan(args.softmax_scale)
-                          ? 1 / std::sqrt(double(size_from_end(args.q, 1)))
-                          : args.softmax_scale;
+  int const channels = size_from_end(args.q, 1) + (given(args.qv) ? size_from_end(args.qv, 1) : 0);
+  float const scale =
+      std::isnan(args.softmax_scale) ? 1 / std::sqrt(double(channels)) : args.softmax_scale;
   bool const capped = args.softcap > 0.f;
   float const postscale = capped ? args.softcap : scale >= kMinPostscale ? scale : 1.f;
   float const exp_scale = MaskArguments(args).has_bias() ? 1.f : postscale;
@@ -124,9 +125,7 @@ Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
           .num_splits = args.num_splits};
 }
 
-}  // namespace
-
-Problem<InferenceParams> describe(fae_forward_args const& args) {
+Problem<InferenceParams> inference_problem(fae_forward_args const& args) {
   InferenceParams params = {forward_params(args)};
   CacheArguments const cache(args, args.k, args.v);
   params.is_cache = is_cache(args);
@@ -141,10 +140,32 @@ Problem<InferenceParams> describe(fae_forward_args const& args) {
   params.cache_masks = {.key_ranges = strided<int const>(args.key_ranges, 3),
                         .tree = strided<uint8_t const>(args.tree_mask, 3),
                         .tree_queries = given(args.tree_mask) ? int(args.tree_mask.sizes[1]) : 0};
+  params.qv = view_of(args.qv);
+  params.latent_descale = params.v_descale;
+  params.indices = strided<int const>(args.indices, 3);
   Problem<InferenceParams> problem = problem_of(params, args);
   problem.features.add_if(args.batch_invariant, Feature::batch_invariant);
   problem.features.add_if(given(args.tree_mask), Feature::tree_mask);
   problem.features.add_if(given(args.key_ranges), Feature::key_ranges);
+  problem.features.add_if(given(args.qv), Feature::qv);
+  problem.features.add_if(given(args.indices), Feature::sparse);
+  return problem;
+}
+
+// Where v is a part of k, the kernels get MLA's form with qv, and so read each row once.
+Problem<InferenceParams> problem_with_shared_rows(fae_forward_args const& args) {
+  if (!v_is_latent_of_k(args)) return inference_problem(args);
+  Problem<InferenceParams> problem = inference_problem(with_latent_as_qv(args));
+  problem.params.latent_descale = problem.params.k_descale;
+  return problem;
+}
+
+}  // namespace
+
+Problem<InferenceParams> describe(fae_forward_args const& args) {
+  if (!given(args.indices)) return problem_with_shared_rows(args);
+  Problem<InferenceParams> problem = problem_with_shared_rows(sparse_as_paged(args));
+  problem.params.k_pages.bad_id = problem.params.v_pages.bad_id = FAE_BAD_INDICES;
   return problem;
 }
 

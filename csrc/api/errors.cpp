@@ -49,6 +49,9 @@ char const* fae_index_error_message(int32_t error) {
     case FAE_BAD_SLOTS:
       return "slots held a slot that the cache does not have, so that token was not written. Give "
              "slots from 0 to the last of k_cache, or -1 to skip a token.";
+    case FAE_BAD_INDICES:
+      return "indices held a slot that k does not have, so the rows of that list are NaN. Give "
+             "slots from 0 to the last of k, or -1 for none.";
     default:
       return "The error word holds a value that no kernel writes. Zero it before the first call.";
   }

@@ -45,7 +45,8 @@ void check_inputs(fae_quantize_args const& args, Pointers pointers) {
       fail(kInvalid, "%s has dtype %s. Convert q, k and v to float16 or bfloat16.", name,
            dtype_name(tensor->dtype));
     }
-    check_layout(name, *tensor, has_cu_seqlens(args) ? Layout::varlen : Layout::dense);
+    check_layout(name, *tensor, has_cu_seqlens(args) ? Layout::varlen : Layout::dense,
+                 kMaxFp8HeadDim);
   }
   fae_forward_args attention = FAE_FORWARD_ARGS_INIT;
   attention.q = args.q;

@@ -5,6 +5,7 @@
 #include "api/cache_arguments.h"
 #include "api/call.h"
 #include "api/mask_arguments.h"
+#include "api/mla_arguments.h"
 #include "api/overlap.h"
 
 namespace fae {
@@ -17,10 +18,12 @@ void check_attention_tensors(fae_forward_args const& args, Pointers pointers) {
   auto const argument = [&](char const* name, fae_tensor const& tensor) {
     return Argument(name, tensor, pointers);
   };
-  Layout const layout = given(args.cu_seqlens_q) ? Layout::varlen : Layout::dense;
+  Layout const layout = given(args.indices)        ? Layout::sparse
+                        : given(args.cu_seqlens_q) ? Layout::varlen
+                                                   : Layout::dense;
   argument("q", args.q).required();
-  argument("k", args.k).required();
   argument("v", args.v).required();
+  argument("k", args.k).required();
   int const dtype = args.q.dtype;
   if (!is_16_bit(dtype) && dtype != FAE_FLOAT8_E4M3) {
     fail(kInvalid, "q has dtype %s. Convert q, k and v to float16 or bfloat16.", dtype_name(dtype));
@@ -29,9 +32,9 @@ void check_attention_tensors(fae_forward_args const& args, Pointers pointers) {
   int const out_dtype = is_16_bit(dtype)                ? dtype
                         : args.out.dtype == FAE_FLOAT16 ? FAE_FLOAT16
                                                         : FAE_BFLOAT16;
-  Layout const kv_layout = is_cache(args) ? Layout::cache : layout;
-  check_layout("q", args.q, layout);
-  check_layout("k", args.k, kv_layout);
+  Layout const kv_layout = is_cache(args) && layout != Layout::sparse ? Layout::cache : layout;
+  check_qk_layout("q", args.q, layout, args);
+  check_qk_layout("k", args.k, kv_layout, args);
   check_layout("v", args.v, kv_layout);
 
   Shape const q(args.q);
@@ -49,11 +52,13 @@ void check_attention_tensors(fae_forward_args const& args, Pointers pointers) {
       .is(out_dtype, q.with_cols(head_dim_v), "q's, with the head size of v")
       .has_aligned_rows();
   argument("lse", args.lse).is(FAE_FLOAT32, lse_shape(q), "one value per head and query");
+  check_qv(args, pointers);
 }
 
 // Returns the number of sequences.
 int64_t check_index_tensors(fae_forward_args const& args, Pointers pointers) {
   int64_t batch = args.q.sizes[0];
+  if (given(args.indices)) check_sparse(args, pointers);
   if (is_cache(args) && given(args.cu_seqlens_k)) {
     fail(kInvalid, "cu_seqlens_k is given with a KV cache. Give the lengths as seqused_k instead.");
   }
@@ -74,9 +79,9 @@ int64_t check_index_tensors(fae_forward_args const& args, Pointers pointers) {
 void check_descales(fae_forward_args const& args, int64_t batch, Pointers pointers) {
   using Blocks = DescaleArgument::Blocks;
   Blocks const of_q = given(args.cu_seqlens_q) ? Blocks::as_needed : Blocks::exactly;
-  Blocks const of_kv = given(args.block_table) ? Blocks::none
-                       : is_cache(args)        ? Blocks::as_needed
-                                               : of_q;
+  Blocks const of_kv = given(args.block_table) || given(args.indices) ? Blocks::none
+                       : is_cache(args)                               ? Blocks::as_needed
+                                                                      : of_q;
   int64_t const kv_heads = Shape(args.k).heads();
   DescaleArgument{"q_descale", args.q_descale, args.q}.check(batch, kv_heads, of_q, pointers);
   DescaleArgument{"k_descale", args.k_descale, args.k}.check(batch, kv_heads, of_kv, pointers);
@@ -106,6 +111,9 @@ void check_cache_masks(fae_forward_args const& args, int64_t batch, Pointers poi
 
 // What makes this call one of inference, which has neither dropout nor a backward pass; or null.
 char const* inference_feature(fae_forward_args const& args) {
+  if (given(args.indices)) return "indices";
+  if (given(args.qv)) return "qv";
+  if (args.q.ndim > 0 && Shape(args.q).cols() == kMlaHeadDim) return "head size 576";
   return is_cache(args) ? "a KV cache" : args.k.dtype == FAE_FLOAT8_E4M3 ? "e4m3" : nullptr;
 }
 
@@ -191,6 +199,8 @@ void check_apart_from_inputs(std::initializer_list<Buffer> results, fae_forward_
                           {"attn_bias", args.attn_bias},
                           {"tree_mask", args.tree_mask},
                           {"key_ranges", args.key_ranges},
+                          {"qv", args.qv},
+                          {"indices", args.indices},
                           DescaleArgument{"q_descale", args.q_descale, args.q}.buffer(),
                           DescaleArgument{"k_descale", args.k_descale, args.k}.buffer(),
                           DescaleArgument{"v_descale", args.v_descale, args.v}.buffer()});
@@ -212,8 +222,9 @@ void validate(fae_forward_args const& args, Pointers pointers) {
 void validate(fae_forward_args const& forward, fae_backward_args const& args, Pointers pointers) {
   if (char const* feature = inference_feature(forward)) {
     fail(kInvalid,
-         "forward is a call with %s, which has no backward pass. Give plain 16-bit k and v.",
-         feature);
+         "forward is a call with %s, which has no backward pass. Give plain 16-bit k and v, "
+         "with head sizes of at most %d.",
+         feature, kMaxHeadDim);
   }
   check_inputs(forward, pointers);
   auto const like = [&](char const* name, fae_tensor const& tensor, fae_tensor const& model) {

@@ -59,7 +59,7 @@ void check_descale(char const* name, fae_tensor const& descale, int64_t heads) {
 
 void check_memory(fae_write_args const& args) {
   Buffer const k_cache = {"k_cache", args.k_cache}, v_cache = {"v_cache", args.v_cache};
-  if (!copies_agree(args.k, args.v, args.k_cache, args.v_cache)) {
+  if (!copies_agree(args)) {
     check_overlap({k_cache}, {v_cache});
   }
   for (Buffer const& cache : {k_cache, v_cache}) {

@@ -80,7 +80,8 @@ typedef enum fae_index_error {
   FAE_ROTARY_IS_SHORT = 9,
   FAE_DESCALE_IS_SHORT = 10,
   FAE_BAD_CU_SEQLENS_K_NEW = 11,
-  FAE_BAD_SLOTS = 12
+  FAE_BAD_SLOTS = 12,
+  FAE_BAD_INDICES = 13
 } fae_index_error;
 
 /* Device memory. Strides count elements. A zeroed struct is an absent tensor. */
@@ -102,13 +103,16 @@ typedef struct fae_tensor {
  *   lse     (B, H, Nq)       (H, Tq)
  *
  * q, k, v, out and their gradients share one 16-bit dtype, except that in fae_forward k and v, or
- * q, k and v, may be e4m3. Their head sizes are at most 256. Their last stride is 1; their address,
+ * q, k and v, may be e4m3. Their head sizes are at most 512. Their last stride is 1; their address,
  * other strides and head size are multiples of 16 bytes. All other tensors may have any strides.
+ *
+ * fae_forward also takes absorbed MLA: d = 576 with dv = 512. If v is the first channels of k, with
+ * the same address and strides, each row is read once.
  *
  * Query i sits at key position p = i + Nk - Nq, by its own sequence's lengths. */
 typedef struct fae_forward_args {
   size_t struct_size;
-  float softmax_scale;  /* NaN: 1 / sqrt(d) */
+  float softmax_scale;  /* NaN: 1 / sqrt(d), or with qv 1 / sqrt(d + dv) */
   int32_t window_left;  /* keeps keys j >= p - window_left; -1: unbounded */
   int32_t window_right; /* keeps keys j <= p + window_right; -1: unbounded */
   int32_t causal;       /* non-zero: window_right is 0 */
@@ -178,6 +182,15 @@ typedef struct fae_forward_args {
    * its first value up to, but not including, its second, whatever causal and window_right say.
    * window_left, attention_chunk and tree_mask still apply. Keys count from cache_leftpad. */
   fae_tensor key_ranges;
+
+  /* These two have no backward pass. Optional, 16-bit, shaped and aligned as out: adds qv.v to each
+   * product q.k, before the scale. d is then at most 64, and q and k may both be absent. */
+  fae_tensor qv;
+  /* Optional, int32 (T, Hk, n): sparse attention. q is then (T, H, d), k is (slots, Hk, d), v is
+   * (slots, Hk, dv), and lse is (H, T). Each token attends to the slots in its list, in which -1 is
+   * no slot. Such a call has no other index tensor, and no mask, bias, window, ALiBi, dropout or
+   * batch_invariant. A descale is one element, or (T, Hk). */
+  fae_tensor indices;
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -212,7 +225,7 @@ typedef struct fae_append_args {
   fae_tensor k, v; /* 16-bit, (B, Nnew, Hk, d) and (B, Nnew, Hk, dv), or packed */
   /* Their dtype, or e4m3: divided by the descale, and saturated. The two may be one pool if
    * block_table_v is given, or if both get the same values: v and v_cache are the same channels
-   * of k and k_cache, without rotary or e4m3. */
+   * of k and k_cache, without rotary, and for e4m3 with one descale for both. */
   fae_tensor k_cache, v_cache;
   fae_tensor cache_seqlens; /* int32 (B): the slot that each sequence's first new token takes */
   /* Optional, int32 (B), overwritten. Where each cache now ends, for fae_forward. An unused row
@@ -244,8 +257,8 @@ typedef struct fae_write_args {
   size_t struct_size;
   fae_tensor k, v; /* 16-bit or e4m3, (T, Hk, d) and (T, Hk, dv) */
   /* (pages, page_size, Hk, d or dv), or (slots, Hk, d or dv). Their dtype, or e4m3: 16-bit values
-   * are then divided by the descale, and saturated. The two may overlap if the values are only
-   * copied, and v and v_cache are the same channels of k and k_cache. */
+   * are then divided by the descale, and saturated. The two may overlap if v and v_cache are the
+   * same channels of k and k_cache, and any descale that is used is the same view for both. */
   fae_tensor k_cache, v_cache;
   /* int32 or int64 (T), with no slot twice. -1 skips a token. So does any other value outside the
    * cache, which gives FAE_BAD_SLOTS. */
@@ -276,7 +289,7 @@ typedef struct fae_merge_args {
  * block-diagonal, by powers of two, longest first: 96 channels are 64 and 32. */
 typedef struct fae_quantize_args {
   size_t struct_size;
-  fae_tensor q, k, v; /* 16-bit, dense or packed, as in fae_forward_args */
+  fae_tensor q, k, v; /* 16-bit, dense or packed, as in fae_forward_args; head sizes up to 256 */
   /* e4m3, overwritten. They have those shapes, with each head size rounded
    * up to a multiple of 16; the added channels are 0. */
   fae_tensor q_out, k_out, v_out;
@@ -324,7 +337,7 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT, FAE_TENSOR_INIT,             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_MASK_BLOCK, FAE_MASK_BLOCK,    \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
 #define FAE_APPEND_ARGS_INIT                                                             \
   {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \

@@ -43,6 +43,9 @@ enum class Feature {
   tree_mask,
   key_ranges,
 
+  qv,      // absorbed MLA, also where the caller gave v as the first channels of k
+  sparse,  // a list of slots for each query and KV head
+
   // Only the backward pass needs these.
   dlse,
   deterministic,
@@ -73,6 +76,8 @@ inline constexpr char const* kFeatureNames[] = {"16-bit q, k and v",
                                                 "batch_invariant",
                                                 "tree_mask",
                                                 "key_ranges",
+                                                "qv, or a v that is part of k",
+                                                "indices",
                                                 "a gradient of the lse",
                                                 "deterministic"};
 static_assert(std::size(kFeatureNames) == size_t(Feature::count), "Name every feature.");

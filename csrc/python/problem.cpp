@@ -83,6 +83,8 @@ constexpr Field kFields[] = {
     {"out_is_fp16", NotPassed{}},                        // the C API goes by the dtype of out
     {"tree_mask", &Forward::tree_mask},
     {"key_ranges", &Forward::key_ranges},
+    {"qv", &Forward::qv},
+    {"indices", &Forward::indices},
 };
 
 // The rows of kFields in the order of Problem's fields. A Problem is a tuple, and an index is far

@@ -15,8 +15,8 @@ from .._pytorch.route import attend
 
 @spell_out_options
 def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
+    q: Tensor | None,
+    k: Tensor | None,
     v: Tensor,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
@@ -43,15 +43,16 @@ def flash_attn_func(
     to 16 bytes; the call runs on the current stream of q's device and never synchronises.
 
     Args:
-        q: (B, Nq, H, d), with d at most 256. float16 or bfloat16; on CPU also float32 or float64.
+        q: (B, Nq, H, d), with d at most 512. float16 or bfloat16; on CPU also float32 or float64.
             Forward only, it may be float8_e4m3fn if k and v are, and out is then bfloat16.
         k: (B, Nk, Hk, d). Hk divides H, and query head h reads KV head h // (H / Hk): with Hk < H
             this is grouped-query attention (GQA), and with Hk = 1 multi-query (MQA). k and v have
             q's dtype or, forward only, float8_e4m3fn.
-        v: (B, Nk, Hk, dv).
+        v: (B, Nk, Hk, dv), with dv at most 512. Absorbed MLA has d = 576 and dv = 512, and is
+            forward only. If its v is `k[..., :512]`, each row is read once.
         dropout_p: The fraction of attention weights to drop, by torch's generator for q's device.
             Pass 0.0 when evaluating.
-        softmax_scale: None means d ** -0.5.
+        softmax_scale: None means d ** -0.5, or with `qv` (d + dv) ** -0.5.
         causal: Keep only the keys j <= p.
         window_size: (left, right) keeps the keys p - left <= j <= p + right. -1 or None is no
             bound.
@@ -91,6 +92,9 @@ def flash_attn_func(
             sequence's keys among thread blocks. This bounds the splits; 0 leaves the choice to us.
         batch_invariant: On one GPU model and build, make the bits of a row of out depend only on
             its query and its keys, not on the rest of the batch. On CPU it promises nothing.
+        qv: (B, Nq, H, dv), in q's dtype: absorbed MLA with the latent channels apart. Adds qv . v
+            to each product q . k, before the scale. d is then at most 64, and q and k may both be
+            None. Forward only, and not with e4m3 q or `fp8`.
 
     Returns:
         out, of shape (B, Nq, H, dv). Where asked for, also lse: the natural log of each row's

@@ -199,8 +199,18 @@ def _as_launched(problem: Problem) -> Problem:
         return row.expand(*tensor.shape[:-1], head_dim)
 
     problem = masks.for_kernels(problem, allocate=None)
-    q, k, v = problem.q, problem.k, problem.v
-    return problem._replace(q=stand_in(q, like=k), k=stand_in(k, like=k), v=stand_in(v, like=v))
+    q, k = stand_in(problem.q, like=problem.k), stand_in(problem.k, like=problem.k)
+    v = stand_in(problem.v, like=problem.v)
+    if _starts_alike(problem.k, problem.v) and v.shape[-1] <= k.shape[-1]:
+        v = k[..., : v.shape[-1]]
+    qv = None if problem.qv is None else stand_in(problem.qv, like=problem.v)
+    return problem._replace(q=q, k=k, v=v, qv=qv)
+
+
+def _starts_alike(k: Tensor, v: Tensor) -> bool:
+    """Whether the two have the same first channels in memory, as in absorbed MLA."""
+    same_layout = k.stride() == v.stride() and k.storage_offset() == v.storage_offset()
+    return same_layout and k.untyped_storage() is v.untyped_storage()
 
 
 def _plan(problem: Problem, family: Family, gpu: tuple[int, int] | None) -> Explanation:

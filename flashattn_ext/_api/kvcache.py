@@ -11,7 +11,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._core import scalars
-from .._core.describe import autocast, describe
+from .._core.describe import autocast, describe, no_channels
 from .._core.options import spell_out_options
 from .._core.problem import UNUSED_ROW, Append, CacheOptions, Problem, Write
 from .._core.scalars import MaxSeqlen, WindowSize
@@ -23,8 +23,8 @@ CacheSeqlens = int | Tensor | None
 
 @spell_out_options
 def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
+    q: Tensor | None,
+    k_cache: Tensor | None,
     v_cache: Tensor,
     k: Tensor | None = None,
     v: Tensor | None = None,
@@ -101,9 +101,15 @@ def flash_attn_with_kvcache(
         out, of shape (B, Nq, H, dv). Where asked for, also lse, of shape (B, H, Nq). With
         `cu_seqlens_q` they are (Tq, H, dv) and (H, Tq).
     """
-    check_tensor("q", q, None)
+    queries = options.get("qv") if q is None else q
+    check_tensor("q", queries, None)
+    assert queries is not None
+    if k_cache is None and k is None and v is not None:
+        k = no_channels("v", v)
     appends = not (k is None and v is None and rotary_cos is None and rotary_sin is None)
-    options["seqused_k"] = cache_ends(q, cache_seqlens, options.get("seqused_k"), cu_seqlens_q)
+    options["seqused_k"] = cache_ends(
+        queries, cache_seqlens, options.get("seqused_k"), cu_seqlens_q
+    )
     inputs, problem = describe(
         (q, k_cache, v_cache),
         {**options, "num_splits": num_splits},

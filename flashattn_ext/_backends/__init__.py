@@ -38,7 +38,10 @@ def forward(
     if problem.fp8:
         centred, offsets = tiled.take_key_mean_off(problem)
         problem = problem.on_quantized(tiled.quantize(centred, Rotation()), offsets)
-    result, lse = tiled.forward(problem, out_dtype)
+    if problem.indices is None:
+        result, lse = tiled.forward(problem, out_dtype)
+    else:
+        result, lse = tiled.sparse_forward(problem)
     return result if out is None else out.copy_(result), lse
 
 

@@ -5,7 +5,7 @@ Shapes and dtypes are left to the backend. Every eager call pays for this code, 
 has its default value costs one comparison, and is left to the Problem's own default.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ Fields = dict[str, Any]  # of a Problem, by name
 
 
 def describe(
-    inputs: Inputs,
+    given: Sequence[Tensor | None],
     options: Mapping[str, Any],
     *,
     dropout_p: float = 0.0,
@@ -55,6 +55,7 @@ def describe(
     cu_seqlens_k_new: Tensor | None = None,
     tree_mask: Tensor | None = None,
     key_ranges: Tensor | None = None,
+    indices: Tensor | None = None,
     rng_state: Tensor | None = None,
     return_attn_probs: bool = False,
 ) -> tuple[Inputs, Problem]:
@@ -62,7 +63,11 @@ def describe(
 
     `options` are the caller's `Options`. The keywords are FlashAttention-2's own parameters.
     """
-    device = _device_of(inputs, CACHE_NAMES if kv_cache else INPUT_NAMES[len(inputs)])
+    names = CACHE_NAMES if kv_cache else INPUT_NAMES[len(given)]
+    inputs: Inputs = given  # type: ignore[assignment]  # _device_of refuses a None
+    if given[0] is None and len(given) == 3:
+        inputs = _without_rotary_parts(given, options.get("qv"), names)
+    device = _device_of(inputs, names)
     if len(inputs) != 3:
         _check_packing(inputs, ndim=5 if cu_seqlens_q is None else 4)
     fields = read_options(options, device) if options else {}
@@ -70,6 +75,8 @@ def describe(
         _set_tensor(fields, "alibi_slopes", alibi_slopes, device)
     if rng_state is not None:
         _set_tensor(fields, "rng_state", rng_state, device)
+    if indices is not None:
+        _set_tensor(fields, "indices", indices, device)
     if kv_cache and cu_seqlens_q is not None:
         fields["has_cache_names"] = True
     if cu_seqlens_k_new is not None:
@@ -86,7 +93,10 @@ def describe(
 
     if torch._C._is_any_autocast_enabled() and autocasts(device):
         # A KV cache keeps its dtype, because a cast would copy all of it.
-        inputs = (*autocast(inputs[:1]), *inputs[1:]) if kv_cache else autocast(inputs)
+        is_cache = kv_cache or indices is not None
+        inputs = (*autocast(inputs[:1]), *inputs[1:]) if is_cache else autocast(inputs)
+        if "qv" in fields:
+            (fields["qv"],) = autocast([fields["qv"]])
         if "sinks" in fields:
             fields["sinks"] = _cast(fields["sinks"], torch.float32)
     q, k, v = unpack(inputs)
@@ -142,6 +152,27 @@ def check_offsets_given(**offsets: Tensor | None) -> None:
                 f"{name} is None, but packed sequences need it. Pass the int32 offsets of the "
                 "sequences, of shape (batch + 1,)."
             )
+
+
+def no_channels(name: str, tensor: Tensor | None) -> Tensor:
+    """What stands for a q or k that MLA leaves out: an empty view of its qv or v."""
+    check_tensor(name, tensor, None)
+    assert tensor is not None
+    return tensor[..., :0] if tensor.ndim > 0 else tensor
+
+
+def _without_rotary_parts(
+    given: Sequence[Tensor | None], qv: Tensor | None, names: tuple[str, ...]
+) -> Inputs:
+    _, k, v = given
+    if qv is None or k is not None:
+        raise ValueError(
+            f"q is of type NoneType. Pass a torch.Tensor, or pass qv and leave {names[1]} out too."
+        )
+    q, k = no_channels("qv", qv), no_channels(names[2], v)
+    assert v is not None
+    check_tensor(names[2], v, q.device)
+    return q, k, v
 
 
 def _device_of(inputs: Inputs, names: tuple[str, ...]) -> torch.device:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .footprint import Footprint, Storage, storages_of
-from .problem import E4M3, Append, Problem, Write
+from .problem import Append, Problem, Write
 
 Arguments = dict[str, Tensor | None]
 
@@ -50,7 +50,7 @@ def check_write(write: Write) -> None:
     caches: Arguments = {"k_cache": write.k_cache, "v_cache": write.v_cache}
     inputs: Arguments = {"k": write.k, "v": write.v, "slots": write.slots}
     inputs |= {"k_descale": write.k_descale, "v_descale": write.v_descale}
-    are_copies = write.k.dtype == write.k_cache.dtype
+    are_copies = _are_same_descales(write.k_descale, write.v_descale)
     check_overlap(caches, inputs, sources=("k", "v") if are_copies else ())
 
 
@@ -72,8 +72,16 @@ def _check_caches(problem: Problem, new: Append) -> None:
     """The caches may overlap only where the keys and the values would write the same to them."""
     inputs = problem.tensors | new.tensors
     caches = {name: inputs.pop(name) for name in ("k_cache", "v_cache")}
-    are_copies = new.rotary_cos is None and problem.k.dtype is not E4M3
+    are_copies = new.rotary_cos is None and _are_same_descales(problem.k_descale, problem.v_descale)
     check_overlap(caches, inputs, sources=("k", "v") if are_copies else ())
+
+
+def _are_same_descales(of_k: Tensor | None, of_v: Tensor | None) -> bool:
+    if of_k is of_v:
+        return True
+    if of_k is None or of_v is None or torch.compiler.is_compiling() or of_k.is_meta:
+        return False
+    return of_k.is_set_to(of_v)
 
 
 def _check(

@@ -16,6 +16,10 @@ from torch import Tensor
 UNBOUNDED = -1  # as one side of a window
 UNUSED_ROW = -1  # as a length in a KV cache: the row only pads the batch, and has no keys
 SKIPPED_TOKEN = -1  # as a slot of write_kvcache
+NO_SLOT = -1  # in a list of sparse_attention
+
+MAX_HEAD_DIM = 512
+MAX_ROPE_DIM = 64  # the further channels of q and k in absorbed MLA
 
 E4M3 = torch.float8_e4m3fn
 FP8_BLOCK = 128  # tokens that share a per-block descale
@@ -56,7 +60,11 @@ class _SplitKvOptions(TypedDict, total=False):
     num_splits: Annotated[int, "a positive bound, or 0 for our choice"]
 
 
-class Options(_CommonOptions, _Fp8Options, _SplitKvOptions):
+class _MlaOptions(TypedDict, total=False):
+    qv: Tensor | None
+
+
+class Options(_CommonOptions, _Fp8Options, _SplitKvOptions, _MlaOptions):
     """The keyword-only options that the attention functions share. `flash_attn_func` explains them.
 
     Each sets the field of `Problem` with its name, and has that field's default. An int counts from
@@ -64,12 +72,12 @@ class Options(_CommonOptions, _Fp8Options, _SplitKvOptions):
     """
 
 
-class CacheOptions(_CommonOptions, _Fp8Options):
+class CacheOptions(_CommonOptions, _Fp8Options, _MlaOptions):
     """For `flash_attn_with_kvcache`, where FlashAttention-2 takes num_splits by position."""
 
 
 class BackwardOptions(_CommonOptions, _SplitKvOptions):
-    """For `attention_backward`. FP8 is forward only."""
+    """For `attention_backward`. FP8 and MLA are forward only."""
 
 
 class Role(Enum):
@@ -136,10 +144,18 @@ class Problem(NamedTuple):
     out_is_fp16: bool = False  # with e4m3 q, whose out is otherwise bfloat16
     tree_mask: Tensor | None = None  # these two need a KV cache
     key_ranges: Tensor | None = None
+    qv: Tensor | None = None  # q and k that the caller left out are then views of no channels
+    # With these the call is sparse: q is (tokens, H, d), and k and v are (slots, Hk, d or dv).
+    indices: Tensor | None = None
+
+    @property
+    def score_channels(self) -> int:
+        """How many products a score sums."""
+        return self.q.shape[-1] + (0 if self.qv is None else self.qv.shape[-1])
 
     @property
     def scale(self) -> float:
-        return self.q.shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale
+        return self.score_channels**-0.5 if self.softmax_scale is None else self.softmax_scale
 
     @property
     def batch(self) -> int:
@@ -157,8 +173,14 @@ class Problem(NamedTuple):
         )
 
     @property
+    def is_mla(self) -> bool:
+        return self.qv is not None or self.q.shape[-1:] == (MAX_HEAD_DIM + MAX_ROPE_DIM,)
+
+    @property
     def is_forward_only(self) -> bool:
-        return self.kv_cache or self.fp8 or self.k.dtype is E4M3
+        if self.kv_cache or self.fp8 or self.k.dtype is E4M3:
+            return True
+        return self.is_mla or self.indices is not None
 
     @property
     def kv_names(self) -> tuple[str, str, str]:

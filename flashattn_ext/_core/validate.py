@@ -10,15 +10,25 @@ import torch
 from torch import Tensor
 
 from .masks import check_masks
-from .problem import E4M3, FP8_BLOCK, Append, Problem, Write, accumulator_dtype
+from .problem import (
+    E4M3,
+    FP8_BLOCK,
+    MAX_HEAD_DIM,
+    MAX_ROPE_DIM,
+    Append,
+    Problem,
+    Write,
+    accumulator_dtype,
+)
 
-MAX_HEAD_DIM = 256
+MAX_FP8_HEAD_DIM = 256
 MAX_TREE_QUERIES = 64
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 DENSE = "(batch, seqlen, heads, head_dim)"
 VARLEN = "(total_tokens, heads, head_dim)"
 CACHE = "(rows or pages, slots, heads, head_dim)"
+SLOTS = "(slots, heads, head_dim)"
 
 
 def validate(problem: Problem) -> None:
@@ -27,6 +37,8 @@ def validate(problem: Problem) -> None:
         _check_quantizable(problem)
     _check_dtypes(problem)
     _check_shapes(problem)
+    _check_mla(problem)
+    _check_sparse(problem)
     _check_index_tensors(problem)
     _check_head_tensors(problem)
     check_masks(problem)
@@ -130,6 +142,13 @@ def _check_quantizable(problem: Problem) -> None:
                 f"{name} has dtype {tensor.dtype}, which fp8=True and quantize_fp8 do not take. "
                 "Pass float16 or bfloat16, or on CPU float32. e4m3 inputs need neither."
             )
+        if tensor.ndim > 0 and tensor.shape[-1] > MAX_FP8_HEAD_DIM:
+            raise ValueError(
+                f"{name} has head size {tensor.shape[-1]}, but fp8=True and quantize_fp8 take at "
+                f"most {MAX_FP8_HEAD_DIM}. Keep the queries in 16 bits."
+            )
+    if problem.qv is not None:
+        raise ValueError("qv is given with fp8=True, which does not quantise it. Pass fp8=False.")
 
 
 def _check_fp8_options(problem: Problem) -> None:
@@ -160,13 +179,31 @@ def _check_dtypes(problem: Problem) -> None:
         raise ValueError(f"{v_name} has dtype {v}, but {k_name} has {k}. {remedy}")
 
 
-def _check_layout(name: str, tensor: Tensor, layout: str) -> None:
-    if tensor.ndim != (3 if layout == VARLEN else 4):
+def _check_axes(name: str, tensor: Tensor, layout: str) -> None:
+    if tensor.ndim != (3 if layout in (VARLEN, SLOTS) else 4):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}. Pass it as {layout}.")
+
+
+def _check_layout(name: str, tensor: Tensor, layout: str) -> None:
+    _check_axes(name, tensor, layout)
     if not 1 <= tensor.shape[-1] <= MAX_HEAD_DIM:
         raise ValueError(
             f"{name} has head size {tensor.shape[-1]}. Pass a head size from 1 to "
-            f"{MAX_HEAD_DIM}, and check that the layout is {layout}."
+            f"{MAX_HEAD_DIM}, and check that the layout is {layout}. Only absorbed MLA has more: "
+            f"{MAX_HEAD_DIM + MAX_ROPE_DIM} for q and k, with {MAX_HEAD_DIM} for v."
+        )
+
+
+def _check_qk_layout(name: str, tensor: Tensor, layout: str, problem: Problem) -> None:
+    _check_axes(name, tensor, layout)
+    if problem.qv is None:
+        sizes = (tensor.shape[-1], *problem.v.shape[-1:])
+        if sizes != (MAX_HEAD_DIM + MAX_ROPE_DIM, MAX_HEAD_DIM):
+            _check_layout(name, tensor, layout)
+    elif tensor.shape[-1] > MAX_ROPE_DIM:
+        raise ValueError(
+            f"{name} has head size {tensor.shape[-1]}, but beside qv it holds only the rotary "
+            f"channels. Pass at most {MAX_ROPE_DIM}."
         )
 
 
@@ -175,8 +212,13 @@ def _check_shapes(problem: Problem) -> None:
     k_name, v_name, _ = problem.kv_names
     q_layout = DENSE if problem.cu_seqlens_q is None else VARLEN
     layout = CACHE if problem.kv_cache else q_layout
-    _check_layout("q", q, q_layout)
-    _check_layout(k_name, k, layout)
+    if problem.indices is not None:
+        q_layout, layout = VARLEN, SLOTS
+    if problem.qv is not None:  # first, since q and k may be mere views of these two
+        _check_layout("qv", problem.qv, q_layout)
+        _check_layout(v_name, v, layout)
+    _check_qk_layout("q", q, q_layout, problem)
+    _check_qk_layout(k_name, k, layout, problem)
     _check_layout(v_name, v, layout)
     if layout == DENSE and k.shape[0] != q.shape[0]:
         raise ValueError(
@@ -198,6 +240,36 @@ def _check_shapes(problem: Problem) -> None:
         raise ValueError(
             f"{k_name} has {heads_kv} heads, which does not divide the {heads_q} heads of q. Give "
             f"it a head count that divides it, and check that the layout is {layout}."
+        )
+
+
+def _check_mla(problem: Problem) -> None:
+    if problem.is_mla and problem.dropout_p > 0:
+        raise ValueError(
+            f"dropout_p is {problem.dropout_p}, but absorbed MLA is for inference, and has no "
+            "dropout. Pass dropout_p=0.0."
+        )
+    if problem.qv is not None:
+        _refuse_e4m3_queries("qv", problem.q)
+        _check("qv", problem.qv, problem.q.dtype, problem.out_shape)
+
+
+def _check_sparse(problem: Problem) -> None:
+    if (lists := problem.indices) is None:
+        return
+    _refuse_e4m3_queries("indices", problem.q)
+    if lists.ndim != 3:
+        raise ValueError(
+            f"indices has shape {tuple(lists.shape)}. Pass it as (tokens, KV heads, slots listed)."
+        )
+    _check("indices", lists, torch.int32, (problem.q.shape[0], problem.k.shape[1], lists.shape[2]))
+
+
+def _refuse_e4m3_queries(name: str, q: Tensor) -> None:
+    if q.dtype is E4M3:
+        raise ValueError(
+            f"{name} is given with q of dtype {q.dtype}. Pass 16-bit queries; k and v may stay "
+            "float8_e4m3fn."
         )
 
 

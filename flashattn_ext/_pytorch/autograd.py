@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from .. import _backends
 from .._backends import tiled
 from .._core.problem import (
+    MAX_HEAD_DIM,
     OPTIONAL_DIFFERENTIABLE,
     OPTIONAL_FIELDS,
     OPTIONAL_TENSORS,
@@ -116,6 +117,8 @@ def no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
 
 
 def needs_gradient(problem: Problem) -> bool:
+    if problem.qv is not None and problem.qv.requires_grad:
+        return True  # for check_differentiable to refuse
     check_constants(problem)
     if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
         return True
@@ -126,6 +129,16 @@ def needs_gradient(problem: Problem) -> bool:
 
 
 def check_differentiable(problem: Problem) -> None:
+    if problem.indices is not None:
+        raise NotImplementedError(
+            "This call needs a gradient, but sparse_attention is forward only. Call it under "
+            "torch.no_grad(), or train with flash_attn_func and an attn_mask."
+        )
+    if problem.is_mla:
+        raise NotImplementedError(
+            "This call needs a gradient, but absorbed MLA is forward only. Call it under "
+            f"torch.no_grad(), or train on the expanded heads, of size at most {MAX_HEAD_DIM}."
+        )
     if problem.is_forward_only:
         inputs = "the e4m3 inputs of fp8=True" if problem.fp8 else f"{problem.k.dtype} inputs"
         cause = "a KV cache" if problem.kv_cache else inputs

@@ -13,7 +13,7 @@ BATCH, HEADS = 0, 1
 # Axes count from the last, as in broadcasting. None means that all sequences, or all heads, share
 # the tensor. A call with a tensor that is not listed is neither joined nor divided.
 AXES: dict[str, tuple[int | None, int | None]] = {
-    **dict.fromkeys(("q", "k", "v", "out", "dout"), (-4, -2)),
+    **dict.fromkeys(("q", "k", "v", "qv", "out", "dout"), (-4, -2)),
     **dict.fromkeys(("lse", "dlse"), (-3, -2)),
     **dict.fromkeys(("attn_mask", "attn_bias", "mask_blocks"), (-4, -3)),
     **dict.fromkeys(("seqused_q", "seqused_k"), (-1, None)),

@@ -33,12 +33,14 @@ def _backward(*arguments: Any, out_val: Any) -> int:
 
 
 def _flops(problem: Problem, new: Append | None, qk_products: int, v_products: int) -> int:
-    channels = qk_products * problem.q.shape[-1] + v_products * problem.v.shape[-1]
+    channels = qk_products * problem.score_channels + v_products * problem.v.shape[-1]
     return 2 * _scores_per_head(problem, new) * problem.q.shape[-2] * channels
 
 
 def _scores_per_head(problem: Problem, new: Append | None) -> int:
     """Reads any lengths on the host. Tensors without values give an upper bound."""
+    if problem.indices is not None:
+        return problem.indices.shape[0] * problem.indices.shape[2]
     q, capacity = problem.q, _most_keys(problem)
     if q.is_meta or is_fake(q):
         return (q.shape[0] if q.ndim == 3 else q.shape[0] * q.shape[1]) * capacity

@@ -45,7 +45,7 @@ BAD_PROBLEMS = {
     "batches differ": (DENSE | dict.fromkeys("kv", zeros(3, 7, 2, 64)), r"^k .*\b3\b"),
     "head sizes differ": (DENSE | {"k": zeros(2, 7, 2, 32)}, r"^k .*\b32\b"),
     "4 heads for 6": (DENSE | dict.fromkeys("kv", zeros(2, 7, 4, 64)), r"^k .*4 heads.*6 heads"),
-    "head size 264": (dict.fromkeys("qkv", zeros(1, 2, 1, 264)), r"^q .*264.*256"),
+    "head size 520": (dict.fromkeys("qkv", zeros(1, 2, 1, 520)), r"^q .*520.*512"),
     "head size 0": (dict.fromkeys("qkv", zeros(1, 2, 1, 0)), r"^q .*head size 0"),
     "int64 cu_seqlens_q": (PACKED | {"cu_seqlens_q": ints(0, 2, 5).long()}, "^cu_seqlens_q.*int64"),
     "int64 cu_seqlens_k": (PACKED | {"cu_seqlens_k": ints(0, 3, 7).long()}, "^cu_seqlens_k.*int64"),

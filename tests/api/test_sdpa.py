@@ -236,7 +236,7 @@ def jagged(*lengths):
         ({"query": torch.zeros(2, 4, 3, 8).int()}, "query has dtype torch.int32"),
         ({"query": torch.zeros(8)}, r"shapes \(8,\)"),
         ({"value": torch.zeros(2, 4, 6, 8)}, "value has key's tokens"),
-        ({"value": torch.zeros(2, 4, 5, 264)}, "value has head size 264"),
+        ({"value": torch.zeros(2, 4, 5, 520)}, "value has head size 520"),
         ({"key": torch.zeros(2, 2, 5, 8)}, "enable_gqa=True"),
         ({"key": torch.zeros(2, 3, 5, 8), "enable_gqa": True}, "key has 3 heads"),
         ({"attn_mask": torch.zeros(5, 3)}, r"attn_mask has shape \(5, 3\)"),

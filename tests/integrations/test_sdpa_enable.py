@@ -121,7 +121,7 @@ def strided_nested(q):
 
 
 PASSED_ON = {
-    "head size": lambda q: imported_before(*[q.repeat(1, 1, 1, 33)] * 3, scale=0.01),
+    "head size": lambda q: imported_before(*[q.repeat(1, 1, 1, 65)] * 3, scale=0.01),
     "meta device": lambda q: torch.tensor(imported_before(*[q.to("meta")] * 3).shape),
     "tensor subclass": lambda q: imported_before(*[TwoTensor(q, q)] * 3).a,
     "tensor layout": strided_nested,
@@ -238,7 +238,7 @@ def test_compiled_calls_are_served(case, forwards):
 
 
 def test_compiled_calls_are_passed_on(forwards):
-    check = expectation(inputs((1, 2, 5, 264)))
+    check = expectation(inputs((1, 2, 5, 520)))
     with sdpa.enable() as handle:
         check(compiled(Attention()))
     assert set(handle.passed_on) == {"head size"} and not forwards

@@ -14,7 +14,7 @@ namespace fae {
 
 // A page id that is out of range reads as this row, which is NaN in every format.
 struct alignas(16) NanRow {
-  uint32_t words[kMaxHeadDim / 2];
+  uint32_t words[kMlaHeadDim / 2];
 
   constexpr NanRow() : words() {
     for (uint32_t& word : words) word = ~0u;

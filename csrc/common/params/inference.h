@@ -47,6 +47,13 @@ struct InferenceParams : ForwardParams {
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
   CacheMaskParams cache_masks;
+  // Absorbed MLA: V is also the latent part of the keys, and a product is qv.v + q.k. q and k hold
+  // only the rotary channels, of which there may be none. An e4m3 V has `latent_descale` as a key.
+  TensorView qv;
+  Descale latent_descale;
+  // Sparse attention: (sequence, KV head, key) gives the key's page, or kNoSlot. Each sequence has
+  // one query, and each page one slot.
+  StridedView<int const> indices;
 
   FAE_PORTABLE CacheLayout cache_layout() const { return {layout, first_slot, k_pages.rows}; }
 

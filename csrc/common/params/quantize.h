@@ -14,7 +14,7 @@ namespace fae {
 struct Hadamard {
   static constexpr int kChunkCols = 8;
   static constexpr int kMaxChunks = 32;
-  static_assert(kMaxHeadDim <= kMaxChunks * kChunkCols, "each channel needs a sign and a norm");
+  static_assert(kMaxFp8HeadDim <= kMaxChunks * kChunkCols, "each channel needs a sign and a norm");
 
   int channels;               // whole chunks; later ones stay as they are
   uint8_t signs[kMaxChunks];  // bit i is set if channel i of the chunk is negated

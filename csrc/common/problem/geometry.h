@@ -11,8 +11,13 @@
 
 namespace fae {
 
-// The largest head size of q, k or v that the C API accepts.
-inline constexpr int kMaxHeadDim = 256;
+// The largest head size of q, k or v. In absorbed MLA, q and k have rotary channels besides.
+inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxRopeDim = 64;
+inline constexpr int kMlaHeadDim = kMaxHeadDim + kMaxRopeDim;
+
+// The largest head size that is quantised to e4m3.
+inline constexpr int kMaxFp8HeadDim = 256;
 
 // An optional tensor with any strides.
 template <class T, int kAxes = 3>

@@ -64,6 +64,9 @@ struct PageTable {
 // anything.
 inline constexpr int kUnusedRow = -1;
 
+// An entry of sparse attention's lists that stands for no key.
+inline constexpr int kNoSlot = -1;
+
 // The value of seqused_k for a sequence whose append failed. The error word already says why.
 inline constexpr int kFailedAppend = INT_MIN;
 

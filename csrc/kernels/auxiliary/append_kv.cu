@@ -14,6 +14,15 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kMaxCtas = 8192;  // for each tensor
 
+constexpr int kWarpChannels = 32 * Channels::kCount;
+
+// The kernel's instances, from the one with the fewest registers.
+enum class Width {
+  aligned_rotary,  // The rotary channels are a multiple of 16.
+  any_rotary,
+  wide_head  // A head has more channels than a warp holds at once.
+};
+
 // What a CTA does, by blockIdx.y.
 enum Job { kKeys, kValues, kQueries, kLengths, kJobs };
 
@@ -106,9 +115,8 @@ FAE_DEVICE void write_lengths(AppendParams const& p, fae_index_error of_offsets)
 // Reads one token, rotates it, and calls `write(head, col, channels)`. A lane takes eight channels,
 // and a head stays within one warp, whose lanes exchange the rotary pairs.
 template <DType kDType, bool kAnyWidth, class Write>
-FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, Token token,
-                              int position, Write write) {
-  static_assert(kMaxHeadDim <= 32 * Channels::kCount, "a head must fit in one warp");
+FAE_DEVICE void for_each_narrow_head(AppendParams const& p, Transfer const& tensor, Token token,
+                                     int position, Write write) {
   int const head_lanes = tensor.from.cols <= 64 ? 8 : tensor.from.cols <= 128 ? 16 : 32;
   int const col = threadIdx.x % head_lanes * Channels::kCount;
   Rotation<kDType, kAnyWidth> const rotation(p.rotary, position, col);
@@ -123,7 +131,47 @@ FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, Tok
   }
 }
 
-template <DType kDType, bool kAnyWidth>
+// The same with a warp for each head, whose lanes take several runs of channels. All runs are
+// rotated before any is written, since a head may be rotated in place.
+template <DType kDType, class Write>
+FAE_DEVICE void for_each_wide_head(AppendParams const& p, Transfer const& tensor, Token token,
+                                   int position, Write write) {
+  constexpr int kRuns = ceil_div(kMlaHeadDim, kWarpChannels);
+  auto const col_of_run = [](int run) {
+    return run * kWarpChannels + lane_index() * Channels::kCount;
+  };
+#pragma unroll 1
+  for (int head = threadIdx.x / 32; head < tensor.seqlens.heads; head += kThreads / 32) {
+    uint16_t const* const from = tensor.from.at(token.batch, token.row, head);
+    Channels runs[kRuns] = {};
+#pragma unroll 1
+    for (int run = 0; run < kRuns; ++run) {
+      int const col = col_of_run(run);
+      bool const exists = col < tensor.from.cols;
+      auto const* chunk = reinterpret_cast<uint4 const*>(from + col);
+      Channels channels = Channels::from<kDType>(exists ? *chunk : uint4{});
+      Rotation<kDType, true>(p.rotary, position, col).apply(channels, exists ? from : nullptr);
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i) runs[i] = i == run ? channels : runs[i];
+    }
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      if (col_of_run(run) < tensor.from.cols) write(head, col_of_run(run), runs[run]);
+    }
+  }
+}
+
+template <DType kDType, Width kWidth, class Write>
+FAE_DEVICE void for_each_head(AppendParams const& p, Transfer const& tensor, Token token,
+                              int position, Write write) {
+  if constexpr (kWidth == Width::wide_head) {
+    for_each_wide_head<kDType>(p, tensor, token, position, write);
+  } else {
+    for_each_narrow_head<kDType, kWidth == Width::any_rotary>(p, tensor, token, position, write);
+  }
+}
+
+template <DType kDType, Width kWidth>
 FAE_DEVICE void append_token(AppendParams const& p, bool is_key, Token token) {
   if (!is_used(p, p.k, token)) return;
   int const batch = token.batch;
@@ -145,25 +193,25 @@ FAE_DEVICE void append_token(AppendParams const& p, bool is_key, Token token) {
       *reinterpret_cast<uint4*>(to + col) = channels.packed<kDType>();
     }
   };
-  for_each_head<kDType, kAnyWidth>(p, tensor, token, is_key ? slot : kNoPosition, write);
+  for_each_head<kDType, kWidth>(p, tensor, token, is_key ? slot : kNoPosition, write);
 }
 
 // The queries of a failed sequence stay as they are, since they may be the caller's only copy. So
 // does padding, which has no position.
-template <DType kDType, bool kAnyWidth>
+template <DType kDType, Width kWidth>
 FAE_DEVICE void rotate_query(AppendParams const& p, Token token) {
   int const position = is_used(p, p.q, token)
                            ? p.lengths(token.batch) + (p.q_advances ? token.nth : 0)
                            : kNoPosition;
-  for_each_head<kDType, kAnyWidth>(
-      p, p.q, token, position, [&](int head, int col, Channels const& channels) {
-        uint16_t* const to = p.q.to.at(token.batch, token.row, head);
-        *reinterpret_cast<uint4*>(to + col) = channels.packed<kDType>();
-      });
+  for_each_head<kDType, kWidth>(p, p.q, token, position,
+                                [&](int head, int col, Channels const& channels) {
+                                  uint16_t* const to = p.q.to.at(token.batch, token.row, head);
+                                  *reinterpret_cast<uint4*>(to + col) = channels.packed<kDType>();
+                                });
 }
 
-template <DType kDType, bool kAnyWidth>
-__global__ void __launch_bounds__(kThreads, kAnyWidth ? 5 : 6)
+template <DType kDType, Width kWidth>
+__global__ void __launch_bounds__(kThreads, kWidth == Width::aligned_rotary ? 6 : 5)
     append(__grid_constant__ AppendParams const p) {
   pdl_wait_and_launch_dependents();
   if (blockIdx.y == kQueries && !p.rotates_q) return;
@@ -175,18 +223,21 @@ __global__ void __launch_bounds__(kThreads, kAnyWidth ? 5 : 6)
     Token token = token_at(seqlens, p.batch, i);
     if (of_offsets) token.nth = Token::kNoSequence;
     if (blockIdx.y == kQueries) {
-      rotate_query<kDType, kAnyWidth>(p, token);
+      rotate_query<kDType, kWidth>(p, token);
     } else {
-      append_token<kDType, kAnyWidth>(p, blockIdx.y == kKeys, token);
+      append_token<kDType, kWidth>(p, blockIdx.y == kKeys, token);
     }
   }
 }
 
 template <DType kDType>
 cudaError_t launch_for_width(LaunchShape shape, cudaStream_t stream, AppendParams const& p) {
+  if (std::max(p.k.from.cols, p.v.from.cols) > kWarpChannels) {
+    return launch<append<kDType, Width::wide_head>>(shape, stream, p);
+  }
   return p.rotary.channels % (2 * Channels::kCount) == 0
-             ? launch<append<kDType, false>>(shape, stream, p)
-             : launch<append<kDType, true>>(shape, stream, p);
+             ? launch<append<kDType, Width::aligned_rotary>>(shape, stream, p)
+             : launch<append<kDType, Width::any_rotary>>(shape, stream, p);
 }
 
 }  // namespace

@@ -170,8 +170,8 @@ __global__ void __launch_bounds__(kThreads)
       continue;
     }
     uint16_t* const to = p.dq.at(sequence.batch, sequence.q.start + row, nth % heads);
-    static_assert(kMaxHeadDim <= 8 * 32, "a warp zeroes a row with one store");
-    if (8 * lane_index() < p.dq.cols) reinterpret_cast<uint4*>(to)[lane_index()] = {};
+#pragma unroll 1
+    for (int i = lane_index(); 8 * i < p.dq.cols; i += 32) reinterpret_cast<uint4*>(to)[i] = {};
   }
 }
 

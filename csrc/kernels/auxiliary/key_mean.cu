@@ -14,7 +14,7 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kSamples = 128;  // their noise adds 0.4% to the keys' rounding error
-static_assert(kMaxHeadDim <= 32 * Channels::kCount, "a warp reads a key with one load a lane");
+static_assert(kMaxFp8HeadDim <= 32 * Channels::kCount, "a warp reads a key with one load a lane");
 static_assert(kThreads == KeyMeans::kMaxCols, "each channel of the mean has its own thread");
 
 // Called by the whole CTA.

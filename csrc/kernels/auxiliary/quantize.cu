@@ -221,7 +221,7 @@ cudaError_t launch_for_cols(QuantizeParams const& p, LaunchShape shape, cudaStre
 
 template <DType kDType>
 cudaError_t launch_for_head_size(QuantizeParams const& p, LaunchShape shape, cudaStream_t stream) {
-  static_assert(kMaxHeadDim <= 256, "a wider head needs a wider instance of the kernel");
+  static_assert(kMaxFp8HeadDim <= 256, "a wider head needs a wider instance of the kernel");
   int const cols = std::max(p.k.from.cols, p.v.from.cols);
   return cols <= 64    ? launch_for_cols<kDType, 64>(p, shape, stream)
          : cols <= 128 ? launch_for_cols<kDType, 128>(p, shape, stream)

@@ -27,7 +27,7 @@ def scaled_dot_product_attention(
     sees no key gets zeros. Nothing falls back to torch: `integrations.sdpa.enable` does that.
 
     Args:
-        query: (..., H, Nq, d), with d at most 256. float16 or bfloat16; on CPU also float32 or
+        query: (..., H, Nq, d), with d at most 512. float16 or bfloat16; on CPU also float32 or
             float64. query, key and value may all be jagged nested tensors.
         key: (..., Hk, Nk, d).
         value: (..., Hk, Nk, dv).

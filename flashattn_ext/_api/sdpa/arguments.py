@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..._core import masks, scalars
 from ..._core.describe import autocast, autocasts
-from ..._core.validate import FLOAT_DTYPES, MAX_HEAD_DIM, check_tensor
+from ..._core.problem import MAX_HEAD_DIM
+from ..._core.validate import FLOAT_DTYPES, check_tensor
 
 NAMES = ("query", "key", "value")
 LAYOUT = "(..., heads, tokens, head_dim)"

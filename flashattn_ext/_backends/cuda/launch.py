@@ -62,8 +62,8 @@ def forward(
             aligned = _append(aligned, family, new, target)
         _launch(binding.forward, device, aligned, family, target, lse)
     except ValueError:
-        if problem.kv_cache:
-            _validate(problem, new)  # the C library has other names for a cache's arguments
+        if problem.kv_cache or problem.qv is not None:
+            _validate(problem, new)  # the C library has other names for these calls' arguments
         raise
     if target is not out:
         _copy_back(out, target)
@@ -242,7 +242,7 @@ def _launch(
     """Calls the binding on `device` and its current stream, with an allocator for the workspace."""
     index = device.index
     has_indices = problem.kv_cache or not (
-        problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is None
+        problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is problem.indices is None
     )
     # torch.cuda.device and torch.cuda.current_stream would add microseconds to every call.
     previous = torch.cuda._exchange_device(index)
@@ -274,14 +274,15 @@ def _on_device(run: Callable[..., None], index: int, *tensors: Any, reports: boo
 def _with_aligned_inputs(problem: Problem) -> Problem:
     if problem.attn_mask is not None or problem.attn_bias is not None:
         problem = masks.for_kernels(problem, allocate)
-    q, k, v = problem.q, problem.k, problem.v
-    if _is_aligned(q) and _is_aligned(k) and _is_aligned(v):
+    q, k, v, qv = problem.q, problem.k, problem.v, problem.qv
+    if _is_aligned(q) and _is_aligned(k) and _is_aligned(v) and (qv is None or _is_aligned(qv)):
         return problem
     validate(problem)  # padding would hide a mismatch of head sizes from the C library
-    if problem.kv_cache:
+    if problem.kv_cache or problem.indices is not None:
         _check_caches_are_aligned(dict(zip(problem.kv_names, (k, v), strict=False)))
     k, v = _readable(k), _readable(v)
-    return problem._replace(q=_readable(q, k.shape[-1]), k=k, v=v, softmax_scale=problem.scale)
+    q, qv = _readable(q, k.shape[-1]), None if qv is None else _readable(qv, v.shape[-1])
+    return problem._replace(q=q, k=k, v=v, qv=qv, softmax_scale=problem.scale)
 
 
 def _check_caches_are_aligned(caches: dict[str, Tensor]) -> None:

@@ -10,6 +10,7 @@ attn_mask.py  reads the three forms of attn_mask, with patterns.py for the bits 
 geometry.py   where each sequence lies in a dense or varlen batch
 operands.py   reads q, k and v, and applies the descales of e4m3
 cache.py      finds keys in a KV cache, paged or not; append.py writes to one
+sparse.py     gathers the keys that each token lists, for sparse_attention
 merge.py      combines results over disjoint keys, and gives the gradients of that
 dropout.py    the random mask; probs.py returns the whole of P, to test it
 quantize.py   the quantiser to e4m3, which key_mean.py precedes under fp8=True
@@ -24,6 +25,7 @@ from .merge import merge, merge_gradients
 from .patterns import pack_mask
 from .probs import probs
 from .quantize import quantize
+from .sparse import sparse_forward
 
 __all__ = [
     "append",
@@ -34,6 +36,7 @@ __all__ = [
     "pack_mask",
     "probs",
     "quantize",
+    "sparse_forward",
     "take_key_mean_off",
     "tile_size",
     "write_slots",

@@ -14,17 +14,18 @@ E4M3_MAX = torch.finfo(E4M3).max
 
 
 class Operand:
-    """q, k or v of a group of sequences, as (sequences, heads, tokens, channels) in `dtype`."""
+    """q, qv, k or v of a group of sequences, as (sequences, heads, tokens, channels) in `dtype`."""
 
     def __init__(self, problem: Problem, name: str, side: SeqlenInfo, dtype: torch.dtype) -> None:
         self.problem = problem
         self.side = side
         self.dtype = dtype
         self.stored: Tensor = getattr(problem, name)
-        self.descale: Tensor | None = getattr(problem, f"{name}_descale")
-        self.is_cached = problem.kv_cache and name != "q"
+        self.descale: Tensor | None = getattr(problem, f"{name}_descale", None)
+        is_query = name in ("q", "qv")
+        self.is_cached = problem.kv_cache and not is_query
         # Every tile of queries reads k and v again, so it pays to widen them once.
-        self.is_kept = name != "q" and not self.is_cached and self.stored.dtype is not E4M3
+        self.is_kept = not is_query and not self.is_cached and self.stored.dtype is not E4M3
 
     @functools.cached_property
     def whole(self) -> Tensor:

@@ -52,6 +52,7 @@ class Scores:
         self.q = Operand(problem, "q", queries, self.dtype)
         self.k = Operand(problem, "k", keys, self.dtype)
         self.v = Operand(problem, "v", keys, self.dtype)
+        self.qv = None if problem.qv is None else Operand(problem, "qv", queries, self.dtype)
         offsets = problem.score_offsets
         self.offsets = None if offsets is None else queries.view_lse(offsets)
         self.attn_mask = form_of(problem)
@@ -77,6 +78,9 @@ class Scores:
         """
         problem = self.problem
         scores = self._scaled_products(q, self.k.block(keys))
+        if self.qv is not None:
+            latent = grouped_matmul(self.qv.block(rows), self.v.block(keys).mT)
+            scores.add_(latent, alpha=problem.scale)
         if self.offsets is not None:
             scores.add_(self.offsets[:, :, rows], alpha=problem.scale)
         cap_slope = None

@@ -11,7 +11,7 @@ from torch.backends import cuda
 
 from ... import explain
 from ..._core.families import Family, requested_family
-from ..._core.validate import MAX_HEAD_DIM
+from ..._core.problem import MAX_HEAD_DIM
 
 INVALID = "invalid arguments"  # torch then raises its own error, if it agrees
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.describe import autocast
-from ..._core.validate import MAX_HEAD_DIM
+from ..._core.problem import MAX_HEAD_DIM
 from ._documents import (
     given_offsets,
 )
