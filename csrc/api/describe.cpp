@@ -111,6 +111,7 @@ template <class Params>
 Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
   bool const has_cu_seqlens = given(args.cu_seqlens_q);
   int const rows = params.layout.q.rows;
+  int const keys = params.layout.k.rows;
   return {.params = params,
           .kernels = fae_kernels(args.kernels),
           .features = features_of(args, params),
@@ -122,6 +123,7 @@ Problem<Params> problem_of(Params const& params, fae_forward_args const& args) {
           .queries_vary = has_cu_seqlens || given(args.seqused_q),
           .max_queries =
               has_cu_seqlens && args.max_seqlen_q > 0 ? std::min(args.max_seqlen_q, rows) : rows,
+          .max_keys = args.max_seqlen_k > 0 ? std::min(args.max_seqlen_k, keys) : keys,
           .num_splits = args.num_splits};
 }
 

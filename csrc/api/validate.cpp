@@ -148,7 +148,11 @@ void check_options(fae_forward_args const& args) {
   if (args.max_seqlen_q < 0) {
     fail(kInvalid, "max_seqlen_q is %d. Give a positive bound, or 0 for none.", args.max_seqlen_q);
   }
-  if (args.kernels < FAE_KERNELS_AUTO || args.kernels > FAE_KERNELS_SM100) {
+  if (args.max_seqlen_k < 0) {
+    fail(kInvalid, "max_seqlen_k is %d. Give a positive bound, or 0 for none.", args.max_seqlen_k);
+  }
+  if (args.reserved != 0) fail(kInvalid, "reserved is %d. Set it to 0.", args.reserved);
+  if (args.kernels < FAE_KERNELS_AUTO || args.kernels > FAE_KERNELS_SHORT) {
     fail(kInvalid, "kernels is %d. Give a fae_kernels value, such as FAE_KERNELS_AUTO.",
          args.kernels);
   }

@@ -63,7 +63,10 @@ typedef enum fae_kernels {
   FAE_KERNELS_SM80 = 1,
   FAE_KERNELS_SM80_99K = 2, /* the sm80 tiles for GPUs with 99 KB of shared memory */
   FAE_KERNELS_SM90 = 3,
-  FAE_KERNELS_SM100 = 4 /* never chosen by AUTO: these have not yet run on a Blackwell GPU */
+  FAE_KERNELS_SM100 = 4, /* never chosen by AUTO: these have not yet run on a Blackwell GPU */
+  /* As AUTO, but the kernel for short sequences serves every forward call that it can, whatever the
+   * lengths. AUTO takes that kernel where it is faster, and the other values never do. */
+  FAE_KERNELS_SHORT = 5
 } fae_kernels;
 
 /* What a kernel stores in `error_word` when it meets a bad value in an index tensor. */
@@ -191,6 +194,11 @@ typedef struct fae_forward_args {
    * no slot. Such a call has no other index tensor, and no mask, bias, window, ALiBi, dropout or
    * batch_invariant. A descale is one element, or (T, Hk). */
   fae_tensor indices;
+
+  /* No sequence has more keys; 0: unknown. Like max_seqlen_q, it only guides the choice of kernels,
+   * and a bound that is too low costs time, and nothing else. */
+  int32_t max_seqlen_k;
+  int32_t reserved; /* 0 */
 } fae_forward_args;
 
 typedef struct fae_backward_args {
@@ -337,7 +345,8 @@ typedef struct fae_plan {
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, 0, 0, FAE_TENSOR_INIT, FAE_TENSOR_INIT,             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_MASK_BLOCK, FAE_MASK_BLOCK,    \
-   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT}
+   FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \
+   0, 0}
 #define FAE_APPEND_ARGS_INIT                                                             \
   {sizeof(fae_append_args), FAE_TENSOR_INIT,                                             \
    FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT, FAE_TENSOR_INIT,  \

@@ -190,7 +190,9 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
          title(device).c_str(), kLetUsChoose);
   }
   if (wanted == FAE_KERNELS_SM100) check_runs_sm100(device);
-  if (wanted == FAE_KERNELS_AUTO) wanted = is_hopper ? FAE_KERNELS_SM90 : FAE_KERNELS_SM80;
+  if (wanted == FAE_KERNELS_AUTO || wanted == FAE_KERNELS_SHORT) {
+    wanted = is_hopper ? FAE_KERNELS_SM90 : FAE_KERNELS_SM80;
+  }
   return smem_kb(device.capability) == kSmallSmemKb ? FAE_KERNELS_SM80_99K : wanted;
 }
 

@@ -18,7 +18,8 @@ struct Device {
 
 Device current_device();
 
-// Resolves FAE_KERNELS_AUTO. Fails if this build or this GPU cannot run the family.
+// Resolves FAE_KERNELS_AUTO and FAE_KERNELS_SHORT. Fails if this build or this GPU cannot run the
+// family.
 fae_kernels choose_family(Device const& device, fae_kernels wanted);
 
 // Whether the family launches its kernels with programmatic dependent launch (PDL), which lets

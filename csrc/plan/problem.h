@@ -26,6 +26,7 @@ struct Problem {
   // Only the forward pass reads the rest.
   bool queries_vary;  // the sequences' numbers of queries are known only on the device
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low
+  int max_keys;       // likewise, by max_seqlen_k
   int num_splits;
 
   bool has_bool_mask() const { return bool_mask.sizes[0] > 0; }

@@ -57,7 +57,7 @@ constexpr Field kFields[] = {
     {"window_right", &Forward::window_right},
     {"attention_chunk", &Forward::attention_chunk},
     {"max_seqlen_q", &Forward::max_seqlen_q},
-    {"max_seqlen_k", NotPassed{}},   // no kernel needs it
+    {"max_seqlen_k", &Forward::max_seqlen_k},
     {"deterministic", NotPassed{}},  // an argument of `backward`, as torch's own mode sets it too
     {"kv_cache", &Forward::kv_cache},
     {"block_table", &Forward::block_table},

@@ -1,4 +1,4 @@
-// What planning gives the decode kernel besides its schedule.
+// What planning gives the decode kernel besides its schedule, and the kernel for short sequences.
 #pragma once
 
 #include "common/util/math.h"
@@ -29,6 +29,15 @@ struct KvPrefetch {
   FastDivmod runs_across;  // runs that cover the heads of a slot
   FastDivmod runs_along;   // runs that cover the prefetched slots of a sequence
   bool checks_lengths;  // whether kParts applies to each sequence's length, or only to the capacity
+};
+
+// The static grid of the kernel for short sequences (kernels/decode/short/find_work.cuh).
+struct ShortSchedule {
+  FastDivmod kv_heads;
+  FastDivmod group;      // query heads per KV head
+  FastDivmod row_tiles;  // of each sequence and KV head, unless there is a cu_seqlens_q
+  int stages;            // the KV tiles that shared memory holds
+  bool fills_padding;    // whether the call has index tensors, and so spare CTAs for them
 };
 
 }  // namespace fae

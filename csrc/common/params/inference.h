@@ -47,6 +47,7 @@ struct InferenceParams : ForwardParams {
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
   CacheMaskParams cache_masks;
+  ShortSchedule short_schedule;
   // Absorbed MLA: V is also the latent part of the keys, and a product is qv.v + q.k. q and k hold
   // only the rotary channels, of which there may be none. An e4m3 V has `latent_descale` as a key.
   TensorView qv;
