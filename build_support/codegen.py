@@ -14,6 +14,7 @@ _KERNEL_OF_PASS = {
     "prefill": ("{arch}/forward", "launch_forward"),
     "fp8": ("{arch}/forward/fp8", "launch_fp8"),
     "backward": ("{arch}/backward", "launch_backward"),
+    "wide_backward": ("{arch}/wide_backward", "launch_wide_backward"),
     "decode": ("decode", "launch_decode"),
     "dbias": ("{arch}/dbias", "launch_dbias"),
 }
@@ -127,9 +128,9 @@ def _folder(kernel: Kernel) -> str:
 
 
 def _pass_enum(kernel: Kernel) -> str:
-    """The table says "prefill" for Pass::forward_cache, and dbias is part of Pass::backward."""
-    name = kernel.row.pass_name
-    return {"prefill": "forward_cache", "dbias": "backward"}.get(name, name)
+    """The table says "prefill" for Pass::forward_cache, and has several parts of Pass::backward."""
+    name = "backward" if kernel.row.is_backward else kernel.row.pass_name
+    return "forward_cache" if name == "prefill" else name
 
 
 def _constant_name(column: str) -> str:

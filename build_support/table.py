@@ -18,6 +18,7 @@ TASK_OF_PASS = {
     "forward": "forward",
     "backward": "backward",
     "decode": "decode",
+    "wide_backward": "backward",
     "dbias": "dbias",
     "prefill": "forward",
     "fp8": "forward",

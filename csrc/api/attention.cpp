@@ -47,6 +47,8 @@ void launch_preparation(Params const& params, PackMaskParams const& bool_mask,
   if (params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
   if (bool_mask.blocks) check_cuda(launch_pack_mask(bool_mask, stream), "pack attn_mask");
+  if (params.block_mask.ranges)
+    check_cuda(launch_summarize_ranges(params, stream), "summarize the ranges of attn_mask");
   if (params.tile_lists.groups) check_cuda(launch_list_tiles(params, stream), "list the tiles");
 }
 

@@ -59,6 +59,7 @@ bool is_lone_writer(Problem<BackwardParams> const& problem, Kernel const& kernel
 }
 
 DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel, int splits) {
+  if (kernel.traits.has(Trait::rounds)) return DqOrder::atomic;  // the rounds order the writers
   if (problem.needs(Feature::deterministic)) return DqOrder::deterministic;
   bool const first_stores =
       knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, splits);
@@ -111,7 +112,10 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   Device workers = device;
   workers.sm_count = std::max(device.sm_count / kernel.ctas_per_tile, 1);
   BackwardCost const cost(layout, mean, p.window, kernel, workers.sm_count);
-  plan.splits = cost.best_splits(max_split_bytes(p) / std::max<size_t>(bytes_per_split(p), 1));
+  bool const has_rounds = kernel.traits.has(Trait::rounds);
+  if (!has_rounds) {
+    plan.splits = cost.best_splits(max_split_bytes(p) / std::max<size_t>(bytes_per_split(p), 1));
+  }
   p.dq_order = choose_dq_order(problem, kernel, plan.splits);
   bool const is_ordered = p.dq_order != DqOrder::atomic;
 
@@ -126,6 +130,7 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
     p.schedule.l2_swizzle_heads = cost.heads_for_gap(1);
   }
   lay_out_workspace(p, sizes, plan, allocator);
+  if (has_rounds) plan.workspace_bound += plan_rounds(p, device, allocator);
   plan.workspace_bound += plan_tile_lists(problem, kernel, is_ordered, allocator);
   plan_dbias(problem, device, plan, allocator);
   plan.workspace_bound += max_dbias_bytes(p);

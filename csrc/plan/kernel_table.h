@@ -34,6 +34,7 @@ enum class Trait {
   lane_major_dq,  // It writes dq_acc 16 bytes at a time (see Accumulator::lane_major).
   dq_writers,     // The first writer of a dQ tile may store, and the last may write dq itself.
   lone_writer,    // If a sequence has only one key tile, that may write dq itself.
+  rounds,         // It passes P and dS through the workspace (common/schedule/rounds.h).
 };
 
 using Traits = EnumSet<Trait>;

@@ -41,6 +41,10 @@ KernelRequest request_for(Problem<Params> const& problem, Task task, int rows) {
           .longest = max(problem.params.layout.q.rows, problem.params.layout.k.rows)};
 }
 
+// For a kernel with Trait::rounds, this sets `params.rounds` and places the sums of dk and dv
+// (wide_backward.cpp). It returns the bytes that it has taken, which grow with the call's sizes.
+size_t plan_rounds(BackwardParams& params, Device const& device, WorkspaceAllocator& allocator);
+
 // If the call has a dbias that is not empty, this sets `plan.dbias_kernel`, and the schedule and
 // the partials of `problem.params.dbias` (dbias.cpp).
 void plan_dbias(Problem<BackwardParams>& problem, Device const& device, Plan& plan,

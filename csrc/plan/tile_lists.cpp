@@ -80,10 +80,12 @@ size_t max_list_bytes(ForwardParams const& p, bool has_writers) {
 template <class Params>
 size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_ordered,
                        WorkspaceAllocator& allocator) {
-  if (!kernel.traits.has(Trait::tile_lists)) return 0;
+  bool const has_lists = kernel.traits.has(Trait::tile_lists);
+  if (!has_lists && !problem.needs(Feature::attn_mask) && !problem.needs(Feature::attn_bias))
+    return 0;
   ForwardParams& p = problem.params;
   BlockMask& mask = p.block_mask;
-  if (mask.varies_by_head && p.layout.group > 1 << TileGroup::kHeadBits) {
+  if (has_lists && mask.varies_by_head && p.layout.group > 1 << TileGroup::kHeadBits) {
     fail(FAE_UNSUPPORTED,
          "attn_mask differs between heads, and %d query heads share a KV head. The limit is %d; "
          "split the heads between calls.",
@@ -97,6 +99,8 @@ size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_o
     mask.summaries = allocator.take<RangeSummary>(batches * mask.summaries_per_batch());
   }
   size_t const mask_bytes = allocator.bytes() - before;
+  // Such a kernel reads the mask itself, but that of a smaller head size would follow lists.
+  if (!has_lists) return mask_bytes + max_list_bytes(p, true);
 
   // Without a mask, the Schedule knows the costs, and DqRanks the writers.
   bool const has_mask = problem.needs(Feature::attn_mask);

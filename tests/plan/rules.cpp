@@ -19,6 +19,7 @@
 #include "common/schedule/backward_loop.h"
 #include "common/schedule/backward_work.h"
 #include "common/schedule/dq_order.h"
+#include "common/schedule/rounds.h"
 #include "common/schedule/sm_partition.h"
 #include "common/schedule/stream_k.h"
 
@@ -535,6 +536,89 @@ void the_splits_of_a_listed_loop_take_each_step_once() {
   CHECK(visited == c.steps);
 }
 
+// A batch for the backward pass of wide heads, with rounds small enough that it takes several.
+struct RoundsCase {
+  static constexpr int kTile = wide_backward::kTileRows;
+  static int length() { return draw(0, 1) ? draw(0, 2 * kTile) : draw(0, 7 * kTile); }
+  static int bound() { return draw(0, 1) ? Window::kUnbounded : draw(0, 3 * kTile); }
+
+  Window window = {bound(), bound(), draw(0, 3) == 0 ? draw(1, 3 * kTile) : 0};
+  BatchLayout layout = {draw(0, 4), draw(0, 3), {length()}, {length(), draw(1, 3)}};
+  struct {
+    WorkQueue queue = {.extents_are_valid = 1};
+    QueuedSequence entries[4];
+  } memory;
+  Schedule schedule = {.varlen = draw(0, 1) == 1, .queue = &memory.queue};
+  wide_backward::RoundLimits limits = {draw(1, 6), draw(1, 6)};
+  int head_dims[2] = {draw(1, 512), draw(1, 512)};
+
+  RoundsCase() {
+    limits.slots = limits.q_tiles * limits.kv_tiles * draw(1, 4);
+    for (int b = 0; b < layout.batch; ++b) {
+      memory.entries[b].sequence = {b,
+                                    {0, schedule.varlen ? length() : layout.q.rows},
+                                    {0, schedule.varlen ? length() : layout.k.rows}};
+    }
+  }
+
+  using Place = std::array<int, 4>;
+  static Place place_of(wide_backward::ScoreTile const& tile) {
+    return {tile.sequence.batch, tile.head, tile.q_tile, tile.kv_tile};
+  }
+};
+
+// Each slot is a term of every column of the three gradients, and no two work tiles share a sum.
+void check_gradient_tiles(RoundsCase const& c, wide_backward::Rounds const& rounds,
+                          wide_backward::Round const& round) {
+  using namespace wide_backward;
+  std::set<std::array<int, 5>> sums;
+  std::vector<std::array<int, 3>> cols(round.slots());
+  for (int index = 0; index < rounds.gradient_tiles(round); ++index) {
+    GradientTile const tile = rounds.gradient_tile(round, index);
+    auto const sum_of = [&](ScoreTile const& term) -> std::array<int, 5> {
+      bool const is_dq = tile.of == Gradient::dq;
+      return {int(tile.of), tile.first_col, term.sequence.batch, is_dq ? term.head : term.kv_head,
+              is_dq ? term.q_tile : term.kv_tile};
+    };
+    CHECK(tile.terms <= kMaxTerms && sums.insert(sum_of(tile.first_term)).second);
+    for (int nth = 0; nth < tile.terms; ++nth) {
+      ScoreTile const term = tile.term(nth);
+      CHECK(c.place_of(term) == c.place_of(rounds.score_tile(round, term.slot)));
+      CHECK(sum_of(term) == sum_of(tile.first_term) && term.kv_head == term.head / c.layout.group);
+      cols.at(term.slot)[int(tile.of)] +=
+          min(c.head_dims[tile.of == Gradient::dv] - tile.first_col, kGradientCols);
+    }
+  }
+  for (auto const [dq, dk, dv] : cols) {
+    CHECK(dq == c.head_dims[0] && dk == c.head_dims[0] && dv == c.head_dims[1]);
+  }
+}
+
+void rounds_hold_each_visible_tile_once() {
+  RoundsCase const c;
+  wide_backward::Rounds const rounds(c.layout, c.window, c.schedule, c.limits, c.head_dims[0],
+                                     c.head_dims[1]);
+  std::set<RoundsCase::Place> held;
+  rounds.for_each([&](wide_backward::Round const& round) {
+    CHECK(0 < round.slots() && round.slots() <= c.limits.slots);
+    for (int slot = 0; slot < round.slots(); ++slot) {
+      CHECK(held.insert(c.place_of(rounds.score_tile(round, slot))).second);
+    }
+    check_gradient_tiles(c, rounds, round);
+  });
+  for (int b = 0; b < c.layout.batch && c.layout.group > 0; ++b) {
+    Sequence const& sequence = c.memory.entries[b].sequence;
+    for (int query = 0; query < sequence.q.len; ++query) {
+      Range const keys = Mask(c.window, sequence).keys_of(query);
+      int const head = draw(0, c.layout.group * c.layout.k.heads - 1);
+      if (keys.empty()) continue;
+      for (int key : {keys.begin, draw(keys.begin, keys.end - 1), keys.end - 1}) {
+        CHECK(held.contains({b, head, query / c.kTile, key / c.kTile}));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -552,6 +636,7 @@ int main(int argc, char** argv) {
       PROPERTY(waves_count_from_the_start_of_a_set),
       PROPERTY(clusters_read_the_same_keys),
       PROPERTY(varlen_sequences_share_no_slab),
+      PROPERTY(rounds_hold_each_visible_tile_once),
       PROPERTY(divisors_divide),
       PROPERTY(only_frequent_misses_end_speculation),
       PROPERTY(a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill),

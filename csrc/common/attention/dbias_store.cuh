@@ -47,8 +47,10 @@ class TargetMatrix {
       store_singly(values, coord);
     } else if (target_.is_fp32) {
       store_chunks(values, coord);
-    } else {
+    } else if constexpr (kCols % 32 == 0) {
       store_chunks(pack<kDType>(values), coord);
+    } else {
+      store_singly(values, coord);
     }
   }
 

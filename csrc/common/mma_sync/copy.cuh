@@ -47,7 +47,9 @@ class GlobalTiles {
   }
 
  private:
-  static constexpr int kThreadsPerRow = Tile::kPanelCols / kChunkCols;
+  // A pass must cover a multiple of 8 rows, the swizzle's period, so a single warp takes half a
+  // panel.
+  static constexpr int kThreadsPerRow = min(Tile::kPanelCols / kChunkCols, kThreads / 8);
   static constexpr int kRowsPerPass = kThreads / kThreadsPerRow;
 
   FAE_DEVICE bool is_whole(int tile_index) const {
@@ -68,7 +70,7 @@ class GlobalTiles {
     for (int row = 0; row < Tile::kRows; row += kRowsPerPass) {
       if (row + kRowsPerPass > Tile::kRows && row + thread_row >= Tile::kRows) break;
 #pragma unroll
-      for (int col = 0; col < Tile::kCols; col += Tile::kPanelCols) {
+      for (int col = 0; col < Tile::kCols; col += kThreadsPerRow * kChunkCols) {
         bool const exists = row < rows_left && col < cols_left;
         Extent extent = exists;
         if constexpr (std::is_same_v<Extent, int>)

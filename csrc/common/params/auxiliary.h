@@ -84,6 +84,9 @@ struct PackMaskParams {
 
 cudaError_t launch_pack_mask(PackMaskParams const& params, cudaStream_t stream);
 
+// Writes BlockMask::summaries.
+cudaError_t launch_summarize_ranges(ForwardParams const& params, cudaStream_t stream);
+
 // Writes the TileLists of a call that has them, and sorts its work tiles.
 cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream);
 

@@ -1,9 +1,12 @@
 // A checked and planned backward call, as the kernels receive it.
 #pragma once
 
+#include <cstddef>
+
 #include "common/params/dbias.h"
 #include "common/params/forward.h"
 #include "common/schedule/dq_order.h"
+#include "common/schedule/rounds.h"
 
 namespace fae {
 
@@ -51,6 +54,23 @@ struct BackwardWorkList {
   int tile_q;
 };
 
+// How far the CTAs of a kernel for wide heads have got (attention/wide_backward_work.cuh).
+struct RoundCounters {
+  LongCount fetched;  // work tiles
+  LongCount finished;
+};
+
+// What such a kernel needs for its rounds (schedule/rounds.h).
+struct RoundPlan {
+  static constexpr int kSlotValues = 2 * wide_backward::kTileRows * wide_backward::kTileRows;
+
+  wide_backward::RoundLimits limits;
+  int ctas;
+  uint16_t* slots;
+  RoundCounters* counters;
+  size_t cleared_bytes;  // from `counters` on, which dk_acc and dv_acc follow
+};
+
 struct BackwardParams : ForwardParams {
   // Each query tile has this many semaphores, so that the two CTAs of a cluster, which write
   // different columns of its dQ, need not wait for each other.
@@ -61,7 +81,7 @@ struct BackwardParams : ForwardParams {
   StridedView<float> dsinks;
   StridedView<float> delta;    // sum(dout * out) - dlse, indexed as lse
   Accumulator dq_acc;          // the main kernel adds unscaled terms
-  Accumulator dk_acc, dv_acc;  // only if schedule.splits > 1: one unscaled partial per split
+  Accumulator dk_acc, dv_acc;  // with rounds, or with splits: one unscaled partial per split
   DqOrder dq_order;
   int* dq_semaphores;  // zeroed; null if dq_order is `atomic`
   // The first writer of a dQ tile overwrites dq_acc, which then need not be zeroed. That saves a
@@ -73,6 +93,7 @@ struct BackwardParams : ForwardParams {
   bool loops_alternate;
   BackwardWorkList work_list;
   BiasGradient dbias;
+  RoundPlan rounds;
 
   FAE_PORTABLE DqPolicy dq_policy() const {
     return {dq_order, first_writer_stores, last_writer_finishes};

@@ -106,6 +106,23 @@ struct BlockMask {
     }
     return found;
   }
+
+  // `coverage`, without the keys that lie in a gap between the ranges of neighbouring queries.
+  // Those may hold NaN, which a visit to their tile would spread.
+  FAE_PORTABLE Coverage exact_coverage(int batch, int head, Range rows, Range cols) const {
+    Coverage const kept = coverage(batch, head, rows, cols);
+    if (!ranges || !kept.any || kept.all) return kept;
+    auto const sees = [&](int query) { return !range_of(batch, query).clamped(cols).empty(); };
+    // Where the ranges rise, the first or the last query usually settles it.
+    bool any = sees(rows.begin) | sees(rows.end - 1);
+    if (!any) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 8
+#endif
+      for (int query = rows.begin; query < rows.end; ++query) any |= sees(query);
+    }
+    return {any, false};
+  }
 };
 
 }  // namespace fae

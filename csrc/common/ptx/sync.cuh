@@ -39,6 +39,20 @@ FAE_DEVICE void semaphore_release(int* counter) {
   asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// The same two for a count that could overflow an int.
+FAE_DEVICE void semaphore_wait(LongCount const* counter, LongCount rank) {
+  spin_until([&] {
+    LongCount count;
+    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(count) : "l"(counter) : "memory");
+    return count >= rank;
+  });
+}
+
+FAE_DEVICE void semaphore_release(LongCount* counter, LongCount increment) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(increment)
+               : "memory");
+}
+
 // PDL (sm90 and later, with LaunchShape::use_pdl) lets a kernel start before the one ahead of it in
 // the stream has ended, which hides the launch and the prologue.
 

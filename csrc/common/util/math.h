@@ -20,6 +20,8 @@ inline constexpr float kLn2 = 0.6931471805599453f;
 // Sequence lengths stay below this, so a position plus a window or a chunk fits in an int.
 inline constexpr int kMaxRows = (1 << 30) - (1 << 10);
 
+using LongCount = unsigned long long;  // the 64-bit type that atomicAdd takes
+
 FAE_PORTABLE constexpr int min(int a, int b) { return a < b ? a : b; }
 FAE_PORTABLE constexpr int max(int a, int b) { return a > b ? a : b; }
 FAE_PORTABLE constexpr int clamp(int x, int low, int high) { return min(max(x, low), high); }

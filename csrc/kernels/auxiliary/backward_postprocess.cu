@@ -1,7 +1,7 @@
 // The postprocess kernels, which run after a backward kernel if the call needs them:
 //
 // - `convert` scales the fp32 accumulators and rounds them to 16-bit gradients: dq, unless the main
-//   kernel has finished it, and dk and dv if their main loop was split.
+//   kernel has finished it, and dk and dv if their main loop was split or went in rounds.
 // - `zero_fully_masked_dq` zeroes the dq of fully masked rows, if `convert` does not run for dq.
 // - `sum_dsinks` computes the gradient of the attention sinks.
 #include <algorithm>
@@ -223,7 +223,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   Conversions all = {p.layout, p.window, p.schedule.varlen ? p.schedule.queue : nullptr, {}};
   int count = 0;
   if (!p.last_writer_finishes) all.each[count++] = {p.dq_acc, p.dq, p.score.scale, false};
-  if (p.schedule.splits > 1) {
+  if (p.dk_acc.data) {
     all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true};
     all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true};
   }

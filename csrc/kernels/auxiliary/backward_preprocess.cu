@@ -159,7 +159,8 @@ cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_
   if (params.out.cols <= 32) return launch_for_cols<32>(params, stream);
   if (params.out.cols <= 64) return launch_for_cols<64>(params, stream);
   if (params.out.cols <= 128) return launch_for_cols<128>(params, stream);
-  return launch_for_cols<256>(params, stream);
+  if (params.out.cols <= 256) return launch_for_cols<256>(params, stream);
+  return launch_for_cols<kMaxHeadDim>(params, stream);
 }
 
 }  // namespace fae

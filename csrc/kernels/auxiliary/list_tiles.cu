@@ -40,22 +40,6 @@ __global__ void __launch_bounds__(32 * kSummaryWarps)
   if (lane_index() == 0) mask.summary_of(batch, first_query) = summary;
 }
 
-// BlockMask::coverage, without the keys that lie in a gap between the ranges of neighbouring
-// queries. Those may hold NaN, which a visit to their tile would spread.
-__device__ Coverage exact_coverage(BlockMask const& mask, int batch, int head, Range queries,
-                                   Range keys) {
-  Coverage const kept = mask.coverage(batch, head, queries, keys);
-  if (!mask.ranges || !kept.any || kept.all) return kept;
-  auto const sees = [&](int query) { return !mask.range_of(batch, query).clamped(keys).empty(); };
-  // Where the ranges rise, the first or the last query usually settles it.
-  bool any = sees(queries.begin) | sees(queries.end - 1);
-  if (!any) {
-#pragma unroll 8
-    for (int query = queries.begin; query < queries.end; ++query) any |= sees(query);
-  }
-  return {any, false};
-}
-
 struct TileState {
   bool is_seen[2];
   bool is_partial;
@@ -83,8 +67,8 @@ __device__ TileState classify(ForwardParams const& p, Sequence const& sequence, 
     TileRanges const band = is_backward ? window.query_tiles(rows.begin, in_tile.size(), other_rows)
                                         : window.key_tiles(rows.begin, in_tile.size(), other_rows);
     if (!band.visible.contains(other)) continue;
-    Coverage const kept = exact_coverage(p.block_mask, sequence.batch, head,
-                                         is_backward ? cols : rows, is_backward ? rows : cols);
+    Coverage const kept = p.block_mask.exact_coverage(
+        sequence.batch, head, is_backward ? cols : rows, is_backward ? rows : cols);
     state.is_seen[half] = kept.any;
     state.is_partial |= kept.any && (!kept.all || band.needs_mask(other));
   }
@@ -202,16 +186,18 @@ __global__ void __launch_bounds__(kSortThreads) sort_work(__grid_constant__ Forw
 
 }  // namespace
 
+cudaError_t launch_summarize_ranges(ForwardParams const& params, cudaStream_t stream) {
+  return launch<summarize_ranges>({.grid = dim3(ceil_div(summary_count(params), kSummaryWarps)),
+                                   .threads = 32 * kSummaryWarps,
+                                   .use_pdl = params.use_pdl},
+                                  stream, params);
+}
+
 cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream) {
   TileLists const& lists = params.tile_lists;
   auto const shape_of = [&](int ctas, int warps) -> LaunchShape {
     return {.grid = dim3(ctas), .threads = 32 * warps, .use_pdl = params.use_pdl};
   };
-  if (params.block_mask.ranges) {
-    LaunchShape const shape =
-        shape_of(ceil_div(summary_count(params), kSummaryWarps), kSummaryWarps);
-    if (cudaError_t const error = launch<summarize_ranges>(shape, stream, params)) return error;
-  }
   int const warps = min(lists.capacity() - 1, kMaxWarpsPerList);
   int const writer_ctas = lists.writers ? ceil_div(lists.writer_rows(), warps) : 0;
   LaunchShape const shape = shape_of(lists.count() + writer_ctas, warps);
