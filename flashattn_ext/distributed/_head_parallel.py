@@ -4,6 +4,7 @@ By an all-to-all, ranks trade their tokens of all heads for all tokens of some h
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._api.dense import flash_attn_func
+from .._api.varlen import flash_attn_varlen_func
 from .._core.scalars import WindowSize
 from . import _zigzag
 from ._agreement import agreement
-from ._arguments import describe_shards
+from ._arguments import HEADS, TOKENS, describe_shards, read_offsets, varlen_options
 from ._peers import Peers
 
 
@@ -30,6 +32,7 @@ def head_parallel_attention(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     sinks: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """This rank's shard of `flash_attn_func` on the whole sequence, by all-to-all.
@@ -44,6 +47,9 @@ def head_parallel_attention(
         v: (B, Nk / W, Hk, dv), likewise.
         alibi_slopes: For all H heads, and the same on every rank.
         sinks: Likewise. Sum its gradient over the ranks, as for any replicated parameter.
+        cu_seqlens: int32 (B + 1,): the offsets of packed documents in the whole sequence, the same
+            on every rank. q, k, v and out then have no batch axis. It is read on the host, so one
+            on the CPU saves a wait for the GPU.
         group: The ranks that share the sequence. None is all ranks.
 
     Returns:
@@ -58,13 +64,18 @@ def head_parallel_attention(
         "deterministic": deterministic,
     }
     with agreement("head_parallel_attention", peers, q) as facts:
+        offsets = read_offsets(cu_seqlens, q, k, peers)
         problem, shared = describe_shards(
-            q, k, v, peers, alibi_slopes=alibi_slopes, sinks=sinks, **options
+            q, k, v, peers, offsets, alibi_slopes=alibi_slopes, sinks=sinks, **options
         )
         facts |= shared
         _check_heads(q, peers)
 
-    out = flash_attn_func(
+    attend: Callable[..., Tensor] = flash_attn_func
+    if offsets is not None:
+        attend = flash_attn_varlen_func
+        options |= varlen_options(offsets, offsets, q.device)
+    out = attend(
         _to_own_heads(problem.q, peers),
         _to_own_heads(_repeat_heads(problem.k, peers), peers),
         _to_own_heads(_repeat_heads(problem.v, peers), peers),
@@ -89,21 +100,23 @@ class _Exchange(torch.autograd.Function):
 
 
 def _to_own_heads(x: Tensor, peers: Peers) -> Tensor:
-    """(B, N / W, H, d) -> (B, N, H / W, d)."""
-    by_rank = x.unflatten(2, (peers.size, x.shape[2] // peers.size)).movedim(2, 0)
-    return _zigzag.join(_Exchange.apply(by_rank, peers).unbind(), dim=1)
+    """(..., N / W, H, d) -> (..., N, H / W, d)."""
+    by_rank = x.unflatten(HEADS, (peers.size, x.shape[HEADS] // peers.size)).movedim(HEADS - 1, 0)
+    return _zigzag.join(_Exchange.apply(by_rank, peers).unbind(), TOKENS)
 
 
 def _to_own_tokens(x: Tensor, peers: Peers) -> Tensor:
-    """(B, N, H / W, d) -> (B, N / W, H, d)."""
-    by_rank = torch.stack([torch.cat(pair, 1) for pair in _zigzag.split(x, peers.size, dim=1)])
-    return _Exchange.apply(by_rank, peers).movedim(0, 2).flatten(2, 3)
+    """(..., N, H / W, d) -> (..., N / W, H, d)."""
+    by_rank = torch.stack(
+        [torch.cat(pair, TOKENS) for pair in _zigzag.split(x, peers.size, TOKENS)]
+    )
+    return _Exchange.apply(by_rank, peers).movedim(0, HEADS - 1).flatten(HEADS - 1, HEADS)
 
 
 def _repeat_heads(kv: Tensor, peers: Peers) -> Tensor:
     """The fewest copies of each KV head that let every rank have those its query heads read."""
-    copies = peers.size // math.gcd(kv.shape[2], peers.size)
-    return kv if copies == 1 else kv.repeat_interleave(copies, dim=2)
+    copies = peers.size // math.gcd(kv.shape[HEADS], peers.size)
+    return kv if copies == 1 else kv.repeat_interleave(copies, dim=HEADS)
 
 
 def _own_entries(per_head: Tensor | None, peers: Peers) -> Tensor | None:
@@ -111,8 +124,8 @@ def _own_entries(per_head: Tensor | None, peers: Peers) -> Tensor | None:
 
 
 def _check_heads(q: Tensor, peers: Peers) -> None:
-    if q.shape[2] % peers.size:
+    if q.shape[HEADS] % peers.size:
         raise ValueError(
-            f"q has {q.shape[2]} heads, which the group's {peers.size} ranks cannot share evenly. "
-            "Pass a group whose size divides the head count, or use ring_attention."
+            f"q has {q.shape[HEADS]} heads, which the group's {peers.size} ranks cannot share "
+            "evenly. Pass a group whose size divides the head count, or use ring_attention."
         )

@@ -56,7 +56,10 @@ class Peers:
         if self.size == 1 or not tensors:
             yield list(tensors)
             return
-        outgoing = [x.contiguous() for x in tensors]
+        device = tensors[0].device
+        # gloo's collectives take CUDA tensors, but its sends read only the host's memory.
+        through = torch.device("cpu") if self.backends[device.type] == "gloo" else device
+        outgoing = [x.contiguous().to(through) for x in tensors]
         incoming = [torch.empty_like(x) for x in outgoing]
         following, previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         # One batch: on NCCL a lone send would wait for a receive queued behind the peer's own send.
@@ -69,3 +72,4 @@ class Peers:
         finally:  # the buffers must outlive the transfers, even if the block raises
             for transfer in transfers:
                 transfer.wait()
+        incoming[:] = [x.to(device) for x in incoming]

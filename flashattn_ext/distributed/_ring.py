@@ -8,7 +8,7 @@
 A shard's gradient follows one step behind it, so that its transfer overlaps with compute too.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ from torch.distributed import ProcessGroup
 from .._api.merge import merge_attention
 from .._api.passes import attention_backward, attention_forward
 from ._agreement import agreement
-from ._arguments import describe_shards
+from ._arguments import TOKENS, describe_shards, read_offsets
 from ._peers import Peers
+from ._steps import Step, ring_steps
 
 
 def ring_attention(
@@ -30,6 +31,7 @@ def ring_attention(
     causal: bool = False,
     softcap: float = 0.0,
     deterministic: bool = False,
+    cu_seqlens: Tensor | None = None,
     group: ProcessGroup | None = None,
 ) -> Tensor:
     """This rank's shard of `flash_attn_func` on the whole sequence, by passing k and v round.
@@ -42,6 +44,9 @@ def ring_attention(
         k: (B, Nk / W, Hk, d), likewise. Hk divides H.
         v: (B, Nk / W, Hk, dv), likewise.
         causal: By position in the whole sequence. Needs Nq == Nk.
+        cu_seqlens: int32 (B + 1,): the offsets of packed documents in the whole sequence, the same
+            on every rank. q, k, v and out then have no batch axis. It is read on the host, so one
+            on the CPU saves a wait for the GPU.
         group: The ranks that share the sequence. None is all ranks.
 
     Returns:
@@ -54,31 +59,13 @@ def ring_attention(
         "deterministic": deterministic,
     }
     with agreement("ring_attention", peers, q) as facts:
-        problem, shared = describe_shards(q, k, v, peers, causal=causal, **options)
+        offsets = read_offsets(cu_seqlens, q, k, peers)
+        problem, shared = describe_shards(q, k, v, peers, offsets, causal=causal, **options)
         facts |= shared
-        _check_ring(q, k, causal, peers)
+        _check_ring(q, k, causal)
     options = {name: getattr(problem, name) for name in options}  # a tensor is read only once
-    steps = _steps(peers, q.shape[1], causal)
+    steps = ring_steps(peers, q, bool(causal), offsets)
     return _Ring.apply(problem.q, problem.k, problem.v, peers, steps, options)
-
-
-class _Step(NamedTuple):
-    """Which of this rank's queries meet which keys of the visiting shard."""
-
-    queries: slice
-    keys: slice
-    causal: bool = False
-
-
-def _steps(peers: Peers, tokens: int, causal: bool) -> list[_Step]:
-    """In zigzag order a causal mask keeps half of every step, so all ranks take as long."""
-    both, early, late = slice(None), slice(tokens // 2), slice(tokens // 2, None)
-    if not causal:
-        return [_Step(both, both)] * peers.size
-    own = _Step(both, both, causal=True)
-    # A lower rank's chunks lie on either side of ours; a higher rank's lie between them.
-    lower, higher = _Step(both, early), _Step(late, both)
-    return [own, *[lower] * peers.rank, *[higher] * (peers.size - 1 - peers.rank)]
 
 
 class _Ring(torch.autograd.Function):
@@ -91,23 +78,24 @@ class _Ring(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         peers: Peers,
-        steps: list[_Step],
+        steps: list[Step | None],
         options: dict[str, Any],
     ) -> Tensor:
         kv = [k, v]
-        for index, (queries, keys, causal) in enumerate(steps):
+        for index, step in enumerate(steps):
             with peers.passing(kv if index < peers.size - 1 else []) as next_kv:
-                part, part_lse, _ = attention_forward(
-                    q[:, queries], kv[0][:, keys], kv[1][:, keys], causal=causal, **options
-                )
-                part = part.to(part_lse.dtype)
-                if index == 0:  # every query meets its own rank's keys
-                    out, lse = part, part_lse
-                else:
-                    so_far = out[:, queries]
-                    _, lse[..., queries] = merge_attention(
-                        [so_far, part], [lse[..., queries], part_lse], out=so_far
+                if step is not None:
+                    part, part_lse, _ = attention_forward(
+                        *_operands(step, q, kv), **step.options, **options
                     )
+                    part = part.to(part_lse.dtype)
+                    if index == 0:  # every query meets its own rank's keys
+                        out, lse = part, part_lse
+                    else:
+                        so_far = _rows(out, step.queries)
+                        _, lse[..., step.queries] = merge_attention(
+                            [so_far, part], [lse[..., step.queries], part_lse], out=so_far
+                        )
             kv = next_kv
 
         out = out.to(q.dtype)
@@ -122,26 +110,26 @@ class _Ring(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         dq, *dkv = (x.new_zeros(x.shape, dtype=lse.dtype) for x in (q, k, v))
         kv = [k, v]
-        for index, (queries, keys, causal) in enumerate(ctx.steps):
+        for index, step in enumerate(ctx.steps):
             with (
                 peers.passing(kv if index < peers.size - 1 else []) as next_kv,
                 peers.passing(dkv if index > 0 else []) as arrived_dkv,
                 torch.autocast(q.device.type, enabled=False),  # forward has settled the dtype
             ):
-                dq_term, dk_term, dv_term, _ = attention_backward(
-                    dout[:, queries],
-                    q[:, queries],
-                    kv[0][:, keys],
-                    kv[1][:, keys],
-                    out[:, queries],
-                    lse[..., queries].contiguous(),
-                    causal=causal,
-                    **ctx.options,
-                )
-                dq[:, queries].add_(dq_term)
+                if step is not None:
+                    dq_term, dk_term, dv_term, _ = attention_backward(
+                        _rows(dout, step.queries),
+                        *_operands(step, q, kv),
+                        _rows(out, step.queries),
+                        lse[..., step.queries].contiguous(),
+                        **step.options,
+                        **ctx.options,
+                    )
+                    _rows(dq, step.queries).add_(dq_term)
             kv, dkv = next_kv, arrived_dkv or dkv
-            dkv[0][:, keys].add_(dk_term)
-            dkv[1][:, keys].add_(dv_term)
+            if step is not None:
+                _rows(dkv[0], step.keys).add_(dk_term)
+                _rows(dkv[1], step.keys).add_(dv_term)
 
         # These sums are complete, so they may be rounded before their last trip.
         with peers.passing([x.to(k.dtype) for x in dkv]) as own_dkv:
@@ -149,16 +137,19 @@ class _Ring(torch.autograd.Function):
         return dq, *own_dkv, None, None, None
 
 
-def _check_ring(q: Tensor, k: Tensor, causal: bool, peers: Peers) -> None:
-    if causal and q.shape[1] != k.shape[1]:
+def _rows(x: Tensor, tokens: slice) -> Tensor:
+    return x[..., tokens, :, :]
+
+
+def _operands(step: Step, q: Tensor, kv: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    return _rows(q, step.queries), _rows(kv[0], step.keys), _rows(kv[1], step.keys)
+
+
+def _check_ring(q: Tensor, k: Tensor, causal: bool) -> None:
+    if causal and q.shape[TOKENS] != k.shape[TOKENS]:
         raise ValueError(
-            f"causal is True, but q has {q.shape[1]} tokens and k has {k.shape[1]}. "
+            f"causal is True, but q has {q.shape[TOKENS]} tokens and k has {k.shape[TOKENS]}. "
             "Give them the same length, or use head_parallel_attention."
-        )
-    if peers.size > 1 and not q.is_cpu and peers.backends[q.device.type] == "gloo":
-        raise ValueError(
-            f"q is on {q.device}, but the group uses gloo, which sends only CPU tensors from rank "
-            "to rank. Pass a group that uses NCCL."
         )
 
 

@@ -24,6 +24,19 @@ def join(shards: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat([*early, *reversed(late)], dim)
 
 
+def offsets_in_chunks(offsets: Tensor, chunks: Sequence[int], chunk_tokens: int) -> Tensor:
+    """From the documents' offsets in the whole sequence, to those in these chunks end to end.
+
+    The chunks rise, so a document's tokens lie together in them too. Many documents have none.
+    """
+    before = [(offsets - chunk * chunk_tokens).clamp(0, chunk_tokens) for chunk in chunks]
+    return torch.stack(before).sum(0, dtype=torch.int32)
+
+
+def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
+    return rank, 2 * ranks - 1 - rank
+
+
 def check_shard(name: str, x: Tensor, dim: int) -> None:
     if x.shape[dim] % 2:
         raise ValueError(

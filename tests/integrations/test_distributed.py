@@ -9,6 +9,7 @@ from support.guards import Guards
 from support.world import PEER_TIMEOUT, World
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from flashattn_ext import check_errors, explain
 from flashattn_ext.distributed import (
     head_parallel_attention,
     ring_attention,
@@ -33,16 +34,23 @@ def dense(dtype=torch.float32, nq=136, nk=None, **rest):
     return Family("tiled", "cpu", Guards()).dense(dtype, nq, nk, **{"heads": 8, "d": 32} | rest)
 
 
+def packed(lengths, dtype=torch.float32, **rest):
+    return Family("tiled", "cpu", Guards()).packed(dtype, lengths, **{"heads": 8, "d": 32} | rest)
+
+
 def assert_accurate(form, call, group=None):
-    leaves = [shard_sequence(x, group=group).requires_grad_() for x in call.qkv]
-    options = dict(call.options)
+    sharding = {"dim": 0 if call.packed else 1, "group": group}
+    leaves = [shard_sequence(x, **sharding).requires_grad_() for x in call.qkv]
+    options = {name: x for name, x in call.options.items() if "seqlen" not in name}
+    if call.packed:
+        options["cu_seqlens"] = call.options["cu_seqlens_q"]
     if "sinks" in options:
         options["sinks"] = options["sinks"].clone().requires_grad_()
     out = form(*leaves, group=group, **options)
-    out.backward(shard_sequence(call.dout, group=group))
+    out.backward(shard_sequence(call.dout, **sharding))
 
     shards = zip(("out", "dq", "dk", "dv"), (out.detach(), *(x.grad for x in leaves)), strict=True)
-    results = {name: unshard_sequence(x, group=group) for name, x in shards}
+    results = {name: unshard_sequence(x, **sharding) for name, x in shards}
     if "sinks" in options:
         results["dsinks"] = options["sinks"].grad
         dist.all_reduce(results["dsinks"], group=group)
@@ -91,6 +99,39 @@ def test_shapes_and_options(world, form, call):
 )
 def test_what_only_head_parallel_takes(world, call):
     world.run(check_accuracy, head_parallel_attention, kv_heads=2, **call)
+
+
+def check_packed(form, lengths, **call):
+    assert_accurate(form, packed(lengths, **call))
+
+
+# Each has 96 tokens, so that a chunk has 24 with two ranks, and 12 with four.
+DOCUMENTS = {
+    "one": [96],
+    "ragged": [5, 0, 41, 1, 30, 19],
+    "whole chunks": [24, 24, 48],
+    "within chunks": [3, 9] * 8,
+    "long in the middle": [2, 91, 3],
+}
+
+
+@each_form
+@pytest.mark.sweep(
+    documents=list(DOCUMENTS), causal=[False, True], dtype=[torch.bfloat16, torch.float32]
+)
+def test_packed_documents(world, form, documents, causal, dtype):
+    world.run(check_packed, form, DOCUMENTS[documents], causal=causal, dtype=dtype, kv_heads=2)
+
+
+@each_form
+@pytest.mark.parametrize("lengths", [[30, 17], [0, 1]], ids=str)
+def test_tokens_after_the_last_document(world, form, lengths):
+    world.run(check_packed, form, lengths, spare=96 - sum(lengths), causal=True, softcap=2.0)
+
+
+def test_head_parallel_counts_positions_within_each_document(world):
+    options = {"window_size": (9, 2), "alibi": "BH", "sinks": True}
+    world.run(check_packed, head_parallel_attention, DOCUMENTS["ragged"], **options)
 
 
 def check_wrappers_and_tensor_options(form):
@@ -215,6 +256,32 @@ def test_refusals_of_one_form(world, form, message, common, on_rank_1):
     world.run(check_refused, form, message, common, on_rank_1)
 
 
+def check_offsets_refused(form, message, on_rank_1):
+    call = {name: x[0] for name, x in arguments().items()}
+    offsets = torch.tensor([0, 3, 16], dtype=torch.int32)
+    changes = on_rank_1 if dist.get_rank() == 1 else {}
+    with pytest.raises(ValueError, match=message):
+        form(**call | {"cu_seqlens": offsets} | changes)
+    form(**call, cu_seqlens=offsets)  # the ranks are still in step
+
+
+BAD_OFFSETS = {
+    "cu_seqlens is 3 offsets .* on rank 1": {"cu_seqlens": torch.tensor([0, 4, 16]).int()},
+    "never fall": {"cu_seqlens": torch.tensor([0, 9, 3]).int()},
+    r"lie from 0 to its \d+ tokens": {"cu_seqlens": torch.tensor([0, 3, 33]).int()},
+    "dtype torch.int64": {"cu_seqlens": torch.tensor([0, 3, 16])},
+    "cu_seqlens is of type list": {"cu_seqlens": [0, 3, 16]},
+    r"q has shape \(1, 8, 4, 16\)": arguments(),
+    r"k has \(4, 2, 16\)": {"k": torch.ones(4, 2, 16)},
+}
+
+
+@each_form
+@pytest.mark.parametrize("message", BAD_OFFSETS)
+def test_bad_offsets_raise_on_every_rank(world, form, message):
+    world.run(check_offsets_refused, form, message, BAD_OFFSETS[message])
+
+
 def check_ring_limits():
     with pytest.raises(ValueError, match="q has 4 tokens and k has 8"):
         ring_attention(**arguments(q=torch.ones(1, 4, 4, 16)), causal=True)
@@ -249,3 +316,31 @@ def world_of_one(family, monkeypatch):
 def test_a_world_of_one(family, world_of_one):
     for form in FORMS:
         assert_accurate(form, family.dense(torch.bfloat16, 200, kv_heads=2, causal=True))
+        assert_accurate(form, family.packed(torch.bfloat16, [150, 0, 7, 43], causal=True))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    world = World(2, lambda: tmp_path_factory.mktemp("world"))
+    yield world
+    world.stop()
+
+
+def check_on_the_gpu(form, lengths, causal):
+    family, sizes = Family("default", "cuda:0", Guards()), {"heads": 4, "kv_heads": 2, "d": 128}
+    if lengths is None:
+        call = family.dense(torch.bfloat16, 1000, causal=causal, **sizes)
+    else:
+        call = family.packed(torch.bfloat16, lengths, causal=causal, **sizes)
+    assert explain(*call.qkv, **call.options).family != "tiled"
+    assert_accurate(form, call)
+    check_errors()
+
+
+@pytest.mark.gpu
+@each_form
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [None, [300, 0, 21, 1100, 579], [125] * 8], ids=str)
+def test_two_processes_that_share_the_gpu(two_ranks, form, lengths, causal):
+    """On gloo, since NCCL takes one rank for each GPU."""
+    two_ranks.run(check_on_the_gpu, form, lengths, causal)
