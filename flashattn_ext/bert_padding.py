@@ -1,17 +1,35 @@
 """Between padded batches and the packed sequences that the varlen functions take.
 
-All three functions are differentiable.
+All the functions are differentiable.
 """
 
 import torch
 from torch import Tensor
 
-__all__ = ["index_first_axis", "pad_input", "unpad_input"]
+__all__ = [
+    "index_first_axis",
+    "index_first_axis_residual",
+    "index_put_first_axis",
+    "pad_input",
+    "unpad_input",
+    "unpad_input_for_concatenated_sequences",
+]
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows `indices` of `input`: (len(indices), ...)."""
     return input.index_select(0, indices)
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """`index_first_axis`, and `input` itself for a residual connection."""
+    return index_first_axis(input, indices), input
+
+
+def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
+    """Zeros of shape (first_axis_dim, ...), with `values` in the rows `indices`."""
+    zeros = values.new_zeros((first_axis_dim, *values.shape[1:]))
+    return zeros.index_copy_(0, indices.long(), values)
 
 
 def unpad_input(
@@ -46,10 +64,34 @@ def unpad_input(
     return (
         index_first_axis(hidden_states.flatten(0, 1), indices),
         indices,
-        torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
-        int(lengths.max()) if len(lengths) else 0,
+        *_offsets_and_longest(lengths),
         used.sum(1, dtype=torch.int32),
     )
+
+
+def unpad_input_for_concatenated_sequences(
+    hidden_states: Tensor, attention_mask_in_length: Tensor
+) -> tuple[Tensor, Tensor, Tensor, int]:
+    """`unpad_input` for rows that hold several sequences each, and then padding.
+
+    Args:
+        hidden_states: (B, N, ...).
+        attention_mask_in_length: (B, N). Each row lists its sequences' lengths, and then zeros.
+
+    Returns:
+        The first four results of `unpad_input`, with an offset for each of those sequences.
+    """
+    shape, used = attention_mask_in_length.shape, attention_mask_in_length.sum(-1, keepdim=True)
+    if len(shape) != 2 or shape != hidden_states.shape[:2] or (used > shape[1]).any():
+        raise ValueError(
+            f"attention_mask_in_length has shape {tuple(shape)} and sums to {used.flatten()}, and "
+            f"hidden_states has shape {tuple(hidden_states.shape)}. Pass (batch, seqlen) and "
+            "(batch, seqlen, ...), with lengths that fit in their rows."
+        )
+    is_token = torch.arange(shape[1], device=used.device) < used
+    packed, indices, *_ = unpad_input(hidden_states, is_token)
+    lengths = attention_mask_in_length[attention_mask_in_length != 0]
+    return packed, indices, *_offsets_and_longest(lengths)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
@@ -59,5 +101,10 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
             f"indices has shape {tuple(indices.shape)}, and hidden_states has "
             f"{tuple(hidden_states.shape)}. Pass one index per packed token."
         )
-    padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
-    return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
+    padded = index_put_first_axis(hidden_states, indices, batch * seqlen)
+    return padded.unflatten(0, (batch, seqlen))
+
+
+def _offsets_and_longest(lengths: Tensor) -> tuple[Tensor, int]:
+    offsets = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    return offsets, int(lengths.max()) if len(lengths) else 0

@@ -1,54 +1,61 @@
-"""Runs code that imports `flash_attn` on our kernels, once `install` has been called."""
+"""Runs code that imports FlashAttention 2 or 3 on our kernels, once `install` has been called."""
 
 import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
-from types import ModuleType
-from typing import Any
+import warnings
 
 from .. import bert_padding
-from . import _metadata, _private, _public
+from . import _binding, _fa3, _fa3_private, _metadata, _private, _public, _rotary
+from ._modules import imported_by_others, provide, provide_if_missing, provide_package
 
 __all__ = ["install"]
 
 
 def install() -> None:
-    """Provides `flash_attn` in this process. Nothing is written to disk.
+    """Provides `flash_attn`, and FlashAttention 3's `flash_attn_interface`, in this process.
 
     Call it before importing the library that wants FlashAttention: most look for it only once.
-    A second call does nothing.
+    Nothing is written to disk, and a second call does nothing.
 
     Raises:
-        RuntimeError: The real package has been imported already.
+        RuntimeError: The real `flash_attn` has been imported already.
     """
-    for name in ("flash_attn", "flash_attn_2_cuda"):
-        module = sys.modules.get(name)
-        if module is not None and getattr(module.__spec__, "origin", None) != __name__:
-            raise RuntimeError(
-                f"{name} is already imported, as {module!r}. Call flashattn_ext.compat.install() "
-                "before anything imports it."
-            )
+    if imported := imported_by_others("flash_attn", "flash_attn_2_cuda"):
+        raise RuntimeError(
+            f"{imported} is already imported, as {sys.modules[imported]!r}. Call "
+            "flashattn_ext.compat.install() before anything imports it."
+        )
     if sys.modules.get("flash_attn") is not None:
         return
 
+    _provide_version_2()
+    distributions = [_metadata.VERSION_2]
+    if imported := imported_by_others("flash_attn_interface", "flash_attn_3"):
+        warnings.warn(
+            f"{imported} is already imported, so FlashAttention 3 keeps its own kernels. Call "
+            "flashattn_ext.compat.install() before anything imports it.",
+            stacklevel=2,
+        )
+    else:
+        _provide_version_3()
+        distributions.append(_metadata.VERSION_3)
+    # First, in case the real packages are installed.
+    sys.meta_path.insert(0, _metadata.Finder(distributions))
+
+
+def _provide_version_2() -> None:
+    provide_package("flash_attn", __version__=_metadata.VERSION_2.number, **_public.FUNCTIONS)
+    binding = provide("flash_attn_2_cuda", **_binding.FUNCTIONS)
     interface = _public.FUNCTIONS | _private.FUNCTIONS
+    provide("flash_attn.flash_attn_interface", flash_attn_gpu=binding, **interface)
     padding = {name: getattr(bert_padding, name) for name in bert_padding.__all__}
-    package = _provide(
-        "flash_attn",
-        __path__=[],
-        __version__=_metadata.VERSION,
-        flash_attn_interface=_provide("flash_attn.flash_attn_interface", **interface),
-        bert_padding=_provide("flash_attn.bert_padding", **padding),
-        **_public.FUNCTIONS,
-    )
-    assert package.__spec__ is not None
-    package.__spec__.submodule_search_locations = []
-    _provide("flash_attn_2_cuda", varlen_bwd=_private.varlen_bwd)
-    sys.meta_path.insert(0, _metadata.Finder())  # first, in case the real package is installed
+    provide("flash_attn.bert_padding", **padding)
+    # The real ones need no compiled module, and have more in them.
+    provide_if_missing("flash_attn.layers.rotary", **_rotary.LAYERS)
+    provide_if_missing("flash_attn.ops.triton.rotary", apply_rotary=_rotary.apply_rotary)
 
 
-def _provide(name: str, **contents: Any) -> ModuleType:
-    module = module_from_spec(ModuleSpec(name, loader=None, origin=__name__))
-    vars(module).update(contents)
-    sys.modules[name] = module
-    return module
+def _provide_version_3() -> None:
+    interface = _fa3.FUNCTIONS | _fa3_private.FUNCTIONS
+    provide("flash_attn_interface", **interface)
+    provide_package("flash_attn_3", __version__=_metadata.VERSION_3.number)
+    provide("flash_attn_3.flash_attn_interface", **interface)

@@ -5,7 +5,7 @@ Some callers inspect these signatures and others pass by position, so names and 
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def _flash_attn_forward(
     alibi_slopes: Tensor | None,
     return_softmax: bool,
 ) -> Forward:
-    return _forward(
+    return forward(
         (q, k, v),
         return_softmax,
         dropout_p=dropout_p,
@@ -64,12 +64,8 @@ def _flash_attn_varlen_forward(
     seqused_k: Tensor | None = None,
     zero_tensors: bool = False,
 ) -> Forward:
-    if leftpad_k is not None:
-        raise NotImplementedError(
-            "leftpad_k is given, but flashattn_ext has no left padding for packed keys. "
-            "Add the padding to cu_seqlens_k, and give the lengths in seqused_k."
-        )
-    return _forward(
+    refuse_leftpad(leftpad_k)
+    return forward(
         (q, k, v),
         return_softmax,
         cu_seqlens_q=cu_seqlens_q,
@@ -178,16 +174,21 @@ def _flash_attn_varlen_backward(
     )
 
 
-def varlen_bwd(*args: Any, **kwargs: Any) -> NoReturn:
-    """Raises. Transformer Engine imports this name from FlashAttention's compiled module."""
-    raise NotImplementedError(
-        "flash_attn_2_cuda.varlen_bwd is FlashAttention's C++ binding, which flashattn_ext does "
-        "not provide. Call flash_attn.flash_attn_interface._flash_attn_varlen_backward."
-    )
+def refuse_leftpad(leftpad_k: Tensor | None) -> None:
+    if leftpad_k is not None:
+        raise NotImplementedError(
+            "leftpad_k is given, but flashattn_ext has no left padding for packed keys. "
+            "Add the padding to cu_seqlens_k, and give the lengths in seqused_k."
+        )
 
 
-def _forward(qkv: tuple[Tensor, Tensor, Tensor], return_softmax: bool, **options: Any) -> Forward:
-    out, lse, rng_state = attention_forward(*qkv, **options)
+def forward(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    return_softmax: bool,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Forward:
+    out, lse, rng_state = attention_forward(*qkv, out=out, **options)
     if rng_state is None:  # callers save it for backward, so it must be a tensor
         return out, lse, out.new_empty(0), out.new_empty(2, dtype=torch.int64)
     probs = _probs(qkv, lse, rng_state, options) if return_softmax else out.new_empty(0)

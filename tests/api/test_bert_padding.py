@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from flashattn_ext import flash_attn_varlen_func
+from flashattn_ext import bert_padding, flash_attn_varlen_func
 from flashattn_ext.bert_padding import index_first_axis, pad_input, unpad_input
 
 MASK = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]])  # padded right, empty, padded left
@@ -53,6 +53,26 @@ def test_index_first_axis():
     assert picked.tolist() == [[9, 10, 11], [0, 1, 2]]
     picked.sum().backward()
     assert x.grad[:, 0].tolist() == [1, 0, 0, 1]
+
+
+def test_index_put_and_residual():
+    x, rows = torch.arange(12.0).view(4, 3).requires_grad_(), torch.tensor([3, 0])
+    picked, residual = bert_padding.index_first_axis_residual(x, rows)
+    put = bert_padding.index_put_first_axis(picked, rows, 4)
+    assert put[:, 1].tolist() == [1, 0, 0, 10]
+    (put + residual).sum().backward()
+    assert x.grad[:, 0].tolist() == [2, 1, 1, 2]
+
+
+def test_rows_of_several_sequences():
+    unpad = bert_padding.unpad_input_for_concatenated_sequences
+    lengths = torch.tensor([[1, 2, 0, 0], [0, 0, 0, 0], [4, 0, 0, 0]])
+    packed, indices, cu_seqlens, longest = unpad(numbered_tokens(), lengths)
+    assert packed[:, 0, 0].tolist() == [1, 2, 3, 9, 10, 11, 12]
+    assert indices.tolist() == [0, 1, 2, 8, 9, 10, 11]
+    assert (cu_seqlens.tolist(), cu_seqlens.dtype, longest) == ([0, 1, 3, 7], torch.int32, 4)
+    with pytest.raises(ValueError, match="fit in their rows"):
+        unpad(numbered_tokens(), 2 * lengths)
 
 
 def test_a_padded_batch_through_the_varlen_function(family, dtype):

@@ -12,7 +12,7 @@ from support import accuracy
 from support.inference import cached
 
 import flashattn_ext
-from flashattn_ext.compat import _private, _public
+from flashattn_ext.compat import _binding, _private, _public
 
 
 def run_child(code):
@@ -50,22 +50,79 @@ def test_install_provides_the_modules_and_metadata_only_on_request():
         for name in ("flash-attn", "flash_attn"):
             assert importlib.metadata.version(name) == __version__ == "2.8.3"
         with pytest.raises(importlib.metadata.PackageNotFoundError):
-            importlib.metadata.version("flash-attn-3")
+            importlib.metadata.version("flash-attn-4")
         assert interface.flash_attn_with_kvcache is flash_attn_with_kvcache
-        with pytest.raises(NotImplementedError, match="varlen_bwd"):
-            varlen_bwd()
+        assert interface.flash_attn_gpu.varlen_bwd is varlen_bwd
+
+        import flash_attn.layers.rotary, flash_attn_3.flash_attn_interface, flash_attn_interface
+        from flash_attn.bert_padding import unpad_input_for_concatenated_sequences
+        from flash_attn.ops.triton.rotary import apply_rotary
+        assert callable(flash_attn.layers.rotary.apply_rotary_emb)
+        newer = flash_attn_3.flash_attn_interface
+        assert newer.flash_attn_func is flash_attn_interface.flash_attn_func
+        assert importlib.metadata.version("flash_attn_3") == "3.0.0"
+        assert importlib.util.find_spec("flash_attn_3._C") is None  # xformers would call its ops
+    """)
+
+
+def test_an_installed_package_keeps_its_other_submodules(tmp_path):
+    sources = {
+        "flash_attn/__init__.py": "raise ImportError('its compiled module does not load')",
+        "flash_attn/flash_attn_interface.py": "raise ImportError('the same')",
+        "flash_attn/modules/mha.py": "from flash_attn import flash_attn_func",
+        "flash_attn/layers/__init__.py": "",
+        "flash_attn/layers/rotary.py": "class RotaryEmbedding: ...",
+        "flash_attn/ops/fused_dense.py": "",
+        "flash_attn_interface.py": "theirs = True",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(source)
+    run_child(f"""
+        import importlib.metadata, sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        import flash_attn_interface, flashattn_ext.compat, pytest
+        with pytest.warns(UserWarning, match="FlashAttention 3 keeps its own kernels"):
+            flashattn_ext.compat.install()
+        assert sys.modules["flash_attn_interface"].theirs
+
+        import flash_attn.ops.fused_dense
+        from flash_attn.flash_attn_interface import flash_attn_func
+        from flash_attn.layers.rotary import RotaryEmbedding
+        from flash_attn.modules import mha
+        from flash_attn.ops.triton.rotary import apply_rotary
+        assert mha.flash_attn_func is flash_attn_func
+    """)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("xformers"), reason="needs xformers")
+def test_xformers_imports_and_attends():
+    run_child("""
+        import flashattn_ext.compat, torch
+        flashattn_ext.compat.install()
+        import xformers.ops
+
+        q, k, v = torch.randn(3, 2, 70, 4, 64, dtype=torch.bfloat16)
+        if torch.cuda.is_available():
+            q, k, v = (x.cuda().requires_grad_() for x in (q, k, v))
+            op = xformers.ops.MemoryEfficientAttentionFlashAttentionOp
+            outs = [xformers.ops.memory_efficient_attention(q, k, v, op=op)]
+            outs.append(flashattn_ext.flash_attn_func(q, k, v))
+            theirs, ours = ((x, *torch.autograd.grad(x, (k, v), q)) for x in outs)
+            torch.testing.assert_close(theirs, ours)
     """)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("transformers"), reason="needs transformers")
-def test_transformers_finds_flash_attention_2_and_runs_it():
-    run_child("""
+@pytest.mark.parametrize("version", [2, 3])
+def test_transformers_finds_flash_attention_and_runs_it(version):
+    run_child(f"""
         import flashattn_ext.compat, torch
         flashattn_ext.compat.install()
 
         from transformers.utils import import_utils
         import_utils.is_torch_cuda_available = lambda: True  # its one other condition
-        assert import_utils.is_flash_attn_2_available()
+        assert import_utils.is_flash_attn_{version}_available()
         assert import_utils.is_flash_attn_greater_or_equal("2.8.0")
         assert not import_utils.is_flash_attn_4_available()
 
@@ -74,7 +131,8 @@ def test_transformers_finds_flash_attention_2_and_runs_it():
         sinks, lengths = torch.randn(4), torch.tensor([9, 5], dtype=torch.int32)
         out = _flash_attention_forward(
             q, k, v, torch.arange(9) < lengths[:, None], query_length=9, is_causal=True,
-            sliding_window=4, softcap=2.0, s_aux=sinks, attn_implementation="flash_attention_2",
+            sliding_window=4, softcap=2.0, s_aux=sinks,
+            attn_implementation="flash_attention_{version}",
         )
         expected = flashattn_ext.flash_attn_func(
             q, k, v, causal=True, window_size=(3, 0), softcap=2.0, sinks=sinks,
@@ -102,6 +160,32 @@ def test_private_passes_by_position(family, layout, dropout_p):
     dq, dk, dv = (family.empty(x.shape, x.dtype) for x in call.qkv)
     backward(call.dout, *call.qkv, out, lse, dq, dk, dv, *rest, False, rng_state)
     call.assert_accurate({"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
+
+
+@pytest.mark.families("tiled", "sm90")
+@pytest.mark.parametrize("dropout_p", [0.0, 0.25])
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_the_compiled_module_by_position(family, layout, dropout_p):
+    options = {"softmax_scale": 0.2, "window_size": (20, 5), "softcap": 5.0, "alibi": "H"}
+    call = family.single(layout, torch.float16, 40, 70, kv_heads=2, dropout_p=dropout_p, **options)
+    slopes, mask = call.options["alibi_slopes"], (False, 20, 5, 5.0)
+    forward, backward = _binding.fwd, _binding.bwd
+    in_forward = in_backward = (slopes, dropout_p, 0.2, *mask)
+    if call.packed:
+        forward, backward = _binding.varlen_fwd, _binding.varlen_bwd
+        offsets = (call.options["cu_seqlens_q"], call.options["cu_seqlens_k"])
+        rest = (slopes, 40, 70, dropout_p, 0.2, False, *mask)
+        in_forward, in_backward = (*offsets, None, None, None, *rest), (*offsets, *rest)
+
+    out = family.empty(call.dout.shape, torch.float16)
+    _, lse, probs, rng_state = forward(*call.qkv, out, *in_forward, True, None)
+    call.keep = ~probs.signbit() if dropout_p else None
+    dq = family.empty(call.q.shape, torch.float16)
+    tensors = (call.dout, *call.qkv, out, lse, dq, None, None)
+    _, dk, dv, _ = backward(*tensors, *in_backward, False, None, rng_state)
+    call.assert_accurate({"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv})
+    with pytest.raises(NotImplementedError, match="generator is given"):
+        forward(*call.qkv, None, *in_forward, False, torch.Generator())
 
 
 def test_s_aux_is_sinks():
