@@ -3,12 +3,14 @@
     python -m tests.sweep_transformers               every type
     python -m tests.sweep_transformers llama bert    these types
 
-Prints a line for each type, then the counts. Fails if a type differs or raises an unclear error.
+Prints a line for each type, then the types by their result, as docs/model_types.md lists them.
+Fails if a type differs, raises an unclear error, or wrongly says that it never calls faext.
 """
 
 import argparse
 import collections
 import sys
+import textwrap
 import warnings
 
 import transformers
@@ -32,13 +34,18 @@ def main():
     register()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")  # thousands, about the tiny configs
-    counts = collections.Counter(map(report, kinds))
+    by_verdict = collections.defaultdict(list)
+    for kind in kinds:
+        by_verdict[report(kind)].append(kind)
 
-    built = len(kinds) - counts[None]
+    built = len(kinds) - len(by_verdict[None])
     print(f"\ntransformers {transformers.__version__}: {built} of {len(kinds)} types build")
-    for verdict in Verdict:
-        print(f"{counts[verdict]:5}  {verdict.value}")
-    return 1 if counts[Verdict.DIFFERS] or counts[Verdict.CRASHED] else 0
+    for verdict in (*Verdict, None):
+        title = "does not build" if verdict is None else verdict.value
+        names = textwrap.fill(", ".join(by_verdict[verdict]), 100, break_on_hyphens=False)
+        print(f"\n{len(by_verdict[verdict])}: {title}\n{names}".rstrip())
+    faults = (Verdict.MISREPORTS, Verdict.CRASHED, Verdict.DIFFERS)
+    return 1 if any(by_verdict[verdict] for verdict in faults) else 0
 
 
 def report(kind):

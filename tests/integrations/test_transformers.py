@@ -401,16 +401,60 @@ def test_offsets_of_another_batch_are_refused():
         tiny("llama")(**inputs)
 
 
-def test_continuous_batching_is_refused():
-    with pytest.raises(ValueError, match="faext"):
-        tiny("llama").init_continuous_batching()
+def assert_batch_follows_eager(model, tolerance, **options):
+    """Prompts are prefilled in chunks, beside other requests' decode steps."""
+    prompts = [x.tolist() for x in random_tokens(1, 70, 19, 45)]
+    options |= {"num_blocks": 64, "max_batch_tokens": 32, "return_logprobs": True}
+    results = model.generate_batch(
+        prompts,
+        transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1),
+        continuous_batching_config=transformers.ContinuousBatchingConfig(**options),
+        progress_bar=False,
+    )
+    assert model.config._attn_implementation == "faext"
+    assert [len(result.generated_tokens) for result in results.values()] == [6] * len(prompts)
+    reference = eager(model).float().requires_grad_(False)
+    for result in results.values():
+        tokens = torch.tensor(result.prompt_ids + result.generated_tokens, device=model.device)
+        logprobs = reference(tokens[None]).logits[0, -7:-1].log_softmax(-1)
+        expected = logprobs.gather(1, tokens[-6:, None]).flatten().cpu()
+        torch.testing.assert_close(torch.tensor(result.logprobs), expected, atol=tolerance, rtol=0)
 
 
-def test_a_model_with_attention_code_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=96, hidden_size=16, n_layer=1, n_head=2)
-    with pytest.raises((NotImplementedError, ValueError), match="faext"):
-        model = transformers.AutoModel.from_config(config, attn_implementation="faext")
-        model(torch.stack(random_tokens(5)))
+PAGED_MODELS = MODELS | {
+    # Its layers are not told of the window.
+    "phimoe": {"sliding_window": 8, "num_local_experts": 2},
+}
+
+
+@pytest.mark.parametrize("kind", PAGED_MODELS)
+def test_generate_batch(kind, monkeypatch):
+    pytest.importorskip("psutil")  # with which transformers measures the host's memory
+    calls, forward = [], _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: calls.append(a[0]) or forward(*a))
+    assert_batch_follows_eager(tiny(kind, **PAGED_MODELS[kind]), 1e-4, use_cuda_graph=False)
+    assert any(problem.cu_seqlens_q is not None for problem in calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generate_batch_on_the_gpu(kind, graphs):
+    model = tiny(kind).to("cuda", torch.float16)
+    assert_batch_follows_eager(model, 0.02, use_cuda_graph=graphs)
+
+
+@torch.no_grad()
+def test_the_step_that_fills_a_static_cache_is_not_compiled_again():
+    torch.compiler.reset()
+    model, graphs = tiny("llama", num_hidden_layers=1), []
+    compiling = transformers.CompileConfig(
+        fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph, mode=None
+    )
+    compiling._compile_all_devices = True
+    options = {"max_new_tokens": 4, "cache_implementation": "static", "compile_config": compiling}
+    model.generate(torch.stack(random_tokens(5, 5)), **options)
+    assert len(graphs) == 1
 
 
 def test_an_old_transformers_is_refused(monkeypatch):

@@ -195,14 +195,29 @@ def test_a_model_that_computes_its_own_mask(kind):
     assert_close(*(model(ids, attention_mask=mask)[0][mask.bool()] for model in both(kind)))
 
 
-def test_a_model_that_computes_its_own_mask_is_packed_only_by_offsets():
-    (ours, eager), documents = both("layoutlm"), [tokens(n) for n in (5, 3)]
-    features = [{"input_ids": x[0].tolist()} for x in documents]
-    batch = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(features)
+@pytest.mark.parametrize("with_offsets", [False, True])
+@pytest.mark.parametrize("kind", ["layoutlm", "moshi", "deepseek_v32"])
+def test_a_model_that_computes_its_own_mask_keeps_documents_apart(kind, with_offsets):
+    (ours, eager), documents = both(kind), [tokens(n) for n in (5, 3)]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_offsets)
+    batch = collate([{"input_ids": x[0].tolist()} for x in documents])
     del batch["labels"]
-    assert_close(ours(**batch)[0], torch.cat([eager(x)[0] for x in documents], dim=1))
+    apart = [eager(x, attention_mask=torch.ones_like(x))[0] for x in documents]
+    assert_close(ours(batch.pop("input_ids"), **batch)[0], torch.cat(apart, dim=1))
+
+
+def test_such_a_model_needs_offsets_for_several_packed_rows():
     with pytest.raises(NotImplementedError, match="return_flash_attn_kwargs=True"):
-        ours(batch["input_ids"], position_ids=batch["position_ids"])
+        both("layoutlm")[0](tokens(8, rows=2), position_ids=torch.tensor([PACKED] * 2))
+
+
+@pytest.mark.parametrize("is_switched", [False, True])
+def test_minimax_m3_attends_to_the_blocks_that_it_selects(is_switched):
+    ours, eager = both("minimax_m3_vl_text")
+    assert any(getattr(layer, "indexer", None) for layer in ours.modules())
+    ours = switched(eager) if is_switched else ours
+    mask, ids = torch.tensor([[1] * 12, [1] * 9 + [0] * 3]), tokens(12, rows=2)
+    assert_close(*(model(ids, attention_mask=mask)[0][mask.bool()] for model in (ours, eager)))
 
 
 def test_gemma3_image_tokens_see_each_other():
@@ -221,18 +236,23 @@ def test_llama4_generates_past_its_first_chunk():
     )
 
 
-def test_a_model_that_cannot_be_served_names_the_cause_and_the_remedy():
-    kind, cause = "gpt_neo", "AttentionInterface"
-    config = tiny_models.tiny_config(kind)
-    with pytest.raises(NotImplementedError, match=f'{cause}.*attn_implementation="sdpa"'):
-        tiny_models.build(kind, config, "faext")(tokens(8))
+@pytest.mark.parametrize("kind", ["bloom", "gpt_neo", "deberta", "resnet"])
+def test_a_model_that_never_calls_us_says_so_once_when_it_is_loaded(kind):
+    with pytest.warns(UserWarning, match='never calls "faext"') as caught:
+        tiny_models.build(kind, tiny_models.tiny_config(kind), "faext")
+    named = [str(x.message).split()[0] for x in caught if "never calls" in str(x.message)]
+    assert named == [tiny_models.model_class(kind).__name__]
 
 
-@pytest.mark.parametrize("kind", ["falcon", "gptj"])
-def test_a_model_is_served_from_the_release_in_which_it_calls_attention_interface(kind):
-    source = inspect.getmodule(tiny_models.model_class(kind))
-    if hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
-        assert_same_output(both(kind), input_ids=tokens(8))
-    else:
-        with pytest.raises(NotImplementedError, match=r"AttentionInterface.*attn_implementation="):
-            both(kind)
+def test_and_when_it_is_switched():
+    model = tiny_models.build("resnet", tiny_models.tiny_config("resnet"), "eager")
+    with pytest.warns(UserWarning, match='ResNetModel never calls "faext"'):
+        model.set_attn_implementation("faext")
+
+
+@pytest.mark.filterwarnings("error:.*never calls")
+@pytest.mark.parametrize("kind", ["llama", "dpr", "git", "deepseek_vl_hybrid"])
+def test_a_model_of_which_some_part_calls_us_loads_in_silence(kind):
+    ours, eager = both(kind)
+    assert_same_output((ours, eager), input_ids=tokens(8))
+    switched(eager)

@@ -16,13 +16,12 @@ SERVED = (
     *("opt", "gpt_bigcode", "ministral3", "llama4_text", "lfm2", "recurrent_gemma"),
     *("bert", "dpr", "modernbert", "bart", "pegasus_x", "t5gemma", "whisper", "wav2vec2"),
     *("vit", "clip", "siglip", "aimv2", "paligemma", "gemma3", "qwen2_vl"),
-    *("t5", "doge", "parakeet_ctc", "pixtral", "t5gemma2"),
+    *("t5", "doge", "parakeet_ctc", "pixtral", "t5gemma2", "layoutlm", "git"),
 )
-REFUSED = ("bloom", "gpt_neo")
+NOT_CALLED = ("bloom", "gpt_neo", "deberta")
 EXPECTED = {
     **dict.fromkeys(SERVED, Verdict.MATCHES),
-    **dict.fromkeys(REFUSED, Verdict.REFUSED),
-    "deberta": Verdict.NOT_CALLED,
+    **dict.fromkeys(NOT_CALLED, Verdict.NOT_CALLED),
 }
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import inspect
+import warnings
 from dataclasses import dataclass, field, replace
 from unittest import mock
 
@@ -27,9 +28,11 @@ CAUSAL_ONLY_WITH_A_MASK = ("moshi",)
 class Verdict(enum.Enum):
     """A type gets the last of these that any of its cases gets."""
 
-    NOT_CALLED = "matches eager, but never calls faext"
+    NOT_CALLED = "matches eager, never calls faext, and says so"
+    NOT_REACHED = "matches eager, but these inputs reach no layer that calls faext"
     MATCHES = "matches eager"
     REFUSED = "refused with a clear error"
+    MISREPORTS = "calls faext, but says that it never does"
     CRASHED = "raises an error that names no remedy"
     DIFFERS = "differs from eager"
 
@@ -52,10 +55,13 @@ def sweep(kind):
     """Maps the name of each case that eager can run to its verdict, and a line of detail."""
     config, cases, expected = _eager_results(kind)
     try:
-        model = tiny_models.build(kind, config, "faext")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model = tiny_models.build(kind, config, "faext")
     except Exception as error:
         return {"loading": _verdict_on_error(error)}
-    return {name: _judge(model, cases[name], expected[name]) for name in expected}
+    says_idle = any("never calls" in str(warning.message) for warning in caught)
+    return {name: _judge(model, cases[name], expected[name], says_idle) for name in expected}
 
 
 def worst(results):
@@ -89,7 +95,7 @@ def _for_eager(kind, case):
     return replace(case, inputs={"attention_mask": ones} | case.inputs)
 
 
-def _judge(model, case, expected):
+def _judge(model, case, expected, says_idle):
     try:
         with mock.patch.object(_backends, "forward", wraps=_backends.forward) as forward:
             outputs = _run(model, case, must_be_finite=False)
@@ -101,7 +107,9 @@ def _judge(model, case, expected):
         error = (outputs[name] - right).abs().max()
         if not error <= TOLERANCE * right.abs().max():
             return Verdict.DIFFERS, f"{name} is off by {error:.2g} in {right.abs().max():.2g}"
-    return (Verdict.MATCHES if forward.called else Verdict.NOT_CALLED), ""
+    if says_idle:
+        return (Verdict.MISREPORTS if forward.called else Verdict.NOT_CALLED), ""
+    return (Verdict.MATCHES if forward.called else Verdict.NOT_REACHED), ""
 
 
 def _verdict_on_error(error):

@@ -40,6 +40,7 @@ DERIVED = ("out_features", "out_indices", "stage_names", "per_layer_config")
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 GEMMA4 = {"global_head_dim": 32}
 HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+SPARSE_BLOCKS = {"index_n_heads": 2, "index_block_size": 2, "index_topk_blocks": 2}
 SPECIAL_SETTINGS = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 127}},
@@ -56,6 +57,7 @@ SPECIAL_SETTINGS = {
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "minimax_m3_vl_text": SPARSE_BLOCKS | {"layer_types": ["full_attention", "minimax_m3_sparse"]},
     "mimi": {"upsample_groups": 64},
     "qwen2_moe": {
         "use_sliding_window": True,

@@ -8,6 +8,7 @@ A forward pass reaches this package at three points:
 """
 
 from ._attention import attention
+from ._batching import serve_continuous_batching
 from ._loading import watch_loading
 from ._mask import prepare_mask
 
@@ -31,3 +32,4 @@ def register() -> None:
     # Without a mask function of the same name, every mask would silently arrive as None.
     transformers.AttentionMaskInterface.register(NAME, prepare_mask)
     watch_loading(transformers.PreTrainedModel, NAME)
+    serve_continuous_batching(NAME)

@@ -7,24 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core.describe import autocast
+from ..._core.describe import autocast, autocasts
 from ..._core.problem import MAX_HEAD_DIM
-from ._documents import (
-    given_offsets,
-)
+from ._documents import given_offsets
 from ._errors import unsupported
-from ._layer import layer_window
+from ._layer import cached_window, layer_window
 from ._layouts import Dense
 from ._prepared import PreparedMask
 from ._rule import Window
-from ._selection import bool_mask, marks_padding, own_layout, prepared_layout, tensor_if_needed
-
-# Models forward all their keywords to every layer, so unknown ones are normal. These change the
-# result, in ways that we cannot follow.
-_REFUSED = {
-    "head_mask": "faext has no mask over heads",
-    "block_indices": "the model does not tell faext which keys in those blocks are padding",
-}
+from ._selection import (
+    bool_mask,
+    keys_of_blocks,
+    marks_padding,
+    own_layout,
+    prepared_layout,
+    tensor_if_needed,
+)
 
 
 def attention(
@@ -43,6 +41,7 @@ def attention(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     deterministic: bool | None = None,
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
@@ -53,14 +52,20 @@ def attention(
 
     Where the model has built a mask, this ignores `is_causal` and `sliding_window`, as eager does.
     `s_aux` has a sink for each head, and `sinks` one for each query. `indices` lists the keys that
-    each query may see.
+    each query may see, and `block_indices` blocks of them.
     """
     _refuse_unsupported(kwargs)
     if (head_dim := max(query.shape[-1], value.shape[-1])) > MAX_HEAD_DIM:
         raise unsupported(f"The head size is {head_dim}, but faext takes at most {MAX_HEAD_DIM}")
-    q, k, v = (x.transpose(1, 2) for x in _in_weight_dtype(module, query, key, value))
-    if len(q) == 1 and len(k) > 1:  # learned queries that serve the whole batch
+    query, key, value = _in_weight_dtype(module, query, key, value)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.size(0) == 1 and k.size(0) > 1:  # learned queries that serve the whole batch
         q = q.expand(len(k), -1, -1, -1)
+
+    if block_indices is not None and not isinstance(attention_mask, Tensor):
+        indices = keys_of_blocks(module, block_indices, attention_mask, q)
+    if "write_index" in kwargs:  # a step of continuous batching
+        sliding_window = cached_window(module)
 
     offsets = given_offsets(cu_seq_lens_q, cu_seq_lens_k)
     if offsets is not None:
@@ -102,9 +107,9 @@ def _as_bias(bias: Tensor, q: Tensor) -> Tensor:
 
 def _in_weight_dtype(module: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
     """Norms and rotary tables kept in float32 widen some of a 16-bit model's q, k and v."""
-    if torch.is_autocast_enabled(tensors[0].device.type):
+    if torch._C._is_any_autocast_enabled() and autocasts(tensors[0].device):
         return tuple(autocast(tensors))
-    if all(x.dtype != torch.float32 for x in tensors):
+    if torch.float32 not in [x.dtype for x in tensors]:
         return tensors
     config: Any = getattr(module, "config", None)
     if getattr(config, "_is_quantized", False):
@@ -115,9 +120,9 @@ def _in_weight_dtype(module: nn.Module, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
-    for name, cause in _REFUSED.items():
-        if kwargs.get(name) is not None:
-            raise unsupported(f"{name} is given, but {cause}")
+    """Models forward all their keywords to every layer, so unknown ones are normal."""
+    if kwargs.get("head_mask") is not None:
+        raise unsupported("head_mask is given, but faext has no mask over heads")
     if kwargs.get("output_attentions"):
         raise NotImplementedError(
             "output_attentions is True, but faext never forms the attention weights. "

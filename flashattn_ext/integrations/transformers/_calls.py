@@ -26,12 +26,6 @@ class _Calls(threading.local):
 _calls = _Calls()
 
 
-def watch_calls(model: nn.Module) -> None:
-    if _enter not in model._forward_pre_hooks.values():
-        model.register_forward_pre_hook(_enter, with_kwargs=True)
-        model.register_forward_hook(_leave, always_call=True)
-
-
 def innermost_call() -> Arguments | None:
     """None if `forward` was called directly, which skips a module's hooks."""
     return _calls.stack[-1][1] if _calls.stack else None
@@ -43,18 +37,26 @@ def token_shape(call: Arguments) -> tuple[int, ...] | None:
     return tuple(shapes[0]) if shapes else None
 
 
-def _enter(model: Any, args: tuple[Any, ...], kwargs: Arguments) -> tuple[Any, Arguments]:
-    _leave(model)  # a KeyboardInterrupt skips the hooks that end a call
+def has_cache(call: Arguments) -> bool:
+    return call.get("past_key_values") is not None or call.get("cache") is not None
+
+
+def named_arguments(model: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     names = inspect.signature(model.forward).parameters if args else ()
-    call = dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def begin_call(model: nn.Module, call: Arguments, kwargs: Arguments) -> Arguments:
+    """Returns the keywords that the model is to get."""
+    end_call(model)  # a KeyboardInterrupt skips the hooks that end a call
     if _calls.stack and token_shape(call) is None:
         # A model passes its keywords on to its vision tower too, but the offsets count text.
         kwargs = {name: value for name, value in kwargs.items() if name not in _OFFSETS}
     _calls.stack.append((id(model), call))
-    return args, kwargs
+    return kwargs
 
 
-def _leave(model: nn.Module, *_: Any) -> None:
+def end_call(model: nn.Module, *_: Any) -> None:
     """Ends the model's call, if it has one, and those of its submodels."""
     models = [entry[0] for entry in _calls.stack]
     if id(model) in models:

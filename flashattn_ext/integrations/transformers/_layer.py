@@ -4,6 +4,7 @@ Only then do its `is_causal` and `sliding_window` count, as in transformers' fla
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,6 +29,13 @@ def layer_window(
         left = right = checked_window_size(sliding_window, least=1) - 1
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     return Window(left, 0 if causal else right)
+
+
+def cached_window(module: Any) -> int | None:
+    """The window of the layer's cache in continuous batching. Not every model tells its layers."""
+    kinds = getattr(module.config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
 
 
 def is_cross_attention(module: nn.Module) -> bool:

@@ -31,7 +31,7 @@ class Dense:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         mask = self.mask
-        if isinstance(mask, Tensor | BlockMask) and mask.device != q.device:
+        if mask is not None and isinstance(mask, Tensor | BlockMask) and mask.device != q.device:
             mask = mask.to(q.device)
         if self.seqused_k is not None:
             options["seqused_k"] = self.seqused_k.to(q.device)
@@ -131,4 +131,6 @@ def _gather(x: Tensor, tokens: Tensor) -> Tensor:
 
 
 def _window_options(window: Window) -> dict[str, Any]:
+    if window.left is None and not window.right:  # the default window costs the least host time
+        return {"causal": window.right == 0}
     return {"causal": window.right == 0, "window_size": (window.left, window.right)}

@@ -4,16 +4,15 @@ Eager attention obeys the mask and nothing else, so causality, windows and docum
 mask's rule. What a layer says about itself is often different.
 """
 
-import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._calls import Arguments, innermost_call
+from ._calls import Arguments, has_cache, innermost_call
 from ._documents import documents_of_call, merged, settles_packing
-from ._errors import unsupported
+from ._models import needs_tensor_mask
 from ._planning import choose_layout
 from ._prepared import PreparedMask
 from ._request import Request
@@ -25,8 +24,13 @@ from ._tracing import can_read, require
 MOST_TRACED_SCORES = 8192 * 8192
 
 
-def prepare_mask(**arguments: Any) -> PreparedMask:
+def prepare_mask(**arguments: Any) -> PreparedMask | Tensor:
     """Even a mask that hides nothing is not None, which would leave causality to the layer."""
+    mask = _prepared(**arguments)
+    return mask.dense() if needs_tensor_mask(arguments.get("config")) else mask
+
+
+def _prepared(**arguments: Any) -> PreparedMask:
     given = arguments.get("attention_mask")
     if isinstance(given, PreparedMask):
         return given  # `generate` and some models prepare the mask for their submodel
@@ -58,33 +62,28 @@ def _prepare(
     kv_offset: int = 0,
     attention_mask: Tensor | None = None,
     use_vmap: bool = False,
-    config: Any = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> PreparedMask:
-    _check_model(config)
     _check_padding(attention_mask, batch_size, kv_offset + kv_length)
     if isinstance(q_offset, Tensor):  # that of a static cache, whose layers then advance it
-        q_offset = int(q_offset) if can_read(q_offset) else q_offset.clone().squeeze()
+        reads = q_length > 1 and can_read(q_offset)  # one query's layout gains nothing by it
+        q_offset = int(q_offset) if reads else q_offset.clone().squeeze()
     sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
     request = Request(*sizes, mask_function, attention_mask, use_vmap, torch.device(device))
 
     call = innermost_call()
-    if call is not None and kv_length > q_length and not _has_cache(call):
+    if call is not None and kv_length > q_length and not has_cache(call):
         # `generate` builds a static cache's masks outside any call, so this one was interrupted.
         call = None
-    at_start = isinstance(q_offset, Tensor) or q_offset == 0
-    if at_start and q_length > 1 and (q_length == kv_length or rule.window.right == 0):
+    at_start = q_length > 1 and (isinstance(q_offset, Tensor) or q_offset == 0)
+    if at_start and (q_length == kv_length or rule.window.right == 0):
         request = replace(request, documents=_documents(request, rule, call))
     if rule.documents is not None and (request.documents is None or request.padding is not None):
         rule = replace(rule, has_overlay=True)
     may_be_packed = at_start and not settles_packing(call, (batch_size, q_length))
     return PreparedMask(request, choose_layout(request, rule), dtype, may_be_packed)
-
-
-def _has_cache(call: Arguments) -> bool:
-    return call.get("past_key_values") is not None or call.get("cache") is not None
 
 
 def _check_padding(attention_mask: Tensor | None, batch: int, tokens: int) -> None:
@@ -114,16 +113,3 @@ def _documents(request: Request, rule: Rule, call: Arguments | None) -> Tensor |
             )
     # An overlay may let a query see beyond the rule's documents.
     return given if rule.has_overlay else merged(given, rule.documents)
-
-
-def _check_model(config: Any) -> None:
-    """Such a model would run on the dense mask, and never tell its user that faext is idle."""
-    name = type(config).__module__.replace(".configuration_", ".modeling_")
-    source = sys.modules.get(name) if name.startswith("transformers.models.") else None
-    if source is None or hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
-        return
-    if any(member.endswith("Attention") for member in vars(source)):  # DPR borrows BERT's layers
-        raise unsupported(
-            f"config is a {type(config).__name__}, whose model does not call transformers' "
-            "AttentionInterface and so cannot use faext"
-        )

@@ -51,19 +51,24 @@ def _is_last(stop: int | Tensor, request: Request) -> bool:
 
 def _one_query(request: Request, rule: Rule) -> Layout:
     """Whatever the rule, such a mask only says which keys count."""
-    is_one_run = request.padding is None and not rule.has_overlay
-    if is_one_run and rule.chunks is None:
-        left = rule.window.left
-        sees_last = _is_last(request.first_query + 1, request)
-        if rule.window.is_unbounded or (sees_last and (left is None or left >= request.keys - 1)):
-            return Dense(Window())
-    visible = request.evaluate()
-    keep = visible[:, 0, 0]
-    if surely(keep):
+    if rule.has_overlay or rule.chunks is not None or not _holds_every_key(rule.window, request):
+        keep = request.evaluate()[:, 0, 0]
+    elif (real_keys := request.real_keys()) is None:
         return Dense(Window())
-    return _decode(
-        Window(), Dense(Window(), visible), keep, is_one_run or surely(_is_one_run(keep))
-    )
+    else:
+        keep = real_keys
+    # A static cache's steps are compiled. Another layout for the step that fills it would cost a
+    # second compilation.
+    if not isinstance(request.q_offset, Tensor) and surely(keep):
+        return Dense(Window())
+    is_one_run = (request.padding is None and not rule.has_overlay) or surely(_is_one_run(keep))
+    return _decode(Window(), Dense(Window(), keep[:, None, None]), keep, is_one_run)
+
+
+def _holds_every_key(window: Window, request: Request) -> bool:
+    """For a mask of one query."""
+    reaches_first = window.left is None or window.left >= request.keys - 1
+    return window.is_unbounded or (_is_last(request.first_query + 1, request) and reaches_first)
 
 
 def _windowed(request: Request, window: Window, keep: Tensor | None) -> Layout:

@@ -17,7 +17,7 @@ class Request:
     batch: int
     queries: int
     keys: int
-    q_offset: int | Tensor  # a tensor only where it cannot be read
+    q_offset: int | Tensor  # a static cache's stays a tensor in decode, and if it cannot be read
     kv_offset: int
     function: MaskFunction
     padding: Tensor | None  # (B, tokens), non-zero for the real ones

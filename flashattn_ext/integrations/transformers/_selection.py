@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -39,10 +40,8 @@ def tensor_if_needed(
         return mask.dense()
     batch, _, queries, keys = mask.shape
     # A mask of one query stands for any number, as it does in eager attention.
-    fits = batch == len(k) and keys == k.shape[1] and (queries == 1 or queries == q.shape[1])
-    layout = mask.layout
-    hides_nothing = isinstance(layout, Dense) and layout.is_plain and layout.window.is_unbounded
-    if indices is None and (fits or hides_nothing):
+    fits = batch == k.size(0) and keys == k.size(1) and (queries == 1 or queries == q.size(1))
+    if indices is None and (fits or _hides_nothing(mask.layout)):
         return mask
     if not broadcasts(mask.shape, (len(k), 1, q.shape[1], k.shape[1])):
         raise unsupported(
@@ -52,6 +51,10 @@ def tensor_if_needed(
             "faext cannot mask"
         )
     return mask.request.evaluate()
+
+
+def _hides_nothing(layout: Layout) -> bool:
+    return isinstance(layout, Dense) and layout.is_plain and layout.window.is_unbounded
 
 
 def prepared_layout(
@@ -108,6 +111,15 @@ def bool_mask(
             documents = documents_of_offsets(offsets[0].to(q.device), len(q), q.shape[1])
             parts.append(same_document(documents, k.shape[1]))
     return functools.reduce(operator.and_, parts) if parts else None
+
+
+def keys_of_blocks(module: Any, blocks: Tensor, mask: PreparedMask | None, q: Tensor) -> Tensor:
+    """From the blocks of each KV head, (B, Hk, Nq, n), to `indices` for each query head."""
+    size = getattr(getattr(module, "indexer", None), "block_size", None)
+    if mask is None or size is None:
+        raise unsupported("block_indices is given without a mask, or without the blocks' size")
+    keys = blocks[..., None] * size + torch.arange(size, device=blocks.device)
+    return keys.flatten(-2).repeat_interleave(q.shape[2] // blocks.shape[1], dim=1)
 
 
 def _selected(indices: Tensor, keys: int) -> Tensor:
