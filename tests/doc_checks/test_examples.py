@@ -40,6 +40,28 @@ def test_gpt_runs_from_the_command_line(monkeypatch, capsys):
     assert capsys.readouterr().out.count("loss") == 2
 
 
+@pytest.mark.xdist_group("pretrained")
+def test_fine_tuning_on_packed_documents_follows_sdpa(monkeypatch, capsys, tmp_path):
+    pytest.importorskip("transformers")
+    from examples import finetune_packed
+
+    text = tmp_path / "documents.txt"
+    text.write_text(
+        "Water boils when it is hot.\n\nIce melts.\n\nSteam turns a wheel, and then cools."
+    )
+    options = ["--text", str(text), "--tokens", "32", "--steps", "3", "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", ["finetune_packed.py", *options])
+    try:
+        finetune_packed.main()
+    except OSError as error:
+        pytest.skip(f"cannot load the model from the Hugging Face hub: {error}")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[0] for row in rows] == ["faext", "sdpa"]
+    ours, sdpa = ([float(x) for x in row[1:3]] for row in rows)
+    assert ours[1] < ours[0]
+    assert ours == pytest.approx(sdpa, abs=2e-3)
+
+
 @pytest.fixture(scope="module")
 def cuda():
     try:
