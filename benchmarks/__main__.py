@@ -22,6 +22,8 @@ A report compares pairs of calls, such as with and without a feature.
   known-cliffs, random
                "reports" stands for all eleven. "serving" also runs serving-suite, and
                "random" sets seeded random shapes against the best backend of SDPA.
+  whole-models a Llama and a video transformer, against SDPA; needs transformers and diffusers
+  padded-row   a transformers layer with one padded row, against none; needs transformers
 
 The exit status is 1 if any call failed or gave a wrong result. docs/benchmarks.md has the method.
 """
@@ -58,6 +60,7 @@ REPORT_NAMES = (
     "known-cliffs",
     RANDOM_REPORT,
 )
+MODEL_REPORT_NAMES = ("whole-models", "padded-row")
 GROUPS = {"board": MAIN_SUITES, "reports": REPORT_NAMES, "serving": (SERVING_SUITE, "serving")}
 FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 
@@ -157,7 +160,8 @@ def _measure_parser() -> argparse.ArgumentParser:
         type=_regex,
         default="",
         metavar="REGEX",
-        help='time only the cases of the suites whose "<suite> <case>" this matches',
+        help='of the suites, whole-models and padded-row, time only the cases whose "<section> '
+        '<case>" this matches',
     )
     add(
         "--peers",
@@ -194,7 +198,7 @@ def _measure_parser() -> argparse.ArgumentParser:
 
 
 def _expand_sections(parser: argparse.ArgumentParser, names: Sequence[str]) -> list[str]:
-    known = dict.fromkeys((*SUITES, *REPORT_NAMES, *GROUPS))
+    known = dict.fromkeys((*SUITES, *REPORT_NAMES, *MODEL_REPORT_NAMES, *GROUPS))
     for name in names:
         if name not in known:
             parser.error(f"{name} is no suite or report. Choose from {', '.join(known)}")

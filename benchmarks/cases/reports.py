@@ -17,10 +17,12 @@ from .candidates import Candidates
 from .comparisons import Comparison, comparison_measurement
 from .known_cliffs import known_cliffs
 from .mask_reports import mask_costs
+from .padded_row import padded_row
 from .problem import Problem
 from .random_report import random_report
 from .serving_reports import SERVING_REPORTS
 from .suites import MAIN_SUITES, RANDOM_REPORT, load_cases
+from .whole_models import whole_models
 
 SCALING_LENGTHS = (1024, 2048, 4096, 8192, 16384)
 SHORT_SEQUENCES = 1000
@@ -110,6 +112,8 @@ REPORTS: dict[str, Callable[[Candidates], Iterator[Measurement]]] = {
     for report in (scaling, features, cliffs, cpu, shared_gpu, mask_costs)
 } | SERVING_REPORTS
 REPORTS |= {"known-cliffs": known_cliffs, RANDOM_REPORT: random_report}
+# These need transformers, and one case needs diffusers.
+MODEL_REPORTS = {"whole-models": whole_models, "padded-row": padded_row}
 
 
 def bytes_moved(problem: Problem, element_bytes: int) -> tuple[int, int]:

@@ -73,6 +73,8 @@ class Measurement:
     bursts: Bursts | None = None  # by default, full for a suite and medium for a report
     # The implementations whose errors go into the rows, and are no failure of the run.
     may_fail: Collection[str] = ()
+    # For what is no single attention call, such as a whole model: times it in place of workloads.
+    own_rows: Callable[[Timer, Method], list[Row]] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def measure(workloads: Iterable[Workload], timer: Timer, method: Method) -> Outc
     references: dict[tuple[Problem, torch.dtype], Reference] = {}
     prepared: dict[Workload, _Prepared] = {}
     for workload, outcome in outcomes.items():
-        with _recording_failure(outcome, timer.device), workload.implementation.context():
+        with recording_failure(outcome, timer.device), workload.implementation.context():
             key = workload.problem, workload.dtype
             if key not in references:
                 references[key] = Reference(workload.problem, make_inputs(*key, timer.device))
@@ -104,7 +106,7 @@ def measure(workloads: Iterable[Workload], timer: Timer, method: Method) -> Outc
             ready, outcome = prepared[workload], outcomes[workload]
             beside = workload.neighbour.running() if workload.neighbour else nullcontext()
             with (
-                _recording_failure(outcome, timer.device),
+                recording_failure(outcome, timer.device),
                 workload.implementation.context(),
                 beside,
             ):
@@ -220,7 +222,7 @@ def _peak_gpu_bytes(step: Step) -> int:
 
 
 @contextmanager
-def _recording_failure(outcome: Outcome, device: torch.device) -> Iterator[None]:
+def recording_failure(outcome: Outcome, device: torch.device) -> Iterator[None]:
     try:
         yield
     except Exception as error:

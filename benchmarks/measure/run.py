@@ -1,6 +1,7 @@
 """Plans the measurements of a run, runs them, and saves the results."""
 
 import platform
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import flashattn_ext
 
 from ..cases.candidates import Candidates, case_measurement
 from ..cases.random_report import worst_again
-from ..cases.reports import REPORTS
+from ..cases.reports import MODEL_REPORTS, REPORTS
 from ..cases.suites import (
     DEFAULT_PEERS,
     RANDOM_REPORT,
@@ -24,10 +25,10 @@ from ..cases.suites import (
     SUITES,
     load_cases,
 )
-from ..report.results import Results, save
+from ..report.results import Results, Row, save
 from .bandwidth import copy_rate
 from .implementations import Implementation, ours, peer
-from .measurement import Clock, Measurement, measure
+from .measurement import Clock, Measurement, Outcome, measure, recording_failure
 from .timing import EagerTimer, GraphTimer, HostTimer, Method, Timer
 
 
@@ -51,6 +52,9 @@ def plan(sections: Sequence[str], case_pattern: str, candidates: Candidates) -> 
             measurements += [
                 case_measurement(case, candidates) for case in load_cases(section, case_pattern)
             ]
+        elif section in MODEL_REPORTS:
+            cases = MODEL_REPORTS[section](candidates)
+            measurements += [x for x in cases if re.search(case_pattern, f"{section} {x.name}")]
         else:
             measurements += REPORTS[section](candidates)
     return measurements
@@ -73,7 +77,8 @@ def timed_seconds(measurements: Sequence[Measurement], method: Method) -> float:
     total_ms = 0.0
     for measurement in measurements:
         used = method_of(measurement, method)
-        total_ms += len(measurement.workloads) * used.rounds * (used.warm_ms + used.timed_ms)
+        sides = 2 if measurement.own_rows else len(measurement.workloads)
+        total_ms += sides * used.rounds * (used.warm_ms + used.timed_ms)
     # The worst random shapes are timed again, mostly against one backend.
     again = min(RANDOM_WORST_COUNT, sum(each.section == RANDOM_REPORT for each in measurements))
     total_ms += again * 2 * method.rounds * (method.warm_ms + method.timed_ms)
@@ -144,17 +149,31 @@ def _run_one(
         if measurement.section == "decode" and "decode" not in results["sections"]:
             _measure_copy(timer, method, results)
         outcomes = measure(measurement.workloads, timer, method_of(measurement, method))
+        own_rows = _own_rows(measurement, timer, method_of(measurement, method), results)
     except Exception as error:
         results["failures"].append(f"{title} ended the run: {error}")
         save(results, path)
         raise
-    results["sections"].setdefault(measurement.section, []).extend(measurement.rows(outcomes))
+    rows = measurement.rows(outcomes) + own_rows
+    results["sections"].setdefault(measurement.section, []).extend(rows)
     results["failures"] += [
         f"{title}, {workload.implementation.name}, {workload.dtype}: {outcome.error}"
         for workload, outcome in outcomes.items()
         if outcome.error and workload.implementation.name not in measurement.may_fail
     ]
     save(results, path)
+
+
+def _own_rows(
+    measurement: Measurement, timer: Timer, method: Method, results: Results
+) -> list[Row]:
+    if measurement.own_rows is None:
+        return []
+    outcome = Outcome()
+    with recording_failure(outcome, timer.device):
+        return measurement.own_rows(timer, method)
+    results["failures"].append(f"{measurement.section} {measurement.name}: {outcome.error}")
+    return []
 
 
 def _measure_copy(timer: Timer, method: Method, results: Results) -> None:

@@ -58,6 +58,15 @@ NOTES = {
         "Names give batch x queries x keys and query / KV heads; d=128 unless stated. Ratio is "
         "time per useful FLOP over the baseline's: lower is better."
     ),
+    "whole-models": (
+        "Random weights in the shapes of Llama 3.2 1B and, to denoise, Wan 2.1 1.3B. A training "
+        "step includes AdamW, and generation includes prefill. Ratio is time over that with SDPA's "
+        "default backend: lower is better."
+    ),
+    "padded-row": (
+        "The attention function of a transformers layer, causal, 32 heads on 8 KV heads. One row "
+        "has 5 tokens of padding. Ratio is time over that with an attention_mask of ones."
+    ),
     "cpu": "(1, 4096, 8, 64) in fp32. Ratio is time over SDPA's: lower is better.",
 }
 
