@@ -41,24 +41,9 @@ int64_t check_new_tokens(fae_append_args const& args, Pointers pointers) {
   if (!is_16_bit(dtype)) {
     fail(kInvalid, "k has dtype %s. Convert k and v to float16 or bfloat16.", dtype_name(dtype));
   }
-  int const stored = args.k_cache.dtype == FAE_FLOAT8_E4M3 ? FAE_FLOAT8_E4M3 : dtype;
-  Shape const cache(args.k_cache);
-  Shape const k = Shape(args.k).with_heads(cache.heads()).with_cols(cache.cols());
-  int64_t const head_dim_v = Shape(args.v_cache).cols();
-  Argument("k_cache", args.k_cache, pointers)
-      .is(stored, cache, "")
-      .has_aligned_rows()
-      .is_writable();
-  Argument("v_cache", args.v_cache, pointers)
-      .is(stored, cache.with_cols(head_dim_v), "that of k_cache, but for the head size")
-      .has_aligned_rows()
-      .is_writable();
-  Argument("k", args.k, pointers).is(dtype, k, "k_cache's heads and head size").has_aligned_rows();
-  Argument("v", args.v, pointers)
-      .is(dtype, k.with_cols(head_dim_v), "k's, with the head size of v_cache")
-      .has_aligned_rows();
+  check_tokens_fit_caches(args.k, args.v, args.k_cache, args.v_cache, pointers);
   return is_packed ? check_offsets("cu_seqlens_k_new", args.cu_seqlens_k_new, pointers)
-                   : k.sizes[0];
+                   : args.k.sizes[0];
 }
 
 void check_rotary(fae_append_args const& args, Pointers pointers) {

@@ -23,6 +23,25 @@ bool is_one_element(fae_tensor const& tensor) {
   return std::count(shape.sizes, shape.sizes + shape.ndim, 1) == tensor.ndim;
 }
 
+void check_tokens_fit_caches(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                             fae_tensor const& v_cache, Pointers pointers) {
+  int const stored = k_cache.dtype == FAE_FLOAT8_E4M3 ? FAE_FLOAT8_E4M3 : k.dtype;
+  Shape const cache(k_cache);
+  Shape const tokens = Shape(k).with_heads(cache.heads()).with_cols(cache.cols());
+  int64_t const head_dim_v = Shape(v_cache).cols();
+  Argument("k_cache", k_cache, pointers).is(stored, cache, "").has_aligned_rows().is_writable();
+  Argument("v_cache", v_cache, pointers)
+      .is(stored, cache.with_cols(head_dim_v), "that of k_cache, but for the head size")
+      .has_aligned_rows()
+      .is_writable();
+  Argument("k", k, pointers)
+      .is(k.dtype, tokens, "k_cache's heads and head size")
+      .has_aligned_rows();
+  Argument("v", v, pointers)
+      .is(k.dtype, tokens.with_cols(head_dim_v), "k's, with the head size of v_cache")
+      .has_aligned_rows();
+}
+
 bool are_same_channels(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
                        fae_tensor const& v_cache) {
   auto const first = first_channel(v_cache, k_cache);

@@ -48,6 +48,11 @@ inline bool is_cache(fae_forward_args const& args) {
   return args.kv_cache || CacheArguments(args, args.k, args.v).has_indices();
 }
 
+// Checks the dtypes, shapes and alignment of new keys and values against their caches. The caller
+// has checked each tensor's number of dimensions, and that k's dtype is one that it takes.
+void check_tokens_fit_caches(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
+                             fae_tensor const& v_cache, Pointers pointers);
+
 // Whether v and v_cache are the same channels of k and k_cache.
 bool are_same_channels(fae_tensor const& k, fae_tensor const& v, fae_tensor const& k_cache,
                        fae_tensor const& v_cache);

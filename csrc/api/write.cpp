@@ -32,22 +32,10 @@ void check_tokens(fae_write_args const& args) {
   if (!is_16_bit(dtype) && dtype != FAE_FLOAT8_E4M3) {
     fail(kInvalid, "k has dtype %s. Convert k and v to float16 or bfloat16.", dtype_name(dtype));
   }
-  int const stored = args.k_cache.dtype == FAE_FLOAT8_E4M3 ? FAE_FLOAT8_E4M3 : dtype;
-  Shape const cache(args.k_cache);
-  Shape const k = {args.k.sizes[0], cache.heads(), cache.cols()};
-  int64_t const head_dim_v = Shape(args.v_cache).cols();
-  Argument("k_cache", args.k_cache, kCheck).is(stored, cache, "").has_aligned_rows().is_writable();
-  Argument("v_cache", args.v_cache, kCheck)
-      .is(stored, cache.with_cols(head_dim_v), "that of k_cache, but for the head size")
-      .has_aligned_rows()
-      .is_writable();
-  Argument("k", args.k, kCheck).is(dtype, k, "k_cache's heads and head size").has_aligned_rows();
-  Argument("v", args.v, kCheck)
-      .is(dtype, k.with_cols(head_dim_v), "k's, with the head size of v_cache")
-      .has_aligned_rows();
+  check_tokens_fit_caches(args.k, args.v, args.k_cache, args.v_cache, kCheck);
   Argument("slots", args.slots, kCheck)
       .required()
-      .is(args.slots.dtype == FAE_INT32 ? FAE_INT32 : FAE_INT64, {k.rows()}, "one per token");
+      .is(args.slots.dtype == FAE_INT32 ? FAE_INT32 : FAE_INT64, {args.k.sizes[0]}, "one per token");
 }
 
 void check_descale(char const* name, fae_tensor const& descale, int64_t heads) {
