@@ -37,6 +37,7 @@ struct {name} {{
   static constexpr Path kPath = Path::{path};
   static constexpr Fp8Inputs kFp8Inputs = Fp8Inputs::{fp8_inputs};
   static constexpr bool kListsTiles = {lists_tiles};
+  static constexpr bool kSmallTiles = {small_tiles};
 {constants}
 }};
 
@@ -142,6 +143,7 @@ def _definition(kernel: Kernel) -> str:
     numbers = {"bias_stages": 0, "max_rows": 0, "ctas_per_sm": 1} | numbers
     return _DEFINITION.format(
         lists_tiles=str(bool(kernel.row.variant)).lower(),
+        small_tiles=str(kernel.row.has_small_tiles).lower(),
         name=kernel.name,
         dtype=kernel.dtype,
         path=kernel.path,

@@ -69,6 +69,10 @@ class Row:
         return self.numbers.get("e4m3_inputs", 0)
 
     @property
+    def has_small_tiles(self) -> bool:
+        return "small_tiles" in self.declared["traits"]
+
+    @property
     def suffix(self) -> str:
         return E4M3_SUFFIXES[self.e4m3_inputs] + (self.variant and f"_{self.variant}")
 

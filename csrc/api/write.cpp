@@ -35,7 +35,8 @@ void check_tokens(fae_write_args const& args) {
   check_tokens_fit_caches(args.k, args.v, args.k_cache, args.v_cache, kCheck);
   Argument("slots", args.slots, kCheck)
       .required()
-      .is(args.slots.dtype == FAE_INT32 ? FAE_INT32 : FAE_INT64, {args.k.sizes[0]}, "one per token");
+      .is(args.slots.dtype == FAE_INT32 ? FAE_INT32 : FAE_INT64, {args.k.sizes[0]},
+          "one per token");
 }
 
 void check_descale(char const* name, fae_tensor const& descale, int64_t heads) {

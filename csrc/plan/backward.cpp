@@ -1,6 +1,7 @@
 // The plan of a backward call: its kernel, how many CTAs share a key tile, the order of the writes
 // to dQ, and the fp32 accumulators in the workspace.
 #include <algorithm>
+#include <bit>
 
 #include "common/schedule/backward_work.h"
 #include "plan/backward_cost.h"
@@ -11,10 +12,17 @@
 namespace fae {
 namespace {
 
-// The most that the fp32 partials of dK and dV may take. A call that would need more has enough key
-// tiles to fill the GPU without splitting them.
-constexpr size_t kMaxSplitBytes = size_t(48) << 20;
-constexpr int kMaxSplits = 32;
+// The most that the fp32 partials may take. A call that would need more has enough key tiles for
+// about two waves without them.
+constexpr size_t kMaxPartialBytes = size_t(60) << 20;
+
+Kernel const& choose_backward_kernel(Problem<BackwardParams> const& problem, Sequence const& mean,
+                                     Device const& device, fae_kernels family) {
+  KernelRequest const request = request_for(problem, Task::backward, mean.q.len);
+  Kernel const* const small = find_kernel_with(Trait::small_tiles, family, request);
+  if (small && small_tiles_pay(problem, mean, *small, device.sm_count)) return *small;
+  return choose_kernel(device, family, request);
+}
 
 Accumulator accumulator_for(Sizes const& sizes, SeqlenInfo const& seqlens, int cols,
                             bool lane_major) {
@@ -38,13 +46,21 @@ void shape_accumulators(BackwardParams& p, Sizes const& sizes, Kernel const& ker
   p.dv_acc = accumulator_for(sizes, p.layout.k, kernel.head_dim_v, true);
 }
 
-// The partials of dK and dV that one split writes.
-size_t bytes_per_split(BackwardParams const& p) {
-  return sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
+// Of this call and any smaller one.
+size_t max_partial_bytes(BackwardParams const& p) {
+  double const dkv = p.dk_acc.floats_per_part() + p.dv_acc.floats_per_part();
+  double const floats = BackwardCost::kMaxSplits * dkv +
+                        BackwardCost::kMaxDqParts * double(p.dq_acc.floats_per_part());
+  return size_t(std::min<double>(kMaxPartialBytes, sizeof(float) * floats));
 }
 
-size_t max_split_bytes(BackwardParams const& p) {
-  return std::min(kMaxSplitBytes, kMaxSplits * bytes_per_split(p));
+// Each CTA of sum_dsinks sums about four rows per thread.
+void plan_dsinks(BackwardParams& p, Sizes const& sizes, WorkspaceAllocator& allocator) {
+  constexpr size_t kRowsPerCta = 1024, kMaxCtas = 256;
+  p.dsinks_ctas = int(std::clamp<size_t>(sizes.all_rows(p.layout.q) / kRowsPerCta, 1, kMaxCtas));
+  if (p.dsinks_ctas > 1) {
+    p.dsinks_partials = allocator.take<float>(size_t(p.layout.q.heads) * p.dsinks_ctas);
+  }
 }
 
 // DqWriters finds the first and the last writer of a dQ tile from the window alone.
@@ -58,12 +74,34 @@ bool is_lone_writer(Problem<BackwardParams> const& problem, Kernel const& kernel
          !problem.needs(Feature::attn_mask);
 }
 
-DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel, int splits) {
+DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel,
+                        bool splits_align) {
   if (kernel.traits.has(Trait::rounds)) return DqOrder::atomic;  // the rounds order the writers
   if (problem.needs(Feature::deterministic)) return DqOrder::deterministic;
   bool const first_stores =
-      knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, splits);
+      knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, splits_align);
   return first_stores ? DqOrder::first_stores : DqOrder::atomic;
+}
+
+// Ordering a call's last work tiles across heads balances its last waves, but parts the key tiles
+// that would share a head's rows in L2. Equal main loops gain no balance from it, and in a call of
+// few waves, or with splits, those work tiles are most of the call.
+bool merging_pays(BackwardParams const& p, BackwardCost const& cost) {
+  constexpr int64_t kDqFloatsInL2 = 3 << 20;  // with as many values of Q and of dO: 24 MiB
+  Schedule const& schedule = p.schedule;
+  bool const merges_most =
+      schedule.splits > 1 || schedule.max_work_tiles <= kFewWaves * schedule.ctas;
+  return !merges_most || !cost.loops_are_equal() || p.dq_acc.floats() <= kDqFloatsInL2;
+}
+
+// A smaller call may have more partials or fewer, and so need semaphores, work descriptors and a
+// queue that this call lacks.
+size_t max_optional_bytes(BackwardParams const& p) {
+  size_t const key_tiles = p.schedule.max_work_tiles / p.schedule.splits;
+  size_t const work_bytes = std::max(sizeof(BackwardWork<true>), sizeof(BackwardWork<false>));
+  // A partial is over 32 times the size of the descriptor or the semaphores that it adds.
+  return max_partial_bytes(p) / 32 * 33 + work_bytes * (key_tiles + 1) +
+         sizeof(int) * p.semaphore_count() + queue_bytes(0) + 8 * WorkspaceAllocator::kAlignment;
 }
 
 void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
@@ -72,22 +110,15 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
   p.delta = {allocator.take<float>(sizes.all_rows(queries) * queries.heads),
              {sizes.has_cu_seqlens ? 0 : int64_t(queries.heads) * queries.rows, queries.rows, 1}};
   p.dq_acc.data = allocator.take<float>(p.dq_acc.floats());
-  size_t const semaphores = p.dq_acc.slab_index(queries.heads, 0) * p.kSemaphoresPerTile;
-  // A smaller call may have more splits or fewer, and so need partials, semaphores and a queue that
-  // this call lacks. Each dK/dV partial adds one work descriptor and is over 64 times its size, so
-  // `max_split_bytes / 64` bounds the extra descriptors.
-  size_t const work_bytes = plan.kernel->traits.has(Trait::tile_lists)
-                                ? sizeof(BackwardWork<true>)
-                                : sizeof(BackwardWork<false>);
-  size_t const max_list_bytes =
-      work_bytes * (p.schedule.max_work_tiles / plan.splits + 1) + max_split_bytes(p) / 64;
-  plan.workspace_bound = allocator.bytes() + max_split_bytes(p) + max_list_bytes +
-                         sizeof(int) * semaphores + 4 * WorkspaceAllocator::kAlignment;
+  plan.workspace_bound = allocator.bytes() + max_optional_bytes(p);
   if (plan.kernel->traits.has(Trait::work_list)) {
+    size_t const work_bytes = plan.kernel->traits.has(Trait::tile_lists)
+                                  ? sizeof(BackwardWork<true>)
+                                  : sizeof(BackwardWork<false>);
     p.work_list = {allocator.take<char>(work_bytes * (p.schedule.max_work_tiles + 1)),
                    plan.kernel->tile_q};
   }
-  if (p.dq_order != DqOrder::atomic) p.dq_semaphores = allocator.take<int>(semaphores);
+  if (p.dq_order != DqOrder::atomic) p.dq_semaphores = allocator.take<int>(p.semaphore_count());
   if (plan.splits > 1) {
     p.dk_acc.parts = p.dv_acc.parts = plan.splits;
     p.dk_acc.data = allocator.take<float>(p.dk_acc.floats());
@@ -103,32 +134,35 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   BatchLayout const& layout = p.layout;
   Sizes const sizes = {layout, problem.has_cu_seqlens};
   Sequence const mean = {0, {0, sizes.mean_rows(layout.q)}, {0, sizes.mean_rows(layout.k)}};
-  Kernel const& kernel =
-      choose_kernel(device, plan.family, request_for(problem, Task::backward, mean.q.len));
+  Kernel const& kernel = choose_backward_kernel(problem, mean, device, plan.family);
   plan.kernel = &kernel;
   shape_accumulators(p, sizes, kernel);
 
   // The schedule counts the CTAs that share a work tile as one, on a GPU with fewer SMs.
   Device workers = device;
   workers.sm_count = std::max(device.sm_count / kernel.ctas_per_tile, 1);
-  BackwardCost const cost(layout, mean, p.window, kernel, workers.sm_count);
+  BackwardCost const cost(problem, mean, kernel, workers.sm_count);
   bool const has_rounds = kernel.traits.has(Trait::rounds);
-  if (!has_rounds) {
-    plan.splits = cost.best_splits(max_split_bytes(p) / std::max<size_t>(bytes_per_split(p), 1));
-  }
-  p.dq_order = choose_dq_order(problem, kernel, plan.splits);
+  Partials const partials = has_rounds ? Partials{} : cost.best_partials(kMaxPartialBytes);
+  plan.splits = partials.splits;
+  p.loop_splits = LoopSplits::of(layout.group, partials.splits);
+  p.dq_acc.parts = partials.dq_parts;
+  p.dq_parts_log2 = std::countr_zero(unsigned(partials.dq_parts));
+  p.dq_order = choose_dq_order(problem, kernel, cost.splits_align(plan.splits));
   bool const is_ordered = p.dq_order != DqOrder::atomic;
 
   WorkspaceAllocator allocator(workspace);
   bool const needs_queue = is_ordered || kernel.traits.has(Trait::work_list);
   plan_schedule(problem, kernel, workers, plan.splits, needs_queue, allocator);
-  if (is_ordered && knows_writers(problem, kernel)) {
+  if (!merging_pays(p, cost)) p.schedule.merged_work_tiles = 0;
+  if (is_ordered && knows_writers(problem, kernel) && partials.dq_parts == 1) {
     plan_dq_writers(p, mean, kernel, cost);
   } else if (is_lone_writer(problem, kernel)) {
     p.first_writer_stores = p.last_writer_finishes = true;
   } else if (is_ordered) {
-    p.schedule.l2_swizzle_heads = cost.heads_for_gap(1);
+    p.schedule.l2_swizzle_heads = cost.heads_for_gap(1, plan.splits);
   }
+  if (problem.needs(Feature::sinks)) plan_dsinks(p, sizes, allocator);
   lay_out_workspace(p, sizes, plan, allocator);
   if (has_rounds) plan.workspace_bound += plan_rounds(p, device, allocator);
   plan.workspace_bound += plan_tile_lists(problem, kernel, is_ordered, allocator);

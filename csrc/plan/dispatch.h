@@ -43,6 +43,10 @@ struct KernelRequest {
 // Fails, with the reason, if no kernel of the family covers the request or the build lacks it.
 Kernel const& choose_kernel(Device const& device, fae_kernels family, KernelRequest const& request);
 
+// The first compiled kernel of the family that has this trait and covers the request, or null. It
+// is for a trait whose kernels fit every GPU, and which planning may choose over the usual kernel.
+Kernel const* find_kernel_with(Trait trait, fae_kernels family, KernelRequest const& request);
+
 // The features that at least one decode kernel takes.
 Features decode_features();
 

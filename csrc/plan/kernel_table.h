@@ -35,6 +35,7 @@ enum class Trait {
   dq_writers,     // The first writer of a dQ tile may store, and the last may write dq itself.
   lone_writer,    // If a sequence has only one key tile, that may write dq itself.
   rounds,         // It passes P and dS through the workspace (common/schedule/rounds.h).
+  small_tiles,    // Planning may choose it for short sequences. It can be launched with PDL.
 };
 
 using Traits = EnumSet<Trait>;

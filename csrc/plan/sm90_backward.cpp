@@ -25,7 +25,7 @@ int gap_steps(BackwardParams const& p, BackwardCost const& cost) {
   if (!p.last_writer_finishes) return 1;
   bool const is_uneven = p.schedule.varlen || cost.loops_shorten();
   if (p.dq_order == DqOrder::deterministic) return is_uneven ? 3 : 2;
-  return is_uneven || cost.loops_are_short() ? 2 : 1;
+  return is_uneven || cost.loops_are_short(p.schedule.splits) ? 2 : 1;
 }
 
 // Each set of heads makes two waves, and the main loops of the second run the other way (see
@@ -33,33 +33,33 @@ int gap_steps(BackwardParams const& p, BackwardCost const& cost) {
 // N=8192, that is 8% faster (H200).
 void alternate_loops(BackwardParams& p) {
   Schedule& schedule = p.schedule;
-  int const tiles = ceil_div(p.layout.k.rows, schedule.tile_rows);
+  int const per_head = ceil_div(p.layout.k.rows, schedule.tile_rows) * schedule.splits;
   p.loops_alternate = true;
-  schedule.l2_swizzle_heads = std::max(2 * schedule.ctas / tiles, 1);
-  schedule.merged_work_tiles = schedule.l2_swizzle_heads * tiles;
+  schedule.l2_swizzle_heads = std::max(2 * schedule.ctas / per_head, 1);
+  schedule.merged_work_tiles = schedule.l2_swizzle_heads * per_head;
 }
 
 }  // namespace
 
 // Letting the first writer store saves zeroing dq_acc: 5 to 8% of the pass at N=512 (H200). But
-// zeroing a small dq_acc is cheaper than the wait for that writer, and the splits of a main loop
+// zeroing a small dq_acc is cheaper than the wait for that writer, and splits that do not align
 // reach a dQ tile at very different times.
-bool first_store_pays(BackwardParams const& p, Kernel const& kernel, int splits) {
+bool first_store_pays(BackwardParams const& p, Kernel const& kernel, bool splits_align) {
   constexpr int64_t kWorthwhileFloats = 2 << 20;
   bool const never_waits = p.layout.k.rows <= kernel.tile_kv;
-  return never_waits || (splits == 1 && p.dq_acc.floats() >= kWorthwhileFloats);
+  return never_waits || (splits_align && p.dq_acc.floats() >= kWorthwhileFloats);
 }
 
 void plan_dq_writers(BackwardParams& p, Sequence const& mean, Kernel const& kernel,
                      BackwardCost const& cost) {
-  bool const may_alternate = cost.loops_shorten() && !p.schedule.varlen && p.schedule.splits == 1 &&
-                             !kernel.traits.has(Trait::tile_lists);
+  bool const may_alternate =
+      cost.loops_shorten() && !p.schedule.varlen && !kernel.traits.has(Trait::tile_lists);
   p.first_writer_stores = true;
   p.last_writer_finishes = finishing_pays(p, mean, may_alternate);
   if (may_alternate && !p.last_writer_finishes) {
     alternate_loops(p);
   } else {
-    p.schedule.l2_swizzle_heads = cost.heads_for_gap(gap_steps(p, cost));
+    p.schedule.l2_swizzle_heads = cost.heads_for_gap(gap_steps(p, cost), p.schedule.splits);
   }
 }
 

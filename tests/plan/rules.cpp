@@ -138,6 +138,7 @@ void backward_steps_come_once_and_know_their_mask() {
   MaskCase const c;
   int const group = draw(1, 4);
   int const splits = draw(1, 7);
+  std::map<std::pair<int, int>, int> split_of_dq_tile;
   for (int j = 0; j < c.kv_tiles; ++j) {
     bool const ascending = draw(0, 1);
     int const keys = draw(1, c.tile_kv);
@@ -146,11 +147,14 @@ void backward_steps_come_once_and_know_their_mask() {
     std::set<std::pair<int, int>> steps;
     for (int split = 0; split < splits; ++split) {
       WorkTile const work = {c.sequence, 2, j, split};
-      BackwardLoop loop(c.mask, work, group, splits, c.tile_q, c.tile_kv, trial % 2, ascending);
+      BackwardLoop loop(c.mask, work, group, LoopSplits::of(group, splits), c.tile_q, c.tile_kv,
+                        trial % 2, ascending);
       for (; !loop.done(); loop.advance()) {
         CHECK(loop.head() / group == work.head);
         CHECK(c.visible_scores(loop.q_tile(), j) > 0);
         CHECK(steps.insert({loop.head(), loop.q_tile()}).second);
+        CHECK(split_of_dq_tile.insert({{loop.head(), loop.q_tile()}, split}).first->second ==
+              split);
         int visible = 0;
         for (int i = 0; i < c.tile_q * keys; ++i) {
           visible += c.sees(loop.q_tile() * c.tile_q + i / keys, first_key + i % keys);
@@ -179,12 +183,14 @@ BackwardParams draw_backward_call(MaskCase const& c) {
                 .max_work_tiles = p.layout.batch * kv_heads * c.kv_tiles * splits,
                 .ctas = draw(1, 7)};
   p.work_list.tile_q = c.tile_q;
-  p.loops_alternate = splits == 1 && draw(0, 1);
+  p.loop_splits = LoopSplits::of(group, splits);
+  p.loops_alternate = draw(0, 1);
   p.dq_order =
       std::array{DqOrder::atomic, DqOrder::first_stores, DqOrder::deterministic}[draw(0, 2)];
   p.first_writer_stores =
       p.dq_order == DqOrder::first_stores || (p.dq_order == DqOrder::deterministic && draw(0, 1));
   p.last_writer_finishes = p.first_writer_stores && draw(0, 1);
+  if (p.dq_order == DqOrder::deterministic && !p.first_writer_stores) p.dq_parts_log2 = draw(0, 2);
   return p;
 }
 
@@ -197,7 +203,8 @@ void dq_writers_rank_in_the_order_of_the_work_tiles() {
   DqRanks const ranks(c.mask, c.tile_q, c.tile_kv);
   struct DqTile {
     std::vector<DqRank> writers;
-    int semaphore = 0;
+    int semaphores[4] = {};  // by partial
+    int added[4] = {};
   };
   std::map<std::array<int, 3>, DqTile> dq_tiles;  // by sequence, head and query tile
   for (int index = 0; index < p.schedule.max_work_tiles; ++index) {
@@ -213,11 +220,13 @@ void dq_writers_rank_in_the_order_of_the_work_tiles() {
       CHECK(finishes == (policy.last_writer_finishes && place.is_last));
 
       int const awaited = item.dq_writers.writers_to_await(policy, ranks, q_tile, item.work.tile);
-      CHECK(awaited <= dq.semaphore);
-      if (policy.order == DqOrder::deterministic || finishes) CHECK(awaited == place.rank);
+      int const part = item.work.tile % (1 << policy.parts_log2);
+      int const earlier = dq.added[part]++;
+      CHECK(awaited <= dq.semaphores[part]);
+      if (policy.order == DqOrder::deterministic || finishes) CHECK(awaited == earlier);
       if (policy.first_writer_stores) CHECK((awaited == 0) == place.is_first);
-      dq.semaphore += item.dq_writers.is_awaited(policy, q_tile);
-      if (policy.order == DqOrder::atomic) CHECK(dq.semaphore == 0);
+      dq.semaphores[part] += item.dq_writers.is_awaited(policy, q_tile);
+      if (policy.order == DqOrder::atomic) CHECK(dq.semaphores[part] == 0);
     }
   }
 
@@ -288,13 +297,14 @@ void waves_count_from_the_start_of_a_set() {
   BatchLayout const layout = {draw(1, 5), 1, {1, 1}, {draw(1, 40), draw(1, 9)}};
   Schedule const schedule = {.is_backward = true,
                              .tile_rows = draw(1, 9),
-                             .splits = 1,
+                             .splits = draw(1, 3),
                              .l2_swizzle_heads = draw(1, 12),
                              .merged_work_tiles = draw(1, 60),
                              .ctas = draw(1, 7)};
   int const tiles = schedule.tiles(layout.sequence(0));
   int in_set = 0, last_tile = 0;
-  for (int item = 0; tiles > 1 && item < layout.batch * layout.k.heads * tiles; ++item) {
+  int const work_tiles = layout.batch * layout.k.heads * tiles * schedule.splits;
+  for (int item = 0; tiles > 1 && item < work_tiles; ++item) {
     WorkTile const work = schedule.work(layout, item);
     if (work.tile < std::exchange(last_tile, work.tile)) in_set = 0;
     CHECK(schedule.wave_of(layout, work) == in_set++ / schedule.ctas);

@@ -56,7 +56,8 @@ class TestPlans:
             assert explanation.family == family
             for name in ("forward", "backward"):
                 chosen = getattr(explanation, name)
-                assert chosen.kernel.startswith(f"{family[:4]}_{name}_d{d[0]}v")
+                arch = "sm80" if (name, n) == ("backward", 1) else family[:4]  # for small tiles
+                assert chosen.kernel.startswith(f"{arch}_{name}_d{d[0]}v")
                 assert f"_q{chosen.tile_q}k{chosen.tile_kv}_" in chosen.kernel
                 assert chosen.kernel in fitting
 
@@ -127,6 +128,19 @@ class TestPlansForHopper:
     def test_backward_splits_only_when_tiles_are_few(self, deterministic):
         assert plan(90, batch=1, kv_heads=1, deterministic=deterministic).backward.splits > 1
         assert plan(90, batch=16, deterministic=deterministic).backward.splits == 1
+
+    @pytest.mark.parametrize("deterministic", [False, True])
+    @pytest.mark.parametrize("heads", [8, 64])
+    def test_backward_of_one_kv_head_has_two_waves(self, heads, deterministic):
+        """Under a causal mask, one wave would leave the SMs with late key tiles half idle."""
+        options = {"causal": True, "deterministic": deterministic}
+        assert plan(90, batch=1, n=8192, heads=heads, kv_heads=1, **options).backward.splits >= 4
+
+    @pytest.mark.parametrize(
+        ("batch", "n", "tile_kv"), [(999, 32, 32), (2, 60, 32), (999, 60, 128)]
+    )
+    def test_small_backward_tiles_are_for_short_sequences(self, batch, n, tile_kv):
+        assert plan(90, batch=batch, n=n).backward.tile_kv == tile_kv
 
     def test_the_sweep_reaches_every_compiled_kernel(self, monkeypatch):
         reached = set()

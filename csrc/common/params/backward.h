@@ -5,6 +5,7 @@
 
 #include "common/params/dbias.h"
 #include "common/params/forward.h"
+#include "common/schedule/backward_loop.h"
 #include "common/schedule/dq_order.h"
 #include "common/schedule/rounds.h"
 
@@ -20,6 +21,8 @@ struct Accumulator {
   static constexpr int kSlabRows = 16;
   static constexpr int kBlockCols = 8;
   static constexpr int kBlockFloats = kSlabRows * kBlockCols;
+  // With more partials than this, backward_postprocess sums them in two passes.
+  static constexpr int kMaxUnfoldedParts = 16;
 
   float* data;
   int parts;  // partials, which backward_postprocess sums in order
@@ -44,7 +47,8 @@ struct Accumulator {
     return data + slab_index(head, slab, part) * (kSlabRows * cols);
   }
 
-  FAE_PORTABLE int64_t floats() const { return slab_index(0, 0, parts) * (kSlabRows * cols); }
+  FAE_PORTABLE int64_t floats_per_part() const { return slab_index(0, 0, 1) * (kSlabRows * cols); }
+  FAE_PORTABLE int64_t floats() const { return parts * floats_per_part(); }
 };
 
 // The work descriptors of an sm90 backward kernel (schedule/backward_work.h). There are
@@ -79,10 +83,15 @@ struct BackwardParams : ForwardParams {
   TensorView dout, dq, dk, dv;
   StridedView<float const> dlse;
   StridedView<float> dsinks;
+  // Each CTA of sum_dsinks leaves its sum here, by head and then CTA, unless a head has only one.
+  float* dsinks_partials;
+  int dsinks_ctas;             // per head
   StridedView<float> delta;    // sum(dout * out) - dlse, indexed as lse
   Accumulator dq_acc;          // the main kernel adds unscaled terms
   Accumulator dk_acc, dv_acc;  // with rounds, or with splits: one unscaled partial per split
+  LoopSplits loop_splits;
   DqOrder dq_order;
+  int dq_parts_log2;   // of dq_acc.parts
   int* dq_semaphores;  // zeroed; null if dq_order is `atomic`
   // The first writer of a dQ tile overwrites dq_acc, which then need not be zeroed. That saves a
   // quarter of the backward pass's traffic to GPU memory.
@@ -96,7 +105,19 @@ struct BackwardParams : ForwardParams {
   RoundPlan rounds;
 
   FAE_PORTABLE DqPolicy dq_policy() const {
-    return {dq_order, first_writer_stores, last_writer_finishes};
+    return {dq_order, first_writer_stores, last_writer_finishes, dq_parts_log2};
+  }
+
+  // The slab of dq_acc from which a work tile adds its sequence's dQ. It counts from head 0 of the
+  // first partial, and so also selects the key tile's partial and that one's semaphores.
+  FAE_PORTABLE int first_dq_slab(WorkTile const& work) const {
+    int const part = work.tile & (dq_acc.parts - 1);
+    return part * dq_acc.heads * dq_acc.slabs +
+           dq_acc.first_slab(work.sequence.batch, work.sequence.q.start);
+  }
+
+  FAE_PORTABLE int64_t semaphore_count() const {
+    return dq_acc.slab_index(0, 0, dq_acc.parts) * kSemaphoresPerTile;
   }
 
   // The semaphores of the query tile that begins at this slab of dq_acc.

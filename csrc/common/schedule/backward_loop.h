@@ -3,15 +3,32 @@
 // producers and consumers cannot disagree about them.
 #pragma once
 
+#include <numeric>
+
 #include "common/problem/mask.h"
 #include "common/schedule/tile_list.h"
 #include "common/schedule/tile_scheduler.h"
 
 namespace fae {
 
+// How the splits of a main loop share its steps: each takes `heads` of the GQA group's query heads,
+// and of those every `q_stride`-th query tile. So a tile of dQ belongs to the same split of every
+// key tile, and those work tiles reach it together, as they do without splits. Cutting each causal
+// loop into equal runs would leave every CTA at another place, with no rows to share in L2, and in
+// deterministic mode each would wait for a whole run of the one before.
+struct LoopSplits {
+  int heads;
+  int q_stride;
+
+  // Heads divide evenly under any mask, so they go first.
+  static LoopSplits of(int group, int splits) {
+    int const by_head = std::gcd(group, splits);
+    return {group / by_head, splits / by_head};
+  }
+};
+
 // An iterator over the steps of a work tile. A tile of keys meets each query tile that sees it,
-// once for each query head of the GQA group. If the loop is split, each of `splits` work tiles
-// takes a consecutive run of those steps.
+// once for each query head of the GQA group. A split takes its share of those steps.
 //
 // The order keeps the CTAs of neighbouring key tiles close together, so that they share Q, dO and
 // dq_acc in L2 and hardly wait for each other at the dQ semaphores:
@@ -25,24 +42,24 @@ namespace fae {
 class BackwardLoop {
  public:
   BackwardLoop() = default;
-  FAE_PORTABLE BackwardLoop(Mask const& mask, WorkTile const& work, int group, int splits,
+  FAE_PORTABLE BackwardLoop(Mask const& mask, WorkTile const& work, int group, LoopSplits splits,
                             int tile_q, int tile_kv, bool heads_innermost, bool ascending = false)
-      : heads_innermost_(heads_innermost), ascending_(ascending) {
-    Range const q_tiles = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
-    inner_steps_ = heads_innermost_ ? group : q_tiles.size();
-    steps_left_ = q_tiles.size() * group;
-    int outer_index = 0;
-    inner_index_ = 0;
-    if (splits > 1 && steps_left_ > 0) {
-      int const per_split = ceil_div(steps_left_, splits);
-      int const skipped = work.split * per_split;
-      steps_left_ = clamp(steps_left_ - skipped, 0, per_split);
-      outer_index = floor_div(skipped, inner_steps_);
-      inner_index_ = skipped - outer_index * inner_steps_;
+      : heads_innermost_(heads_innermost),
+        q_step_(ascending ? splits.q_stride : -splits.q_stride),
+        inner_index_(0) {
+    // The split's query tiles are `offset + i * q_stride`, for each i in `own`.
+    Range own = mask.query_tiles(work.tile * tile_kv, tile_kv, tile_q).visible;
+    int head_split = work.split, offset = 0;
+    if (splits.q_stride > 1) {
+      head_split = floor_div(work.split, splits.q_stride);
+      offset = work.split - head_split * splits.q_stride;
+      own = {ceil_div(own.begin - offset, splits.q_stride),
+             ceil_div(own.end - offset, splits.q_stride)};
     }
-    int const passed = heads_innermost_ ? outer_index : inner_index_;
-    q_tile_ = ascending ? q_tiles.begin + passed : q_tiles.end - 1 - passed;
-    head_ = work.head * group + (heads_innermost_ ? inner_index_ : outer_index);
+    inner_steps_ = heads_innermost_ ? splits.heads : own.size();
+    steps_left_ = own.size() * splits.heads;
+    q_tile_ = offset + (ascending ? own.begin : own.end - 1) * splits.q_stride;
+    head_ = work.head * group + head_split * splits.heads;
   }
 
   FAE_PORTABLE bool done() const { return steps_left_ == 0; }
@@ -55,14 +72,13 @@ class BackwardLoop {
     bool const wraps = ++inner_index_ == inner_steps_;
     int const inner = wraps ? 1 - inner_steps_ : 1;
     if (wraps) inner_index_ = 0;
-    int const passed = heads_innermost_ ? wraps : inner;
-    q_tile_ += ascending_ ? passed : -passed;
+    q_tile_ += (heads_innermost_ ? wraps : inner) * q_step_;
     head_ += heads_innermost_ ? inner : wraps;
   }
 
  private:
   bool heads_innermost_;
-  bool ascending_;
+  int16_t q_step_;
   int inner_steps_;  // of the inner loop: over heads if they are innermost, or else query tiles
   int inner_index_;
   int steps_left_;
@@ -93,7 +109,8 @@ class StepMask {
 };
 
 // In place of BackwardLoop, for a kernel that follows TileLists. Query tiles go from last to first,
-// and heads are outermost, so that only one head's rows need stay in L2.
+// and heads are outermost, so that only one head's rows need stay in L2. Each split takes a
+// consecutive run of the steps.
 class ListedLoop {
  public:
   ListedLoop() = default;

@@ -34,8 +34,8 @@ struct BandMainLoop {
     int const tile_q = params.work_list.tile_q, tile_kv = schedule.tile_rows;
     Mask const mask(params.window, work.sequence);
     bool const ascending = params.loops_alternate && schedule.wave_of(layout, work) % 2;
-    loop = BackwardLoop(mask, work, layout.group, schedule.splits, tile_q, tile_kv, !mask.slides(),
-                        ascending);
+    loop = BackwardLoop(mask, work, layout.group, params.loop_splits, tile_q, tile_kv,
+                        !mask.slides(), ascending);
     int const half_keys = tile_kv / kKeyHalves;
     for (int half = 0; half < kKeyHalves; ++half) {
       step_masks[half] = StepMask(mask, work.tile * tile_kv + half * half_keys, half_keys, tile_q);

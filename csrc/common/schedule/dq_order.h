@@ -5,6 +5,10 @@
 // fp32 dq_acc. Where their order matters, they keep it with a semaphore in global memory, as
 // FlashAttention 3 does in deterministic mode: each writer that is awaited adds one to it.
 //
+// In deterministic mode the writers of a tile take turns, which is slow if there are many of them
+// and few tiles. dq_acc then has several partials. Key tiles go to them in rotation, each partial
+// has its own semaphores, and backward_postprocess sums them in a fixed order.
+//
 // Only this file knows who writes a tile of dQ and in what order. The kernels ask it, and derive
 // neither from the mask, because a writer that waits for a wrong count hangs.
 #pragma once
@@ -24,6 +28,7 @@ struct DqPolicy {
   DqOrder order;
   bool first_writer_stores;
   bool last_writer_finishes;
+  int parts_log2;  // of the partials of dq_acc; 0 if either flag is set
 };
 
 // A key tile's place among the writers of one dQ tile.
@@ -43,7 +48,8 @@ class DqRanks {
   FAE_PORTABLE DqRanks(Mask const& mask, int tile_q, int tile_kv)
       : mask_(mask), tile_q_(tile_q), tile_kv_(tile_kv) {}
 
-  // For a key tile that is a writer of this query tile.
+  // For a key tile that is a writer of this query tile. Of the writers before it, `rank / parts`
+  // add to the same partial of dq_acc.
   FAE_PORTABLE DqRank at(int q_tile, int kv_tile) const {
     return {.rank = kv_tile - mask_.key_tiles(q_tile * tile_q_, tile_q_, tile_kv_).visible.begin,
             .is_first = q_tile >= first_from(kv_tile),
@@ -95,7 +101,7 @@ class DqWriters {
                                     int kv_tile) const {
     if (policy.order == DqOrder::atomic || stores(q_tile)) return 0;
     if (policy.order == DqOrder::first_stores && !finishes(q_tile)) return 1;
-    return ranks.at(q_tile, kv_tile).rank;
+    return ranks.at(q_tile, kv_tile).rank >> policy.parts_log2;
   }
 
   // Whether a later writer may wait for this one, which must then release the semaphore.

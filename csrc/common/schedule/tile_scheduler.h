@@ -110,12 +110,11 @@ struct Schedule {
   }
 
   // The wave in which a work tile runs, counted from the start of its set: how many times the
-  // earlier work tiles of the set would fill all CTAs. Only for a dense backward pass without
-  // splits.
+  // earlier work tiles of the set would fill all CTAs. Only for a dense backward pass.
   FAE_PORTABLE int wave_of(BatchLayout const& layout, WorkTile const& work) const {
     int const head = work.sequence.batch * heads(layout) + work.head;
-    HeadSet const set = set_of(head, layout.batch * heads(layout), tiles(work.sequence));
-    return floor_div(work.tile * set.heads + head - set.first, ctas);
+    HeadSet const set = set_of(head, layout.batch * heads(layout), tiles(work.sequence) * splits);
+    return floor_div((work.tile * splits + work.split) * set.heads + head - set.first, ctas);
   }
 
  private:

@@ -1,9 +1,10 @@
 // The postprocess kernels, which run after a backward kernel if the call needs them:
 //
+// - `fold_partials` sums many partials of an accumulator into a few, for `convert` to finish.
 // - `convert` scales the fp32 accumulators and rounds them to 16-bit gradients: dq, unless the main
 //   kernel has finished it, and dk and dv if their main loop was split or went in rounds.
 // - `zero_fully_masked_dq` zeroes the dq of fully masked rows, if `convert` does not run for dq.
-// - `sum_dsinks` computes the gradient of the attention sinks.
+// - `sum_dsinks` and `finish_dsinks` compute the gradient of the attention sinks.
 #include <algorithm>
 
 #include "common/params/auxiliary.h"
@@ -38,6 +39,30 @@ struct Conversions {
   WorkQueue const* varlen_queue;  // null for a dense batch
   Conversion each[3];
 };
+
+// Many partials mean a small gradient, and so few warps of `convert`, each with a long chain of
+// loads. Partial p is therefore first added to partial p % kFoldedParts, by many more threads.
+constexpr int kFoldedParts = 4;
+
+bool needs_folding(Accumulator const& acc) { return acc.parts > Accumulator::kMaxUnfoldedParts; }
+
+// blockIdx.y chooses the gradient, and blockIdx.z the partial that takes the sum.
+__global__ void __launch_bounds__(kThreads) fold_partials(__grid_constant__ Conversions const all) {
+  Accumulator const& acc = all.each[blockIdx.y].from;
+  int64_t const index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  pdl_wait_and_launch_dependents();
+  if (4 * index >= acc.floats_per_part()) return;
+  auto const vector_of = [&](int part) {
+    return reinterpret_cast<float4*>(acc.slab(0, 0, part)) + index;
+  };
+  float4 sum = {};
+#pragma unroll 8
+  for (int part = blockIdx.z; part < acc.parts; part += kFoldedParts) {
+    float4 const term = *vector_of(part);
+    sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+  }
+  *vector_of(blockIdx.z) = sum;
+}
 
 // Adds rows g and g + 8 of one block of 8 columns to `rows`, summed over the partials in order.
 FAE_DEVICE void load_row_pair(Accumulator const& from, int head, int slab, int block, int g,
@@ -175,30 +200,50 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A sink is a key whose value is 0, so its dS is -P * delta, and dsinks is the sum of that over all
-// rows. One CTA sums one head, in a fixed order, which makes the result deterministic.
-__global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
+// The sum over the CTA's threads, in a fixed order. Only thread 0 gets it.
+FAE_DEVICE float cta_sum(float value) {
   __shared__ float warp_sums[kWarps];
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value += __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  if (lane_index() == 0) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (int warp = 1; warp < kWarps; ++warp) value += warp_sums[warp];
+  return value;
+}
+
+// A sink is a key whose value is 0, so its dS is -P * delta, and dsinks is the sum of that over all
+// rows. The CTAs of one column of the grid share the rows of one head. No sum uses atomics, so the
+// result is deterministic.
+__global__ void __launch_bounds__(kThreads) sum_dsinks(__grid_constant__ BackwardParams const p) {
   pdl_wait_and_launch_dependents();
   int const head = blockIdx.x;
   SeqlenInfo const& queries = p.layout.q;
   float const sink = p.sinks(head);
   float sum = 0.f;
   int64_t const rows = int64_t(queries.cu_seqlens ? 1 : p.layout.batch) * queries.rows;
-  for (int64_t i = threadIdx.x; i < rows; i += kThreads) {
+  for (int64_t i = blockIdx.y * kThreads + threadIdx.x; i < rows; i += gridDim.y * kThreads) {
     int const batch = i / queries.rows;
     int const row = i % queries.rows;
     float const lse = p.lse(batch, head, row);
-    if (lse != -kInfinity) sum -= expf(sink - lse) * p.delta(batch, head, row);
+    float const delta = p.delta(batch, head, row);
+    sum -= lse == -kInfinity ? 0.f : expf(sink - lse) * delta;
   }
-  for (int distance = 1; distance < 32; distance *= 2) {
-    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
-  }
-  if (lane_index() == 0) warp_sums[threadIdx.x / 32] = sum;
-  __syncthreads();
+  sum = cta_sum(sum);
   if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kWarps; ++warp) sum += warp_sums[warp];
-  p.dsinks(head) = sum;
+  (gridDim.y > 1 ? p.dsinks_partials[head * gridDim.y + blockIdx.y] : p.dsinks(head)) = sum;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    finish_dsinks(__grid_constant__ BackwardParams const p) {
+  pdl_wait_and_launch_dependents();
+  int const head = blockIdx.x;
+  float sum = 0.f;
+  for (int cta = threadIdx.x; cta < p.dsinks_ctas; cta += kThreads) {
+    sum += p.dsinks_partials[head * p.dsinks_ctas + cta];
+  }
+  sum = cta_sum(sum);
+  if (threadIdx.x == 0) p.dsinks(head) = sum;
 }
 
 bool may_have_fully_masked_rows(BackwardParams const& p) {
@@ -219,6 +264,25 @@ cudaError_t launch_zero_fully_masked_dq(BackwardParams const& p, cudaStream_t st
       stream, p);
 }
 
+// Leaves `all` with the number of partials that remain.
+cudaError_t launch_fold_partials(Conversions& all, bool use_pdl, cudaStream_t stream) {
+  Conversions folded = {};
+  int count = 0;
+  int64_t vectors = 0;
+  for (Conversion& job : all.each) {
+    if (!needs_folding(job.from)) continue;
+    folded.each[count++] = job;
+    vectors = std::max(vectors, job.from.floats_per_part() / 4);
+    job.from.parts = kFoldedParts;
+  }
+  if (vectors == 0) return cudaSuccess;
+  return launch<fold_partials>(
+      {.grid = dim3((vectors + kThreads - 1) / kThreads, count, kFoldedParts),
+       .threads = kThreads,
+       .use_pdl = use_pdl},
+      stream, folded);
+}
+
 cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
   Conversions all = {p.layout, p.window, p.schedule.varlen ? p.schedule.queue : nullptr, {}};
   int count = 0;
@@ -227,6 +291,7 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
     all.each[count++] = {p.dk_acc, p.dk, p.score.scale, true};
     all.each[count++] = {p.dv_acc, p.dv, p.dropout.keep_scale, true};
   }
+  if (cudaError_t const error = launch_fold_partials(all, p.use_pdl, stream)) return error;
   int64_t warps = 0;
   for (int i = 0; i < count; ++i) warps = std::max(warps, all.each[i].warps());
   if (warps == 0) return cudaSuccess;
@@ -237,15 +302,21 @@ cudaError_t launch_convert(BackwardParams const& p, cudaStream_t stream) {
                                 : launch<convert<DType::bf16>>(shape, stream, all);
 }
 
+cudaError_t launch_dsinks(BackwardParams const& p, cudaStream_t stream) {
+  if (!p.dsinks || p.layout.q.heads == 0) return cudaSuccess;
+  LaunchShape shape = {
+      .grid = dim3(p.layout.q.heads, p.dsinks_ctas), .threads = kThreads, .use_pdl = p.use_pdl};
+  if (cudaError_t const error = launch<sum_dsinks>(shape, stream, p)) return error;
+  shape.grid.y = 1;
+  return p.dsinks_ctas > 1 ? launch<finish_dsinks>(shape, stream, p) : cudaSuccess;
+}
+
 }  // namespace
 
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
   if (cudaError_t const error = launch_zero_fully_masked_dq(params, stream)) return error;
-  if (!params.dsinks || params.layout.q.heads == 0) return cudaSuccess;
-  return launch<sum_dsinks>(
-      {.grid = dim3(params.layout.q.heads), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
-      params);
+  return launch_dsinks(params, stream);
 }
 
 }  // namespace fae

@@ -59,7 +59,7 @@ struct Partition {
 };
 
 FAE_PORTABLE int64_t semaphore_count(BackwardParams const& p) {
-  return p.dq_semaphores ? p.semaphores_of(p.dq_acc.heads, 0) - p.dq_semaphores : 0;
+  return p.dq_semaphores ? p.semaphore_count() : 0;
 }
 
 // Computes delta for one block of rows of one head, and zeroes the CTA's part of the workspace
@@ -133,7 +133,9 @@ __global__ void __launch_bounds__(kThreads)
 template <int kCols>
 cudaError_t launch_for_cols(BackwardParams const& params, cudaStream_t stream) {
   SeqlenInfo const& queries = params.layout.q;
+  // The blocks past the last row only help to zero the partials of dq_acc.
   int const row_blocks =
+      params.dq_acc.parts *
       ceil_div(queries.rows, RowLoads<kCols>::kRowsPerLane * RowLoads<kCols>::kRowsAtOnce);
   int64_t const row_ctas =
       int64_t(queries.cu_seqlens ? 1 : params.layout.batch) * row_blocks * queries.heads;

@@ -78,7 +78,7 @@ class BackwardCta {
     } else {
       // Heads are always innermost: choosing at run time would take registers that the kernels for
       // the largest head sizes lack.
-      return {mask_, work_, params_.layout.group, params_.schedule.splits, kTileQ, kTileKv, true};
+      return {mask_, work_, params_.layout.group, params_.loop_splits, kTileQ, kTileKv, true};
     }
   }
 
@@ -207,7 +207,7 @@ class BackwardCta {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), origin.row),
                                   cols_as<Operand::b>(shared_.k(), origin.col));
     }
-    if (kIsShort<Cfg> && params_.last_writer_finishes) {
+    if ((kIsShort<Cfg> || Cfg::kSmallTiles) && params_.last_writer_finishes) {
       if (DqGrid::employs(warp_)) store_dq(terms, at, origin);
       return;
     }
@@ -237,7 +237,8 @@ class BackwardCta {
     if (Cfg::kListsTiles && params_.tile_lists.writers) {
       return params_.tile_lists.dq_rank(work_.sequence.batch, at.head(), at.q_tile(), work_.tile);
     }
-    return DqRanks(mask_, kTileQ, kTileKv).at(at.q_tile(), work_.tile).rank;
+    return DqRanks(mask_, kTileQ, kTileKv).at(at.q_tile(), work_.tile).rank >>
+           params_.dq_parts_log2;
   }
 
   FAE_DEVICE void add_atomically(DqTerms const& terms, Loop const& at, TileCoord origin) const {
@@ -255,8 +256,7 @@ class BackwardCta {
   }
 
   FAE_DEVICE int first_dq_slab(Loop const& at) const {
-    return params_.dq_acc.first_slab(work_.sequence.batch, work_.sequence.q.start) +
-           at.q_tile() * (kTileQ / kBlock);
+    return params_.first_dq_slab(work_) + at.q_tile() * (kTileQ / kBlock);
   }
 
   FAE_DEVICE int* semaphore_of(Loop const& at) const {
@@ -289,9 +289,11 @@ template <class Cfg>
 __global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     backward_kernel(__grid_constant__ BackwardParams const params) {
   WorkTile& work = BackwardConfig<Cfg>().work();
-  if (__syncthreads_or(threadIdx.x == 0 && fetch_work<Cfg>(params, work))) {
-    BackwardCta<Cfg>(params, work).run();
-  }
+  // Without a queue, a CTA can find its work tile while the preprocess kernel runs.
+  if (Cfg::kSmallTiles && params.schedule.queue) pdl_wait();
+  bool const has_work = __syncthreads_or(threadIdx.x == 0 && fetch_work<Cfg>(params, work));
+  if (Cfg::kSmallTiles) pdl_wait_and_launch_dependents();
+  if (has_work) BackwardCta<Cfg>(params, work).run();
 }
 
 template <class Cfg>
@@ -299,7 +301,8 @@ cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   using Config = BackwardConfig<Cfg>;
   return launch<backward_kernel<Cfg>>({.grid = dim3(params.schedule.max_work_tiles),
                                        .threads = Config::kThreads,
-                                       .smem_bytes = Config::kBytes},
+                                       .smem_bytes = Config::kBytes,
+                                       .use_pdl = Cfg::kSmallTiles && params.use_pdl},
                                       stream, params);
 }
 

@@ -105,8 +105,7 @@ struct BackwardWorkTile : BackwardWork<Cfg::kListsTiles> {
 
   // The slab of dq_acc at which this query tile begins.
   FAE_DEVICE int first_slab(BackwardParams const& params, int q_tile) const {
-    return params.dq_acc.first_slab(work.sequence.batch, work.sequence.q.start) +
-           q_tile * kTileSlabs;
+    return params.first_dq_slab(work) + q_tile * kTileSlabs;
   }
 
   // The count that a step's dQ semaphore must reach before this key tile may write.

@@ -22,12 +22,14 @@
 //
 //   pipeline    written by           read by             a stage is free again when
 //   work        the load warp        all other warps     they are done with the work tile
-//   q           the load warp        both consumers      the step is done (also dO, lse, delta,
-//   bias) k           the load warp        both consumers      the work tile's last dQ is done v
-//   the load warp        both consumers      the work tile's last dP is done epilogue    one
-//   consumer         its epilogue warp   the bulk copy has read it dq_acc      an epilogue warp its
-//   consumer        that of `epilogue` is dq_written  both epilogue warps  the semaphore warp  the
-//   dQ semaphore is released
+//   q           the load warp        both consumers      the step is done
+//   k           the load warp        both consumers      the work tile's last dQ is done
+//   v           the load warp        both consumers      the work tile's last dP is done
+//   epilogue    one consumer         its epilogue warp   the bulk copy has read it
+//   dq_acc      an epilogue warp     its consumer        that of `epilogue` is
+//   dq_written  both epilogue warps  the semaphore warp  the dQ semaphore is released
+//
+// A stage of `q` also holds dO, the lse, delta and the bias.
 #pragma once
 
 #include "kernels/sm90/backward/one_cta/consumer.cuh"
