@@ -76,6 +76,9 @@ void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStrea
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
     check_cuda(launch_combine(params, stream), "launch the combine kernel");
   }
+  if (params.split_kv.is_on()) {
+    check_cuda(launch_combine_splits(params, stream), "launch the kernel that combines splits");
+  }
 }
 
 void launch(Problem<BackwardParams> const& problem, Plan const& plan, cudaStream_t stream) {

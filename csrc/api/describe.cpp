@@ -147,6 +147,8 @@ Problem<InferenceParams> inference_problem(fae_forward_args const& args) {
   params.indices = strided<int const>(args.indices, 3);
   Problem<InferenceParams> problem = problem_of(params, args);
   problem.features.add_if(args.batch_invariant, Feature::batch_invariant);
+  problem.features.add_if(min(params.k_descale.blocks, params.v_descale.blocks) < kMaxRows,
+                          Feature::block_descales);
   problem.features.add_if(given(args.tree_mask), Feature::tree_mask);
   problem.features.add_if(given(args.key_ranges), Feature::key_ranges);
   problem.features.add_if(given(args.qv), Feature::qv);

@@ -79,7 +79,8 @@ bool covers(Kernel const& kernel, KernelRequest const& request) {
   return kernel.task == request.task && kernel.features.covers(request.features) &&
          request.features.covers(kernel.needs) && kernel.head_dim >= request.head_dim &&
          kernel.head_dim_v >= request.head_dim_v && kernel.dtype == request.dtype &&
-         kernel.min_rows <= request.rows && request.longest <= kernel.max_rows;
+         kernel.min_rows <= request.rows && request.longest <= kernel.max_rows &&
+         kernel.traits.covers(request.traits);
 }
 
 // What some kernels take between them. No single one need take all of it.
@@ -166,6 +167,23 @@ void check_takes_e4m3_queries(Device const& device, fae_kernels family) {
        names_of(request.features, "; ").c_str());
 }
 
+// The first row that covers the request, or null. It may be one that the build left out.
+Kernel const* first_kernel(Device const& device, fae_kernels family, KernelRequest const& request) {
+  int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
+  // If the build left the first choice out, a later row of its section may stand in for it. One of
+  // another section may not, since that would be a silent fallback to a slower kernel.
+  Kernel const* left_out = nullptr;
+  for (Kernel const& kernel : kernel_table()) {
+    if (!kernel.families.has(family) || !covers(kernel, request) || kernel.smem_kb > offered_kb) {
+      continue;
+    }
+    if (left_out && std::string_view(kernel.section) != left_out->section) break;
+    if (kernel.is_compiled()) return &kernel;
+    if (!left_out) left_out = &kernel;
+  }
+  return left_out;
+}
+
 }  // namespace
 
 Device current_device() {
@@ -199,23 +217,18 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted) {
 Kernel const& choose_kernel(Device const& device, fae_kernels family,
                             KernelRequest const& request) {
   if (request.features.has(Feature::e4m3_qkv)) check_takes_e4m3_queries(device, family);
-  int const offered_kb = family == FAE_KERNELS_SM80_99K ? kSmallSmemKb : smem_kb(device.capability);
-  // If the build left the first choice out, a later row of its section may stand in for it. One of
-  // another section may not, since that would be a silent fallback to a slower kernel.
-  Kernel const* left_out = nullptr;
-  for (Kernel const& kernel : kernel_table()) {
-    if (!kernel.families.has(family) || !covers(kernel, request) || kernel.smem_kb > offered_kb) {
-      continue;
-    }
-    if (left_out && std::string_view(kernel.section) != left_out->section) break;
-    if (kernel.is_compiled()) return kernel;
-    if (!left_out) left_out = &kernel;
-  }
-  if (!left_out) refuse(family, request);
+  Kernel const* const kernel = first_kernel(device, family, request);
+  if (!kernel) refuse(family, request);
+  if (kernel->is_compiled()) return *kernel;
   fail(FAE_UNSUPPORTED,
        "This build has no %s kernel for this call with head sizes %d and %d, such as %s. Reinstall "
        "without FLASHATTN_EXT_ROWS.",
-       left_out->section, request.head_dim, request.head_dim_v, left_out->name);
+       kernel->section, request.head_dim, request.head_dim_v, kernel->name);
+}
+
+Kernel const* find_kernel(Device const& device, fae_kernels family, KernelRequest const& request) {
+  Kernel const* const kernel = first_kernel(device, family, request);
+  return kernel && kernel->is_compiled() ? kernel : nullptr;
 }
 
 Kernel const* find_kernel_with(Trait trait, fae_kernels family, KernelRequest const& request) {

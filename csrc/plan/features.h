@@ -21,6 +21,7 @@ enum class Feature {
   // does not take this, one that does runs as well (see plan_lse_pass in forward.cpp).
   e4m3_lse,
   score_offsets,
+  block_descales,  // of k or v
 
   gqa,
   varlen,  // lengths that only the device knows
@@ -59,6 +60,7 @@ inline constexpr char const* kFeatureNames[] = {"16-bit q, k and v",
                                                 "e4m3 q",
                                                 "the lse of e4m3 q",
                                                 "score_offsets",
+                                                "descales for blocks of keys",
                                                 "grouped heads",
                                                 "cu_seqlens or seqused",
                                                 "causal or window_size",

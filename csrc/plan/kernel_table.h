@@ -23,11 +23,13 @@ enum class Trait {
   tile_lists,  // Its main loops follow TileLists.
 
   // Forward kernels.
-  packs_gqa,         // A work tile may hold the same rows of several query heads of one KV head.
-  multicast,         // In a dense batch, a 2-CTA cluster on two heads may share its K and V loads.
-  multicast_tiles,   // So may a cluster on two query tiles of one head.
-  multicast_varlen,  // A cluster on two heads may do so in a varlen batch and over a KV cache too.
-  vt_cache,          // It can transpose V once for all work tiles, into the workspace.
+  packs_gqa,          // A work tile may hold the same rows of several query heads of one KV head.
+  interleaves_heads,  // Or it may hold all heads of a group, interleaved row by row.
+  splits_kv,          // Several work tiles may share one tile's keys (schedule/split_kv.h).
+  multicast,          // In a dense batch, a 2-CTA cluster on two heads may share its K and V loads.
+  multicast_tiles,    // So may a cluster on two query tiles of one head.
+  multicast_varlen,   // A cluster on two heads may do so in a varlen batch and over a KV cache too.
+  vt_cache,           // It can transpose V once for all work tiles, into the workspace.
 
   // Backward kernels.
   work_list,      // It reads its work tiles from a list that the preprocess kernel writes.

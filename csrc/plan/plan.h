@@ -45,6 +45,13 @@ KernelRequest request_for(Problem<Params> const& problem, Task task, int rows) {
 // (wide_backward.cpp). It returns the bytes that it has taken, which grow with the call's sizes.
 size_t plan_rounds(BackwardParams& params, Device const& device, WorkspaceAllocator& allocator);
 
+inline SplitPartials take_partials(WorkspaceAllocator& allocator, size_t count, int rows,
+                                   int cols) {
+  return {.states = reinterpret_cast<SoftmaxState*>(allocator.take<float>(count * rows * 2)),
+          .o_partial = allocator.take<float>(count * rows * cols),
+          .rows = rows};
+}
+
 // If the call has a dbias that is not empty, this sets `plan.dbias_kernel`, and the schedule and
 // the partials of `problem.params.dbias` (dbias.cpp).
 void plan_dbias(Problem<BackwardParams>& problem, Device const& device, Plan& plan,
@@ -58,10 +65,17 @@ size_t max_dbias_bytes(BackwardParams const& params);
 // Whether this call, or one with fewer queries, could run the decode kernel.
 bool may_decode(Problem<InferenceParams> const& problem);
 
-// If any sequence may decode, this sets `plan.decode_kernel`, and the stream-K schedule and the
-// partials of `problem.params`. It returns whether the decode kernel takes every sequence.
-bool plan_decode(Problem<InferenceParams>& problem, Device const& device, Plan& plan,
-                 WorkspaceAllocator& allocator);
+// The kernel that would decode sequences of so many queries, or null if none can take this call.
+Kernel const* find_decode_kernel(Problem<InferenceParams> const& problem, Device const& device,
+                                 fae_kernels family, int queries);
+
+// A sequence with more queries does not decode in a mixed batch, whatever the costs.
+inline constexpr int kMaxMixedDecodeQueries = 128;
+
+// Sets `plan.decode_kernel`, and the stream-K schedule and the partials of `problem.params`. For a
+// mixed batch, the caller must add the costs.
+void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool takes_all,
+                 Device const& device, Plan& plan, WorkspaceAllocator& allocator);
 
 // The most workspace that plan_decode takes for any call of this head size.
 size_t max_decode_bytes(Device const& device, int head_dim_v);

@@ -58,10 +58,11 @@ inline int work_tiles_to_merge(ForwardParams const& p, Device const& device) {
 }
 
 // Fills `problem.params.schedule`. `needs_queue` asks for a work queue even if every work tile has
-// a CTA of its own, so that the work tiles start in the order of their indices.
+// a CTA of its own, so that the work tiles start in the order of their indices. A forward call's
+// `split_kv` must be planned already.
 template <class Params>
 void plan_schedule(Problem<Params>& problem, Kernel const& kernel, Device const& device, int splits,
-                   bool needs_queue, WorkspaceAllocator& allocator) {
+                   bool needs_queue, WorkspaceAllocator& allocator, bool interleaves = false) {
   constexpr bool kIsBackward = std::is_same_v<Params, BackwardParams>;
   Params& p = problem.params;
   BatchLayout const& layout = p.layout;
@@ -74,12 +75,18 @@ void plan_schedule(Problem<Params>& problem, Kernel const& kernel, Device const&
               .l2_swizzle_heads = 1};
   if constexpr (!kIsBackward) {
     int const keys = p.is_cache ? layout.k.rows : sizes.mean_rows(layout.k);
-    shape_work_tiles(p, {0, {0, sizes.mean_rows(layout.q)}, {0, keys}}, kernel, device);
+    Sequence const typical = {0, {0, sizes.mean_rows(layout.q)}, {0, keys}};
+    pack_heads(schedule, layout, typical.q.len, kernel, interleaves, device);
+    plan_multicast(p, typical, kernel, device);
   }
-  SeqlenInfo const& seqlens = kIsBackward ? layout.k : layout.q;
-  double const tiles = sizes.max_tiles(seqlens, schedule.tile_rows);
-  schedule.max_work_tiles =
-      checked_count(tiles * (seqlens.heads >> schedule.packed_heads_log2) * splits, "tiles");
+  SeqlenInfo seqlens = kIsBackward ? layout.k : layout.q;
+  seqlens.rows *= schedule.interleaved_heads.value;
+  int const heads = schedule.heads(layout) << schedule.cluster_spans_heads;
+  double work_tiles = sizes.max_tiles(seqlens, schedule.tile_rows) * heads * splits;
+  if constexpr (!kIsBackward) {
+    if (schedule.varlen && p.split_kv.is_on()) work_tiles += p.split_kv.max_added_work_tiles;
+  }
+  schedule.max_work_tiles = checked_count(work_tiles, "tiles");
   schedule.ctas = std::min({schedule.max_work_tiles, device.sm_count, Schedule::kMaxCtas});
   schedule.merged_work_tiles = work_tiles_to_merge(p, device);
   if constexpr (!kIsBackward) {

@@ -14,10 +14,15 @@ namespace fae {
 bool large_tiles_pay(BatchLayout const& layout, int rows, Kernel const& kernel,
                      Device const& device);
 
-// Turns on GQA packing and multicast in `p.schedule`, where the kernel has them and they pay.
-// `typical` has the mean lengths, or for its keys the capacity of a KV cache.
-void shape_work_tiles(InferenceParams& p, Sequence const& typical, Kernel const& kernel,
-                      Device const& device);
+// Turns on GQA packing in a schedule of whole tiles: the interleaved form if asked, and otherwise
+// the other one where the kernel has it and it pays.
+void pack_heads(Schedule& schedule, BatchLayout const& layout, int rows, Kernel const& kernel,
+                bool interleaves, Device const& device);
+
+// Turns on multicast in `p.schedule`, where the kernel has it and it pays. `typical` has the mean
+// lengths, or for its keys the capacity of a KV cache.
+void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& kernel,
+                    Device const& device);
 
 // Whether the kernel transposes V once for all work tiles, and where. The schedule must be planned
 // already. If the result is used, the work tiles must be fetched from a queue.

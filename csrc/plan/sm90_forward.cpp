@@ -56,26 +56,6 @@ bool uneven_multicast_pays(InferenceParams const& p, Sequence const& typical, Ke
              kFewWaves;
 }
 
-// The GPU runs at its power limit, so what counts is energy. Two CTAs that share each load of K and
-// V by TMA multicast read half as much from L2, and gain 1 to 5% (H200).
-void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& kernel,
-                    Device const& device) {
-  Schedule& schedule = p.schedule;
-  BatchLayout const& layout = p.layout;
-  bool const is_dense = !p.is_cache && !schedule.varlen;
-  if (device.sm_count % 2 != 0) return;
-  if (!is_dense && !kernel.traits.has(Trait::multicast_varlen)) return;
-  bool const spans_heads = (layout.group >> schedule.packed_heads_log2) % 2 == 0;
-  bool const may_span_tiles = is_dense && kernel.traits.has(Trait::multicast_tiles) &&
-                              ceil_div(layout.q.rows, schedule.tile_rows) % 2 == 0;
-  if (!spans_heads && !may_span_tiles) return;
-  bool const is_uneven = p.window.hides_keys() || schedule.varlen;
-  if (is_uneven && !uneven_multicast_pays(p, typical, kernel, device, spans_heads)) return;
-  schedule.multicast = true;
-  schedule.cluster_spans_heads = spans_heads;
-  schedule.cluster_spans_tiles = !spans_heads;
-}
-
 // The host must know how many tiles of V and how many work tiles each KV head has.
 bool may_use_vt_cache(InferenceParams const& p) {
   return p.fp8_inputs == Fp8Inputs::qkv && !p.is_cache && !p.schedule.varlen;
@@ -123,14 +103,35 @@ bool large_tiles_pay(BatchLayout const& layout, int rows, Kernel const& kernel,
   return kTimePerRow * rows_per_cta(kernel.tile_q) <= rows_per_cta(2 * kWarpgroupRows);
 }
 
-void shape_work_tiles(InferenceParams& p, Sequence const& typical, Kernel const& kernel,
-                      Device const& device) {
-  if (kernel.traits.has(Trait::packs_gqa)) {
-    p.schedule.packed_heads_log2 =
-        packed_heads_log2(p.layout, typical.q.len, kernel.tile_q, device);
-    p.schedule.tile_rows >>= p.schedule.packed_heads_log2;
+void pack_heads(Schedule& schedule, BatchLayout const& layout, int rows, Kernel const& kernel,
+                bool interleaves, Device const& device) {
+  if (interleaves) {
+    schedule.interleaved_heads = FastDivmod::of(layout.group);
+  } else if (kernel.traits.has(Trait::packs_gqa)) {
+    schedule.packed_heads_log2 = packed_heads_log2(layout, rows, kernel.tile_q, device);
+    schedule.tile_rows >>= schedule.packed_heads_log2;
   }
-  if (kernel.traits.has(Trait::multicast)) plan_multicast(p, typical, kernel, device);
+}
+
+// The GPU runs at its power limit, so what counts is energy. Two CTAs that share each load of K and
+// V by TMA multicast read half as much from L2, and gain 1 to 5% (H200).
+void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& kernel,
+                    Device const& device) {
+  Schedule& schedule = p.schedule;
+  BatchLayout const& layout = p.layout;
+  bool const is_dense = !p.is_cache && !schedule.varlen;
+  if (!kernel.traits.has(Trait::multicast) || schedule.interleaves() || device.sm_count % 2 != 0)
+    return;
+  if (!is_dense && !kernel.traits.has(Trait::multicast_varlen)) return;
+  bool const spans_heads = (layout.group >> schedule.packed_heads_log2) % 2 == 0;
+  bool const may_span_tiles = is_dense && kernel.traits.has(Trait::multicast_tiles) &&
+                              ceil_div(layout.q.rows, schedule.tile_rows) % 2 == 0;
+  if (!spans_heads && !may_span_tiles) return;
+  bool const is_uneven = p.window.hides_keys() || schedule.varlen;
+  if (is_uneven && !uneven_multicast_pays(p, typical, kernel, device, spans_heads)) return;
+  schedule.multicast = true;
+  schedule.cluster_spans_heads = spans_heads;
+  schedule.cluster_spans_tiles = !spans_heads;
 }
 
 VtCache plan_vt_cache(InferenceParams const& p, Kernel const& kernel, Device const& device,

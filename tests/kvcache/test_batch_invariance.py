@@ -108,6 +108,45 @@ def test_callers_that_promise_it(family, monkeypatch, attend, variable):
         assert not torch.equal(attend(*last), batched[-1:]), "the decode kernel should have run"
 
 
+def assert_split_keys_give_the_bits_of_whole_ones(family, keys, **options):
+    """A lone decode step is split at the segments. A large batch of prefills is not."""
+    options = {"causal": True, "batch_invariant": True, "kv_heads": 1, "group": 3} | options
+    chunk = cached(family, BF16, 70, [keys], page_size=16, **options)
+    step = chunk.on(q=chunk.q[:, -1:])
+    copies = 4 if family.simulator else 1000
+    batch = chunk.on(q=chunk.q.expand(copies, -1, -1, -1)).replace(
+        block_table=chunk.options["block_table"].expand(copies, -1), cache_seqlens=keys
+    )
+    assert fae.explain(*step.qkv, **step.options).forward.splits > 1
+    assert fae.explain(*batch.qkv, **batch.options).forward.splits == 1
+    whole = batch.run()
+    assert_identical(step.check(), {"out": whole["out"][:1, -1:], "lse": whole["lse"][:1, :, -1:]})
+    assert_identical(chunk.run(), {"out": whole["out"][:1], "lse": whole["lse"][:1]})
+
+
+@pytest.mark.gpu_families
+@pytest.mark.simulated
+def test_a_split_step_has_the_bits_of_a_whole_one(family):
+    assert_split_keys_give_the_bits_of_whole_ones(family, 3100, sinks=True, group=2)
+
+
+@pytest.mark.gpu_families
+@pytest.mark.parametrize("keys", [4130, 35000])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"d": 128, "gain": 3},
+        {"d": 256},
+        {"window_size": (3500, 0)},
+        VARIANTS["score changes"],
+        VARIANTS["e4m3"],
+    ],
+    ids=["peaked", "d=256", "sliding", "score changes", "e4m3"],
+)
+def test_so_it_has_with_every_option(family, keys, options):
+    assert_split_keys_give_the_bits_of_whole_ones(family, keys, **options)
+
+
 @pytest.mark.gpu_families
 @pytest.mark.parametrize("variant", VARIANTS)
 class TestOneSequence:

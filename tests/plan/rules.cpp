@@ -21,6 +21,7 @@
 #include "common/schedule/dq_order.h"
 #include "common/schedule/rounds.h"
 #include "common/schedule/sm_partition.h"
+#include "common/schedule/split_kv.h"
 #include "common/schedule/stream_k.h"
 
 namespace {
@@ -272,10 +273,11 @@ void schedules_hold_each_work_tile_once() {
                        .queue = &queue.header};
   for (int b = 0; b < layout.batch; ++b) {
     Sequence const varlen = {b, {0, draw(0, 1) * draw(0, 40)}, {0, draw(0, 1) * draw(0, 40)}};
-    queue.list[b] = {schedule.varlen ? varlen : layout.sequence(b), queue.header.tiles};
-    queue.header.tiles += schedule.tiles(queue.list[b].sequence);
+    queue.list[b] = {schedule.varlen ? varlen : layout.sequence(b),
+                     schedule.varlen ? draw(1, 3) : schedule.splits, queue.header.tiles};
+    queue.header.tiles += schedule.tiles(queue.list[b].sequence) * queue.list[b].splits;
   }
-  int const work_tiles = queue.header.tiles * heads * schedule.splits;
+  int const work_tiles = queue.header.tiles * heads;
   schedule.max_work_tiles = work_tiles + schedule.varlen * 100;
   CHECK(schedule.work_tiles(layout) == work_tiles);
 
@@ -289,7 +291,7 @@ void schedules_hold_each_work_tile_once() {
     CHECK((Range{0, tiles}.contains(work.tile)));
     int const nth = schedule.is_backward ? work.tile : tiles - 1 - work.tile;
     int& rank = ranks[{work.sequence.batch, work.head}];
-    CHECK(rank++ == nth * schedule.splits + work.split);
+    CHECK(rank++ == nth * queue.list[work.sequence.batch].splits + work.split);
   }
 }
 
@@ -367,13 +369,13 @@ void decode_splits_hold_each_visible_score_once() {
   int const head_cluster_log2 = draw(0, 1);
   int const kv_heads = draw(1, 3) << head_cluster_log2;
   BatchLayout const layout = {draw(1, 4), group, {0, kv_heads * group}, {0, kv_heads}};
-  StreamKSchedule const stream_k = {FastDivmod::of(draw(1, 40)),
-                                    head_cluster_log2,
-                                    FastDivmod::of(group),
-                                    draw(1, 50),
-                                    draw(1, 12),
-                                    draw(8, 64),
-                                    first.tile_kv};
+  StreamKSchedule const stream_k = {.ranges = FastDivmod::of(draw(1, 40)),
+                                    .head_cluster_log2 = head_cluster_log2,
+                                    .group = FastDivmod::of(group),
+                                    .max_splits = draw(1, 12),
+                                    .tile_rows = draw(8, 64),
+                                    .tile_keys = first.tile_kv,
+                                    .max_queries = draw(1, 50)};
   std::vector<SequenceWork> sequence_works;
   int iterations = 0;
   for (int b = 0; b < layout.batch; ++b) {
@@ -451,6 +453,49 @@ void decode_splits_hold_each_visible_score_once() {
     CHECK(seen == keys.size());
     CHECK(used <= stream_k.max_splits);
   }
+}
+
+void segments_cover_the_keys_in_order() {
+  KeySegments const segments(16 * draw(1, 8), draw(0, 1));
+  int const tile = draw(0, 1 << draw(0, 22));
+  Range const tiles = segments.tiles_of(segments.index_at(tile));
+  CHECK(tiles.contains(tile) && tiles.begin == segments.begin_at(tile));
+  CHECK(tiles.size() == segments.length_at(tile));
+  CHECK(segments.index_at(tiles.end) == segments.index_at(tile) + 1);
+}
+
+// With any length that the cost model may choose, and with or without interleaved heads.
+void prefill_splits_hold_each_visible_tile_once() {
+  int const group = draw(1, 9), queries = draw(1, 300);
+  Sequence const sequence = {0, {0, queries}, {0, draw(0, 1 << draw(8, 17))}};
+  Window const window = {draw(0, 1) ? Window::kUnbounded : draw(0, 9000),
+                         draw(0, 1) ? Window::kUnbounded : draw(0, 50), draw(0, 3) ? 0 : 3000};
+  BatchLayout const layout = {1, group, {queries, group}, {sequence.k.len, 1}};
+  Schedule const schedule = {.tile_rows = 64,
+                             .interleaved_heads = FastDivmod::of(draw(0, 1) ? group : 1)};
+  SplitKv const split_kv = {.is_batch_invariant = bool(draw(0, 1)),
+                            .tile_keys = 16 * draw(2, 8),
+                            .concurrent_ctas = draw(1, 200),
+                            .max_splits = draw(2, 99)};
+  SequenceLoad const load = split_kv.load_of(layout, window, schedule, sequence);
+  BatchLoad const whole = split_kv.load_with(load, SplitKv::kNoSplit);
+  int const length = split_kv.candidate(draw(0, SplitKv::kCandidates - 1), whole);
+  SplitWorkTile work = {{sequence, 0, draw(0, schedule.tiles(sequence) - 1)},
+                        split_kv.splits_of(load, length)};
+  CHECK(work.splits >= 1 && (split_kv.is_batch_invariant || work.splits <= split_kv.max_splits));
+
+  Mask const mask(window, sequence);
+  Range const rows = schedule.queries_in(work.tile * schedule.tile_rows, schedule.tile_rows);
+  Range const visible = mask.key_tiles(rows.begin, rows.size(), split_kv.tile_keys).visible;
+  int next = visible.begin;
+  for (work.split = 0; work.split < work.splits; ++work.split) {
+    Range const tiles = split_kv.tiles_of(mask, work, visible);
+    if (tiles.empty()) continue;
+    CHECK(std::exchange(next, tiles.end) == tiles.begin);
+    bool const is_one_segment = split_kv.segments().begin_at(tiles.end - 1) <= tiles.begin;
+    CHECK(is_one_segment || !split_kv.is_batch_invariant || work.splits == 1);
+  }
+  CHECK(next == visible.begin + visible.size());
 }
 
 void a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill() {
@@ -648,6 +693,8 @@ int main(int argc, char** argv) {
       PROPERTY(varlen_sequences_share_no_slab),
       PROPERTY(rounds_hold_each_visible_tile_once),
       PROPERTY(divisors_divide),
+      PROPERTY(segments_cover_the_keys_in_order),
+      PROPERTY(prefill_splits_hold_each_visible_tile_once),
       PROPERTY(only_frequent_misses_end_speculation),
       PROPERTY(a_mixed_batch_leaves_whole_clusters_and_most_sms_to_prefill),
       PROPERTY(decode_splits_hold_each_visible_score_once)};

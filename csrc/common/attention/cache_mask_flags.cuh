@@ -19,14 +19,19 @@ struct CacheMaskFlags {
   int counts[2];  // over the whole quad
 
   // Called by a whole warp.
-  FAE_DEVICE CacheMaskFlags(CacheMask const& mask, TileCoord coord) {
+  FAE_DEVICE CacheMaskFlags(CacheMask const& mask, TileCoord coord)
+      : CacheMaskFlags(mask, {coord.lane_row(0), coord.lane_row(1)}, coord.col) {}
+
+  // For rows that are not neighbouring queries.
+  FAE_DEVICE CacheMaskFlags(CacheMask const& mask, int const (&queries)[2], int first_key) {
+    TileCoord const coord = {0, first_key};
     int const lane_key = coord.lane_col();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      visible.rows[half] = Flags::within(mask.keys_of(coord.lane_row(half)).shifted(-lane_key)) |
-                           Flags::within(mask.range_of(coord.lane_row(half)).shifted(-lane_key));
+      visible.rows[half] = Flags::within(mask.keys_of(queries[half]).shifted(-lane_key)) |
+                           Flags::within(mask.range_of(queries[half]).shifted(-lane_key));
     }
-    if (coord.col + kKeys > mask.tree_keys().begin) apply_tree(mask, coord);
+    if (coord.col + kKeys > mask.tree_keys().begin) apply_tree(mask, queries, coord);
     // One pair of shuffles adds up both rows.
     int both = count_ones(visible.rows[0]) | count_ones(visible.rows[1]) << 16;
     both += __shfl_xor_sync(kWholeWarp, both, 1);
@@ -38,14 +43,14 @@ struct CacheMaskFlags {
  private:
   // Each block of 8 keys has two of a row's flags. The loop is not unrolled, to spare registers and
   // the instruction cache.
-  FAE_DEVICE void apply_tree(CacheMask const& mask, TileCoord coord) {
+  FAE_DEVICE void apply_tree(CacheMask const& mask, int const (&queries)[2], TileCoord coord) {
     Range const keys = mask.tree_keys().shifted(-coord.col).clamped({0, kKeys});
 #pragma unroll 1
     for (int block = floor_div(keys.begin, 8); 8 * block < keys.end; ++block) {
       int const lane_key = coord.lane_col() + 8 * block;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        bool const hides = mask.tree_hides(coord.lane_row(half_of(i)), lane_key + col_of(i));
+        bool const hides = mask.tree_hides(queries[half_of(i)], lane_key + col_of(i));
         visible.rows[half_of(i)] &= ~(uint32_t(hides) << (2 * block + col_of(i)));
       }
     }

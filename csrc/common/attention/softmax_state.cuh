@@ -1,5 +1,6 @@
 // The result of attention over some of a row's keys, and how such partial results combine. Split-KV
-// decode and the merge kernel are built on this.
+// and the merge kernel are built on this. Batch invariance needs the same bits from every kernel
+// that inlines these functions, so they leave the compiler no choice of where to use an FMA.
 #pragma once
 
 #include <cfloat>
@@ -22,7 +23,7 @@ struct alignas(8) SoftmaxState {
 
   // The product is rounded on its own, as the backward pass rounds a large score.
   FAE_DEVICE float lse(float exp_scale) const {
-    return sum == 0.f ? -kInfinity : __fmul_rn(row_max, exp_scale) + log2f(sum) * kLn2;
+    return sum == 0.f ? -kInfinity : fmaf(log2f(sum), kLn2, __fmul_rn(row_max, exp_scale));
   }
 };
 
@@ -34,7 +35,7 @@ struct Partial {
 
   // The sum as it would be relative to a higher row max.
   FAE_DEVICE float sum_at(float row_max, float c) const {
-    return state.sum * exp2f((state.row_max - row_max) * c);
+    return __fmul_rn(state.sum, exp2f((state.row_max - row_max) * c));
   }
 
   // Adds this part's output to `whole`, whose state is complete. `sum` is this part's `sum_at` the
@@ -72,14 +73,48 @@ FAE_DEVICE Partial combined(Partial const (&parts)[kParts], float c) {
   return total;
 }
 
+// Combines the results of the lanes whose indices differ only from bit `low_bits` up.
+FAE_DEVICE Partial combined_across_lanes(Partial const& mine, int low_bits, float c) {
+  auto const reduce = [&](float value, auto combine) {
+#pragma unroll
+    for (int bit = 1; bit < 5; ++bit) {
+      float const other = __shfl_xor_sync(kWholeWarp, value, 1 << bit);
+      if (bit >= low_bits) value = combine(value, other);
+    }
+    return value;
+  };
+  auto const sum = [&](float value) {
+    return reduce(value, [](float a, float b) { return a + b; });
+  };
+  float const row_max = reduce(mine.state.row_max, [](float a, float b) { return fmaxf(a, b); });
+  float const own_sum = mine.sum_at(row_max, c);
+  Partial added = {{row_max, sum(own_sum)}};
+  mine.add_to(added, own_sum);
+  auto const [x, y, z, w] = added.out;
+  return {added.state, {sum(x), sum(y), sum(z), sum(w)}};
+}
+
 // Adds an attention sink, a score that has no value vector, to a row's lse and to the factor of its
 // output. `sink` is -inf for none.
 FAE_DEVICE void add_sink(float sink, float& lse, float& factor) {
   if (sink != -kInfinity) {
     float const lead = lse - sink;
     factor /= 1.f + expf(-lead);
-    lse = fmaxf(lse, sink) + logf(1.f + expf(-fabsf(lead)));
+    lse = fmaf(log2f(1.f + expf(-fabsf(lead))), kLn2, fmaxf(lse, sink));
   }
+}
+
+// Stores four columns of out, and the lse unless `to_lse` is null. `total` covers all of the row's
+// keys.
+template <DType kDType>
+FAE_DEVICE void store_result(Partial const& total, float sink, float exp_scale, uint2* to_out,
+                             float* to_lse) {
+  float lse = total.state.lse(exp_scale);
+  float factor = 1.f;
+  add_sink(sink, lse, factor);
+  *to_out = {pack_pair<kDType>(total.out.x * factor, total.out.y * factor),
+             pack_pair<kDType>(total.out.z * factor, total.out.w * factor)};
+  if (to_lse) *to_lse = lse;
 }
 
 }  // namespace fae

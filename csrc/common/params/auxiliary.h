@@ -94,6 +94,9 @@ cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream);
 // ran, this also checks the index tensors and fills the padding rows.
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
+// Combines the partial results of the sequences that a prefill kernel split.
+cudaError_t launch_combine_splits(InferenceParams const& params, cudaStream_t stream);
+
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 cudaError_t launch_write(WriteParams const& params, cudaStream_t stream);
 

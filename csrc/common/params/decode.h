@@ -1,18 +1,23 @@
 // What planning gives the decode kernel besides its schedule, and the kernel for short sequences.
 #pragma once
 
+#include <cstddef>
+
 #include "common/util/math.h"
 
 namespace fae {
 
 struct SoftmaxState;
 
-// The partial results that the decode kernel leaves in the workspace for the combine kernel: one
-// for each split that is not a whole work tile. StreamKSchedule::partial_of gives the index.
+// The partial results that a kernel leaves in the workspace for its combine kernel: one for each
+// split that is not a whole work tile. In decode, StreamKSchedule::partial_of gives the index. In
+// prefill there is one long list of rows (SplitRows::partial_of).
 struct SplitPartials {
   SoftmaxState* states;  // (partial, row)
   float* o_partial;      // (partial, row, column of out)
   int rows;
+
+  static constexpr size_t row_bytes(int cols) { return sizeof(float) * (2 + cols); }
 };
 
 // Which cache slots the decode kernel prefetches into L2 as it starts (see prefetch_kv in

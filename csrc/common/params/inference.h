@@ -10,6 +10,7 @@
 #include "common/problem/descale.h"
 #include "common/problem/geometry.h"
 #include "common/problem/kv_cache.h"
+#include "common/schedule/split_kv.h"
 #include "common/schedule/stream_k.h"
 
 namespace fae {
@@ -47,6 +48,8 @@ struct InferenceParams : ForwardParams {
   KvPrefetch kv_prefetch;
   VtCache vt_cache;
   CacheMaskParams cache_masks;
+  SplitKv split_kv;
+  SplitPartials split_partials;  // of the prefill kernel; `partials` are those of decode
   ShortSchedule short_schedule;
   // Absorbed MLA: V is also the latent part of the keys, and a product is qv.v + q.k. q and k hold
   // only the rotary channels, of which there may be none. An e4m3 V has `latent_descale` as a key.
@@ -70,6 +73,10 @@ struct InferenceParams : ForwardParams {
 // with and without a KV cache.
 template <class Cfg>
 using ParamsOf = std::conditional_t<Cfg::kPass == Pass::forward, ForwardParams, InferenceParams>;
+
+// Whether it is a prefill kernel, which can split the keys (schedule/split_kv.h).
+template <class Cfg>
+inline constexpr bool kIsPrefill = Cfg::kPass == Pass::forward_cache;
 
 // Whether that kernel takes tree_mask and key_ranges.
 template <class Cfg>

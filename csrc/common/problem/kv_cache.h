@@ -81,7 +81,9 @@ struct CacheLayout : BatchLayout {
     if (BatchLayout::is_valid(b)) {
       return table_rows.exists(b) ? FAE_BAD_CACHE_LEFTPAD : FAE_BAD_CACHE_BATCH_IDX;
     }
-    return k.seqused && k.seqused(b) == kFailedAppend ? FAE_INDEX_OK : BatchLayout::fault(b);
+    bool const is_reported =
+        unused_length == kUnusedRow && k.seqused && k.seqused(b) == kFailedAppend;
+    return is_reported ? FAE_INDEX_OK : BatchLayout::fault(b);
   }
   FAE_PORTABLE Sequence sequence(int b) const {
     auto const [sequence, is_valid] = look_up(b);

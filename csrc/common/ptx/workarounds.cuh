@@ -28,6 +28,15 @@ FAE_DEVICE uint32_t opaque_zero() {
   return zero;
 }
 
+// Keeps a local variable out of registers, by adding an offset that is 0 but is not known to be.
+// Each call's address is another, so the compiler cannot hold on to what it has stored either.
+template <class T>
+FAE_DEVICE T& in_local_memory(T& variable) {
+  size_t address = __cvta_generic_to_local(&variable) + 16 * (gridDim.z - 1);
+  asm volatile("" : "+l"(address));
+  return *static_cast<T*>(__cvta_local_to_generic(address));
+}
+
 // These two return a value that is already the same in all lanes of the warp. A shuffle or a
 // reduction proves that to ptxas, which then keeps the addresses and MMA descriptors that derive
 // from the value in uniform registers. Seen with nvcc 13.0.

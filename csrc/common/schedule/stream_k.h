@@ -18,6 +18,8 @@
 #pragma once
 
 #include "common/problem/mask.h"
+#include "common/schedule/kernel_cost.h"
+#include "common/schedule/tile_scheduler.h"
 
 namespace fae {
 
@@ -27,11 +29,6 @@ struct PackedRows {
   Sequence sequence;
   int kv_head;
   Range rows;
-
-  struct Query {
-    int token;
-    int head;
-  };
 
   // `row` counts from the work tile's first row.
   FAE_PORTABLE Query query(int row, FastDivmod group) const {
@@ -100,10 +97,13 @@ struct StreamKSchedule {
   FastDivmod ranges;      // 0: the call has no decode kernel
   int head_cluster_log2;  // a head cluster has 2 to this power heads
   FastDivmod group;       // query heads per KV head
-  int max_queries;        // sequences with more are left to the prefill kernel
   int max_splits;         // of a work tile, not counting splits without keys
   int tile_rows;
   int tile_keys;
+  // In a mixed batch, a sequence goes to the kernel that costs less.
+  bool takes_all;
+  int max_queries;  // of a sequence that decodes in a mixed batch
+  KernelCost decode_cost, prefill_cost;
 
   FAE_PORTABLE int ctas() const { return ranges.value << head_cluster_log2; }
   FAE_PORTABLE int range_of(int cta) const { return cta >> head_cluster_log2; }
@@ -115,7 +115,12 @@ struct StreamKSchedule {
     return 2 * ((range << head_cluster_log2) + member) + is_first;
   }
 
-  FAE_PORTABLE bool takes(Sequence const& sequence) const { return sequence.q.len <= max_queries; }
+  FAE_PORTABLE bool takes(Sequence const& sequence) const {
+    if (__builtin_expect(takes_all, true)) return true;
+    auto const [batch, queries, keys] = sequence;
+    return queries.len <= max_queries && decode_cost.time(queries.len, group.value, keys.len) <=
+                                             prefill_cost.time(queries.len, group.value, keys.len);
+  }
 
   FAE_PORTABLE SequenceWork sequence_work(BatchLayout const& layout, Window window,
                                           Sequence const& sequence) const {

@@ -26,7 +26,18 @@ struct WorkTile {
   Sequence sequence;
   int head;   // a query head in the forward pass, a KV head in the backward pass
   int tile;   // counted from the sequence's start
-  int split;  // below Schedule::splits
+  int split;  // of its main loop
+};
+
+// With what split-KV adds (split_kv.h).
+struct SplitWorkTile : WorkTile {
+  int splits;         // of each of the sequence's tiles
+  int first_partial;  // the sequence's first row in the partial results
+};
+
+struct Query {
+  int token;
+  int head;
 };
 
 // The scheduler's state in global memory, at the start of the workspace. For a varlen batch,
@@ -36,15 +47,20 @@ struct WorkQueue {
 
   unsigned long long work_counter = kZeroCount;  // forward only: see pipeline/work_counter.cuh
   int next_work;                                 // backward only: backward_preprocess zeroes it
-  int tiles;                                     // varlen only: of all sequences, for one head
+  int tiles;                                     // varlen only: with their splits, for one head
   int extents_are_valid;                         // varlen only: 0 if cu_seqlens is unusable
   int sms_for_decode;  // varlen only: CTAs that exit at once (sm_partition.h)
+  int combine_tasks;   // varlen only: of all sequences (split_kv.h)
 };
 
 // A varlen batch's sequences follow the WorkQueue in memory, longest first.
 struct QueuedSequence {
   Sequence sequence;
-  int first_tile;  // the number of tiles in the sequences before this one
+  int splits;
+  // What the sequences before this one add up to. Each split counts as a tile.
+  int first_tile;
+  int first_partial;
+  int first_combine_task;
 };
 
 struct Schedule {
@@ -53,16 +69,18 @@ struct Schedule {
   bool is_backward;  // work tiles are tiles of keys
   bool varlen;       // lengths are known only on the device
   int tile_rows;
-  int splits;             // work tiles that share one tile's main loop
+  int splits;             // work tiles that share one tile's main loop; see also QueuedSequence
   int l2_swizzle_heads;   // heads in a set
   int merged_work_tiles;  // the last set has at least this many, if the call does
   int max_work_tiles;     // exact, or for varlen an upper bound
   int ctas;               // of a persistent kernel: at most one per SM
   bool multicast;         // CTAs 2i and 2i + 1 form a cluster, and read the same keys
   WorkQueue* queue;       // null if every work tile has a CTA of its own
-  // GQA packing, forward only: a work tile has the same rows of 2^packed_heads_log2 query heads,
-  // which all read one KV head.
+  // GQA packing, forward only, has two forms. A work tile may have the same rows of
+  // 2^packed_heads_log2 query heads, which TMA can load. Or the heads of a whole group are
+  // interleaved row by row, which fills the tiles however few the queries are.
   int packed_heads_log2;
+  FastDivmod interleaved_heads = FastDivmod::of(1);
   // In a forward pass with multicast, one of these holds: a cluster's two work tiles are
   // neighbouring tiles of one head, or the same tile of neighbouring heads.
   bool cluster_spans_tiles;
@@ -72,32 +90,52 @@ struct Schedule {
     return reinterpret_cast<QueuedSequence*>(queue + 1);
   }
 
+  FAE_PORTABLE bool interleaves() const { return interleaved_heads.value > 1; }
+  FAE_PORTABLE int cluster_log2() const { return cluster_spans_tiles || cluster_spans_heads; }
+
+  // What a row of a forward work tile stands for. Rows count from the sequence's start.
+  FAE_PORTABLE Query query_in(int row, int first_head) const {
+    int const token = interleaved_heads.quotient(row);
+    return {token, first_head + row - token * interleaved_heads.value};
+  }
+  FAE_PORTABLE Range queries_in(int first_row, int rows) const {
+    return {interleaved_heads.quotient(first_row),
+            interleaved_heads.quotient(first_row + rows - 1) + 1};
+  }
+
   // `heads` and `tiles` count as one the heads and the tiles that a work tile, or a cluster, takes
   // together.
   FAE_PORTABLE int heads(BatchLayout const& layout) const {
-    return is_backward ? layout.k.heads : layout.q.heads >> heads_log2();
+    return is_backward || interleaves() ? layout.k.heads : layout.q.heads >> heads_log2();
   }
 
   FAE_PORTABLE int tiles(Sequence const& s) const {
-    return ceil_div(is_backward ? s.k.len : s.q.len, tile_rows << cluster_spans_tiles);
+    return ceil_div(is_backward ? s.k.len : s.q.len * interleaved_heads.value,
+                    tile_rows << cluster_spans_tiles);
   }
 
   FAE_PORTABLE int work_tiles(BatchLayout const& layout) const {
-    return varlen ? queue->tiles * heads(layout) * splits << cluster_spans_heads : max_work_tiles;
+    return varlen ? queue->tiles * heads(layout) << cluster_spans_heads : max_work_tiles;
   }
 
   // For 0 <= index < work_tiles(layout).
-  FAE_PORTABLE WorkTile work(BatchLayout const& layout, int index) const {
-    int const cluster_log2 = cluster_spans_tiles || cluster_spans_heads;
-    int const cta_rank = index & cluster_log2;
-    WorkTile work = cluster_work(layout, index >> cluster_log2);
-    work.head <<= heads_log2();
+  FAE_PORTABLE SplitWorkTile work(BatchLayout const& layout, int index) const {
+    int const cta_rank = index & cluster_log2();
+    SplitWorkTile work = cluster_work(layout, index >> cluster_log2());
+    work.head = work.head * interleaved_heads.value << heads_log2();
     if (cluster_spans_tiles) {
       work.tile = 2 * work.tile + cta_rank;
     } else {
       work.head += cta_rank << packed_heads_log2;
     }
     return work;
+  }
+
+  // The sequence and its splits, as the queue would have them if the batch were not dense.
+  FAE_PORTABLE QueuedSequence dense_entry(BatchLayout const& layout, int batch) const {
+    return {.sequence = {batch, {0, layout.q.rows}, {0, layout.k.rows}},
+            .splits = splits,
+            .first_partial = splits > 1 ? batch * splits * layout.q.rows * layout.q.heads : 0};
   }
 
   // In place of `work`, where no sequence has more than one tile, for 0 <= index < max_work_tiles.
@@ -121,20 +159,19 @@ struct Schedule {
   FAE_PORTABLE int heads_log2() const { return packed_heads_log2 + cluster_spans_heads; }
 
   // The work at one place in the order, in the units of `heads` and `tiles`.
-  FAE_PORTABLE WorkTile cluster_work(BatchLayout const& layout, int index) const {
+  FAE_PORTABLE SplitWorkTile cluster_work(BatchLayout const& layout, int index) const {
     if (varlen) {
       QueuedSequence const* list = queued();
-      int const work_per_tile = heads(layout) * splits;
-      QueuedSequence const& entry = list[last_at_most(layout.batch, floor_div(index, work_per_tile),
+      QueuedSequence const& entry = list[last_at_most(layout.batch, floor_div(index, heads(layout)),
                                                       [&](int i) { return list[i].first_tile; })];
-      return work_in_sequence(entry.sequence, heads(layout),
-                              index - entry.first_tile * work_per_tile);
+      return work_in_sequence(entry, heads(layout), index - entry.first_tile * heads(layout));
     }
     // A dense batch is ordered as one sequence that has the heads of all.
-    WorkTile work = work_in_sequence({0, {0, layout.q.rows}, {0, layout.k.rows}},
-                                     layout.batch * heads(layout), index);
+    SplitWorkTile work =
+        work_in_sequence(dense_entry(layout, 0), layout.batch * heads(layout), index);
     work.sequence.batch = floor_div(work.head, heads(layout));
     work.head -= work.sequence.batch * heads(layout);
+    work.first_partial = dense_entry(layout, work.sequence.batch).first_partial;
     return work;
   }
 
@@ -150,7 +187,10 @@ struct Schedule {
     return {first, first < last_set ? l2_swizzle_heads : heads - last_set};
   }
 
-  FAE_PORTABLE WorkTile work_in_sequence(Sequence const& sequence, int heads, int index) const {
+  FAE_PORTABLE SplitWorkTile work_in_sequence(QueuedSequence const& entry, int heads,
+                                              int index) const {
+    Sequence const sequence = entry.sequence;
+    int const splits = entry.splits;
     int const per_head = tiles(sequence) * splits;
     auto const [set, set_heads] = set_of(floor_div(index, per_head), heads, per_head);
     int const within = index - set * per_head;
@@ -159,7 +199,9 @@ struct Schedule {
     // Under a causal mask, late queries and early keys have the most to do. The deterministic
     // backward pass also relies on key tiles starting in ascending order.
     int const nth = floor_div(rank, splits);
-    return {sequence, head, is_backward ? nth : tiles(sequence) - 1 - nth, rank - nth * splits};
+    return {{sequence, head, is_backward ? nth : tiles(sequence) - 1 - nth, rank - nth * splits},
+            splits,
+            entry.first_partial};
   }
 };
 

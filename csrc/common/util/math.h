@@ -46,6 +46,10 @@ FAE_PORTABLE int count_leading_zeros(uint32_t bits) {
 #endif
 }
 
+// For x >= 1.
+FAE_PORTABLE int floor_log2(int x) { return 31 - count_leading_zeros(x); }
+FAE_PORTABLE int ceil_log2(int x) { return 32 - count_leading_zeros(x - 1); }
+
 // Divides numbers below 2^31 by a divisor that is known only at run time, with a multiplication and
 // a shift. The GPU has no instruction for integer division.
 struct FastDivmod {
@@ -53,7 +57,7 @@ struct FastDivmod {
   int shift;
   uint32_t multiplier;
 
-  static FastDivmod of(int value) {
+  static constexpr FastDivmod of(int value) {
     int shift = 31;
     while (int64_t(1) << (shift - 31) < value) ++shift;
     return {value, shift, uint32_t(((uint64_t(1) << shift) + value - 1) / value)};

@@ -1,5 +1,5 @@
-// Lane indices, reductions over a quad (the four lanes that share a row of a Fragment), and a
-// prefix sum over a CTA.
+// Lane indices, reductions over a quad (the four lanes that share a row of a Fragment), a
+// search by a warp, and a prefix sum over a CTA.
 #pragma once
 
 #include "common/util/math.h"
@@ -18,6 +18,22 @@ FAE_DEVICE float quad_max(float x) {
 FAE_DEVICE float quad_sum(float x) {
   x += __shfl_xor_sync(kWholeWarp, x, 1);
   return x + __shfl_xor_sync(kWholeWarp, x, 2);
+}
+
+// As last_at_most, for key(0) <= value, but called by a whole warp. Its lanes probe 32 places at
+// once, so the search waits for far fewer loads.
+template <class Key>
+FAE_DEVICE int last_at_most_by_warp(int count, int value, Key key) {
+  int first = 0;
+  while (count > 1) {
+    int const step = ceil_div(count, 32);
+    bool const is_at_most =
+        lane_index() * step < count && key(first + lane_index() * step) <= value;
+    int const passed = step * (count_ones(__ballot_sync(kWholeWarp, is_at_most)) - 1);
+    first += passed;
+    count = min(step, count - passed);
+  }
+  return first;
 }
 
 // Called by the whole CTA. Returns the sum of `value` over the threads before this one, and adds

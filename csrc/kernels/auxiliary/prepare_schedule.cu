@@ -1,10 +1,12 @@
 // The kernel that runs first in a varlen call, whose lengths are known only on the device. CTA 0
 // checks the index tensors and writes the tile scheduler's WorkQueue, with the sequences sorted
-// longest first. The other CTAs fill the padding rows, which no main kernel will write.
+// longest first and their splits chosen. The other CTAs fill the padding rows, which no main kernel
+// will write.
 #include "common/params/auxiliary.h"
 #include "common/ptx/sync.cuh"
 #include "common/schedule/sm_partition.h"
 #include "common/util/launch.cuh"
+#include "kernels/auxiliary/choose_splits.cuh"
 #include "kernels/auxiliary/sort.cuh"
 #include "kernels/fill_padding.cuh"
 
@@ -13,10 +15,12 @@ namespace {
 
 constexpr int kThreads = 512;
 
-// The batch as the prefill kernel sees it: the sequences that the decode kernel takes are empty.
+// The batch as a forward kernel sees it: the sequences that the decode kernel takes are empty.
 struct PrefillLayout : CacheLayout {
   StreamKSchedule stream_k;
   Window window;
+  SplitKv split_kv;
+  int out_cols;
 
   FAE_DEVICE Sequence sequence(int b) const {
     Sequence const sequence = CacheLayout::sequence(b);
@@ -52,19 +56,61 @@ __device__ void sort_sequences(Preparation<Sequences> const& p) {
       });
 }
 
-// Sets each sequence's `first_tile` by a prefix sum. Returns the number of tiles.
-template <class Sequences>
-__device__ int number_tiles(Preparation<Sequences> const& p) {
-  int tiles = 0;
+// Visits the queued sequences, kThreads at a time. A thread past the last one gets a spare entry of
+// an empty sequence, since all threads must take part in a prefix sum.
+template <class Sequences, class Visit>
+__device__ void for_each_entry(Preparation<Sequences> const& p, Visit visit) {
   for (int first = 0; first < p.layout.batch; first += kThreads) {
     bool const exists = first + threadIdx.x < p.layout.batch;
-    QueuedSequence* entry = p.schedule.queued() + first + threadIdx.x;
-    int const earlier = tiles;
-    int const before =
-        cta_exclusive_sum<kThreads>(exists ? p.schedule.tiles(entry->sequence) : 0, tiles);
-    if (exists) entry->first_tile = earlier + before;
+    QueuedSequence* const queued = p.schedule.queued() + first + threadIdx.x;
+    QueuedSequence entry = {.sequence = exists ? queued->sequence : Sequence{},
+                            .splits = p.schedule.splits};
+    visit(entry);
+    if (exists) *queued = entry;
   }
-  return tiles;
+}
+
+// Returns the sum of all earlier counts, and adds this round's to `total`.
+__device__ int running_sum(int count, int& total) {
+  int const earlier = total;
+  return earlier + cta_exclusive_sum<kThreads>(count, total);
+}
+
+template <class Sequences>
+__device__ void number_tiles(Preparation<Sequences> const& p, QueuedSequence& entry,
+                             WorkQueue& queue) {
+  entry.first_tile = running_sum(p.schedule.tiles(entry.sequence) * entry.splits, queue.tiles);
+}
+
+__device__ void queue_sequences(Preparation<BatchLayout> const& p, WorkQueue& queue) {
+  sort_sequences(p);
+  for_each_entry(p, [&](QueuedSequence& entry) { number_tiles(p, entry, queue); });
+}
+
+__device__ void queue_sequences(Preparation<PrefillLayout> const& p, WorkQueue& queue) {
+  PrefillLayout const& layout = p.layout;
+  SplitKv const& split_kv = layout.split_kv;
+  auto const load_of = [&](Sequence const& sequence) {
+    return split_kv.load_of(layout, layout.window, p.schedule, sequence);
+  };
+  int length = SplitKv::kNoSplit;
+  if (split_kv.is_on()) {
+    length = choose_split_length<kThreads>(split_kv, layout.batch,
+                                           [&](int b) { return load_of(layout.sequence(b)); });
+  }
+  sort_sequences(p);
+  int partial_rows = 0;
+  for_each_entry(p, [&](QueuedSequence& entry) {
+    if (length != SplitKv::kNoSplit) {
+      SequenceLoad const load = load_of(entry.sequence);
+      entry.splits = split_kv.splits_of(load, length);
+      int const rows = entry.splits > 1 ? load.rows : 0;
+      int const tasks = CombineTasks(split_kv, entry.splits, layout.out_cols).count(rows);
+      entry.first_partial = running_sum(rows * entry.splits, partial_rows);
+      entry.first_combine_task = running_sum(tasks, queue.combine_tasks);
+    }
+    number_tiles(p, entry, queue);
+  });
 }
 
 __device__ int sms_for_decode(Preparation<BatchLayout> const&, int) { return 0; }
@@ -78,8 +124,8 @@ __device__ int sms_for_decode(Preparation<PrefillLayout> const& p, int tiles) {
   }
   cta_exclusive_sum<kThreads>(mine.prefill, all.prefill);
   cta_exclusive_sum<kThreads>(mine.decode, all.decode);
-  return all.sms_for_decode(p.schedule.ctas,
-                            tiles * layout.q.heads >> p.schedule.packed_heads_log2);
+  return all.sms_for_decode(p.schedule.ctas, tiles * p.schedule.heads(layout)
+                                                 << p.schedule.cluster_spans_heads);
 }
 
 template <class Sequences>
@@ -95,8 +141,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   WorkQueue queue = {.extents_are_valid = extents_valid};
   if (extents_valid) {
-    sort_sequences(p);
-    queue.tiles = number_tiles(p);
+    queue_sequences(p, queue);
     queue.sms_for_decode = sms_for_decode(p, queue.tiles);
   }
   if (threadIdx.x == 0) *p.schedule.queue = queue;
@@ -116,10 +161,11 @@ cudaError_t launch_prepare(ForwardParams const& params, Sequences const& layout,
 cudaError_t launch_prepare(InferenceParams const& params, cudaStream_t stream) {
   BatchLayout const& layout = params.layout;
   Results const results = {{params.out}, params.lse};
-  if (!params.is_cache) {
+  if (!params.is_cache && !params.split_kv.is_on()) {
     return launch_prepare(params, layout, layout.q.rows, results, {}, stream);
   }
-  PrefillLayout const sequences = {params.cache_layout(), params.stream_k, params.window};
+  PrefillLayout const sequences = {params.cache_layout(), params.stream_k, params.window,
+                                   params.split_kv, params.out.cols};
   return launch_prepare(params, sequences, layout.q.rows, results, {}, stream);
 }
 

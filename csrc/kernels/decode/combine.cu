@@ -25,27 +25,6 @@ constexpr int kThreadsPerPartial = 64;
 constexpr int kThreads = 2 * kThreadsPerPartial;
 constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
 
-// Combines the results of the lanes whose indices differ only from bit `low_bits` up.
-FAE_DEVICE Partial combined_across_lanes(Partial const& mine, int low_bits, float c) {
-  auto const reduce = [&](float value, auto combine) {
-#pragma unroll
-    for (int bit = 1; bit < 5; ++bit) {
-      float const other = __shfl_xor_sync(kWholeWarp, value, 1 << bit);
-      if (bit >= low_bits) value = combine(value, other);
-    }
-    return value;
-  };
-  auto const sum = [&](float value) {
-    return reduce(value, [](float a, float b) { return a + b; });
-  };
-  float const row_max = reduce(mine.state.row_max, [](float a, float b) { return fmaxf(a, b); });
-  float const own_sum = mine.sum_at(row_max, c);
-  Partial added = {{row_max, sum(own_sum)}};
-  mine.add_to(added, own_sum);
-  auto const [x, y, z, w] = added.out;
-  return {added.state, {sum(x), sum(y), sum(z), sum(w)}};
-}
-
 // Combines kLoadsAtOnce splits: those of every `step`-th of the work tile's `ranges`, from `range`
 // on. A load past the last split repeats that split with a sum of zero, which is quicker than a
 // branch.

@@ -60,12 +60,7 @@ class ResultChunk {
   // `total` covers all of the row's keys.
   template <DType kDType>
   FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {
-    float lse = total.state.lse(score.exp_scale);
-    float factor = 1.f;
-    add_sink(sink_, lse, factor);
-    *out_ = {pack_pair<kDType>(total.out.x * factor, total.out.y * factor),
-             pack_pair<kDType>(total.out.z * factor, total.out.w * factor)};
-    if (lse_) *lse_ = lse;
+    store_result<kDType>(total, sink_, score.exp_scale, out_, lse_);
   }
 
  private:

@@ -24,13 +24,14 @@ FAE_DEVICE SequenceWork sequence_work_of(InferenceParams const& params,
 }
 
 // The next two functions find `start`, and return the number of iterations of the whole call. That
-// number is 0 if cu_seqlens_q is unusable.
+// number is 0 if cu_seqlens is unusable.
 
 // A single sequence needs no prefix sum over the CTA, which saves 0.5 us (H200).
 FAE_DEVICE int scan_one_sequence(InferenceParams const& params, StreamKSchedule const& stream_k,
                                  RangeStart& start) {
   start = {sequence_work_of(params, stream_k, 0), 0};
-  return params.layout.q.extent_is_valid(0) ? start.sequence_work.iterations() : 0;
+  bool const is_valid = params.layout.q.extent_is_valid(0) & params.layout.k.extent_is_valid(0);
+  return is_valid ? start.sequence_work.iterations() : 0;
 }
 
 // Each thread adds up a run of sequences. After a prefix sum, the thread whose run holds the start
@@ -48,7 +49,7 @@ FAE_DEVICE int scan_sequences(InferenceParams const& params, StreamKSchedule con
 #pragma unroll 1
   for (int batch = mine.begin; batch < mine.end; ++batch) {
     sequence_work = sequence_work_of(params, stream_k, batch);
-    extents_valid &= layout.q.extent_is_valid(batch);
+    extents_valid &= layout.q.extent_is_valid(batch) & layout.k.extent_is_valid(batch);
     iterations += sequence_work.iterations();
   }
   unsigned total = 0;

@@ -41,7 +41,7 @@ class WarpTile {
       : params_(params), work_(work) {
     auto const [batch, queries, keys] = work.sequence;
     CacheMask const mask = mask_of<Cfg>(params, work.sequence);
-    PackedRows::Query mine[2];
+    Query mine[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       int const row = min(TileCoord{first_row, 0}.lane_row(half), work.rows.size() - 1);

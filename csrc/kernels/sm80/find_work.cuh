@@ -16,10 +16,10 @@ FAE_DEVICE bool has_work(ForwardParams const& params, int index) {
 }
 
 template <class Cfg>
-FAE_DEVICE WorkTile find_work(ForwardParams const& params, int index) {
+FAE_DEVICE SplitWorkTile find_work(ForwardParams const& params, int index) {
   static_assert(Cfg::kMaxRows <= min(Cfg::kTileQ, Cfg::kTileKv));
-  if (kIsShort<Cfg>) return params.schedule.work_in_plain_order(params.layout, index);
-  if (Cfg::kListsTiles) return params.tile_lists.work(params.schedule, params.layout, index);
+  if (kIsShort<Cfg>) return {params.schedule.work_in_plain_order(params.layout, index)};
+  if (Cfg::kListsTiles) return {params.tile_lists.work(params.schedule, params.layout, index)};
   return params.schedule.work(params.layout, index);
 }
 

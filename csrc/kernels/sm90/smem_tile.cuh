@@ -62,11 +62,17 @@ struct Tile : SwizzledTile<kRows, kCols, kPanelCols> {
 
   // Loads a warp's 16 rows from `row` on, in the register layout of an MMA's A operand.
   FAE_DEVICE PackedFragment<kCols> read(int row, unsigned lane = lane_index()) {
-    PackedFragment<kCols> packed;
+    return read_columns<kCols>(row, 0, lane);
+  }
+
+  // The same for some of the columns. `col` must lie on the edge of a panel.
+  template <int kWidth>
+  FAE_DEVICE PackedFragment<kWidth> read_columns(int row, int col, unsigned lane) {
+    PackedFragment<kWidth> packed;
 #pragma unroll
-    for (int k = 0; k < kCols / 16; ++k) {
+    for (int k = 0; k < kWidth / 16; ++k) {
       uint32_t* words = packed.v + 4 * k;
-      cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, 0, k, lane), words[0], words[1], words[2],
+      cute::SM75_U32x4_LDSM_N::copy(lane_chunk(row, col, k, lane), words[0], words[1], words[2],
                                     words[3]);
     }
     return packed;

@@ -56,10 +56,10 @@ FAE_E4M3_ATOMS(64)
 FAE_E4M3_ATOMS(128)
 #undef FAE_E4M3_ATOMS
 
-template <class Atom, int kWidth, size_t... kIndex, class... Inputs>
-FAE_DEVICE void issue(Fragment<kWidth>& sum, std::index_sequence<kIndex...>, bool add,
+template <class Atom, size_t... kIndex, class... Inputs>
+FAE_DEVICE void issue(float* sum, std::index_sequence<kIndex...>, bool add,
                       Inputs const&... inputs) {
-  Atom::fma(inputs..., sum.v[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  Atom::fma(inputs..., sum[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
 }
 
 }  // namespace detail
@@ -104,13 +104,32 @@ FAE_DEVICE void wgmma_issue(Accumulate accumulate, Fragment<kWidth>& result, A&&
     bool const add = accumulate == Accumulate::yes || k > 0;
     if constexpr (kFromRegisters) {
       detail::issue<typename Atoms::template FromRegisters<B::kMajor>>(
-          result, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
+          result.v, kEach, add, a.v[4 * k], a.v[4 * k + 1], a.v[4 * k + 2], a.v[4 * k + 3],
           b.descriptor(k));
     } else {
       static_assert(Left::kDepth == B::kDepth);
       detail::issue<typename Atoms::template FromShared<Left::kMajor, B::kMajor>>(
-          result, kEach, add, a.descriptor(k), b.descriptor(k));
+          result.v, kEach, add, a.descriptor(k), b.descriptor(k));
     }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// The same with two MMAs of half the width each. ptxas refuses an MMA with more registers than a
+// thread has at the launch, whatever setmaxnreg adds later.
+template <auto kDType, int kWidth, int kDepth, class B>
+FAE_DEVICE void wgmma_issue_in_halves(Accumulate accumulate, Fragment<kWidth>& result,
+                                      PackedFragment<kDepth>& a, B const (&b)[2]) {
+  using Atom = typename detail::Atoms<kDType, kWidth / 2>::template FromRegisters<B::kMajor>;
+  fence_operands(a);
+  fence_operands(result);
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int i = 0; i < 2 * kDepth / 16; ++i) {
+    int const k = i / 2, half = i % 2;
+    detail::issue<Atom>(result.v + half * kWidth / 4, std::make_index_sequence<kWidth / 4>{},
+                        accumulate == Accumulate::yes || k > 0, a.v[4 * k], a.v[4 * k + 1],
+                        a.v[4 * k + 2], a.v[4 * k + 3], b[half].descriptor(k));
   }
   cute::warpgroup_commit_batch();
 }

@@ -11,8 +11,9 @@
 // and V would save a barrier, but is no faster on an H200, and on Ampere it leaves space for one
 // CTA fewer.
 //
-// The prefill kernel is this one with K and V from a KV cache (kv_loads.cuh). Given e4m3 queries it
-// computes only the lse, for which the sums of Hopper's FP8 tensor cores are too coarse.
+// The prefill kernel is this one with K and V from a KV cache (kv_loads.cuh), and with split-KV
+// (schedule/split_kv.h). Given e4m3 queries it computes only the lse, for which the sums of
+// Hopper's FP8 tensor cores are too coarse.
 #pragma once
 
 #include "common/problem/tile_iterator.h"
@@ -24,13 +25,25 @@
 namespace fae::sm80 {
 
 template <class Cfg>
-FAE_DEVICE auto kv_tiles_of(ForwardParams const& params, WorkTile const& work,
+FAE_DEVICE auto kv_tiles_of(ParamsOf<Cfg> const& params, SplitWorkTile const& work,
                             MaskOf<Cfg> const& mask) {
   if constexpr (Cfg::kListsTiles) {
     return ListedTiles(params.tile_lists, work);
   } else {
-    return BandTiles(
-        key_tiles_by_warp(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv).visible);
+    Range tiles =
+        key_tiles_by_warp(mask, work.tile * Cfg::kTileQ, Cfg::kTileQ, Cfg::kTileKv).visible;
+    if constexpr (kIsPrefill<Cfg>) tiles = params.split_kv.tiles_of(mask, work, tiles);
+    return BandTiles(tiles);
+  }
+}
+
+// Segments end at fixed keys (attention/promotion.cuh, schedule/split_kv.h).
+template <class Cfg>
+FAE_DEVICE bool ends_segment(ParamsOf<Cfg> const& params, int index) {
+  if constexpr (kIsPrefill<Cfg>) {
+    return KeySegments(Cfg::kTileKv, params.split_kv.is_batch_invariant).begin_at(index) == index;
+  } else {
+    return index % unsigned(kSegmentTiles<Cfg::kTileKv>) == 0;
   }
 }
 
@@ -41,7 +54,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   constexpr int kThreads = Config::kThreads;
 
   if (!has_work<Cfg>(params, blockIdx.x)) return;
-  WorkTile const work = find_work<Cfg>(params, blockIdx.x);
+  SplitWorkTile const work = find_work<Cfg>(params, blockIdx.x);
   auto const [batch, queries, keys] = work.sequence;
   int const kv_head = floor_div(work.head, params.layout.group);
   MaskOf<Cfg> const mask = mask_of<Cfg>(params, work.sequence);
@@ -87,26 +100,23 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     if (rows.sees(at) && !lse_only) rows.add_pv(probs, v_tile);
   };
 
-  // Segments end at fixed keys (attention/promoted_rows.cuh).
-  constexpr unsigned kSegment = kSegmentTiles<Cfg::kTileKv>;
-  typename WarpTile<Cfg>::Promoted promoted;
-  bool has_promoted = false;
+  typename WarpTile<Cfg>::Segments segments;
+  bool has_segments = false;  // earlier ones
 #pragma unroll 1
   for (auto at = kv_tiles.before_begin(); at.has_next();) {
 #pragma unroll 1
     do {
       step(++at);
-    } while (!kIsShort<Cfg> && at.has_next() && at.index() % kSegment != 0);
+    } while (!kIsShort<Cfg> && at.has_next() && !ends_segment<Cfg>(params, at.index()));
     if (kIsShort<Cfg> || at.index() == kv_tiles.last_index()) break;
-    rows.promote(promoted, !has_promoted);
-    has_promoted = true;
+    rows.end_segment(segments, !has_segments);
+    has_segments = true;
   }
-  if (has_promoted) rows.add_promoted(promoted);
 
   // With Q in registers, the output tile overlaps V, which other warps may still be reading.
   if constexpr (Cfg::kQInRegisters) __syncthreads();
-  rows.finalize(out_tile);
-  if (lse_only) return;
+  rows.finalize(segments, has_segments, out_tile);
+  if (lse_only || (kIsPrefill<Cfg> && work.splits > 1)) return;
   __syncthreads();
   GlobalTiles<typename Config::OutTile, kThreads>(params.out, batch, queries, work.head)
       .store(work.tile, out_tile);

@@ -6,6 +6,7 @@
 #include "common/attention/promoted_rows.cuh"
 #include "common/attention/score_mod.cuh"
 #include "common/attention/speculation.h"
+#include "common/attention/split_rows.cuh"
 #include "common/attention/v_descale.cuh"
 #include "common/mma_sync/mma.cuh"
 #include "common/params/inference.h"
@@ -31,10 +32,12 @@ class WarpTile {
 
  public:
   using Probs = PackedSlabs<kSlabs, Cfg::kTileKv>;
-  using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>[kSlabs];
+  // What is kept of the earlier segments of keys, in local memory.
+  using Segments = std::conditional_t<kIsPrefill<Cfg>, CombinedSegments<Cfg::kHeadDimV>,
+                                      PromotedRows<Cfg::kDType, Cfg::kHeadDimV>>[kSlabs];
 
-  FAE_DEVICE WarpTile(ParamsOf<Cfg> const& params, WorkTile const& work, MaskOf<Cfg> const& mask,
-                      typename Config::QTile q_tile)
+  FAE_DEVICE WarpTile(ParamsOf<Cfg> const& params, SplitWorkTile const& work,
+                      MaskOf<Cfg> const& mask, typename Config::QTile q_tile)
       : params_(params),
         work_(work),
         mask_(mask),
@@ -87,32 +90,52 @@ class WarpTile {
     out_.template add<Cfg::kTileKv>(probs, cols_as<Operand::b>(values));
   }
 
-  // At the end of a segment of keys.
-  FAE_DEVICE void promote(Promoted& promoted, bool is_first) {
+  // For each segment of keys but the last.
+  FAE_DEVICE void end_segment(Segments& segments, bool is_first) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      promoted[slab].promote(softmax_[slab], out_[slab], params_.score, is_first, v_scale(slab));
+      if constexpr (kIsPrefill<Cfg>) {
+        segments[slab].add_states(states_of(slab), params_.score, is_first);
+        segments[slab].add_out(out_[slab], params_.score, is_first);
+        softmax_[slab] = {};
+        v_scales_[slab] = {};
+      } else {
+        segments[slab].promote(softmax_[slab], out_[slab], params_.score, is_first);
+      }
       out_[slab].clear();
     }
   }
 
-  // After the last segment, if there have been others.
-  FAE_DEVICE void add_promoted(Promoted& promoted) {
+  // Leaves the output in shared memory and stores the lse, or for a split stores a partial result.
+  FAE_DEVICE void finalize(Segments& segments, bool has_segments,
+                           typename Config::OutTile out_tile) {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      promoted[slab].return_sums(softmax_[slab], params_.score, v_scale(slab));
-      out_[slab] = promoted[slab].plus(out_[slab]);
-    }
-  }
-
-  // Leaves the output in shared memory, and stores the lse.
-  FAE_DEVICE void finalize(typename Config::OutTile out_tile) {
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      if constexpr (Cfg::kBiasStages > 0) TileBias::clear_hidden_rows(softmax_[slab]);
-      out_[slab].scale_rows(softmax_[slab].finalize(params_, work_, first_row_ + slab * kBlock));
-      if constexpr (kE4m3) out_[slab].scale_rows(v_scales_[slab].value());
-      out_tile.store(pack<Cfg::kDType>(out_[slab]), {row_in_tile_ + slab * kBlock, 0});
+      int const first_row = first_row_ + slab * kBlock;
+      RowPair factor;
+      if constexpr (kIsPrefill<Cfg>) {
+        int const partial = SplitRows::partial_of(params_.layout, work_);
+        SplitRows const rows(params_, work_, first_row, partial);
+        RowStates states = states_of(slab);
+        if (has_segments || SplitRows::combines_lone_segment(params_, partial)) {
+          states = segments[slab].add_states(states, params_.score, !has_segments);
+          segments[slab].add_out(out_[slab], params_.score, !has_segments);
+          out_[slab] = segments[slab].out();
+        }
+        factor = rows.store_states(states);
+        if (!rows.is_whole()) {
+          rows.store_partial(out_[slab], factor);
+          continue;
+        }
+      } else {
+        if (has_segments) {
+          segments[slab].return_sums(softmax_[slab], params_.score);
+          out_[slab] = segments[slab].plus(out_[slab]);
+        }
+        if constexpr (Cfg::kBiasStages > 0) TileBias::clear_hidden_rows(softmax_[slab]);
+        factor = softmax_[slab].finalize(params_, work_, first_row);
+      }
+      out_tile.store(pack<Cfg::kDType>(out_[slab], factor), {row_in_tile_ + slab * kBlock, 0});
     }
   }
 
@@ -120,8 +143,8 @@ class WarpTile {
   FAE_DEVICE bool is_partial(BandTiles::Iterator at) const { return kv_tiles_.needs_mask(*at); }
   FAE_DEVICE bool is_partial(ListedTiles::Iterator const& at) const { return at.step().is_partial; }
 
-  FAE_DEVICE RowPair v_scale(int slab) const {
-    return kE4m3 ? v_scales_[slab].value() : RowPair{1.f, 1.f};
+  FAE_DEVICE RowStates states_of(int slab) const {
+    return RowStates::of(softmax_[slab], params_, kE4m3 ? v_scales_[slab].value() : RowPair{1, 1});
   }
 
   FAE_DEVICE RowPair score_offsets(TileCoord coord) const {
@@ -222,7 +245,7 @@ class WarpTile {
   }
 
   ParamsOf<Cfg> const& params_;
-  WorkTile const& work_;
+  SplitWorkTile const& work_;
   MaskOf<Cfg> const& mask_;
   float slope_;
   Dropout dropout_;

@@ -5,7 +5,7 @@
 #include "common/pipeline/work_pipeline.cuh"
 #include "kernels/sm90/bias_map.cuh"
 #include "kernels/sm90/forward/loads.cuh"
-#include "kernels/sm90/forward/work_tile.cuh"
+#include "kernels/sm90/forward/prefill_work_tile.cuh"
 
 namespace fae::sm90 {
 
@@ -13,7 +13,7 @@ template <class Cfg>
 struct ForwardConfig : ForwardRoles<Cfg> {
   using ForwardRoles<Cfg>::kConsumers;
   using ForwardRoles<Cfg>::kConsumerWarps;
-  static constexpr bool kReadsCache = Cfg::kPass == Pass::forward_cache;
+  static constexpr int kWarpsPerWidenedTile = kWarpgroupWarps / 2;
   static constexpr int kBiasStages = max(Cfg::kBiasStages, 1);  // as the size of an array
 
   using QTile = Tile<kWarpgroupRows, Cfg::kHeadDim>;
@@ -27,7 +27,9 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     [[no_unique_address]] IfBiasStages<Cfg, BiasMap<BiasTile>> bias;
   };
 
-  using WorkInfo = std::conditional_t<Cfg::kListsTiles, ListedWorkTile<Cfg>, ForwardWorkTile<Cfg>>;
+  using WorkInfo = std::conditional_t<
+      Cfg::kListsTiles, ListedWorkTile<Cfg>,
+      std::conditional_t<kIsPrefill<Cfg>, PrefillWorkTile<Cfg>, ForwardWorkTile<Cfg>>>;
 
   // With wide heads, shared memory has space for only one output tile, which the consumers share.
   static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -
@@ -52,8 +54,10 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     Pipeline<kBiasStages> bias_pipeline[2];  // for each half of the consumers
 
     FAE_DEVICE void init() {
+      constexpr int kWriters = kIsPrefill<Cfg> ? kCacheWriters : 1;
+      constexpr int kKvWarps = kWidensKv<Cfg> ? kWarpsPerWidenedTile : 1;  // for K, and for V
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
-        q_pipeline[consumer].init(1, kWarpgroupWarps);
+        q_pipeline[consumer].init(kWriters, kWarpgroupWarps);
         out_pipeline[consumer].init(kWarpgroupWarps, 1);
       }
       if constexpr (Cfg::kBiasStages > 0) {
@@ -61,12 +65,12 @@ struct ForwardConfig : ForwardRoles<Cfg> {
           bias_pipeline[half].init(1, kWarpgroupWarps * WorkInfo::consumers_of(half).size());
         }
       }
-      k_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
-      v_pipeline.init(kReadsCache ? kCacheWriters : 1, kConsumerWarps);
+      k_pipeline.init(kWidensKv<Cfg> ? kKvWarps : kWriters, kConsumerWarps);
+      v_pipeline.init(kWidensKv<Cfg> ? kKvWarps : kWriters, kConsumerWarps);
       for (Barrier& barrier : peer_empty) barrier.init(1);
       cluster_fetch.init();
       k_nearly_loaded.init(1);
-      work_pipeline.init(kConsumerWarps + 3);  // the K, V and epilogue warps read it too
+      work_pipeline.init(kConsumerWarps + 2 * kKvWarps + 1);  // the last is the epilogue warp
     }
   };
 };

@@ -1,6 +1,6 @@
-// A consumer warpgroup of the sm90 forward kernel: the main loop and the epilogue for 64 query
+// A consumer warpgroup of the sm90 forward kernel: the main loop for 64 query
 // rows. kernel.cuh draws how its steps overlap. mma.cuh issues the MMAs, softmax.cuh turns S
-// into P, and steps.cuh says which step comes next.
+// into P, steps.cuh says which step comes next, and epilogue.cuh stores the results.
 //
 // Every consumer takes one step for each KV tile of the work tile. The steps are of four kinds:
 //
@@ -15,9 +15,9 @@
 // keys, the warps waited for instructions a fifth of the time (H200). So there are few kinds.
 #pragma once
 
-#include "common/attention/promoted_rows.cuh"
 #include "common/attention/speculation.h"
 #include "kernels/sm90/forward/bias.cuh"
+#include "kernels/sm90/forward/epilogue.cuh"
 #include "kernels/sm90/forward/softmax.cuh"
 #include "kernels/sm90/forward/steps.cuh"
 
@@ -31,21 +31,18 @@ class ForwardConsumer {
   using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   using SoftmaxStep = ForwardSoftmax<Cfg>;
   static constexpr int kKeys = Cfg::kTileKv;
-  static constexpr unsigned kSegment = kSegmentTiles<kKeys>;
 
  public:
-  using Promoted = PromotedRows<Cfg::kDType, Cfg::kHeadDimV>;
-
   // `warp` is the index among the consumer warps.
   FAE_DEVICE ForwardConsumer(ParamsOf<Cfg> const& params, typename Config::SharedStorage& shared,
-                             int warp, bool kv_needs_fence, Promoted& promoted)
+                             int warp, bool kv_needs_fence,
+                             typename EpilogueOf<Cfg>::LocalMemory& local)
       : params_(params),
         shared_(shared),
-        promoted_(promoted),
         warp_(warp),
         consumer_(floor_div(warp, kWarpgroupWarps)),
         work_tiles_(shared.work_pipeline),
-        out_pipeline_(shared.out_pipeline[consumer_], /*phase=*/consumer_ >= Config::kOutTiles),
+        epilogue_(params, shared, warp, local),
         mma_(shared, consumer_, kv_needs_fence) {}
 
   // One loop runs through all of the CTA's work tiles. Each iteration takes a run of unmasked
@@ -63,27 +60,35 @@ class ForwardConsumer {
         unmasked_steps</*kOnlyCap=*/false>();
       }
       bool const starts_work_tile = steps_.is_last();
-      if (__builtin_expect(has_promoted_ | ends_segment(), false)) promote_sums(starts_work_tile);
+      bool const restarts =
+          epilogue_.between_steps(steps_.index(), starts_work_tile, mma_, softmax_);
       if (!starts_work_tile) {
         steps_.count_down(consumer_);
       } else if (!start_work_tile()) {
         break;
       }
       bool const sees_second_half = steps_.may_see_second_half();
-      RowPair const out_factor = steps_.sees_tile()
-                                     ? masked_step(starts_work_tile, sees_second_half)
-                                     : skip_step(starts_work_tile);
-      if (starts_work_tile) store_previous(out_factor);
+      Start const start = {restarts, starts_work_tile};
+      RowPair const out_factor =
+          steps_.sees_tile() ? masked_step(start, sees_second_half) : skip_step(start);
+      if (restarts) store_previous(out_factor, starts_work_tile);
     }
     mma_.issue_last_pv();
-    RowPair const out_factor = finalize_previous();
+    RowPair const out_factor = finalize_previous(/*ends_work_tile=*/true);
     mma_.wait_pv();
-    store_previous(out_factor);
+    store_previous(out_factor, /*ends_work_tile=*/true);
   }
 
  private:
+  // What a step starts. Every work tile starts a softmax, and in a prefill kernel so does every
+  // segment.
+  struct Start {
+    bool softmax;
+    bool work_tile;
+  };
+
   // The steps. Each leaves P in `mma_`, for the next step to multiply by V. So a step that starts a
-  // work tile issues the last PV of the previous one. It finalises that work tile, and returns the
+  // softmax issues the last PV of the previous one. It finalises that softmax, and returns the
   // factors that normalise its O.
 
   FAE_DEVICE void first_step() {
@@ -91,7 +96,7 @@ class ForwardConsumer {
     mma_.issue_first_qk(scores);
     steps_.look_ahead();
     ScoreLayout<Cfg> const layout = prepare_layout(steps_.masks_first_step());
-    wgmma_wait<0>(scores);
+    mma_.wait_first_qk(scores);
     release_k();
     // A staged bias is loaded only for the consumers that see the tile.
     TileBias bias = {};
@@ -108,18 +113,18 @@ class ForwardConsumer {
   }
 
   // The consumer must still issue its pending PV, pass the ping-pong on and release the stages.
-  FAE_DEVICE RowPair skip_step(bool starts_work_tile) {
+  FAE_DEVICE RowPair skip_step(Start start) {
     mma_.issue_pv_only();
     steps_.look_ahead();
     release_k();
-    RowPair const out_factor = starts_work_tile ? finalize_previous() : RowPair{};
+    RowPair const out_factor = start.softmax ? finalize_previous(start.work_tile) : RowPair{};
     mma_.wait_pv();
     mma_.has_probs = uniform(false);
     return out_factor;
   }
 
   // Applies the mask if the tile needs it, and always searches for the maximum.
-  FAE_DEVICE RowPair masked_step(bool starts_work_tile, bool sees_second_half) {
+  FAE_DEVICE RowPair masked_step(Start start, bool sees_second_half) {
     WarpRows const rows = work_tiles_.current().rows_of(warp_);
     auto const find_mask_begin = steps_.mask_begin(work_tiles_.current(), consumer_);
     Scores scores;
@@ -128,8 +133,8 @@ class ForwardConsumer {
     int const mask_begin = find_mask_begin();
     ScoreLayout<Cfg> const layout(params_, rows, steps_.tile(), mask_begin < kKeys);
     RowPair out_factor = {};
-    if (starts_work_tile) {
-      out_factor = finalize_previous();
+    if (start.softmax) {
+      out_factor = finalize_previous(start.work_tile);
     } else {
       softmax_.average_limits();
     }
@@ -138,20 +143,20 @@ class ForwardConsumer {
       release_k();
     });
     RowPair const factor = softmax_step().run_masked(scores, layout, bias, mask_begin,
-                                                     sees_second_half, starts_work_tile);
-    if (!starts_work_tile) rescale(mma_.out, factor);
+                                                     sees_second_half, start.softmax);
+    if (!start.softmax) rescale(mma_.out, factor);
     layout.drop(mma_.probs);
     mma_.has_probs = true;
     return out_factor;
   }
 
-  // Runs to the last of these full tiles, or to the end of the segment (attention/promotion.cuh).
+  // Runs to the last of these full tiles, or to the end of the segment (epilogue.cuh).
   // Each warp decides for itself whether to speculate, while it waits for QK. The MMAs are issued
   // in one place for both choices, because all warps of a warpgroup must execute the same wgmma
   // instruction.
   template <bool kOnlyCap>
   FAE_DEVICE void unmasked_steps() {
-    int const last = uniform(max(steps_.last_unmasked(), steps_.index() / kSegment * kSegment));
+    int const last = uniform(max(steps_.last_unmasked(), epilogue_.segment_begin(steps_.index())));
     if (!steps_.may_run_unmasked(mma_.has_probs) || biases_.needs_masked_steps(params_)) return;
     while (steps_.next_is_unmasked(last, consumer_)) speculate_until_search<kOnlyCap>(last);
   }
@@ -219,22 +224,6 @@ class ForwardConsumer {
 
   FAE_DEVICE void release_k() { mma_.release_k(steps_.is_last()); }
 
-  FAE_DEVICE bool ends_segment() const {
-    return (steps_.index() % kSegment == 0) & (steps_.index() > 0);
-  }
-
-  // Promotes O at the end of a segment, and takes the promoted row sums back at the end of the work
-  // tile. This runs between two steps. The latest tile's PV is still to come, so it joins the next
-  // segment. O is only read, because ptxas serialises all MMAs if O is written here.
-  FAE_DEVICE void promote_sums(bool ends_work_tile) {
-    if (ends_segment()) {
-      promoted_.promote(softmax_, mma_.out_or_zero(), params_.score, !has_promoted_);
-      mma_.reset_out();
-      has_promoted_ = true;
-    }
-    if (ends_work_tile) promoted_.return_sums(softmax_, params_.score);
-  }
-
   // A work tile's prologue and epilogue.
 
   FAE_DEVICE bool start_work_tile() {
@@ -242,60 +231,30 @@ class ForwardConsumer {
     int const previous_index = steps_.index();
     steps_.start(work_tiles_.current(), consumer_);
     speculation_.start_work_tile(previous_index, steps_.index());
-    mma_.wait_q(row_in_warpgroup(), fresh_lane_index());
+    mma_.wait_q(work_tiles_.current(), warp_ % kWarpgroupWarps * 16, fresh_lane_index());
     return true;
   }
 
-  // Stores the previous work tile's lse, and returns the factors that turn its O into the output.
-  FAE_DEVICE RowPair finalize_previous() {
-    WarpRows const rows = work_tiles_.previous().rows_of(warp_);
-    if constexpr (Cfg::kBiasStages > 0) TileBias::clear_hidden_rows(softmax_);
-    RowPair const factor = softmax_.finalize(params_, rows.work, rows.first_row);
+  FAE_DEVICE RowPair finalize_previous(bool ends_work_tile) {
+    RowPair const factor = epilogue_.finalize(work_tiles_, softmax_, ends_work_tile);
     softmax_ = {};
     return factor;
   }
 
-  // Hands the previous work tile's output to the epilogue warp.
-  FAE_DEVICE void store_previous(RowPair factor) {
-    auto const write = [&](auto const& out) {
-      shared_.out[consumer_ % Config::kOutTiles].write(pack<Cfg::kDType>(out, factor),
-                                                       row_in_warpgroup(), 0, fresh_lane_index());
-    };
-    out_pipeline_.wait_empty();
-    if (__builtin_expect(has_promoted_, false)) {
-      write(promoted_.plus(mma_.out_or_zero()));
-      has_promoted_ = false;
-    } else if (Cfg::kListsTiles && __builtin_expect(mma_.out_or_zero().is_zero, false)) {
-      write(Fragment<Cfg::kHeadDimV>{});  // the consumer has skipped every step
-    } else {
-      write(mma_.out);
-    }
-    out_pipeline_.publish();
-    work_tiles_.release_previous();
+  FAE_DEVICE void store_previous(RowPair factor, bool ends_work_tile) {
+    epilogue_.store(work_tiles_, mma_, factor, ends_work_tile);
     mma_.reset_out();
-  }
-
-  FAE_DEVICE int row_in_warpgroup() const { return warp_ % kWarpgroupWarps * 16; }
-
-  // Without this fence, the addresses derived from the lane index would stay in registers between
-  // work tiles, and cause spills.
-  static FAE_DEVICE int fresh_lane_index() {
-    int lane = lane_index();
-    asm volatile("" : "+r"(lane));
-    return lane;
   }
 
   ParamsOf<Cfg> const& params_;
   typename Config::SharedStorage& shared_;
-  Promoted& promoted_;
   unsigned const warp_;
   int const consumer_;
   WorkConsumer<typename Config::WorkInfo> work_tiles_;
-  PipelineState<1> out_pipeline_;
+  EpilogueOf<Cfg> epilogue_;
   ForwardMma<Cfg> mma_;
-  Softmax<Cfg::kDType> softmax_;
+  Softmax<kMmaDType<Cfg>> softmax_;
   Speculation speculation_;
-  int has_promoted_ = false;  // in this work tile
   StepsOf<Cfg> steps_;
   BiasReader<Cfg> biases_{shared_, warp_};
 };

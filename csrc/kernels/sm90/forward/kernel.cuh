@@ -35,9 +35,10 @@
 // Where the two CTAs of a cluster read the same keys (Schedule::multicast), one loads K for both
 // and the other V, by TMA multicast.
 //
-// The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh). The
-// kernels for attn_mask and attn_bias are this one with the KV tiles from a list
-// (listed_producer.cuh).
+// The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh), which may
+// be e4m3 (widen_kv.cuh). It can also split the keys and interleave the heads of a group
+// (prefill_work_tile.cuh). The kernels for attn_mask and attn_bias are this one with the KV tiles
+// from a list (listed_producer.cuh).
 #pragma once
 
 #include "kernels/sm90/forward/consumer.cuh"
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
             __grid_constant__ typename ForwardConfig<Cfg>::Maps const maps) {
   using Config = ForwardConfig<Cfg>;
   auto& shared = start_cta<typename Config::SharedStorage>(params.schedule);
-  if constexpr (Config::kReadsCache) {
+  if constexpr (kIsPrefill<Cfg>) {
     // In a mixed batch, the last CTAs leave their SMs to decode (schedule/sm_partition.h).
     bool const is_mixed = params.stream_k.ctas() > 0;
     if (is_mixed && blockIdx.x + params.schedule.queue->sms_for_decode >= gridDim.x) {
@@ -60,20 +61,24 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
     }
   }
   int const warp = uniform(threadIdx.x / 32);
+  using Producer = std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
+  Producer const producer = {params, maps, shared};
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    using Producer =
-        std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
-    Producer const producer = {params, maps, shared};
-    if (warp == 0) producer.load_k();
-    if (warp == 1) producer.load_v();
+    if constexpr (!kWidensKv<Cfg>) {
+      if (warp == 0) producer.load_k();
+      if (warp == 1) producer.load_v();
+    }
     if (warp == 2) producer.fetch_work_and_load_q();
     if (warp == 3) producer.store_outputs();
+  } else if (kWidensKv<Cfg> && warp >= kWarpgroupWarps + Config::kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<Config::kWidenerRegisters>();
+    if constexpr (kWidensKv<Cfg>) producer.widen_kv(warp % kWarpgroupWarps);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    bool const kv_needs_fence = Config::kReadsCache && maps.go_by_rows();
-    typename ForwardConsumer<Cfg>::Promoted promoted;
-    ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, kv_needs_fence, promoted).run();
+    bool const kv_needs_fence = kIsPrefill<Cfg> && !kWidensKv<Cfg> && maps.go_by_rows();
+    typename EpilogueOf<Cfg>::LocalMemory local;
+    ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, kv_needs_fence, local).run();
   }
 }
 
@@ -81,7 +86,7 @@ template <class Cfg>
 cudaError_t launch_forward(ParamsOf<Cfg> const& params, cudaStream_t stream) {
   using Config = ForwardConfig<Cfg>;
   typename Config::Maps maps = {};
-  if constexpr (Config::kReadsCache) {
+  if constexpr (kIsPrefill<Cfg>) {
     if (cudaError_t const error = maps.init_for_cache(params)) return error;
   } else {
     if (cudaError_t const error = maps.init(params)) return error;

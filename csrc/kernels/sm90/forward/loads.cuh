@@ -22,8 +22,9 @@ struct InputMaps {
   }
 
   cudaError_t init_for_cache(InferenceParams const& params) {
-    box_rows = cache_box_rows(params.k, params.k_pages, bool(params.first_slot), KTile::kRows);
     if (cudaError_t const error = q.init(params.q, params.q)) return error;
+    if (params.fp8_inputs == Fp8Inputs::kv) return cudaSuccess;  // widen_kv.cuh needs no maps
+    box_rows = cache_box_rows(params.k, params.k_pages, bool(params.first_slot), KTile::kRows);
     if (cudaError_t const error = init_for_boxes(k, params.k, box_rows)) return error;
     return init_for_boxes(v, params.v, box_rows);
   }
@@ -47,8 +48,9 @@ FAE_DEVICE void fill_stage(TileMap<Tile> const& map, TileRows rows, Tile* stages
   });
 }
 
-// Loads the current work tile's Q for each consumer, once that consumer's stage is empty.
-template <class Tile, class WorkTiles, class SharedStorage>
+// Loads the current work tile's Q for each consumer, once that consumer's stage is empty. A stage
+// counts kWriters arrivals.
+template <int kWriters = 1, class Tile, class WorkTiles, class SharedStorage>
 FAE_DEVICE void load_queries(TileMap<Tile> const& map, WorkTiles const& work_tiles,
                              SharedStorage& shared) {
 #pragma unroll 1
@@ -60,6 +62,7 @@ FAE_DEVICE void load_queries(TileMap<Tile> const& map, WorkTiles const& work_til
     // queued. Under heavy K and V traffic, the next TMA load could overtake that read.
     fence_async_proxy();
     if (is_elected_lane()) {
+      if constexpr (kWriters > 1) arrive_many<kWriters - 1>(pipeline.full());
       pipeline.full().arrive_and_expect_tx(Tile::kBytes);
       map.load_box(tile, 0, pipeline.full(), box, MulticastMask::cta, CacheHint::EVICT_FIRST);
     }

@@ -2,6 +2,7 @@
 // releases the Q, K and V pipelines, and keeps the ping-pong order among the consumers.
 #pragma once
 
+#include "common/attention/narrow_queries.cuh"
 #include "kernels/sm90/forward/config.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
@@ -77,11 +78,19 @@ class ForwardMma {
   }
 
   // Waits for a new work tile's Q. `first_row` is the warp's first row within the warpgroup.
-  FAE_DEVICE void wait_q(int first_row, int lane) {
-    int const stage = q_pipeline_.wait_full();
+  FAE_DEVICE void wait_q(typename Config::WorkInfo const& item, int first_row, int lane) {
+    auto& tile = shared_.q[consumer_][q_pipeline_.wait_full()];
+    if constexpr (kWidensKv<Cfg>) {
+      static_assert(!Cfg::kQInRegisters);
+      RowPair const of_q =
+          Cfg::kDType == DType::bf16 ? narrow(tile, first_row, lane) : RowPair{1, 1};
+      descales_ = {of_q[0] * item.k_descale, of_q[1] * item.k_descale};
+    }
     if constexpr (Cfg::kQInRegisters) {
-      q_ = shared_.q[consumer_][stage].read(first_row, lane);
+      q_ = tile.read(first_row, lane);
       q_pipeline_.release();
+    } else if constexpr (kIsPrefill<Cfg>) {
+      fence_async_proxy();  // Q may have come by cp.async, or been narrowed
     }
   }
 
@@ -115,8 +124,10 @@ class ForwardMma {
   // Call this after `issue_qk_pv` with the same kHasProbs. PV may still be running afterwards.
   template <HasProbs kHasProbs>
   FAE_DEVICE void wait_qk(Scores& scores) {
-    wgmma_wait<is_split(kHasProbs) ? 2 : 1>(scores);
+    wait_scores<is_split(kHasProbs) ? 2 : 1>(scores);
   }
+
+  FAE_DEVICE void wait_first_qk(Scores& scores) { wait_scores<0>(scores); }
 
   // Call this once QK is done. If Q lies in shared memory, a work tile's last QK releases that too.
   FAE_DEVICE void release_k(bool ends_work_tile) {
@@ -158,6 +169,29 @@ class ForwardMma {
     return has_probs == HasProbs::yes && kEarlyKeys > 0;
   }
 
+  // Converts the warp's rows of Q to fp16 in place, and returns their descales. The ping-pong
+  // barrier comes between this and the warpgroup's QK.
+  static FAE_DEVICE RowPair narrow(typename Config::QTile& tile, int first_row, int lane) {
+    constexpr int kWidth = Config::QTile::kPanelCols;
+    QueryNarrowing narrowing;
+#pragma unroll 1
+    for (int col = 0; col < Cfg::kHeadDim; col += kWidth)
+      narrowing.measure(tile.template read_columns<kWidth>(first_row, col, lane));
+#pragma unroll 1
+    for (int col = 0; col < Cfg::kHeadDim; col += kWidth) {
+      auto panel = tile.template read_columns<kWidth>(first_row, col, lane);
+      narrowing.narrow(panel);
+      tile.write(panel, first_row, col, lane);
+    }
+    return narrowing.descales();
+  }
+
+  template <int kLaterGroups>
+  FAE_DEVICE void wait_scores(Scores& scores) const {
+    wgmma_wait<kLaterGroups>(scores);
+    if constexpr (kWidensKv<Cfg>) scores.scale_rows(descales_);
+  }
+
   template <HasProbs kHasProbs, class IssueQk>
   FAE_DEVICE void issue_in_ping_pong(IssueQk issue_qk) {
     if constexpr (kWaitsForBoth) {
@@ -181,13 +215,13 @@ class ForwardMma {
   FAE_DEVICE void issue_qk(Scores& scores) {
     auto const k = keys_[k_pipeline_.stage()];
     if constexpr (Cfg::kQInRegisters) {
-      wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q_, k);
+      wgmma_issue<kMmaDType<Cfg>>(Accumulate::no, scores, q_, k);
     } else {
       auto q =
           shared_.q[consumer_][q_pipeline_.stage()].template operand<Major::K, kWarpgroupRows>();
       // Without this fence, all of Q's descriptors stay in registers, and cause spills.
       asm volatile("" : "+r"(q.first.reg32_[0]));
-      wgmma_issue<Cfg::kDType>(Accumulate::no, scores, q, k);
+      wgmma_issue<kMmaDType<Cfg>>(Accumulate::no, scores, q, k);
     }
   }
 
@@ -199,11 +233,15 @@ class ForwardMma {
         auto early = probs_of<0, kEarlyKeys>();
         auto late = probs_of<kEarlyKeys, kKeys>();
         fence_operands(late);
-        wgmma_issue<Cfg::kDType>(next_pv_, out, early, Terms<0, kEarlyKeys, decltype(v)>{v});
-        wgmma_issue<Cfg::kDType>(Accumulate::yes, out, late,
-                                 Terms<kEarlyKeys, kKeys, decltype(v)>{v});
+        wgmma_issue<kMmaDType<Cfg>>(next_pv_, out, early, Terms<0, kEarlyKeys, decltype(v)>{v});
+        wgmma_issue<kMmaDType<Cfg>>(Accumulate::yes, out, late,
+                                    Terms<kEarlyKeys, kKeys, decltype(v)>{v});
+      } else if constexpr (kWidensKv<Cfg> && Cfg::kHeadDimV > 128) {
+        auto right = v;
+        right.first.reg32_[0] += Config::VTile::offset(0, Cfg::kHeadDimV / 2) / 8;
+        wgmma_issue_in_halves<kMmaDType<Cfg>>(next_pv_, out, probs, {v, right});
       } else {
-        wgmma_issue<Cfg::kDType>(next_pv_, out, probs, v);
+        wgmma_issue<kMmaDType<Cfg>>(next_pv_, out, probs, v);
       }
       next_pv_ = Accumulate::yes;
     } else {
@@ -235,6 +273,7 @@ class ForwardMma {
   StageOperands<typename Config::VTile, Major::MN, Cfg::kHeadDimV> values_;
   Accumulate next_pv_ = Accumulate::no;
   PackedFragment<Cfg::kHeadDim> q_;  // only if kQInRegisters
+  RowPair descales_;                 // of the scores, only if kWidensKv
 };
 
 }  // namespace fae::sm90

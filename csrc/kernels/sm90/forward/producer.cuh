@@ -4,6 +4,8 @@
 #pragma once
 
 #include "kernels/sm90/forward/config.cuh"
+#include "kernels/sm90/forward/interleaved_rows.cuh"
+#include "kernels/sm90/forward/widen_kv.cuh"
 
 namespace fae::sm90 {
 
@@ -20,14 +22,18 @@ struct ForwardProducer {
 
   FAE_DEVICE void load_k() const {
     stream(Kv::keys, maps.k, shared.k, PipelineState(shared.k_pipeline),
-           [&](BandTiles tiles, int tile) {
-             if (tile == tiles.before_last(kFetchAheadTiles))
-               arrive_as_warp(shared.k_nearly_loaded);
-           });
+           [&](BandTiles tiles, int tile) { note_k_loaded(tiles, tile); });
   }
 
   FAE_DEVICE void load_v() const {
     stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](BandTiles, int) {});
+  }
+
+  // In place of those two, for each warp of the warpgroup that widens an e4m3 cache.
+  FAE_DEVICE void widen_kv(int warp) const {
+    KvWidener<Cfg>(params, shared, warp).run([&](BandTiles tiles, int tile) {
+      if (warp == 0) note_k_loaded(tiles, tile);
+    });
   }
 
   // The Q warp.
@@ -43,11 +49,10 @@ struct ForwardProducer {
       return fetcher.fetch(count);
     };
     while (work_tiles.next(params, fetch)) {
-      if constexpr (Cfg::kQStages == 1 && !Cfg::kQInRegisters)
-        prefetch_queries(maps.q, work_tiles.current());
-      load_queries(maps.q, work_tiles, shared);
-      if (work_tiles.current_index() == 0) first_queries_started().arrive();
+      load_q(work_tiles);
+      if (!kWidensKv<Cfg> && work_tiles.current_index() == 0) first_queries_started().arrive();
     }
+    if constexpr (kIsPrefill<Cfg>) finish_cache_streams();
   }
 
   // The epilogue warp.
@@ -59,10 +64,7 @@ struct ForwardProducer {
 #pragma unroll 1
       for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
         PipelineState(shared.out_pipeline[consumer], phase).wait_full();
-        fence_async_proxy();
-        maps.out.store(shared.out[consumer % Config::kOutTiles],
-                       work_tiles.current().queries(consumer));
-        wait_bulk_reads();
+        store_out(work_tiles.current(), consumer);
         // The buffer is released to the consumer that writes it next.
         PipelineState(shared.out_pipeline[(consumer + Config::kOutTiles) % Config::kConsumers])
             .release();
@@ -79,6 +81,31 @@ struct ForwardProducer {
   }
 
  private:
+  FAE_DEVICE void note_k_loaded(BandTiles tiles, int tile) const {
+    if (tile == tiles.before_last(kFetchAheadTiles)) arrive_as_warp(shared.k_nearly_loaded);
+  }
+
+  FAE_DEVICE void load_q(WorkProducer<WorkInfo> const& work_tiles) const {
+    if constexpr (kIsPrefill<Cfg>) {
+      if (params.schedule.interleaves()) return load_interleaved(params, work_tiles, shared);
+    }
+    if constexpr (Cfg::kQStages == 1 && !Cfg::kQInRegisters)
+      prefetch_queries(maps.q, work_tiles.current());
+    load_queries<kIsPrefill<Cfg> ? kCacheWriters : 1>(maps.q, work_tiles, shared);
+  }
+
+  // Returns once the consumer's buffer has been read.
+  FAE_DEVICE void store_out(WorkInfo const& item, int consumer) const {
+    auto const& tile = shared.out[consumer % Config::kOutTiles];
+    if constexpr (kIsPrefill<Cfg>) {
+      if (item.partial != SplitRows::kWhole) return;  // the consumer has stored that itself
+      if (params.schedule.interleaves()) return store_interleaved(params, item, consumer, tile);
+    }
+    fence_async_proxy();
+    maps.out.store(tile, item.queries(consumer));
+    wait_bulk_reads();
+  }
+
   // Loads all tiles of K, or of V, for every work tile.
   template <class Tile, int kStages, class AfterTile>
   FAE_DEVICE void stream(Kv which, TileMap<Tile> const& map, Tile* stages,
@@ -90,7 +117,7 @@ struct ForwardProducer {
       WorkInfo const& item = work_tiles.current();
       BandTiles const tiles = item.kv_tiles;
       if (which == Kv::values && work_tiles.current_index() == 0) first_queries_started().sync();
-      if constexpr (Config::kReadsCache) {
+      if constexpr (kIsPrefill<Cfg>) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles.range(), stages,
                      pipeline, pair, [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {
@@ -104,7 +131,7 @@ struct ForwardProducer {
         }
       }
     }
-    if constexpr (Config::kReadsCache) finish_cache_streams();
+    if constexpr (kIsPrefill<Cfg>) finish_cache_streams();
   }
 };
 

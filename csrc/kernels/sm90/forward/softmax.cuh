@@ -15,7 +15,7 @@ template <class Cfg>
 class ForwardSoftmax {
   using Mma = ForwardMma<Cfg>;
   using Scores = Fragment<Cfg::kTileKv>;
-  using RowSoftmax = Softmax<Cfg::kDType>;
+  using RowSoftmax = Softmax<kMmaDType<Cfg>>;
   static constexpr int kKeys = Cfg::kTileKv;
 
  public:
@@ -28,7 +28,7 @@ class ForwardSoftmax {
   // For the CTA's first tile, after ScoreMod and with no PV running.
   FAE_DEVICE void run_first(Scores& scores, RowPair limit_slopes) {
     softmax_.update(scores, params_.score, limit_slopes, /*is_first=*/true);
-    mma_.probs = pack<Cfg::kDType>(scores);
+    mma_.probs = pack<kMmaDType<Cfg>>(scores);
   }
 
   // Applies ScoreMod, masking the keys from `mask_begin` on, and searches for the maximum. Returns
@@ -114,7 +114,7 @@ class ForwardSoftmax {
 
   template <int kBegin, int kEnd>
   FAE_DEVICE void pack_probs(Scores const& probs) {
-    auto const packed = pack<Cfg::kDType>(probs);
+    auto const packed = pack<kMmaDType<Cfg>>(probs);
 #pragma unroll
     for (int i = kBegin / 4; i < kEnd / 4; ++i) mma_.probs.v[i] = packed.v[i];
   }

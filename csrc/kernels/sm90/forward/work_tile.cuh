@@ -3,7 +3,8 @@
 // through the WorkPipeline.
 //
 // Each consumer takes 64 rows. These follow each other in one head, or with GQA packing are the
-// same rows of several heads (Schedule::packed_heads_log2).
+// same rows of several heads (Schedule::packed_heads_log2), or in a prefill kernel may interleave
+// the heads of a group (Schedule::interleaved_heads).
 #pragma once
 
 #include "common/attention/paged_rows.cuh"
@@ -17,15 +18,27 @@
 
 namespace fae::sm90 {
 
-// The warpgroups of a CTA: one producer, and a consumer for each 64 rows of a work tile.
+// Whether K and V are e4m3 under 16-bit queries (widen_kv.cuh). The MMAs then work in fp16.
+template <class Cfg>
+inline constexpr bool kWidensKv = Cfg::kFp8Inputs == Fp8Inputs::kv;
+template <class Cfg>
+inline constexpr DType kMmaDType = kWidensKv<Cfg> ? DType::fp16 : Cfg::kDType;
+
+// The warpgroups of a CTA: one producer, a consumer for each 64 rows of a work tile, and last one
+// that widens K and V if they need it.
 template <class Cfg>
 struct ForwardRoles {
   static constexpr int kConsumers = Cfg::kTileQ / kWarpgroupRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
-  // Registers per thread, after setmaxnreg has moved the producer's to the consumers.
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : kConsumers == 3 ? 160 : 112;
+  static constexpr int kWarpgroups = 1 + kConsumers + kWidensKv<Cfg>;
+  static constexpr int kThreads = kWarpgroups * kWarpgroupThreads;
+  // Registers per thread, after setmaxnreg has moved the others' to the consumers.
+  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 40 : 32;
+  static constexpr int kWidenerRegisters = 64;
+  static constexpr int kConsumerRegisters = kWidensKv<Cfg>    ? 208
+                                            : kConsumers == 2 ? 232
+                                            : kConsumers == 3 ? 160
+                                                              : 112;
 };
 
 template <class Config>
@@ -37,9 +50,17 @@ LaunchShape launch_shape_of(ForwardParams const& params) {
           .use_pdl = params.use_pdl};
 }
 
-// The 16 queries of one consumer warp.
+// Without this fence, the addresses that a consumer derives from the lane index would stay in
+// registers between work tiles, and cause spills.
+FAE_DEVICE int fresh_lane_index() {
+  int lane = lane_index();
+  asm volatile("" : "+r"(lane));
+  return lane;
+}
+
+// The 16 rows of one consumer warp.
 struct WarpRows {
-  WorkTile work;  // with the warp's own head
+  WorkTile work;  // with the warp's own head, or the first of those that are interleaved
   int first_row;
   float slope;
   int const* block_row;  // only with a TileList
@@ -86,6 +107,11 @@ struct WorkTileRows {
   }
 
  protected:
+  // For the lanes that describe this work tile together.
+  static FAE_DEVICE void sync_lanes() {
+    __syncwarp(((1u << kLanes) - 1) << (lane_index() & -kLanes));
+  }
+
   // Calls `describe_more(consumer)` for this lane's consumers.
   template <class DescribeMore>
   FAE_DEVICE void describe_rows(ForwardParams const& params, WorkTile const& fetched,
@@ -98,7 +124,7 @@ struct WorkTileRows {
       heads[consumer] = fetched.head + (consumer & ((1 << schedule.packed_heads_log2) - 1));
       first_rows[consumer] = fetched.tile * schedule.tile_rows +
                              (consumer >> schedule.packed_heads_log2) * kWarpgroupRows;
-      if constexpr (Cfg::kPath == Path::general) {
+      if constexpr (Cfg::kPath == Path::general && !kIsPrefill<Cfg>) {
         slopes[consumer] = alibi_slope_of(params.score, fetched.sequence.batch, heads[consumer]);
       }
       describe_more(consumer);
@@ -120,7 +146,7 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
   Range full_tiles[kConsumers];      // KV tiles that need no mask
   Range unmasked_tiles[kConsumers];  // full tiles that are unlikely to change a row max
 
-  static FAE_DEVICE WorkTile work_at(ForwardParams const& params, int index) {
+  static FAE_DEVICE SplitWorkTile work_at(ForwardParams const& params, int index) {
     return params.schedule.work(params.layout, index);
   }
 
@@ -130,7 +156,8 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
     // Two CTAs that share their loads by multicast must both visit the KV tiles of either.
     int const tiles = schedule.cluster_spans_tiles ? 2 : 1;
     int const shared_row = (fetched.tile & -tiles) * schedule.tile_rows;
-    kv_tiles = BandTiles(mask, shared_row, tiles * schedule.tile_rows, Cfg::kTileKv).at_least_one();
+    Range const queries = queries_in(schedule, shared_row, tiles * schedule.tile_rows);
+    kv_tiles = BandTiles(mask, queries.begin, queries.size(), Cfg::kTileKv).at_least_one();
     this->describe_rows(params, fetched,
                         [&](int consumer) { describe_keys(params, mask, consumer); });
     if constexpr (kTakesCacheMasks<Cfg>) {
@@ -143,14 +170,20 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
     TensorView const& tensor = which == Kv::keys ? params.k : params.v;
     PageTable const& table = which == Kv::keys ? params.k_pages : params.v_pages;
     Sequence const sequence = work.sequence;
-    Range seen =
-        Mask(params.window, sequence).visible_keys(first_rows[0], params.schedule.tile_rows);
+    Range const queries = queries_in(params.schedule, first_rows[0], params.schedule.tile_rows);
+    Range seen = Mask(params.window, sequence).visible_keys(queries.begin, queries.size());
     if (kTakesCacheMasks<Cfg> && params.cache_masks.key_ranges)
       seen.end = min(keys_end(), sequence.k.len);
+    if (kIsPrefill<Cfg>) seen.begin = max(seen.begin, kv_tiles.last() * Cfg::kTileKv);
     return {tensor, table, params.error_word, sequence, kv_head, seen};
   }
 
  private:
+  static FAE_DEVICE Range queries_in(Schedule const& schedule, int first_row, int rows) {
+    return kIsPrefill<Cfg> ? schedule.queries_in(first_row, rows)
+                           : Range{0, rows}.shifted(first_row);
+  }
+
   FAE_DEVICE int keys_end() const {
     int end = 0;
     for (Range const& keys : visible_keys) end = max(end, keys.end);
@@ -159,29 +192,28 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
 
   // Takes in the tiles that only key ranges reach. Other lanes have described the other consumers.
   FAE_DEVICE void widen_band() {
-    constexpr int kLanes = Rows::kLanes;
-    __syncwarp(((1u << kLanes) - 1) << (lane_index() & -kLanes));
-    if (lane_index() % kLanes != 0) return;
+    this->sync_lanes();
+    if (lane_index() % Rows::kLanes != 0) return;
     Range const tiles = kv_tiles.range();
     kv_tiles = BandTiles({tiles.begin, max(tiles.end, ceil_div(keys_end(), Cfg::kTileKv))});
   }
 
   // In tiles of one key.
-  static FAE_DEVICE TileRanges keys_from(int row, Mask const& mask) {
-    return mask.key_tiles(row, kWarpgroupRows, 1);
+  static FAE_DEVICE TileRanges keys_of(Range queries, Mask const& mask) {
+    return mask.key_tiles(queries.begin, queries.end - queries.begin, 1);
   }
-  static FAE_DEVICE TileRanges keys_from(int row, CacheMask const& mask) {
+  static FAE_DEVICE TileRanges keys_of(Range queries, CacheMask const& mask) {
     KeyRangeBounds bounds;
-    if (mask.has_ranges()) bounds = mask.bounds_of({row, row + kWarpgroupRows});
-    return mask.key_tiles(row, kWarpgroupRows, 1, bounds);
+    if (mask.has_ranges()) bounds = mask.bounds_of(queries);
+    return mask.key_tiles(queries.begin, queries.end - queries.begin, 1, bounds);
   }
 
   FAE_DEVICE void describe_keys(ForwardParams const& params, MaskOf<Cfg> const& mask,
                                 int consumer) {
-    int const row = first_rows[consumer];
-    TileRanges keys = keys_from(row, mask);
+    Range const queries = queries_in(params.schedule, first_rows[consumer], kWarpgroupRows);
+    TileRanges keys = keys_of(queries, mask);
     if (keys.visible.empty()) keys.visible = Range{0, 1}.shifted(kv_tiles.last() * Cfg::kTileKv);
-    if (row >= work.sequence.q.len) keys = {};
+    if (queries.begin >= work.sequence.q.len) keys = {};
     visible_keys[consumer] = keys.visible;
     common_keys[consumer] = keys.full_tiles;
     Range tiles = {ceil_div(keys.full_tiles.begin, Cfg::kTileKv),
@@ -191,7 +223,7 @@ struct ForwardWorkTile : WorkTileRows<Cfg> {
     tiles.end = min(tiles.end, ceil_div(keys.visible.end, Cfg::kTileKv) - 1);
     if constexpr (Cfg::kPath == Path::general) {
       // Until the main loop has passed the diagonal, ALiBi raises the scores with every tile.
-      int const diagonal = floor_div(max(mask.position(row), 0), Cfg::kTileKv);
+      int const diagonal = floor_div(max(mask.position(queries.begin), 0), Cfg::kTileKv);
       if (params.score.slopes) tiles.end = min(tiles.end, diagonal);
     }
     unmasked_tiles[consumer] = tiles;
