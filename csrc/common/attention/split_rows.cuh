@@ -140,8 +140,9 @@ class SplitRows {
   }
 
   template <int kCols>
-  FAE_DEVICE void store_partial(Fragment<kCols> const& out, RowPair factor) const {
-    int const lane_col = TileCoord{}.lane_col();
+  FAE_DEVICE void store_partial(Fragment<kCols> const& out, RowPair factor,
+                                int first_col = 0) const {
+    int const lane_col = TileCoord{0, first_col}.lane_col();
     // Without this fence, all products would be shared with the store of a whole result, and spill.
     asm volatile("" : "+f"(factor[0]), "+f"(factor[1]));
 #pragma unroll
@@ -149,7 +150,7 @@ class SplitRows {
       auto const [token, head] = query(half);
       float* const first = params_.split_partials.o_partial +
                            (partial_row(token, head) * params_.out.cols + lane_col);
-      int const cols = token < work_.sequence.q.len ? params_.out.cols : 0;
+      int const cols = token < work_.sequence.q.len ? params_.out.cols - first_col : 0;
 #pragma unroll
       for (int i = 2 * half; i < out.kSize; i += 4) {
         if (col_of(i) >= cols) continue;

@@ -21,7 +21,11 @@ class KvMulticast {
   // `peer_empty` has a barrier for each stage. A CTA sends only one of K and V, so the same
   // barriers serve both pipelines.
   FAE_DEVICE KvMulticast(Schedule const& schedule, Barrier* peer_empty, Kv tensor)
-      : is_multicast_(schedule.multicast), peer_empty_(peer_empty), sender_(unsigned(tensor)) {}
+      : KvMulticast(schedule, peer_empty, unsigned(tensor)) {}
+
+  // For a kernel that divides the loads in another way. `sender` is a rank in the cluster.
+  FAE_DEVICE KvMulticast(Schedule const& schedule, Barrier* peer_empty, unsigned sender)
+      : is_multicast_(schedule.multicast), peer_empty_(peer_empty), sender_(sender) {}
 
   // Called by a whole warp, once this CTA's stage is empty and its `full` barrier expects the
   // bytes. Calls `load(receivers)`, unless the other CTA is the sender.

@@ -48,10 +48,13 @@ class BoxIterator {
   static_assert(256 % Tile::kRows == 0, "32 boxes make whole tiles");
 
  public:
-  FAE_DEVICE BoxIterator(CacheRows const& rows, TileMap<Tile> const& map, int box_rows, Range tiles)
+  // The tiles have the tensor's columns from `first_col` on.
+  FAE_DEVICE BoxIterator(CacheRows const& rows, TileMap<Tile> const& map, int box_rows, Range tiles,
+                         int first_col = 0)
       : rows_(rows),
         map_(map),
         box_rows_(box_rows),
+        first_col_(first_col),
         first_key_(tiles.begin * Tile::kRows),
         page_(rows.page_of(keys_below(tiles.end * Tile::kRows))),
         last_box_lane_(-tile_boxes()) {}
@@ -77,15 +80,30 @@ class BoxIterator {
   FAE_DEVICE void load(Tile& tile, Barrier& full, MulticastMask receivers) const {
     if (all_exist_ && box_rows_ < Tile::kRows) return load_in_twos(tile, full, receivers);
     if (!is_in_tile()) return;
-    if (mine_.missing != kBadPage) return map_.load_box(tile, row(), full, mine_, receivers);
+    if (mine_.missing != kBadPage) return load_box(tile, row(), full, mine_, receivers);
     int const bytes = box_rows_ * (Tile::kBytes / Tile::kRows);
     full.complete_transaction(bytes);
     if (receivers == MulticastMask::cluster)
       full.complete_transaction(cute::block_rank_in_cluster() ^ 1, bytes, /*pred=*/1);
   }
 
+  // Prefetches the next tile into L2, if its boxes have been looked up already.
+  FAE_DEVICE void prefetch_next() const {
+    int const first = last_box_lane_ + tile_boxes();
+    if (first == 32 || !all_exist_) return;
+#pragma unroll 1
+    for (int lane = first; lane < first + tile_boxes(); ++lane) {
+      map_.prefetch_box(box_in(lane), first_col_);
+    }
+  }
+
  private:
   static constexpr int kBadPage = -1;  // as Box::missing
+
+  FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box,
+                           MulticastMask receivers) const {
+    map_.load_box(tile, row, full, box, receivers, CacheHint::EVICT_NORMAL, first_col_);
+  }
 
   FAE_DEVICE Box box_of(CacheRows::Run run) const {
     int const missing = box_rows_ - run.rows;
@@ -118,8 +136,8 @@ class BoxIterator {
     for (int end = Tile::kRows, lane = last_box_lane_; end > 0; end -= 2 * box_rows_, lane += 2) {
       Box const later = box_in(lane), earlier = box_in(lane + 1);
       if (is_elected_lane()) {
-        map_.load_box(tile, end - box_rows_, full, later, receivers);
-        map_.load_box(tile, end - 2 * box_rows_, full, earlier, receivers);
+        load_box(tile, end - box_rows_, full, later, receivers);
+        load_box(tile, end - 2 * box_rows_, full, earlier, receivers);
       }
     }
   }
@@ -127,6 +145,7 @@ class BoxIterator {
   CacheRows const& rows_;
   TileMap<Tile> const& map_;
   int box_rows_;
+  int first_col_;
   int first_key_;
   int page_;  // of this lane's next box
   Box mine_;

@@ -115,7 +115,7 @@ struct Schedule {
   }
 
   FAE_PORTABLE int work_tiles(BatchLayout const& layout) const {
-    return varlen ? queue->tiles * heads(layout) << cluster_spans_heads : max_work_tiles;
+    return varlen ? queue->tiles * heads(layout) << cluster_log2() : max_work_tiles;
   }
 
   // For 0 <= index < work_tiles(layout).

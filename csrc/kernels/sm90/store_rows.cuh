@@ -42,16 +42,20 @@ struct alignas(16) StoreStage {
   }
 };
 
-// Stores `values` times each row's `factor`. `coord` is counted from the start of `span`. Nothing
-// is written past the span or the head size.
-template <DType kDType, int kCols, int kBlocks>
-FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
-                           StoreStage<kBlocks>& stage, TensorView const& to, int batch, Span span,
-                           int head, TileCoord coord) {
+struct RowInMemory {
+  uint16_t* address;
+  int cols;  // 0 for a row that is not stored
+};
+
+// Stores `values` times each row's `factor`, as the columns from `first_col` on. `row_of(half)` is
+// the RowInMemory of one of the lane's two rows.
+template <DType kDType, int kCols, int kBlocks, class RowOf>
+FAE_DEVICE void store_rows_at(Fragment<kCols> const& values, RowPair factor,
+                              StoreStage<kBlocks>& stage, int first_col, RowOf row_of) {
   using Vector = typename StoreStage<kBlocks>::Vector;
   constexpr int kSliceCols = 8 * kBlocks;
   constexpr int kSlices = kCols / kSliceCols;
-  int const col = coord.col + lane_index() % 4 * (kSliceCols / 4);
+  int const col = first_col + lane_index() % 4 * (kSliceCols / 4);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     Vector vectors[kSlices];
@@ -65,9 +69,9 @@ FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
       }
       vectors[slice] = stage.regroup(words);
     }
-    int const row = coord.lane_row(half);
-    uint16_t* const first = to.at(batch, span.start + row, head) + col;
-    int const extent = row < span.len ? to.cols - col : 0;
+    RowInMemory const row = row_of(half);
+    uint16_t* const first = row.address + col;
+    int const extent = row.cols - col;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       if (slice * kSliceCols < extent) {
@@ -75,6 +79,18 @@ FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
       }
     }
   }
+}
+
+// The same for consecutive rows of one head. `coord` is counted from the start of `span`. Nothing
+// is written past the span or the head size.
+template <DType kDType, int kCols, int kBlocks>
+FAE_DEVICE void store_rows(Fragment<kCols> const& values, RowPair factor,
+                           StoreStage<kBlocks>& stage, TensorView const& to, int batch, Span span,
+                           int head, TileCoord coord) {
+  store_rows_at<kDType>(values, factor, stage, coord.col, [&](int half) {
+    int const row = coord.lane_row(half);
+    return RowInMemory{to.at(batch, span.start + row, head), row < span.len ? to.cols : 0};
+  });
 }
 
 }  // namespace fae::sm90
