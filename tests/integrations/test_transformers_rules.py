@@ -216,7 +216,7 @@ def test_minimax_m3_attends_to_the_blocks_that_it_selects(is_switched):
     ours, eager = both("minimax_m3_vl_text")
     assert any(getattr(layer, "indexer", None) for layer in ours.modules())
     ours = switched(eager) if is_switched else ours
-    mask, ids = torch.tensor([[1] * 12, [1] * 9 + [0] * 3]), tokens(12, rows=2)
+    mask, ids = torch.tensor([[1] * 12, [0] * 3 + [1] * 9]), tokens(12, rows=2)
     assert_close(*(model(ids, attention_mask=mask)[0][mask.bool()] for model in (ours, eager)))
 
 

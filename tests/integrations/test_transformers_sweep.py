@@ -17,6 +17,7 @@ SERVED = (
     *("bert", "dpr", "modernbert", "bart", "pegasus_x", "t5gemma", "whisper", "wav2vec2"),
     *("vit", "clip", "siglip", "aimv2", "paligemma", "gemma3", "qwen2_vl"),
     *("t5", "doge", "parakeet_ctc", "pixtral", "t5gemma2", "layoutlm", "git"),
+    *("sam", "rt_detr", "informer", "kosmos-2"),
 )
 NOT_CALLED = ("bloom", "gpt_neo", "deberta")
 EXPECTED = {

@@ -13,9 +13,9 @@ from transformers import masking_utils, modeling_utils
 
 from flashattn_ext import _backends
 
-from . import tiny_models
+from . import special_inputs, tiny_models
+from .special_inputs import TOKENS
 
-TOKENS = 12
 PADDINGS = {"left": (0, 5), "right": (10, 12), "middle": (3, 5), "nowhere": (0, 0)}
 DOCUMENTS = (6, 1, 5)
 REMEDIES = ("attn_implementation=", "Pass a padded batch")
@@ -89,6 +89,13 @@ def _eager_results(kind):
 
 
 def _for_eager(kind, case):
+    if case.packed and hasattr(
+        inspect.getmodule(tiny_models.model_class(kind)), "create_compression_mask"
+    ):
+        # Sparse attention chooses its keys within documents only if it is given their offsets.
+        offsets = torch.tensor([0, *DOCUMENTS]).cumsum(0).int()
+        given = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), offsets)
+        return replace(case, inputs=given | case.inputs)
     if kind not in CAUSAL_ONLY_WITH_A_MASK or "input_ids" not in case.inputs:
         return case
     ones = torch.ones_like(case.inputs["input_ids"])
@@ -142,6 +149,8 @@ def _compared(output, case):
 
 
 def _float_tensors(value, name="output"):
+    if name.endswith("attentions"):  # only eager forms the weights
+        return
     if torch.is_tensor(value) and value.is_floating_point() and value.numel():
         yield name, value
     elif isinstance(value, dict | tuple | list):
@@ -162,9 +171,9 @@ def _watched_eager(case):
 
     def eager_mask(**arguments):
         """Some models choose keys by their mask, or add keys to it."""
-        mask = masking_utils.eager_mask(**arguments)
-        if mask is None or mask.shape[2:] != apart.shape:
-            return mask
+        if (arguments["q_length"], arguments["kv_length"]) != apart.shape:
+            return masking_utils.eager_mask(**arguments)
+        mask = masking_utils.eager_mask(**arguments | {"allow_is_bidirectional_skip": False})
         return mask.masked_fill(apart, torch.finfo(mask.dtype).min)
 
     def get_interface(implementation, eager):
@@ -219,6 +228,8 @@ def _inputs(model, names):
     """Models that generate from text get text alone, since images need a processor's tokens."""
     torch.manual_seed(0)
     config, inputs = model.config, {}
+    if config.model_type in special_inputs.INPUTS:
+        return special_inputs.INPUTS[config.model_type](config)
     if "input_ids" in names:
         inputs["input_ids"] = torch.randint(4, 20, (2, TOKENS))
         end = getattr(config.get_text_config(), "eos_token_id", None)

@@ -41,7 +41,37 @@ MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 GEMMA4 = {"global_head_dim": 32}
 HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 SPARSE_BLOCKS = {"index_n_heads": 2, "index_block_size": 2, "index_topk_blocks": 2}
+RESNET = {"model_type": "resnet", "hidden_sizes": [8] * 4, "depths": [1] * 4, "embedding_size": 8}
+DETR = {"backbone_config": RESNET | {"out_indices": [2, 3, 4]}, "num_queries": 10}
+RT_DETR = DETR | {"encoder_in_channels": [8] * 3, "decoder_in_channels": [64] * 3}
+BLIP2 = {"num_query_tokens": 3, "image_token_index": 127}
+FORECAST = {"prediction_length": 6, "context_length": 8, "num_time_features": 1}
+SAM_VISION = {"image_size": 128, "output_channels": 64, "num_pos_feats": 32, "window_size": 4}
+SAM = {
+    "prompt_encoder_config": {"hidden_size": 64, "image_size": 128},
+    "mask_decoder_config": {"hidden_size": 64, "mlp_dim": 32},
+}
+SWIN = {"num_heads": [2] * 4, "image_size": 224}
 SPECIAL_SETTINGS = {
+    **dict.fromkeys(("conditional_detr", "deformable_detr", "detr"), DETR),
+    **dict.fromkeys(("rt_detr", "rt_detr_v2"), RT_DETR),
+    **dict.fromkeys(("blip-2", "instructblip"), BLIP2),
+    **dict.fromkeys(("informer", "time_series_transformer"), FORECAST),
+    **dict.fromkeys(
+        ("sam_vision_model", "sam_hq_vision_model"), SAM_VISION | {"global_attn_indexes": [1]}
+    ),
+    **dict.fromkeys(("swin", "donut-swin"), SWIN),
+    "sam": SAM,
+    "sam_hq": SAM | {"mask_decoder_config": {"hidden_size": 64, "mlp_dim": 32, "vit_dim": 64}},
+    "kosmos-2": {"latent_query_num": 3},
+    "kosmos_2_text_model": {"layers": 2},
+    "patchtsmixer": {"self_attn": True},
+    "vjepa2": {"crop_size": 32, "frames_per_clip": 4},
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid", "mamba"],
+        "attention_hidden_size": 128,
+        "mamba_headdim": 16,
+    },
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 127}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
@@ -57,7 +87,7 @@ SPECIAL_SETTINGS = {
     "granitemoehybrid": MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "minimax_m3_vl_text": SPARSE_BLOCKS | {"layer_types": ["full_attention", "minimax_m3_sparse"]},
+    "minimax_m3_vl_text": SPARSE_BLOCKS | {"layer_types": ["minimax_m3_sparse", "full_attention"]},
     "mimi": {"upsample_groups": 64},
     "qwen2_moe": {
         "use_sliding_window": True,
@@ -93,7 +123,8 @@ def model_class(kind):
 def tiny_config(kind, widths="small"):
     """`widths` is one of WIDTHS. Some configs tie their sizes together, and survive only one."""
     config_class = configuration_auto.CONFIG_MAPPING[kind]
-    return config_class.from_dict(_shrunk(config_class().to_dict(), widths))
+    default = config_class(**FORECAST) if SPECIAL_SETTINGS.get(kind) is FORECAST else config_class()
+    return config_class.from_dict(_shrunk(default.to_dict(), widths))
 
 
 def _shrunk(settings, widths):

@@ -9,7 +9,7 @@ import inspect
 import threading
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 Arguments = dict[str, Any]
 
@@ -33,7 +33,8 @@ def innermost_call() -> Arguments | None:
 
 def token_shape(call: Arguments) -> tuple[int, ...] | None:
     """(batch, seqlen) of the call's text. None for a model of images or of sound."""
-    shapes = [call[name].shape[:2] for name in _TOKEN_INPUTS if call.get(name) is not None]
+    # RT-DETR's `inputs_embeds` is a list of feature maps.
+    shapes = [call[name].shape[:2] for name in _TOKEN_INPUTS if isinstance(call.get(name), Tensor)]
     return tuple(shapes[0]) if shapes else None
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ._calls import innermost_call
 from ._documents import documents_of_call, same_document
 from ._layouts import Layout
+from ._models import says_causal
 from ._planning import choose_layout
 from ._request import Request
 from ._rule import Rule, Window, checked_window_size
@@ -27,7 +28,7 @@ def layer_window(
         left, right = (None if x is None or x < 0 else x for x in sliding_window)
     elif sliding_window is not None:  # its size counts the query's own key
         left = right = checked_window_size(sliding_window, least=1) - 1
-    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    causal = says_causal(module) if is_causal is None else is_causal
     return Window(left, 0 if causal else right)
 
 

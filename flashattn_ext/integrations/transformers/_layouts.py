@@ -106,6 +106,10 @@ class Decode:
 Layout = Dense | Packed | Decode
 
 
+def hides_nothing(layout: Layout) -> bool:
+    return isinstance(layout, Dense) and layout.is_plain and layout.window.is_unbounded
+
+
 def ranges(window: Window, position: Tensor, begin: Tensor, end: Tensor, keys: int) -> Dense:
     """Each query sees the keys from `begin` to `end` that the window at its `position` holds."""
     if window.left is not None:

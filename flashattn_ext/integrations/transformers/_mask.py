@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ._calls import Arguments, has_cache, innermost_call
 from ._documents import documents_of_call, merged, settles_packing
+from ._layouts import hides_nothing
 from ._models import needs_tensor_mask
 from ._planning import choose_layout
 from ._prepared import PreparedMask
@@ -24,10 +25,16 @@ from ._tracing import can_read, require
 MOST_TRACED_SCORES = 8192 * 8192
 
 
-def prepare_mask(**arguments: Any) -> PreparedMask | Tensor:
-    """Even a mask that hides nothing is not None, which would leave causality to the layer."""
+def prepare_mask(**arguments: Any) -> PreparedMask | Tensor | None:
+    """Even a mask that hides nothing is not None, which would leave causality to the layer.
+
+    A model that needs eager attention's mask gets that, as a tensor or None.
+    """
     mask = _prepared(**arguments)
-    return mask.dense() if needs_tensor_mask(arguments.get("config")) else mask
+    if not needs_tensor_mask(arguments.get("config")):
+        return mask
+    may_skip = arguments.get("allow_is_bidirectional_skip")
+    return None if may_skip and hides_nothing(mask.layout) else mask.dense()
 
 
 def _prepared(**arguments: Any) -> PreparedMask:

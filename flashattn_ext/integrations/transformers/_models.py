@@ -16,7 +16,8 @@ from ._documents import documents_of_call, offsets_of_documents
 from ._tracing import can_read
 
 _INTERFACE = frozenset(("ALL_ATTENTION_FUNCTIONS", "AttentionInterface"))
-_TESTS_THAT_ITS_MASK_IS_A_TENSOR = ("deepseek_v4",)
+# The first tests that its mask is a tensor, and the second that it has the shape of each layer's.
+_INSPECTS_ITS_MASK = ("deepseek_v4", "informer")
 _BUILDS_NO_MASK_UNLESS_GIVEN_ONE = ("moshi",)
 
 
@@ -37,11 +38,17 @@ def calls_interface(model: nn.Module) -> bool:
 def needs_tensor_mask(config: Any) -> bool:
     """Attention code of a model's own expects the mask of eager attention."""
     source = _source(config)
-    if source is None or config.model_type in _TESTS_THAT_ITS_MASK_IS_A_TENSOR:
+    if source is None or config.model_type in _INSPECTS_ITS_MASK:
         return source is not None
     if hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
         return False
     return any(member.endswith("Attention") for member in vars(source))  # DPR borrows BERT's layers
+
+
+def says_causal(layer: nn.Module) -> bool:
+    """In transformers 5.17, Kosmos-2's layer that pools an image wrongly says so."""
+    is_pooler = type(layer).__name__ == "KosmosTextAttention" and not layer.is_decoder
+    return getattr(layer, "is_causal", False) and not is_pooler
 
 
 def packing_arguments(model: Any, call: Arguments) -> Arguments:

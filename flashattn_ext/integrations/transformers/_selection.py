@@ -16,7 +16,7 @@ from ._documents import (
 )
 from ._errors import unsupported
 from ._layer import check_documents_stay_apart, is_cross_attention, layer_layout
-from ._layouts import Dense, Layout, Packed
+from ._layouts import Dense, Layout, Packed, hides_nothing
 from ._planning import documents_layout
 from ._prepared import PreparedMask
 from ._rule import Window
@@ -41,7 +41,7 @@ def tensor_if_needed(
     batch, _, queries, keys = mask.shape
     # A mask of one query stands for any number, as it does in eager attention.
     fits = batch == k.size(0) and keys == k.size(1) and (queries == 1 or queries == q.size(1))
-    if indices is None and (fits or _hides_nothing(mask.layout)):
+    if indices is None and (fits or hides_nothing(mask.layout)):
         return mask
     if not broadcasts(mask.shape, (len(k), 1, q.shape[1], k.shape[1])):
         raise unsupported(
@@ -51,10 +51,6 @@ def tensor_if_needed(
             "faext cannot mask"
         )
     return mask.request.evaluate()
-
-
-def _hides_nothing(layout: Layout) -> bool:
-    return isinstance(layout, Dense) and layout.is_plain and layout.window.is_unbounded
 
 
 def prepared_layout(
@@ -118,6 +114,8 @@ def keys_of_blocks(module: Any, blocks: Tensor, mask: PreparedMask | None, q: Te
     size = getattr(getattr(module, "indexer", None), "block_size", None)
     if mask is None or size is None:
         raise unsupported("block_indices is given without a mask, or without the blocks' size")
+    if mask.request.documents is not None:
+        raise unsupported("The batch is packed, but block_indices counts keys from the row's start")
     keys = blocks[..., None] * size + torch.arange(size, device=blocks.device)
     return keys.flatten(-2).repeat_interleave(q.shape[2] // blocks.shape[1], dim=1)
 
