@@ -210,6 +210,19 @@ def simulated_gpu(request, monkeypatch):
 
 
 @pytest.fixture
+def without_splits(family):
+    """Calls of few tiles stay on the forward kernels, which split-KV would take them off."""
+    family.default_options["num_splits"] = 1
+
+
+@pytest.fixture(params=[1, 0], ids=["whole", "split"])
+def with_and_without_splits(request, family):
+    if request.param == 0 and family.name == "tiled":
+        pytest.skip("the tiled path does not split")
+    family.default_options["num_splits"] = request.param
+
+
+@pytest.fixture
 def uncopied_biases(monkeypatch):
     """Small biases that are not aligned reach the kernels as they are, as large ones do."""
     monkeypatch.setattr(masks, "MAX_COPY_BYTES", 0)

@@ -34,6 +34,7 @@ def _pairs_of_problems() -> Pairs:
     chunk, prompt = (64, LONG_CONTEXT), (1024, 1024)
     fresh = Problem((690,), 8, 1, 128, causal=True)
     wide_table = replace(fresh, cache=Cache(fresh.lengths, LONG_CONTEXT, PAGE_SIZE))
+    tight_table = replace(fresh, cache=Cache(fresh.lengths, fresh.lengths[0], PAGE_SIZE))
     drafts = Problem(
         (32,) * 16, 64, 8, 128, causal=True, cache=Cache((8192,) * 16, 8192, PAGE_SIZE)
     )
@@ -44,7 +45,7 @@ def _pairs_of_problems() -> Pairs:
             _paged_batch(chunk, prompt),
             [_paged_batch(chunk), _paged_batch(prompt)],
         ),
-        f"1x690x690 8/1 in {LONG_CONTEXT} slots / dense": (wide_table, [fresh]),
+        f"1x690x690 8/1 in {LONG_CONTEXT} slots / tight": (wide_table, [tight_table]),
         "16x32x8192 64/8 / 33 queries": (drafts, [replace(drafts, lengths=(33,) * 16)]),
         f"prefill: page1 / page{PAGE_SIZE}": (paged(PREFILL, 1), [prefill]),
         "prefill: e4m3 cache / 16-bit": (replace(prefill, fp8="cache"), [prefill]),

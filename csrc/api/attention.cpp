@@ -66,6 +66,7 @@ void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStrea
   if (plan.lse_kernel) {
     InferenceParams for_lse = params, for_out = params;
     for_lse.schedule = plan.lse_schedule;
+    for_lse.split_kv.max_splits = 1;
     for_out.lse = {};
     launch_scheduled(plan.lse_kernel, for_lse, {}, stream);
     launch_scheduled(plan.kernel, for_out, {}, stream);

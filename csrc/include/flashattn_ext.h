@@ -151,7 +151,7 @@ typedef struct fae_forward_args {
   /* Optional, float32, ignored for a 16-bit tensor. Each is one element; or (B, Hk), for q too; or,
    * unpaged, (B, the tensor's heads, blocks), by FAE_FP8_BLOCK tokens from a sequence's start. */
   fae_tensor q_descale, k_descale, v_descale;
-  int32_t num_splits; /* the most splits of a sequence's keys in decode; 0: no limit */
+  int32_t num_splits; /* the most splits of a sequence's keys (split-KV); 0: no limit */
   /* With packed q and a cache: no sequence has more queries; 0: unknown. At 32 or less the kernels
    * for prefill are not launched. A bound that is too low costs time, and nothing else. */
   int32_t max_seqlen_q;

@@ -19,7 +19,7 @@ constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 Kernel const& choose_backward_kernel(Problem<BackwardParams> const& problem, Sequence const& mean,
                                      Device const& device, fae_kernels family) {
   KernelRequest const request = request_for(problem, Task::backward, mean.q.len);
-  Kernel const* const small = find_kernel_with(Trait::small_tiles, family, request);
+  Kernel const* const small = find_kernel(device, family, request.with(Trait::small_tiles));
   if (small && small_tiles_pay(problem, mean, *small, device.sm_count)) return *small;
   return choose_kernel(device, family, request);
 }

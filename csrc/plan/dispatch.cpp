@@ -231,14 +231,6 @@ Kernel const* find_kernel(Device const& device, fae_kernels family, KernelReques
   return kernel && kernel->is_compiled() ? kernel : nullptr;
 }
 
-Kernel const* find_kernel_with(Trait trait, fae_kernels family, KernelRequest const& request) {
-  auto const found = std::ranges::find_if(kernel_table(), [&](Kernel const& kernel) {
-    return kernel.traits.has(trait) && kernel.families.has(family) && covers(kernel, request) &&
-           kernel.is_compiled();
-  });
-  return found == kernel_table().end() ? nullptr : &*found;
-}
-
 Features decode_features() {
   static Features const features = [] {
     Features found;

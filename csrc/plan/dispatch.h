@@ -39,14 +39,17 @@ struct KernelRequest {
   int rows;                // compared with a row's min_rows, which csrc/kernel_table.txt describes
   int longest = kMaxRows;  // of the queries and the keys, compared with a row's max_rows
   Traits traits = {};      // that the kernel must have
+
+  KernelRequest with(Trait trait) const {
+    KernelRequest narrower = *this;
+    narrower.traits.add_if(true, trait);
+    return narrower;
+  }
 };
 
 // Fails, with the reason, if no kernel of the family covers the request or the build lacks it.
 Kernel const& choose_kernel(Device const& device, fae_kernels family, KernelRequest const& request);
 
-// The first compiled kernel of the family that has this trait and covers the request, or null. It
-// is for a trait whose kernels fit every GPU, and which planning may choose over the usual kernel.
-Kernel const* find_kernel_with(Trait trait, fae_kernels family, KernelRequest const& request);
 // The same, but returns null in place of failing.
 Kernel const* find_kernel(Device const& device, fae_kernels family, KernelRequest const& request);
 

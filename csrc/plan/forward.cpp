@@ -34,9 +34,8 @@ ForwardChoice choose_forward(Problem<InferenceParams> const& problem, ForwardCos
   constexpr double kWorthwhile = 0.93;  // of the time, which allows for the model's errors
   ForwardChoice const first = cost.best_use_of(choose_forward_kernel(problem, device, family));
   if (first.kernel->traits.has(Trait::splits_kv)) return first;
-  KernelRequest request = request_for(problem, Task::forward, 0);
-  request.traits = {Trait::splits_kv};
-  Kernel const* const prefill = find_kernel(device, family, request);
+  Kernel const* const prefill =
+      find_kernel(device, family, request_for(problem, Task::forward, 0).with(Trait::splits_kv));
   if (!prefill) return first;
   ForwardChoice const second = cost.best_use_of(*prefill);
   bool const differs = second.splits > 1 || second.interleaves;
@@ -101,6 +100,7 @@ void plan_lse_pass(Problem<InferenceParams> problem, Device const& device, Plan&
   request.features = (request.features - Features{Feature::e4m3_qkv}) | Features{Feature::e4m3_lse};
   request.dtype = DType::bf16;  // so that the lse's bits do not depend on the dtype of out
   plan.lse_kernel = &choose_kernel(device, plan.family, request);
+  problem.params.split_kv.max_splits = 1;
   // The two passes run one after the other, so they can share one work queue.
   WorkspaceAllocator same_queue(problem.params.schedule.queue);
   plan_schedule(problem, *plan.lse_kernel, device, 1, false, same_queue);

@@ -118,6 +118,8 @@ SplitKv ForwardCost::split_kv_for(Kernel const& kernel) const {
                       .tile_keys = kernel.tile_kv,
                       .concurrent_ctas = device_.sm_count * kernel.ctas_per_sm};
   if (!kernel.traits.has(Trait::splits_kv) || all_rows(problem_) == 0) return split_kv;
+  // The FP8 kernel has no segments, so its splits would change a row's bits.
+  if (split_kv.is_batch_invariant && problem_.needs(Feature::e4m3_qkv)) return split_kv;
   int const tiles = std::max(ceil_div(longest_.k.len, kernel.tile_kv), 1);
   int const asked = problem_.num_splits > 0 ? problem_.num_splits : kMaxSplits;
   split_kv.max_splits = split_kv.is_batch_invariant

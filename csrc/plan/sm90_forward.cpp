@@ -137,7 +137,7 @@ void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& k
 VtCache plan_vt_cache(InferenceParams const& p, Kernel const& kernel, Device const& device,
                       WorkspaceAllocator& allocator) {
   if (!kernel.traits.has(Trait::vt_cache) || !may_use_vt_cache(p)) return {};
-  if (!vt_cache_pays(p, kernel, device)) return {};
+  if (p.schedule.splits > 1 || !vt_cache_pays(p, kernel, device)) return {};
   BatchLayout const& layout = p.layout;
   VtCache cache = {.tiles_each = ceil_div(layout.k.rows, kernel.tile_kv),
                    .work_tiles_each = ceil_div(layout.q.rows, kernel.tile_q) * layout.group};

@@ -47,6 +47,8 @@ class Case:
 
 @dataclass(frozen=True)
 class TrainingCase(Case):
+    """Split-KV is off, since it would take so small a call to the prefill kernels."""
+
     seqlen: int
     causal: bool
     masked: bool = False
@@ -58,7 +60,7 @@ class TrainingCase(Case):
         options = self._options(device)
         for bias in self._biases(device):
             options["attn_bias"] = bias.requires_grad_()
-        plans = explain(q, k, v, **options)
+        plans = explain(q, k, v, num_splits=1, **options)
         assert plans.backward is not None
         variant = "_mask" * self.masked + "_bias" * (self.bias is not None)
         names = (plans.forward.kernel, plans.backward.kernel, plans.dbias_kernel)
@@ -70,7 +72,7 @@ class TrainingCase(Case):
         tensors += [bias.normal_() for bias in self._biases(device)]
         attention, reference = (
             partial(function, **self._options(device))
-            for function in (flash_attn_func, naive_attention)
+            for function in (partial(flash_attn_func, num_splits=1), naive_attention)
         )
         results = zip(
             _out_and_gradients(attention, tensors),

@@ -11,7 +11,7 @@ TOKENS = 2048
 PLACES = {"first": 0, "middle": TOKENS // 2, "last": TOKENS - 1}
 LEADS = (7, 10, 13, 16, 20, 24)
 
-pytestmark = pytest.mark.gpu_families
+pytestmark = [pytest.mark.gpu_families, pytest.mark.usefixtures("with_and_without_splits")]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,10 @@ import flashattn_ext
 MILLION = 2**20
 SEGMENT = 16384  # keys that a kernel sums before it promotes the accumulator
 
-pytestmark = pytest.mark.gpu_families
+pytestmark = [pytest.mark.gpu_families, pytest.mark.usefixtures("without_splits")]
+
+# The forward kernel promotes its sums, and the prefill kernel combines segments and splits.
+KERNELS = [{"num_splits": 1}, {"num_splits": 2}, {}]
 
 
 def exact_out(q, k, v):
@@ -31,11 +34,11 @@ def long_call(family, dtype, queries, keys, d=128):
 
 
 @pytest.mark.big
-@pytest.mark.parametrize("d", [64, 128, 256])
-def test_no_bias_over_a_million_keys(family, dtype, d):
+@pytest.mark.sweep(d=(64, 128, 256), options=KERNELS)
+def test_no_bias_over_a_million_keys(family, dtype, d, options):
     call = long_call(family, dtype, 64, MILLION, d)
     call.v += torch.rand(d, device=family.device)  # or all of out would round to 1
-    out = flashattn_ext.flash_attn_func(*call.qkv)
+    out = flashattn_ext.flash_attn_func(*call.qkv, **options)
     assert abs(mean_relative_error(out, exact_out(*call.qkv))) < 1e-3
 
 
@@ -58,10 +61,11 @@ def test_nor_in_the_last_rows_of_a_square_call(family):
 
 @pytest.mark.parametrize("sink", [0, -1], ids=["first", "last"])
 @pytest.mark.parametrize("queries", [4, 64])
-def test_faint_keys_behind_a_sink_keep_their_weight(family, queries, sink):
+@pytest.mark.parametrize("options", KERNELS, ids=str)
+def test_faint_keys_behind_a_sink_keep_their_weight(family, queries, sink, options):
     call = with_sink(long_call(family, torch.float16, queries, 131072), sink, 17)
     call.v[:, sink] = 0
-    out = flashattn_ext.flash_attn_func(*call.qkv)
+    out = flashattn_ext.flash_attn_func(*call.qkv, **options)
     assert abs(mean_relative_error(out, exact_out(*call.qkv))) < 2e-3
 
 

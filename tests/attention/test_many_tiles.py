@@ -12,7 +12,7 @@ from support.inference import cached
 
 import flashattn_ext
 
-pytestmark = pytest.mark.gpu_families
+pytestmark = [pytest.mark.gpu_families, pytest.mark.usefixtures("without_splits")]
 
 # (queries, keys): from no tiles to five or more on either side, for tiles of 64 to 256 rows.
 SEQUENCES = (

@@ -17,6 +17,8 @@ KEYS = 700
 POSITIONS = (*range(0, KEYS, 58), KEYS - 1)  # one in each key tile, whatever its size
 LIFTED_ROWS = (0, 9, 70, 127, 149)
 
+pytestmark = pytest.mark.usefixtures("with_and_without_splits")
+
 
 def with_free_channel(call):
     """Clears channel 0 of q and k, which `lift` then uses to add to chosen scores."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.accuracy import assert_identical
-from support.inference import MASKS, cached
+from support.inference import MASKS, cached, quantised
 
 import flashattn_ext as fae
 
@@ -92,6 +92,34 @@ def test_bounds_that_are_too_low_cost_only_time(family):
 def test_more_sequences_than_the_prepare_kernel_has_threads(family):
     queries, keys = [0] * 600 + [120] + [0, 70] * 3, [5] * 600 + [9000] + [0, 2000] * 3
     family.packed(BF16, queries, keys, heads=1).check()
+
+
+@pytest.mark.families("sm90")
+class TestE4m3Queries:
+    @pytest.mark.memcheck
+    @pytest.mark.simulated(sm_count=12)
+    def test_packed(self, family):
+        call = family.packed(BF16, [200, 0, 30], [2900, 7, 130], heads=1, causal=True, sinks=True)
+        self.check(quantised(family, call, "qkv", "head"))
+
+    @pytest.mark.sweep(d=(64, 128, 256), options=OPTIONS, queries=(100, 384))
+    def test_dense(self, family, d, options, queries):
+        call = family.dense(BF16, queries, 7001, batch=1, heads=2, d=d, **OPTIONS[options])
+        self.check(quantised(family, call, "qkv", "block"))
+
+    def test_sinks_allow_for_the_mean_that_quantising_takes_off_the_keys(self, family):
+        call = family.dense(BF16, 100, 4000, batch=1, heads=2, sinks=True, fp8=True)
+        call.k += 2 * family.randn((64,), BF16)
+        assert plan_of(call).splits > 1
+        split, whole = (
+            fae.flash_attn_func(*call.qkv, num_splits=n, **call.options) for n in (0, 1)
+        )
+        torch.testing.assert_close(split, whole, rtol=2**-7, atol=1e-5)
+
+    def check(self, call):
+        plan = plan_of(call)
+        assert "_fp8_" in plan.kernel and plan.splits > 1
+        call.check()
 
 
 @pytest.mark.families("sm90")

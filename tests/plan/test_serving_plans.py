@@ -39,47 +39,46 @@ def plan(queries, *, batch=32, keys=4096, group=4, d=(128, 128), dtype=BF16, cac
 
 @pytest.mark.parametrize(
     ("queries", "group", "kernel"),
-    [
-        (1, 1, "sm80_decode_d128v128_q64"),
-        (16, 4, "sm80_decode_d128v128_q64"),
-        (16, 8, "sm80_decode_d128v128_q128"),
-        (64, 1, "sm80_decode_d128v128_q64"),
-        (32, 4, "sm80_decode_d128v128_q128"),
-        (33, 4, "sm90_prefill"),
-        (65, 1, "sm90_prefill"),
-    ],
+    [(1, 1, "decode"), (1, 8, "decode"), (4, 4, "decode"), (8, 8, "prefill"), (1, 128, "prefill")],
 )
-def test_sequences_decode_with_few_queries_or_few_rows(queries, group, kernel):
-    assert plan(queries, group=group).kernel.startswith(kernel)
+def test_few_rows_decode_and_more_run_on_wgmma(queries, group, kernel):
+    assert f"_{kernel}_" in plan(queries, group=group).kernel
 
 
-@pytest.mark.parametrize(("bound", "kernel"), [(1, "decode"), (33, "prefill"), (None, "prefill")])
+def test_without_gqa_packing_in_prefill_more_rows_decode(monkeypatch):
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "sm80")
+    assert "_decode_" in plan(16, group=8).kernel
+    assert "_prefill_" in plan(256, group=8).kernel
+
+
+@pytest.mark.parametrize(("bound", "kernel"), [(1, "decode"), (99, "prefill"), (None, "prefill")])
 def test_a_low_max_seqlen_q_spares_the_prefill_kernel(bound, kernel):
     offsets = unallocated(torch.int32, 33)
     assert f"_{kernel}_" in plan(400, cu_seqlens_q=offsets, max_seqlen_q=bound).kernel
 
 
-@pytest.mark.parametrize(
-    ("queries", "keys", "kernel"),
-    [(150, 65536, "decode"), (200, 65536, "prefill"), (150, 1024, "prefill")],
-)
-def test_a_short_turn_over_a_long_cache_is_split(queries, keys, kernel):
-    assert f"_{kernel}_" in plan(queries, batch=1, keys=keys).kernel
+@pytest.mark.parametrize(("queries", "work_tiles"), [(32, 8), (64, 16), (128, 32), (512, 128)])
+def test_a_short_turn_over_a_long_cache_is_split_into_one_wave(queries, work_tiles):
+    chosen = plan(queries, batch=1, keys=65536)
+    assert chosen.kernel.startswith("sm90_prefill") and chosen.splits == 132 // work_tiles
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "options", "kernel"),
+    ("queries", "keys", "options", "kernel", "splits"),
     [
-        (16, 512, {}, "decode"),
-        (17, 512, {}, "forward"),
-        (16, 511, {}, "forward"),
-        (1, 4096, {"dropout_p": 0.1}, "forward"),
-        (1, 4096, {"batch_invariant": True}, "prefill"),
+        (1, 65536, {}, "decode", True),
+        (64, 65536, {}, "prefill", True),
+        (64, 65536, {"num_splits": 1, "dropout_p": 0.1}, "forward", False),
+        (1, 65536, {"dropout_p": 0.1}, "prefill", True),
+        (1, 65536, {"batch_invariant": True}, "prefill", True),
+        (400, 400, {}, "forward", False),
+        (8192, 8192, {}, "forward", False),
     ],
 )
-def test_few_queries_decode_without_a_cache_too(queries, keys, options, kernel):
-    q, k = unallocated(BF16, 2, queries, 8, 64), unallocated(BF16, 2, keys, 2, 64)
-    assert f"_{kernel}_" in explain(q, k, k, compute_capability=90, **options).forward.kernel
+def test_without_a_cache_too(queries, keys, options, kernel, splits):
+    q, k = unallocated(BF16, 2, queries, 8, 128), unallocated(BF16, 2, keys, 2, 128)
+    chosen = explain(q, k, k, compute_capability=90, **options).forward
+    assert f"_{kernel}_" in chosen.kernel and (chosen.splits > 1) == splits
 
 
 @pytest.mark.parametrize("capability", [80, 86, 100, 120])
@@ -87,8 +86,8 @@ def test_other_gpus_serve_with_the_sm80_kernels(capability):
     skip_unless_built_for(capability)
     for d, cache in itertools.product(HEAD_SIZES, (BF16, E4M3)):
         options = {"d": d, "cache": cache, "compute_capability": capability}
-        assert plan(16, group=8, **options).kernel.startswith("sm80_decode")
-        assert plan(200, **options).kernel.startswith("sm80_prefill")
+        assert plan(4, group=8, **options).kernel.startswith("sm80_decode")
+        assert plan(512, **options).kernel.startswith("sm80_prefill")
 
 
 def test_e4m3_queries_need_hopper():
@@ -105,7 +104,8 @@ def test_keys_are_split_only_to_fill_the_gpu():
 
 
 def test_the_workspace_does_not_grow_with_the_keys():
-    assert plan(16, keys=2**20).workspace_bytes == plan(16).workspace_bytes < 20 << 20
+    assert plan(4, keys=2**20).workspace_bytes == plan(4).workspace_bytes < 20 << 20
+    assert plan(99, keys=2**20).workspace_bytes == plan(99).workspace_bytes < 33 << 20
 
 
 @pytest.mark.parametrize("forced", ["sm90", "sm80", "sm80-99k"])
@@ -115,13 +115,13 @@ def test_batch_invariance_takes_one_kernel_for_every_call(monkeypatch, forced):
         options = {"batch_invariant": True, "compute_capability": 90}
         dense = explain(*(unallocated(BF16, 2, 4096, 8, d[i]) for i in (0, 0, 1)), **options)
         plans = [dense.forward, *(plan(queries, d=d, **options) for queries in (1, 200, 4096))]
-        assert len({(each.kernel, each.splits) for each in plans}) == 1
+        assert len({each.kernel for each in plans}) == 1
 
 
 def test_every_decode_and_prefill_kernel_can_be_reached(monkeypatch):
     reached = set()
     for forced, d, dtype, cache, softcap, queries in itertools.product(
-        ("sm90", "sm80", "sm80-99k"), HEAD_SIZES, HALF_DTYPES, (None, E4M3), (0, 20), (1, 16, 200)
+        ("sm90", "sm80", "sm80-99k"), HEAD_SIZES, HALF_DTYPES, (None, E4M3), (0, 20), (1, 16, 512)
     ):
         monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
         reached.add(plan(queries, group=8, d=d, dtype=dtype, cache=cache, softcap=softcap).kernel)

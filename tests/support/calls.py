@@ -195,6 +195,7 @@ class Family:
         self.guards = guards
         self.simulator = simulator  # the simulator.Gpu that runs the kernels, on CPU tensors
         self.generator = torch.Generator(self.device).manual_seed(0)
+        self.default_options = {}  # of every call that it makes
 
     @property
     def on_gpu(self):
@@ -267,6 +268,7 @@ class Family:
         """
         d, dv = d if isinstance(d, tuple) else (d, d)
         kv_heads = kv_heads or heads
+        options = self.default_options | options
         call = Call(
             self.guards,
             q=self.randn((*q_tokens, heads, d), dtype, gain),

@@ -120,23 +120,38 @@ class SplitRows {
 
   // Stores the lse or the partial states. Returns the factors that O still needs.
   FAE_DEVICE RowPair store_states(RowStates const& rows) const {
-    if (is_whole() && !params_.lse && !params_.sinks) return rows.factor;
+    if (!is_whole()) store_partial_states(rows);
+    if (!is_whole() || (!params_.lse && !params_.sinks)) return rows.factor;
     // The lanes of a quad divide the two rows among them.
     int const half = lane_index() % 2;
     SoftmaxState const state = half ? rows.states[1] : rows.states[0];
     auto const [token, head] = query(half);
-    bool const stores = token < work_.sequence.q.len && lane_index() % 4 < 2;
-    if (!is_whole()) {
-      if (stores) params_.split_partials.states[partial_row(token, head)] = state;
-      return rows.factor;
-    }
     float lse = state.lse(params_.score.exp_scale);
     float own = 1.f;
     if (__builtin_expect(bool(params_.sinks), false)) add_sink(params_.sinks(head), lse, own);
-    if (stores && params_.lse)
+    if (params_.lse && token < work_.sequence.q.len && lane_index() % 4 == half)
       params_.lse(work_.sequence.batch, head, work_.sequence.q.start + token) = lse;
     float const other = __shfl_xor_sync(kWholeWarp, own, 1);
     return {rows.factor[0] * (half ? other : own), rows.factor[1] * (half ? own : other)};
+  }
+
+  FAE_DEVICE void store_partial_states(RowStates const& rows) const {
+    int const half = lane_index() % 2;
+    auto const [token, head] = query(half);
+    if (token < work_.sequence.q.len && lane_index() % 4 == half)
+      params_.split_partials.states[partial_row(token, head)] =
+          half ? rows.states[1] : rows.states[0];
+  }
+
+  // One of the lane's two rows in the partial result. Past the sequence's end it has no columns.
+  struct PartialRow {
+    float* data;
+    int cols;
+  };
+  FAE_DEVICE PartialRow partial_out(int half) const {
+    auto const [token, head] = query(half);
+    return {params_.split_partials.o_partial + partial_row(token, head) * params_.out.cols,
+            token < work_.sequence.q.len ? params_.out.cols : 0};
   }
 
   template <int kCols>
@@ -147,10 +162,8 @@ class SplitRows {
     asm volatile("" : "+f"(factor[0]), "+f"(factor[1]));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      auto const [token, head] = query(half);
-      float* const first = params_.split_partials.o_partial +
-                           (partial_row(token, head) * params_.out.cols + lane_col);
-      int const cols = token < work_.sequence.q.len ? params_.out.cols - first_col : 0;
+      auto const [row, cols] = partial_out(half);
+      float* const first = row + lane_col;
 #pragma unroll
       for (int i = 2 * half; i < out.kSize; i += 4) {
         if (col_of(i) >= cols) continue;

@@ -95,7 +95,7 @@ cudaError_t launch_list_tiles(ForwardParams const& params, cudaStream_t stream);
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
 // Combines the partial results of the sequences that a prefill kernel split.
-cudaError_t launch_combine_splits(InferenceParams const& params, cudaStream_t stream);
+cudaError_t launch_combine_splits(InferenceParams params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 cudaError_t launch_write(WriteParams const& params, cudaStream_t stream);

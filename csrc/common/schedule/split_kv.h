@@ -1,6 +1,6 @@
-// Split-KV in the prefill kernels: a sequence whose work tiles are too few or too long to balance
-// the GPU has each of them cut along the keys. Every split is a work tile of its own, and leaves a
-// partial result in the workspace. auxiliary/combine_splits.cu then combines those.
+// Split-KV in the prefill and FP8 kernels: a sequence whose work tiles are too few or too long to
+// balance the GPU has each of them cut along the keys. Every split is a work tile of its own, and
+// leaves a partial result in the workspace. auxiliary/combine_splits.cu then combines those.
 //
 //   whole   SM 0 | a0                              |     split   SM 0 | a0.0     | b0 |
 //           SM 1 | a1                              |             SM 1 | a0.1     | b1 |

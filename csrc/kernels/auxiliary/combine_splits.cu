@@ -1,6 +1,6 @@
-// The combine step of the prefill kernels' split-KV (schedule/split_kv.h): merges the partial
-// results of each row, weighted by their softmax sums, and writes out and lse. The order of the
-// sums is fixed, so the results are deterministic.
+// The combine step of the prefill and FP8 kernels' split-KV (schedule/split_kv.h): merges the
+// partial results of each row, weighted by their softmax sums, and writes out and lse. The order of
+// the sums is fixed, so the results are deterministic.
 //
 // With PDL this kernel starts while the ones before it still run. Each warp finds its first task,
 // and only then waits.
@@ -113,7 +113,13 @@ __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
 
 }  // namespace
 
-cudaError_t launch_combine_splits(InferenceParams const& params, cudaStream_t stream) {
+cudaError_t launch_combine_splits(InferenceParams params, cudaStream_t stream) {
+  // The FP8 kernel's row max is in powers of two, and another kernel has found the lse.
+  if (params.fp8_inputs == Fp8Inputs::qkv) {
+    params.score.exp_scale = kLn2;
+    params.score.exp_scale_log2 = 1.f;
+    params.lse = {};
+  }
   int const most_tasks =
       params.schedule.varlen ? kMaxRows : params.layout.batch * tasks_per_dense_sequence(params);
   int const ctas = std::min(ceil_div(most_tasks, kWarps), kCtasPerSm * params.schedule.ctas);

@@ -5,7 +5,7 @@
 #include "common/pipeline/work_pipeline.cuh"
 #include "kernels/sm90/bias_map.cuh"
 #include "kernels/sm90/forward/loads.cuh"
-#include "kernels/sm90/forward/prefill_work_tile.cuh"
+#include "kernels/sm90/forward/split_work_tile.cuh"
 
 namespace fae::sm90 {
 
@@ -29,7 +29,7 @@ struct ForwardConfig : ForwardRoles<Cfg> {
 
   using WorkInfo = std::conditional_t<
       Cfg::kListsTiles, ListedWorkTile<Cfg>,
-      std::conditional_t<kIsPrefill<Cfg>, PrefillWorkTile<Cfg>, ForwardWorkTile<Cfg>>>;
+      std::conditional_t<kIsPrefill<Cfg>, SplitForwardWorkTile<Cfg>, ForwardWorkTile<Cfg>>>;
 
   // With wide heads, shared memory has space for only one output tile, which the consumers share.
   static constexpr int kSpareBytes = kMaxSmemBytes - Cfg::kQStages * kConsumers * QTile::kBytes -

@@ -2,7 +2,7 @@
 // shape for every group size, so one warp moves them row by row.
 #pragma once
 
-#include "kernels/sm90/forward/prefill_work_tile.cuh"
+#include "kernels/sm90/forward/split_work_tile.cuh"
 
 namespace fae::sm90 {
 
@@ -27,8 +27,9 @@ FAE_DEVICE void load_interleaved(InferenceParams const& params, WorkTiles const&
 }
 
 template <class Cfg, class Tile>
-FAE_DEVICE void store_interleaved(InferenceParams const& params, PrefillWorkTile<Cfg> const& item,
-                                  int consumer, Tile const& tile) {
+FAE_DEVICE void store_interleaved(InferenceParams const& params,
+                                  SplitForwardWorkTile<Cfg> const& item, int consumer,
+                                  Tile const& tile) {
   constexpr int kRunRows = 16;
 #pragma unroll 1
   for (int row = 0; row < Tile::kRows; row += kRunRows) {

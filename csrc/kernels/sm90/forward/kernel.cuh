@@ -37,7 +37,7 @@
 //
 // The prefill kernel is this one with K and V from a KV cache (pipeline/paged_kv.cuh), which may
 // be e4m3 (widen_kv.cuh). It can also split the keys and interleave the heads of a group
-// (prefill_work_tile.cuh). The kernels for attn_mask and attn_bias are this one with the KV tiles
+// (split_work_tile.cuh). The kernels for attn_mask and attn_bias are this one with the KV tiles
 // from a list (listed_producer.cuh).
 #pragma once
 

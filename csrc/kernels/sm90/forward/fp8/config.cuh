@@ -5,6 +5,7 @@
 #include "common/pipeline/work_pipeline.cuh"
 #include "kernels/sm90/forward/fp8/descales.cuh"
 #include "kernels/sm90/forward/loads.cuh"
+#include "kernels/sm90/forward/split_work_tile.cuh"
 
 namespace fae::sm90 {
 
@@ -38,7 +39,7 @@ struct Fp8Config : ForwardRoles<Cfg> {
     TileMap<OutChunk> out;
   };
 
-  using WorkInfo = ForwardWorkTile<Cfg>;
+  using WorkInfo = SplitForwardWorkTile<Cfg>;
 
   struct SharedStorage {
     QTile q[kConsumers][Cfg::kQStages];

@@ -158,9 +158,13 @@ class Fp8Consumer {
     descale = 1.f;
   }
 
+  FAE_DEVICE RowPair left_out_offsets() const {
+    return params_.score.capped ? RowPair{0.f, 0.f} : score_offsets();
+  }
+
   FAE_DEVICE RowPair sinks() const {
     float const sink = params_.sinks(work_tiles_.current().work.head);
-    RowPair const left_out = params_.score.capped ? RowPair{0.f, 0.f} : score_offsets();
+    RowPair const left_out = left_out_offsets();
     return {fmaf(-params_.score.scale, left_out[0], sink),
             fmaf(-params_.score.scale, left_out[1], sink)};
   }
@@ -199,12 +203,31 @@ class Fp8Consumer {
   }
 
   FAE_DEVICE void store(Softmax const& softmax) {
+    if (__builtin_expect(uniform(work_tiles_.current().partial) != SplitRows::kWhole, false))
+      return store_partial(softmax);
     WorkTile const& work = work_tiles_.current().work;
     RowPair const factor = softmax.finalize(bool(params_.sinks), [&] { return sinks(); });
     if (params_.vt_cache.are_used()) {
       store_to_smem(softmax.out(), factor);
     } else {
       store_to_gmem(softmax.out(), factor, work);
+    }
+  }
+
+  // The combine kernel adds the sinks, so the row max gets the offsets that they need.
+  FAE_DEVICE void store_partial(Softmax const& softmax) {
+    auto const& item = work_tiles_.current();
+    RowPair const offsets = params_.sinks ? left_out_offsets() : RowPair{0.f, 0.f};
+    float const c = params_.score.scale * kLog2E;
+    RowStates states = softmax.finalize_partial({c * offsets[0], c * offsets[1]});
+    if (item.is_empty_split) states.states[0] = states.states[1] = {};
+    SplitRows const rows(params_, item.work, item.work.tile * Cfg::kTileQ + 16 * warp_,
+                         item.partial);
+    rows.store_partial_states(states);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      auto const [row, cols] = rows.partial_out(half);
+      store_floats_in_channel_order(softmax.out(), half, states.factor[half], row, cols);
     }
   }
 

@@ -9,7 +9,7 @@
 // when a tile's scores lie far above it, and `gain_` when a V descale is far above 1 / `gain_`.
 #pragma once
 
-#include "common/attention/softmax.cuh"
+#include "common/attention/split_rows.cuh"
 #include "kernels/sm90/forward/row_max.cuh"
 #include "kernels/sm90/wgmma.cuh"
 
@@ -112,6 +112,18 @@ class TileSoftmax {
       add_sink(sink[half], lse, factor[half]);
     }
     return factor;
+  }
+
+  // In place of `finalize`, for a split. The row max is in powers of two, and gets `offsets` added.
+  FAE_DEVICE RowStates finalize_partial(RowPair offsets) const {
+    RowStates rows;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float const sum = quad_sum(row_sum_[half]);
+      if (sum != 0.f) rows.states[half] = {row_max_[half] + offsets[half], sum};
+      rows.factor[half] = 1.f / sum / gain_[half];
+    }
+    return rows;
   }
 
   FAE_DEVICE Fragment<kCols> const& out() const { return out_; }

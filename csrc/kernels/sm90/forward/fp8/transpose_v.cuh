@@ -59,6 +59,19 @@ FAE_DEVICE void store_in_channel_order(Fragment<kCols> const& out, int half, flo
   }
 }
 
+// The same in fp32, for a partial result.
+template <int kCols>
+FAE_DEVICE void store_floats_in_channel_order(Fragment<kCols> const& out, int half, float factor,
+                                              float* row, int cols) {
+  float* const first = row + lane_index() % 4 * 4;
+#pragma unroll
+  for (int col = 0; col < kCols; col += 16) {
+    auto const value = [&](int i) { return out[col / 2 + 2 * half + i] * factor; };
+    if (col < cols - lane_index() % 4 * 4)
+      *reinterpret_cast<float4*>(first + col) = {value(0), value(1), value(4), value(5)};
+  }
+}
+
 // Writes a warp's 16 rows of O, from `first_col` on, to a shared-memory tile at `first_row`.
 template <DType kDType, int kCols, class To>
 FAE_DEVICE void write_in_channel_order(Fragment<kCols> const& out, int first_col, RowPair factor,

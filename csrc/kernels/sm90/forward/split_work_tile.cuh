@@ -1,5 +1,5 @@
-// The work tile of the sm90 prefill kernel. It may be one split of a tile's keys
-// (schedule/split_kv.h), and its rows may interleave the heads of a group.
+// The work tile of the sm90 prefill and FP8 kernels. It may be one split of a tile's keys
+// (schedule/split_kv.h), and in prefill its rows may interleave the heads of a group.
 #pragma once
 
 #include "common/attention/split_rows.cuh"
@@ -8,7 +8,7 @@
 namespace fae::sm90 {
 
 template <class Cfg>
-struct PrefillWorkTile : ForwardWorkTile<Cfg> {
+struct SplitForwardWorkTile : ForwardWorkTile<Cfg> {
   using Base = ForwardWorkTile<Cfg>;
   using Base::first_rows, Base::kConsumers, Base::kLanes, Base::kv_head, Base::kv_tiles, Base::work;
 
@@ -49,8 +49,10 @@ struct PrefillWorkTile : ForwardWorkTile<Cfg> {
 #pragma unroll 1
     for (int consumer = lane_index() % kLanes; consumer < kConsumers; consumer += kLanes) {
       Range& keys = this->visible_keys[consumer];
+      Range& full = this->full_tiles[consumer];
       Range& unmasked = this->unmasked_tiles[consumer];
       keys = keys.clamped({tiles.begin * Cfg::kTileKv, tiles.end * Cfg::kTileKv});
+      full = full.clamped(tiles);
       unmasked = {max(unmasked.begin, tiles.begin), min(unmasked.end, tiles.end - 1)};
     }
   }
