@@ -16,6 +16,7 @@ _KERNEL_OF_PASS = {
     "backward": ("{arch}/backward", "launch_backward"),
     "wide_backward": ("{arch}/wide_backward", "launch_wide_backward"),
     "decode": ("decode", "launch_decode"),
+    "short": ("decode/short", "launch_short"),
     "dbias": ("{arch}/dbias", "launch_dbias"),
 }
 
@@ -129,9 +130,9 @@ def _folder(kernel: Kernel) -> str:
 
 
 def _pass_enum(kernel: Kernel) -> str:
-    """The table says "prefill" for Pass::forward_cache, and has several parts of Pass::backward."""
+    """The table says "prefill" for Pass::forward_cache, and divides the passes more finely."""
     name = "backward" if kernel.row.is_backward else kernel.row.pass_name
-    return "forward_cache" if name == "prefill" else name
+    return {"prefill": "forward_cache", "short": "decode"}.get(name, name)
 
 
 def _constant_name(column: str) -> str:

@@ -19,6 +19,7 @@ TASK_OF_PASS = {
     "backward": "backward",
     "decode": "decode",
     "wide_backward": "backward",
+    "short": "short_forward",
     "dbias": "dbias",
     "prefill": "forward",
     "fp8": "forward",

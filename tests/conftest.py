@@ -38,13 +38,35 @@ MARKERS = (
     "simulated(**settings): without a GPU, runs in the simulator rather than skip",
     "xdist_group(name): tests that `--dist loadgroup` gives to one process",
 )
+# A forced family never takes the kernel for short sequences, so that short tests reach its own
+# kernels. These tests also run with FLASHATTN_EXT_KERNELS=short, as if that were one more family.
+TESTS_OF_THE_SHORT_KERNEL = (
+    "test_against_flash.py",
+    "test_bad_indices.py",
+    "test_empty.py",
+    "test_heads.py",
+    "test_kvcache.py",
+    "test_kvcache_errors.py",
+    "test_kvcache_padding.py",
+    "test_kvcache_strides.py",
+    "test_long_sums.py",
+    "test_masks.py",
+    "test_ragged.py",
+    "test_score_changes.py",
+    "test_score_jumps.py",
+    "test_smoke.py",
+    "test_softmax_range.py",
+    "test_strides.py",
+    "test_varlen.py",
+)
+ALL_FAMILIES = (*FAMILIES, "short")
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 def pytest_addoption(parser):
     group = parser.getgroup("flashattn_ext")
     group.addoption(
-        "--family", action="append", choices=FAMILIES, help="test this family only; repeatable"
+        "--family", action="append", choices=ALL_FAMILIES, help="test this family only; repeatable"
     )
     group.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     group.addoption("--full", action="store_true", help="run every combination of each sweep")
@@ -90,9 +112,10 @@ def pytest_generate_tests(metafunc):
 def _families_of(test):
     if only := test.get_closest_marker("families"):
         return only.args
+    families = ALL_FAMILIES if test.path.name in TESTS_OF_THE_SHORT_KERNEL else FAMILIES
     if test.get_closest_marker("gpu_families"):
-        return [family for family in FAMILIES if family != "tiled"]
-    return FAMILIES
+        return [family for family in families if family != "tiled"]
+    return families
 
 
 def _case_id(names, values):
@@ -108,7 +131,7 @@ def _case_id(names, values):
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         family = _family_of(item)
-        return family not in FAMILIES or family in (config.getoption("family") or FAMILIES)
+        return family not in ALL_FAMILIES or family in (config.getoption("family") or ALL_FAMILIES)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
@@ -128,7 +151,7 @@ def _is_simulated(item):
     family = _family_of(item)
     if family == "sm100" and not item.path.name.startswith("test_sm100"):
         return item.config.getoption("simulate")  # what others mark would run on the sm80 kernels
-    return family in FAMILIES and family != "tiled" and selection.is_simulated(item)
+    return family in ALL_FAMILIES and family != "tiled" and selection.is_simulated(item)
 
 
 def _reason_to_skip(item):

@@ -1,11 +1,12 @@
 // Writes the rows of the results that no main kernel writes. Padding rows, which belong to no
 // sequence, get zeros and an lse of -inf. Rows whose index tensors (cu_seqlens, seqused) hold a bad
-// value get NaN. The prepare and combine kernels do this in spare CTAs.
+// value get NaN. The prepare and combine kernels, and that for short sequences, do this in spare
+// CTAs.
 #pragma once
 
 #include <algorithm>
 
-#include "common/params/forward.h"
+#include "common/params/inference.h"
 #include "common/util/fragment.cuh"
 
 namespace fae {
@@ -28,6 +29,7 @@ inline int ctas_to_fill(BatchLayout const& layout, int rows_each) {
 template <int kThreads, class Report>
 __device__ bool extents_are_valid(BatchLayout const& layout, Report report) {
   bool valid = true;
+#pragma unroll 1
   for (int b = threadIdx.x; b < layout.batch; b += kThreads) {
     bool const q_is_valid = layout.q.extent_is_valid(b);
     if (q_is_valid && layout.k.extent_is_valid(b)) continue;
@@ -57,11 +59,13 @@ __device__ inline void fill_row(Results const& results, int heads, int batch, in
   uint32_t const bits = invalid ? 0x7fff7fff : 0;  // NaN in both 16-bit formats and in fp32
   for (TensorView const& tensor : results.tensors) {
     int const chunks = tensor.cols / 8;
+#pragma unroll 1
     for (int64_t i = lane_index(); i < int64_t(heads) * chunks; i += 32) {
       reinterpret_cast<uint4*>(tensor.at(batch, row, i / chunks))[i % chunks] = {bits, bits, bits,
                                                                                  bits};
     }
   }
+#pragma unroll 1
   for (int head = lane_index(); results.lse && head < heads; head += 32) {
     results.lse(batch, head, row) = invalid ? __uint_as_float(bits) : -kInfinity;
   }
@@ -89,6 +93,23 @@ __device__ void fill_padding(Sequences const& layout, SeqlenInfo const& seqlens,
       fill_row(results, seqlens.heads, fetch(batch), fetch(row), fetch(kind == RowKind::invalid));
     }
   }
+}
+
+// For a forward call without a prepare kernel. Called by the CTAs from `first_cta` on, of which the
+// first also reports any bad index.
+template <int kThreads>
+FAE_DEVICE void check_and_fill(InferenceParams const& params, int first_cta) {
+  CacheLayout const layout = params.cache_layout();
+  bool const reports = params.error_word && blockIdx.x == first_cta;
+  auto const report = [&](fae_index_error error) {
+    if (reports && error != FAE_INDEX_OK) *params.error_word = error;
+  };
+  bool const extents_valid = extents_are_valid<kThreads>(layout, report);
+#pragma unroll 1
+  for (int b = threadIdx.x; reports && extents_valid && b < layout.batch; b += kThreads) {
+    if (!layout.is_valid(b)) report(params.is_cache ? layout.fault(b) : params.layout.fault(b));
+  }
+  fill_padding<kThreads>(layout, layout.q, {{params.out}, params.lse}, extents_valid, first_cta);
 }
 
 }  // namespace fae

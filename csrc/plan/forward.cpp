@@ -1,7 +1,8 @@
 // The plan of a forward call. A sequence can run in three ways: on the decode kernel (decode.cpp),
 // as whole tiles of a forward kernel, or as split tiles of a prefill kernel. Here the cost model
 // (forward_cost.h) chooses the kernels to launch. Where only the GPU knows the lengths, it then
-// chooses among them for each sequence.
+// chooses among them for each sequence. A call of short sequences has a kernel of its own
+// (short.cpp).
 #include <algorithm>
 
 #include "plan/forward_cost.h"
@@ -110,6 +111,7 @@ void plan_lse_pass(Problem<InferenceParams> problem, Device const& device, Plan&
 // Returns a bound on the bytes of the tile lists.
 size_t plan_kernels(Problem<InferenceParams>& problem, Device const& device, Plan& plan,
                     WorkspaceAllocator& allocator) {
+  if (plan_short(problem, device, plan)) return 0;
   ForwardCost const cost(problem, device);
   Kernel const* const decode =
       find_decode_kernel(problem, device, plan.family, problem.max_queries);

@@ -15,7 +15,7 @@ namespace fae {
 
 // What planning asks of a kernel. The table's forward, prefill and fp8 sections all do `forward`,
 // and differ in the features that they take.
-enum class Task { forward, backward, decode, dbias };
+enum class Task { forward, backward, decode, dbias, short_forward };
 
 // How a kernel works, as far as its plan must allow for it.
 enum class Trait {

@@ -60,6 +60,10 @@ void plan_dbias(Problem<BackwardParams>& problem, Device const& device, Plan& pl
 // The most workspace that plan_dbias takes for this call or a smaller one.
 size_t max_dbias_bytes(BackwardParams const& params);
 
+// Returns whether the kernel for short sequences takes the call. If so, this sets `plan.kernel` and
+// the schedule of `problem.params` (short.cpp).
+bool plan_short(Problem<InferenceParams>& problem, Device const& device, Plan& plan);
+
 // The rest is the part of a forward plan that concerns the decode kernel (decode.cpp).
 
 // Whether this call, or one with fewer queries, could run the decode kernel.

@@ -56,7 +56,8 @@ def flash_attn_varlen_func(
         max_seqlen_q: Any upper bound of the query lengths, or None. Only fp8=True relies on it. It
             is checked on CPU, and gives the shape of the probs of `return_attn_probs`. In a paged
             call, an int of 32 or less spares the launch of the prefill kernel.
-        max_seqlen_k: The same for the keys.
+        max_seqlen_k: The same for the keys. A tight int lets a call of short sequences take a
+            faster kernel.
         block_table: int32 (B, max_pages): each sequence's pages, in order. Such a call is forward
             only. Slots outside a sequence, and entries that no query sees, may hold anything. A
             `seqused_k` of -1 then marks an unused row, which gets out 0.

@@ -12,7 +12,7 @@ from .cases import Bias, CacheCase, Case, Fp8Case, TrainingCase
 from .info import describe_device
 
 # None is a multiple of a tile. Some kernels are only chosen for long sequences, up to 4096.
-SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201]
+SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201, 13]
 # Queries, and heads per KV head: each height of decode tile, and then prefill.
 CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
 PAGE_SIZES = [16, None]
@@ -63,7 +63,7 @@ def _cases(device: torch.device) -> Iterator[Case]:
         dtypes.append(torch.float32)
     else:
         # AUTO brings in the sm100 kernels, but only where they have been seen not to hang.
-        unasked = [Family.AUTO, Family.SM80, Family.SM80_99K, Family.SM90]
+        unasked = [Family.AUTO, Family.SM80, Family.SM80_99K, Family.SM90, Family.SHORT]
         families = unasked if requested is Family.AUTO else [requested]
         seqlens, head_dims = SEQLENS, _compiled_head_dims()
     shared = (families, head_dims, dtypes, (0.0, 3.0))

@@ -3,7 +3,8 @@
 A family is the set of kernels written for one GPU architecture: sm80 (Ampere and later), sm80-99k
 (the same with smaller tiles, for GPUs with 99 KB of shared memory), sm90 (Hopper) or sm100
 (Blackwell). The tiled path, which is PyTorch operations, counts as one more. The environment
-variable FLASHATTN_EXT_KERNELS forces a family.
+variable FLASHATTN_EXT_KERNELS forces a family. A forced family does without the kernel for short
+sequences, and the value `short` forces that kernel.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ class Family(IntEnum):
     SM80_99K = 2
     SM90 = 3
     SM100 = 4
+    SHORT = 5  # as AUTO, with the kernel for short sequences in every call that it can serve
 
     @property
     def label(self) -> str:
@@ -40,7 +42,8 @@ def requested_family() -> Family:
     if family is not None:
         return family
     raise ValueError(
-        f"{VARIABLE} is {label!r}. Set it to sm80, sm80-99k, sm90, sm100 or tiled, or unset it."
+        f"{VARIABLE} is {label!r}. Set it to sm80, sm80-99k, sm90, sm100, short or tiled, or "
+        "unset it."
     )
 
 

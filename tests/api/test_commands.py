@@ -73,7 +73,7 @@ def test_check_has_a_call_for_every_special_kernel_that_hopper_runs(simulated_gp
         with contextlib.suppress(NotImplementedError):
             reached.update(case.kernels(torch.device("cpu")))
     names = extension.load().kernel_names()
-    special = r"sm[89]0_(decode_|prefill_|fp8_|dbias_|.*_mask$|.*_bias$)"
+    special = r"sm[89]0_(decode_|short_|prefill_|fp8_|dbias_|.*_mask$|.*_bias$)"
     wanted = {name for name in names if re.match(special, name)}
     assert wanted
     assert wanted <= reached

@@ -19,19 +19,19 @@ static fae_backward_args backward_call(const fae_forward_args* forward) {
 }
 
 int plans_need_no_memory_and_no_gpu(void) {
-  fae_forward_args forward = forward_call(2, 300, 8, 2);
+  fae_forward_args forward = forward_call(2, 900, 8, 2);
   fae_backward_args backward = backward_call(&forward);
   fae_plan plan = FAE_PLAN_INIT;
   CHECK(fae_version() == FAE_VERSION);
   CHECK(fae_forward_plan(&forward, &kHopper, &plan) == FAE_OK);
   CHECK(plan.kernels == FAE_KERNELS_SM90 && strstr(plan.kernel, "sm90_forward_d64"));
   CHECK(fae_backward_plan(&backward, &kHopper, &plan) == FAE_OK);
-  CHECK(plan.workspace_bytes >= 2 * 300 * 8 * 64 * sizeof(float));
+  CHECK(plan.workspace_bytes >= 2 * 900 * 8 * 64 * sizeof(float));
   return 0;
 }
 
 int older_structs_take_defaults_and_newer_ones_are_refused(void) {
-  fae_forward_args args = forward_call(2, 300, 8, 2);
+  fae_forward_args args = forward_call(2, 900, 8, 2);
   fae_plan plan = FAE_PLAN_INIT;
   args.softcap = -1.0f;
   CHECK(fails(fae_forward_plan(&args, &kHopper, &plan), FAE_INVALID_ARGUMENT, "softcap is -1"));
@@ -81,6 +81,13 @@ int bad_arguments_get_a_status_and_a_message(void) {
   args = good;
   args.out.strides[0] = 0;
   CHECK(fails(fae_forward_plan(&args, &kHopper, &plan), FAE_INVALID_ARGUMENT, "out has stride 0"));
+  args = good;
+  args.max_seqlen_k = -1;
+  CHECK(
+      fails(fae_forward_plan(&args, &kHopper, &plan), FAE_INVALID_ARGUMENT, "max_seqlen_k is -1"));
+  args = good;
+  args.reserved = 1;
+  CHECK(fails(fae_forward_plan(&args, &kHopper, &plan), FAE_INVALID_ARGUMENT, "reserved is 1"));
   backward.dk.sizes[2] = 8;
   CHECK(fails(fae_backward_plan(&backward, &kHopper, &plan), FAE_INVALID_ARGUMENT,
               "dk has shape (2, 300, 8, 64)"));

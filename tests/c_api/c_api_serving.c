@@ -48,7 +48,7 @@ int bad_cache_arguments_get_a_status_and_a_message(void) {
   fae_forward_args args = good;
   fae_backward_args backward = FAE_BACKWARD_ARGS_INIT;
   fae_plan plan = FAE_PLAN_INIT;
-  CHECK(fae_forward_plan(&good, &kHopper, &plan) == FAE_OK && strstr(plan.kernel, "decode"));
+  CHECK(fae_forward_plan(&good, &kHopper, &plan) == FAE_OK && strstr(plan.kernel, "short"));
   args.block_table.dtype = FAE_INT64;
   CHECK(is_refused(args, "block_table has dtype int64"));
   args.block_table = int_table(2, 10);

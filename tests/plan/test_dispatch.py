@@ -57,7 +57,9 @@ class TestPlans:
             for name in ("forward", "backward"):
                 chosen = getattr(explanation, name)
                 arch = "sm80" if (name, n) == ("backward", 1) else family[:4]  # for small tiles
-                assert chosen.kernel.startswith(f"{arch}_{name}_d{d[0]}v")
+                own = f"{arch}_{name}_d{d[0]}v"
+                may_be_short = name == "forward" and n <= 100
+                assert chosen.kernel.startswith((own, "sm80_short_") if may_be_short else own)
                 assert f"_q{chosen.tile_q}k{chosen.tile_kv}_" in chosen.kernel
                 assert chosen.kernel in fitting
 
@@ -121,7 +123,8 @@ class TestPlansForHopper:
     @pytest.mark.parametrize(
         ("batch", "n", "tile_q"), [(64, 40, 128), (64, 512, 256), (1, 512, 128), (8, 4096, 192)]
     )
-    def test_larger_tiles_are_for_calls_that_fill_the_gpu(self, batch, n, tile_q):
+    def test_larger_tiles_are_for_calls_that_fill_the_gpu(self, monkeypatch, batch, n, tile_q):
+        monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "sm90")
         assert plan(90, batch=batch, n=n, d=(64, 64)).forward.tile_q == tile_q
 
     @pytest.mark.parametrize("deterministic", [False, True])

@@ -87,6 +87,12 @@ class Mask {
     return tiles;
   }
 
+  // The same for rows of which the first and the last see these ranges.
+  static FAE_PORTABLE TileRanges tiles_between(Range first_row, Range last_row, int tile) {
+    return {.visible = {floor_div(first_row.begin, tile), ceil_div(last_row.end, tile)},
+            .full_tiles = {ceil_div(last_row.begin, tile), floor_div(first_row.end, tile)}};
+  }
+
  protected:
   // The positions within `before` and `after` of `at`, and in its chunk.
   FAE_PORTABLE Range reach(int at, int before, int after) const {
@@ -95,11 +101,6 @@ class Mask {
     if (at < 0) return {0, 0};
     int const chunk_begin = floor_div(at, window_.chunk) * window_.chunk;
     return near.clamped({chunk_begin, chunk_begin + window_.chunk});
-  }
-
-  static FAE_PORTABLE TileRanges tiles_between(Range first_row, Range last_row, int tile) {
-    return {.visible = {floor_div(first_row.begin, tile), ceil_div(last_row.end, tile)},
-            .full_tiles = {ceil_div(last_row.begin, tile), floor_div(first_row.end, tile)}};
   }
 
   Window window_;

@@ -84,21 +84,6 @@ FAE_DEVICE void combine_splits(InferenceParams const& params, PackedRows const& 
   }
 }
 
-// What the prepare kernel does in calls that have one.
-FAE_DEVICE void check_and_fill(InferenceParams const& params) {
-  CacheLayout const layout = params.cache_layout();
-  bool const reports = params.error_word && blockIdx.x == params.stream_k.ctas();
-  auto const report = [&](fae_index_error error) {
-    if (reports && error != FAE_INDEX_OK) *params.error_word = error;
-  };
-  bool const extents_valid = extents_are_valid<kThreads>(layout, report);
-  for (int b = threadIdx.x; reports && extents_valid && b < layout.batch; b += kThreads) {
-    if (!layout.is_valid(b)) report(layout.fault(b));
-  }
-  fill_padding<kThreads>(layout, layout.q, {{params.out}, params.lse}, extents_valid,
-                         params.stream_k.ctas());
-}
-
 template <DType kDType>
 __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     combine(__grid_constant__ InferenceParams const params) {
@@ -114,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
     });
     if (!ranges.empty()) combine_splits<kDType>(params, work, ranges);
   } else {
-    check_and_fill(params);
+    check_and_fill<kThreads>(params, params.stream_k.ctas());
   }
   pdl_wait();
 }

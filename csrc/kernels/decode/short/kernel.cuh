@@ -1,0 +1,109 @@
+// The forward kernel for short sequences, on mma.sync and cp.async, for every GPU. With a few
+// hundred keys at most, a call's time goes to launches and to chains of dependent loads, and hardly
+// to arithmetic. So this kernel is the call's only launch, and it needs no workspace.
+//
+// A CTA takes one work tile of GQA-packed rows, as in the decode kernel, but all of its keys. It
+// requests as many KV tiles as its shared memory holds, which are usually all, and waits once:
+//
+//   load      lengths, page ids, Q KV0 KV1 KV2 |
+//   compute                                    | O += KV0, O += KV1, O += KV2, store
+//
+// The | is a __syncthreads. A longer sequence takes further such rounds, with another barrier
+// before each refill. Nothing is pipelined, since the SM's other CTAs fill the gaps.
+//
+// Any CTAs beyond those with work tiles check the index tensors and fill the padding rows.
+#pragma once
+
+#include "common/ptx/sync.cuh"
+#include "common/util/launch.cuh"
+#include "kernels/decode/short/find_work.cuh"
+#include "kernels/decode/short/loads.cuh"
+#include "kernels/decode/short/warp_tile.cuh"
+#include "kernels/fill_padding.cuh"
+
+namespace fae::decode {
+
+// Each warp of a CTA runs on another of the SM's four schedulers. If work tiles have few rows, the
+// same scheduler would get all the work, so the CTAs deal their rows out from different warps on.
+template <int kWarps>
+FAE_DEVICE int first_row_of_warp() {
+  constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // spreads any arithmetic sequence evenly
+  return (warp_index() + (blockIdx.x * kGoldenRatio >> 30)) % kWarps * kBlock;
+}
+
+// From the first key that any of the rows sees to the last.
+FAE_DEVICE Range visible_keys(InferenceParams const& params, PackedRows const& work) {
+  Mask const mask(params.window, work.sequence);
+  FastDivmod const group = params.short_schedule.group;
+  return {mask.keys_of(group.quotient(work.rows.begin)).begin,
+          mask.keys_of(group.quotient(work.rows.end - 1)).end};
+}
+
+template <class Cfg>
+FAE_DEVICE void attend_short(InferenceParams const& params, PackedRows const& work) {
+  int const stages = params.short_schedule.stages;
+  Range const keys = visible_keys(params, work);
+  int const end = ceil_div(keys.end, Cfg::kTileKv);
+  auto const round_from = [&](int tile) { return Range{tile, min(tile + stages, end)}; };
+  Range tiles = round_from(floor_div(keys.begin, Cfg::kTileKv));
+
+  ShortLoads<Cfg> first_loads(params, work, keys, tiles);
+  ShortWarpTile<Cfg> rows(params, work, first_row_of_warp<ShortConfig<Cfg>::kWarps>());
+  if (rows.has_rows()) rows.load_queries();  // while the page ids are in flight
+  first_loads.start();
+  if (rows.has_rows()) rows.prepare();
+
+  // Only a max_seqlen_k that is far too low brings so many keys that O must be promoted.
+  typename ShortWarpTile<Cfg>::Promoted promoted;
+  bool has_promoted = false;
+  int tiles_in_segment = 0;
+#pragma unroll 1
+  while (true) {
+    cp_async_wait_all();
+    __syncthreads();
+    if (rows.has_rows()) rows.attend(tiles);
+    if (__builtin_expect(tiles.end >= end, true)) break;
+    __syncthreads();
+    tiles = round_from(tiles.end);
+    ShortLoads<Cfg>(params, work, keys, tiles).start();
+    if (__builtin_expect((tiles_in_segment += stages) >= kSegmentTiles<Cfg::kTileKv>, false)) {
+      if (rows.has_rows()) rows.promote(promoted, !has_promoted);
+      has_promoted = true;
+      tiles_in_segment = 0;
+    }
+  }
+  if (!rows.has_rows()) return;
+  if (__builtin_expect(has_promoted, false)) rows.add_promoted(promoted);
+  rows.store();
+}
+
+template <class Cfg>
+__global__ void __launch_bounds__(ShortConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
+    short_kernel(__grid_constant__ InferenceParams const params) {
+  constexpr int kThreads = ShortConfig<Cfg>::kThreads;
+  pdl_wait_and_launch_dependents();
+  int const work_tiles = params.schedule.max_work_tiles;
+  if (blockIdx.x < work_tiles) {
+    PackedRows const work = find_work<kThreads, Cfg::kTileQ>(params);
+    if (!work.rows.empty()) attend_short<Cfg>(params, work);
+  } else {
+    check_and_fill<kThreads>(params, work_tiles);
+  }
+}
+
+template <class Cfg>
+cudaError_t launch_short(InferenceParams const& params, cudaStream_t stream) {
+  using Config = ShortConfig<Cfg>;
+  ShortSchedule const& schedule = params.short_schedule;
+  int const fill_ctas =
+      schedule.fills_padding ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
+  int const smem_bytes = Config::kStagesOffset + schedule.stages * Config::kStageBytes;
+  return launch<short_kernel<Cfg>>({.grid = dim3(params.schedule.max_work_tiles + fill_ctas),
+                                    .threads = Config::kThreads,
+                                    .smem_bytes = smem_bytes,
+                                    .use_pdl = params.use_pdl,
+                                    .unused_smem_bytes = Config::kMaxBytes - smem_bytes},
+                                   stream, params);
+}
+
+}  // namespace fae::decode
