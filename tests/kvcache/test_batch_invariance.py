@@ -113,7 +113,7 @@ def assert_split_keys_give_the_bits_of_whole_ones(family, keys, **options):
     options = {"causal": True, "batch_invariant": True, "kv_heads": 1, "group": 3} | options
     chunk = cached(family, BF16, 70, [keys], page_size=16, **options)
     step = chunk.on(q=chunk.q[:, -1:])
-    copies = 4 if family.simulator else 1000
+    copies = family.simulator.sm_count if family.simulator else 1000
     batch = chunk.on(q=chunk.q.expand(copies, -1, -1, -1)).replace(
         block_table=chunk.options["block_table"].expand(copies, -1), cache_seqlens=keys
     )
