@@ -31,6 +31,14 @@ class PartialChunk {
     o_ = reinterpret_cast<float4*>(params.partials.o_partial + (row * params.out.cols + chunk.col));
   }
 
+  // The chunk that lies so many columns further along the row.
+  FAE_DEVICE PartialChunk ahead(unsigned cols) const {
+    PartialChunk later = *this;
+    later.chunk_.col += cols;
+    later.o_ += cols / 4;
+    return later;
+  }
+
   FAE_DEVICE Partial load() const { return {*state_, *o_}; }
 
   FAE_DEVICE void store(Partial const& partial) const {
@@ -55,6 +63,14 @@ class ResultChunk {
     out_ = reinterpret_cast<uint2*>(params.out.at(batch, row, head) + chunk.col);
     lse_ = params.lse && chunk.col == 0 ? &params.lse(batch, head, row) : nullptr;
     sink_ = params.sinks ? params.sinks(head) : -kInfinity;
+  }
+
+  // The chunk that lies so many columns further along the row.
+  FAE_DEVICE ResultChunk ahead(unsigned cols) const {
+    ResultChunk later = *this;
+    later.out_ += cols / 4;
+    if (cols > 0) later.lse_ = nullptr;
+    return later;
   }
 
   // `total` covers all of the row's keys.

@@ -136,37 +136,58 @@ class DecodeSplit {
     }
   }
 
-  // Combines the results of the warps that have the same rows, and stores them.
+  // Combines the results of the warps that have the same rows, and stores them. A thread stays with
+  // one row, so it finds the warps' weights and the row's addresses only once.
   FAE_DEVICE void combine_warps(PromotedChunks<Cfg>& promoted) const {
-    StreamKSchedule const& stream_k = params_.stream_k;
-    constexpr int kChunkBits = std::countr_zero(Cfg::kHeadDimV / 4u);
+    int const row_thread_bits =
+        std::countr_zero(unsigned(Config::kThreads)) - bits_for(split_.work.rows.size());
+    Chunk const first = Chunk::at(threadIdx.x, row_thread_bits);
+    if (first.row >= split_.work.rows.size() || first.col >= params_.out.cols) return;
+    if (split_.is_whole) {
+      ResultChunk const result(params_, split_.work, first);
+      for_each_total(first, 4 << row_thread_bits, promoted, [&](Partial const& total, int cols) {
+        result.ahead(cols).store<Cfg::kDType>(total, params_.score);
+      });
+    } else {
+      StreamKSchedule const& stream_k = params_.stream_k;
+      int const index = stream_k.partial_of(stream_k.range_of(blockIdx.x),
+                                            stream_k.head_in_cluster(blockIdx.x), split_.is_first);
+      PartialChunk const partial(params_, index, first);
+      for_each_total(first, 4 << row_thread_bits, promoted,
+                     [&](Partial const& total, int cols) { partial.ahead(cols).store(total); });
+    }
+  }
+
+  // Calls `store(total, cols)` for the chunk that lies `cols` after `first`, for each multiple of
+  // `step`. In a segment that others follow, the totals go to `promoted` instead.
+  template <class Store>
+  FAE_DEVICE void for_each_total(Chunk first, int step, PromotedChunks<Cfg>& promoted,
+                                 Store store) const {
+    auto const row_of = [&](int nth) { return first.row + (nth * kBlock << row_bits_); };
+    Partial parts[Config::kWarps];
+#pragma unroll
+    for (int nth = 0; nth < Config::kWarps; ++nth) {
+      if (row_of(nth) < Cfg::kTileQ) parts[nth].state = results().states[row_of(nth)];
+    }
+    Partial* so_far = promoted.chunks;
+    int cols = 0;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < split_.work.rows.size() << kChunkBits; i += Config::kThreads) {
-      Chunk const chunk = Chunk::at(i, kChunkBits);
-      if (chunk.col >= params_.out.cols) break;
-      Partial parts[Config::kWarps];
+    do {
 #pragma unroll
       for (int nth = 0; nth < Config::kWarps; ++nth) {
-        int const row = chunk.row + (nth * kBlock << row_bits_);
-        if (row >= Cfg::kTileQ) continue;
-        parts[nth] = {results().states[row],
-                      reinterpret_cast<float4&>(results().o_partial[row][chunk.col])};
+        if (row_of(nth) >= Cfg::kTileQ) continue;
+        parts[nth].out =
+            reinterpret_cast<float4&>(results().o_partial[row_of(nth)][first.col + cols]);
       }
       Partial total = combined(parts, params_.score.exp_scale_log2);
       if (__builtin_expect(split_.follows_segment | split_.precedes_segment, false)) {
-        Partial& so_far = promoted.chunks[unsigned(i) / Config::kThreads];
-        if (split_.follows_segment) total = combined({so_far, total}, params_.score.exp_scale_log2);
-        so_far = total;
+        if (split_.follows_segment)
+          total = combined({*so_far, total}, params_.score.exp_scale_log2);
+        *so_far++ = total;
         if (split_.precedes_segment) continue;
       }
-      if (split_.is_whole) {
-        ResultChunk(params_, split_.work, chunk).store<Cfg::kDType>(total, params_.score);
-      } else {
-        int const index = stream_k.partial_of(
-            stream_k.range_of(blockIdx.x), stream_k.head_in_cluster(blockIdx.x), split_.is_first);
-        PartialChunk(params_, index, chunk).store(total);
-      }
-    }
+      store(total, cols);
+    } while (first.col + (cols += step) < params_.out.cols);
   }
 
   InferenceParams const& params_;
