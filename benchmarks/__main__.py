@@ -11,6 +11,8 @@ A suite compares our rate with the peers' on a list of shapes, its cases.
                the main suites; "board" stands for all seven
   masks        attn_mask: documents, prefix LM, block-sparse, padding and others
   biases       attn_bias, in training with its gradient
+  wide         heads of 512, forward and in training
+  mla          absorbed MLA over a paged cache, and sparse attention
   quantize     fp8=True, against the peers in 16 bits
   off-board    held-out shapes, for which no kernel was tuned
   uneven       few queries over many keys, few KV heads, attention sinks and peaked scores

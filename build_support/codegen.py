@@ -20,6 +20,13 @@ _KERNEL_OF_PASS = {
     "dbias": ("{arch}/dbias", "launch_dbias"),
 }
 
+# The same, by architecture and pass, for the rows with heads over 256.
+_WIDE_KERNEL_OF = {
+    ("sm80", "forward"): ("decode/wide", "launch_wide"),
+    ("sm80", "prefill"): ("decode/wide", "launch_wide"),
+    ("sm80", "decode"): ("decode/wide", "launch_wide"),
+}
+
 _FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}
 
 _ROW_FILE = """\
@@ -124,9 +131,15 @@ def _signature(kernel: Kernel) -> str:
     return f"cudaError_t launch_{kernel.name}({params} const& p, cudaStream_t s)"
 
 
+def _folder_and_launcher(kernel: Kernel) -> tuple[str, str]:
+    row = kernel.row
+    usual = _KERNEL_OF_PASS[row.pass_name]
+    return _WIDE_KERNEL_OF.get((row.arch, row.pass_name), usual) if row.is_wide else usual
+
+
 def _folder(kernel: Kernel) -> str:
     """In csrc/kernels/. Its first part is also the kernel's namespace."""
-    return _KERNEL_OF_PASS[kernel.row.pass_name][0].format(arch=kernel.row.arch)
+    return _folder_and_launcher(kernel)[0].format(arch=kernel.row.arch)
 
 
 def _pass_enum(kernel: Kernel) -> str:
@@ -156,7 +169,7 @@ def _definition(kernel: Kernel) -> str:
         signature=_signature(kernel),
         namespace=_folder(kernel).partition("/")[0],
         pass_name=_pass_enum(kernel),
-        launcher=_KERNEL_OF_PASS[kernel.row.pass_name][1],
+        launcher=_folder_and_launcher(kernel)[1],
     )
 
 

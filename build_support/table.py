@@ -56,6 +56,10 @@ class Row:
         return self.task in ("backward", "dbias")
 
     @property
+    def is_wide(self) -> bool:
+        return self.numbers["head_dim_v"] > 256
+
+    @property
     def families(self) -> tuple[str, ...]:
         return FAMILIES_OF_ARCH[self.arch]
 

@@ -17,7 +17,7 @@ class StoredCache:
 
     copies: list[tuple[Tensor, Tensor]]  # (k, v) pairs with equal contents, each in its own memory
     lengths: Tensor
-    block_table: Tensor | None
+    block_table: Tensor | None  # of a sparse call, each token's slots
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Inputs:
     """q, k, v and dout are (batch, tokens, heads, head_dim), without the batch if packed.
 
     With a cache, k and v always have the batch dimension. They then hold the cache's contents in
-    token order, for the reference to read.
+    token order, for the reference to read. A sparse call's are its pool, (slots, heads, head_dim).
     """
 
     q: Tensor
@@ -61,6 +61,8 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         return torch.tensor(starts, device=device).int() if problem.packed else None
 
     def keys_or_values() -> Tensor:
+        if problem.cache and problem.cache.pool:
+            return normal(problem.cache.pool, problem.kv_heads, problem.head_dim)
         if problem.cache:
             return normal(
                 batch, _padded_capacity(problem.cache), problem.kv_heads, problem.head_dim
@@ -71,7 +73,8 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         values = normal(batch if kind.per_sequence else 1, problem.heads, length, k.shape[1])
         return (values.float() if kind.float32 else values).requires_grad_(problem.backward)
 
-    q, k, v = activations(problem.lengths, problem.heads), keys_or_values(), keys_or_values()
+    q, k = activations(problem.lengths, problem.heads), keys_or_values()
+    v = k[..., : problem.latent_dim] if problem.latent_dim else keys_or_values()
     q *= problem.query_gain
     if problem.first_key_lead:
         _make_first_key_lead(q, k, problem.first_key_lead)
@@ -92,7 +95,7 @@ def make_inputs(problem: Problem, dtype: torch.dtype, device: torch.device) -> I
         sinks=normal(problem.heads).float().requires_grad_(problem.backward)
         if problem.sinks
         else None,
-        cache=_store(problem.cache, k, v, generator) if problem.cache else None,
+        cache=_store(problem, k, v, generator) if problem.cache else None,
         mask=make_rule(problem.mask.kind, problem, generator) if problem.mask else None,
         bias=bias(problem.bias) if problem.bias else None,
     )
@@ -104,16 +107,22 @@ def _padded_capacity(cache: Cache) -> int:
     return math.ceil(cache.capacity / page_size) * page_size
 
 
-def _store(cache: Cache, k: Tensor, v: Tensor, generator: torch.Generator) -> StoredCache:
+def _store(problem: Problem, k: Tensor, v: Tensor, generator: torch.Generator) -> StoredCache:
     """Pages are shuffled, as they are in an engine that has served requests for a while."""
-    block_table = None
-    if cache.page_size:
-        k, v = (tensor.view(-1, cache.page_size, *tensor.shape[2:]) for tensor in (k, v))
-        order = torch.randperm(len(k), generator=generator, device=k.device)
-        k, v = k[order], v[order]
+    cache, latent_dim = problem.cache, problem.latent_dim
+    assert cache is not None
+    stored, block_table = [k] if latent_dim else [k, v], None
+    if cache.pool:
+        scores = torch.rand(len(cache.keys), cache.pool, generator=generator, device=k.device)
+        block_table = scores.topk(cache.capacity).indices.int()
+    elif cache.page_size:
+        stored = [tensor.view(-1, cache.page_size, *tensor.shape[2:]) for tensor in stored]
+        order = torch.randperm(len(stored[0]), generator=generator, device=k.device)
+        stored = [tensor[order] for tensor in stored]
         block_table = order.argsort().view(len(cache.keys), -1).int()
-    copies = [(k, v), *((k.clone(), v.clone()) for _ in range(cache.copies - 1))]
-    return StoredCache(copies, torch.tensor(cache.keys, device=k.device).int(), block_table)
+    copies = [stored, *([tensor.clone() for tensor in stored] for _ in range(cache.copies - 1))]
+    pairs = [(copy[0], copy[-1][..., :latent_dim]) for copy in copies]
+    return StoredCache(pairs, torch.tensor(cache.keys, device=k.device).int(), block_table)
 
 
 def _make_first_key_lead(q: Tensor, k: Tensor, lead: float) -> None:

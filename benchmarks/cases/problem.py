@@ -25,6 +25,9 @@ class Cache:
     capacity: int  # tokens allocated for each sequence
     page_size: int = 0  # 0 for a contiguous cache
     copies: int = 1  # see ROTATED_BYTES
+    # If not 0, the call is sparse: each sequence is one token, whose keys are drawn from a pool of
+    # this many slots.
+    pool: int = 0
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Problem:
     packed: bool = False  # a varlen call, with cu_seqlens
     max_seqlen: int | None = None  # what a packed call is told, if more than the longest length
     cache: Cache | None = None
+    latent_dim: int | None = None  # absorbed MLA, over a cache: v is so many channels of k
 
     causal: bool = False
     window: int | None = None  # a causal query sees at most this many keys, its own included
@@ -111,13 +115,15 @@ class Problem:
         It leaves `mask` out, since a random one is known only once the inputs are drawn.
         """
         pairs = sum(map(self._visible_pairs, self.lengths, self.key_lengths))
-        return 4 * self.heads * self.head_dim * pairs * (3.5 if self.backward else 1)
+        channels = self.head_dim + (self.latent_dim or self.head_dim)
+        return 2 * self.heads * channels * pairs * (3.5 if self.backward else 1)
 
     @property
     def kv_bytes(self) -> int:
         """Useful work of decode: the valid keys and values, read once."""
         element_bytes = 1 if self.fp8 in ("inputs", "cache") else 2
-        return 2 * sum(self.key_lengths) * self.kv_heads * self.head_dim * element_bytes
+        channels = self.head_dim if self.latent_dim else 2 * self.head_dim
+        return sum(self.key_lengths) * self.kv_heads * channels * element_bytes
 
     def _visible_pairs(self, queries: int, keys: int) -> int:
         if not self.causal:

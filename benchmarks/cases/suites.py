@@ -2,8 +2,8 @@
 
 peers.csv was measured on H200s (700 W; torch 2.11, CUDA 13.0): FlashAttention-2, cuDNN 9.19,
 the memory-efficient kernel and compiled FlexAttention as torch ships them, FlashAttention-3
-(August 2026), FlashAttention-4 (4.0.0b36) and FlashInfer 0.7.8. An empty field means that the peer
-was not run on that case.
+(August 2026), FlashAttention-4 (4.0.0b36), FlashInfer 0.7.8 and FlashMLA. An empty field means that
+the peer was not run on that case.
 """
 
 import csv
@@ -22,11 +22,20 @@ HELD_OUT_SUITE = "off-board"
 MASK_SUITES = ("masks", "biases")
 # In the results, the key "serving" belongs to the report of that name.
 SERVING_SUITE = "serving-suite"
-SUITES = (*MAIN_SUITES, *MASK_SUITES, "quantize", HELD_OUT_SUITE, "uneven", SERVING_SUITE)
+WIDE_SUITES = ("wide", "mla")
+SUITES = (
+    *MAIN_SUITES,
+    *MASK_SUITES,
+    *WIDE_SUITES,
+    "quantize",
+    HELD_OUT_SUITE,
+    "uneven",
+    SERVING_SUITE,
+)
 RANDOM_REPORT = "random"
 RANDOM_SHAPE_COUNT = 200
 RANDOM_WORST_COUNT = 10  # so many are timed again in full, and so many are listed
-# The peers that a run can time. FlashInfer counts only through the recorded "best".
+# The peers that a run can time. FlashInfer and FlashMLA count only through the recorded "best".
 # FlexAttention is timed only on request, since it takes minutes to compile.
 DEFAULT_PEERS = ("cudnn", "fa2", "fa3", "fa4", "efficient")
 PEERS = (*DEFAULT_PEERS, "flex")
@@ -59,6 +68,8 @@ SERVING_PAGE_SIZE = 16
 # many bytes together.
 SERVING_ROTATED_BYTES = 256_000_000
 SERVING_MOST_COPIES = 16
+
+MLA_HEAD_DIM, MLA_LATENT_DIM, MLA_PAGE_SIZE = 576, 512, 64
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,10 @@ def _problem(suite: str, name: str) -> Problem:
         return _mask_problem(suite, name)
     if suite == SERVING_SUITE:
         return _serving_problem(name)
+    if suite == "wide":
+        return _wide_problem(name)
+    if suite == "mla":
+        return _sparse_problem(name) if name.startswith("sparse") else _mla_problem(name)
     if suite == "uneven":
         return _uneven_problem(name)
     return replace(
@@ -140,10 +155,37 @@ def _shape_and_words(name: str) -> tuple[Problem, list[str]]:
 def _serving_problem(name: str) -> Problem:
     """The queries are the last tokens of each sequence, and all keys are in a paged cache."""
     dense, words = _shape_and_words(name)
-    problem = replace(dense, causal=True, fp8="cache" if "e4m3" in words else None)
-    copies = min(math.ceil(SERVING_ROTATED_BYTES / problem.kv_bytes), SERVING_MOST_COPIES)
-    cache = Cache(dense.key_lengths, max(dense.key_lengths), SERVING_PAGE_SIZE, copies)
-    return replace(problem, cross_keys=None, cache=cache)
+    return _paged(replace(dense, fp8="cache" if "e4m3" in words else None), SERVING_PAGE_SIZE)
+
+
+def _paged(dense: Problem, page_size: int) -> Problem:
+    copies = min(math.ceil(SERVING_ROTATED_BYTES / dense.kv_bytes), SERVING_MOST_COPIES)
+    cache = Cache(dense.key_lengths, max(dense.key_lengths), page_size, copies)
+    return replace(dense, causal=True, cross_keys=None, cache=cache)
+
+
+def _mla_problem(name: str) -> Problem:
+    """Reads a name such as "64x2x8192 128": batch x queries x keys, and the heads."""
+    dense, _ = _shape_and_words(f"{name}/1 d{MLA_HEAD_DIM}")
+    return _paged(replace(dense, latent_dim=MLA_LATENT_DIM), MLA_PAGE_SIZE)
+
+
+def _sparse_problem(name: str) -> Problem:
+    """Reads a name such as "sparse 128x131072 128 top2048": tokens x slots, and the heads."""
+    _, shape, heads, top = name.split()
+    tokens, slots = map(int, shape.split("x"))
+    listed = int(top.removeprefix("top"))
+    cache = Cache((listed,) * tokens, listed, pool=slots)
+    return Problem(
+        (1,) * tokens, int(heads), 1, MLA_HEAD_DIM, cache=cache, latent_dim=MLA_LATENT_DIM
+    )
+
+
+def _wide_problem(name: str) -> Problem:
+    """Reads a name such as "train gemma 1x8192 16/2 d512 causal": batch x tokens, and the heads."""
+    step, _, shape, rest = name.split(maxsplit=3)
+    problem, words = _shape_and_words(f"{shape}x{shape.partition('x')[2]} {rest}")
+    return replace(problem, cross_keys=None, causal="causal" in words, backward=step == "train")
 
 
 def _uneven_problem(name: str) -> Problem:

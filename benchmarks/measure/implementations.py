@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ KERNELS_VARIABLE = "FLASHATTN_EXT_KERNELS"
 OPTIONAL_PEER_MODULES = {"fa3": "flash_attn_interface", "fa4": "flash_attn.cute"}
 # Each case compiles FlexAttention anew. Past torch's own limit of 8, it would run uncompiled.
 FLEX_RECOMPILE_LIMIT = 256
+# Of the peers that a run can time, only the memory-efficient kernel takes larger heads.
+MAX_PEER_HEAD_DIM = 256
 
 
 class Call(NamedTuple):
@@ -60,7 +62,7 @@ def peer(name: str) -> Implementation:
         return Implementation(
             name,
             partial(_bind_fa4, module),
-            supports=lambda each: _lacks_mask_and_bias(each) and not each.fp8,
+            supports=lambda each: _is_usual(each) and not each.fp8,
         )
     return {"cudnn": CUDNN, "fa2": FA2, "efficient": EFFICIENT, "flex": FLEX}[name]
 
@@ -69,9 +71,17 @@ def _lacks_mask_and_bias(problem: Problem) -> bool:
     return not (problem.mask or problem.bias)
 
 
+def _is_wide(problem: Problem) -> bool:
+    return problem.head_dim > MAX_PEER_HEAD_DIM
+
+
+def _is_usual(problem: Problem) -> bool:
+    return _lacks_mask_and_bias(problem) and not _is_wide(problem)
+
+
 def _fa3_can_run(problem: Problem) -> bool:
     """FA3 takes an e4m3 cache only with e4m3 queries."""
-    return _lacks_mask_and_bias(problem) and problem.fp8 != "cache"
+    return _is_usual(problem) and problem.fp8 != "cache"
 
 
 @contextmanager
@@ -119,7 +129,18 @@ def _our_function(problem: Problem, inputs: Inputs) -> Callable[..., Any]:
     )
 
 
+def _bind_sparse(lists: Tensor) -> Call:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out: Tensor = flashattn_ext.sparse_attention(q[:, 0], k, v, lists[:, None])
+        return out[:, None]
+
+    return Call(attend)
+
+
 def _bind_ours(problem: Problem, inputs: Inputs) -> Call:
+    if problem.cache and problem.cache.pool and inputs.cache:
+        assert inputs.cache.block_table is not None
+        return _bind_sparse(inputs.cache.block_table)
     attend = partial(
         _our_function(problem, inputs),
         causal=problem.causal,
@@ -178,7 +199,9 @@ def _bind_flash_package(function: Callable[..., Any], problem: Problem, unbounde
 def _torch_can_read(problem: Problem) -> bool:
     """torch's operators know no FP8, and take a cache only if it is contiguous and full."""
     cache = problem.cache
-    if cache and (cache.page_size or min(cache.keys) < cache.capacity or problem.causal):
+    if cache and (
+        cache.page_size or cache.pool or min(cache.keys) < cache.capacity or problem.causal
+    ):
         return False
     return not (problem.fp8 or problem.deterministic)
 
@@ -191,7 +214,8 @@ def _sdpa_can_express(problem: Problem) -> bool:
 
 def _cudnn_can_run(problem: Problem) -> bool:
     """Through SDPA, cuDNN gives a bias no gradient."""
-    return _sdpa_can_express(problem) and not (problem.bias and problem.backward)
+    needs_dbias = problem.bias and problem.backward
+    return _sdpa_can_express(problem) and not (needs_dbias or _is_wide(problem))
 
 
 def _bind_sdpa(problem: Problem, inputs: Inputs) -> Call:
@@ -203,6 +227,17 @@ def _bind_sdpa(problem: Problem, inputs: Inputs) -> Call:
         enable_gqa=problem.heads != problem.kv_heads,
     )
     return Call(attend, heads_first=True)
+
+
+def _bind_repeated_heads(problem: Problem, inputs: Inputs) -> Call:
+    """The memory-efficient kernel has no GQA, so its users repeat the heads of k and v."""
+    group = problem.heads // problem.kv_heads
+    call = _bind_sdpa(replace(problem, kv_heads=problem.heads), inputs)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return call.attend(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
+
+    return call if group == 1 else Call(attend, heads_first=True)
 
 
 def _bind_fa2(problem: Problem, inputs: Inputs) -> Call:
@@ -247,14 +282,15 @@ FA2 = Implementation(
     "fa2",
     _bind_fa2,
     partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
-    lambda problem: _torch_can_read(problem) and _lacks_mask_and_bias(problem),
+    lambda problem: _torch_can_read(problem) and _is_usual(problem),
 )
-# These two are peers only for masks and biases. Elsewhere the others are far faster.
+# These two are peers only for masks and biases, and the first for wide heads. Elsewhere
+# the others are far faster.
 EFFICIENT = Implementation(
     "efficient",
-    _bind_sdpa,
+    _bind_repeated_heads,
     partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
-    lambda problem: _sdpa_can_express(problem) and not _lacks_mask_and_bias(problem),
+    lambda problem: _sdpa_can_express(problem) and not _is_usual(problem),
 )
 FLEX = Implementation(
     "flex",

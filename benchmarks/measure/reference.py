@@ -100,6 +100,10 @@ class Reference:
     def _slice_keys(self, tensor: Tensor, sample: Sample) -> Tensor:
         if not self.problem.cache:
             return self._slice(tensor, sample, self.problem.key_lengths)
+        if self.problem.cache.pool and self.inputs.cache:
+            assert self.inputs.cache.block_table is not None
+            slots = self.inputs.cache.block_table[sample.sequence]
+            return tensor[slots, sample.kv_head].float()[None]
         keys = self.problem.cache.keys[sample.sequence]
         return tensor[sample.sequence, :keys, sample.kv_head].float()[None]
 
@@ -113,7 +117,7 @@ class Reference:
         for leaf in (q, k, v):
             leaf.requires_grad_(self.problem.backward)
         dout = None if inputs.dout is None else self._slice_queries(inputs.dout, sample)
-        out = torch.empty_like(q)
+        out = q.new_empty(*q.shape[:2], v.shape[2])
         keys_per_row = inputs.mask.longest_range() if inputs.mask else k.shape[1]
         chunk_rows = max(1, SCORES_PER_CHUNK // (q.shape[0] * keys_per_row))
         for begin in range(0, q.shape[1], chunk_rows):

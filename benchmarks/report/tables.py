@@ -16,6 +16,8 @@ from ..cases.suites import (
 from . import scoring
 from .results import Results, Row
 
+_MIXED_UNITS = (SERVING_SUITE, "mla")  # suites with cases in TFLOP/s and in GB/s
+
 # The text above each report's table.
 NOTES = {
     "scaling": (
@@ -148,7 +150,7 @@ def _suite_note(results: Results, suite: str) -> str:
     note = f"{unit_of(suite)}. Machine factor {factor.value:.3f} ({factor.source})."
     if suite == "decode":
         note += f" A copy moves {_number(results['copy_gb_per_s'], '.0f')} GB/s in this run."
-    if suite == SERVING_SUITE:
+    if suite in _MIXED_UNITS:
         note += " A case with a figure under MB read is in GB/s."
     if suite == "quantize":
         note += " Ours is fp8=True, quantisation included; the peers are 16-bit."
@@ -190,7 +192,7 @@ def _suite_table(results: Results, suite: str) -> list[list[str]]:
     columns = [["case", *cases, "geometric mean", "minimum"]]
     for title, values, spec in _suite_columns(results, suite):
         summary = scoring.geomean(values), scoring.minimum(values)
-        if suite == SERVING_SUITE and "/" not in title:
+        if suite in _MIXED_UNITS and "/" not in title:
             summary = None, None  # rates in different units have no mean
         columns.append([title, *(_number(value, spec) for value in (*values, *summary))])
     return [list(line) for line in zip(*columns, strict=True)]

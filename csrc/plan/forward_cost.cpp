@@ -66,13 +66,18 @@ KernelCost ForwardCost::of(Kernel const& kernel) const {
     return KernelCost{floor_log2(slab_rows), packs_heads, units(memory * memory_factor),
                       units(per_slab * width), units(per_slab_and_key * width)};
   };
+  // The warps of the widest decode rows share a slab's channels, and have no results to combine.
+  // Their times are estimated from counts of instructions.
+  if (kernel.task == Task::decode && kernel.head_dim == kMlaHeadDim)
+    return cost(16, true, 1, 600, 4);
   if (kernel.task == Task::decode) return cost(16, true, 1, 1900, 5.9);
+  bool const interleaves = kernel.traits.has(Trait::interleaves_heads);
   // On mma.sync, a tile with few rows is hardly quicker than a full one.
   if (!kernel.traits.has(Trait::persistent)) {
-    return cost(kernel.tile_q, false, kForwardMemoryFactor, 2000, 21.6 * kernel.tile_q / 128);
+    return cost(kernel.tile_q, interleaves, kForwardMemoryFactor, 2000, 21.6 * kernel.tile_q / 128);
   }
   double const per_key = problem_.needs(Feature::e4m3_qkv) ? 4.7 : kernel.tile_q > 128 ? 5.4 : 6.2;
-  return cost(64, kernel.traits.has(Trait::interleaves_heads), kForwardMemoryFactor, 1100, per_key);
+  return cost(64, interleaves, kForwardMemoryFactor, 1100, per_key);
 }
 
 int ForwardCost::keys_of(Sequence const& sequence) const {

@@ -64,9 +64,9 @@ void take_lists(TileLists& lists, bool has_writers, int sorted, WorkspaceAllocat
 }
 
 // Smaller head sizes may have tiles of another shape, so this counts the smallest of any kernel.
-size_t max_list_bytes(ForwardParams const& p, bool has_writers) {
-  constexpr int kMinTile = 32;
-  TileLists lists = shape_lists(p, kMinTile, kMinTile);
+size_t max_list_bytes(ForwardParams const& p, Kernel const& kernel, bool has_writers) {
+  constexpr int kMinTile = 32;  // only a kernel for the widest heads has fewer keys
+  TileLists lists = shape_lists(p, kMinTile, std::min(kMinTile, kernel.tile_kv));
   double const work_tiles = double(p.layout.batch) * p.schedule.heads(p.layout) * lists.tiles;
   // Only calls with few work tiles split them.
   int const sorted = int(std::min<double>(work_tiles + (1 << 16), kMaxRows));
@@ -100,7 +100,7 @@ size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_o
   }
   size_t const mask_bytes = allocator.bytes() - before;
   // Such a kernel reads the mask itself, but that of a smaller head size would follow lists.
-  if (!has_lists) return mask_bytes + max_list_bytes(p, true);
+  if (!has_lists) return mask_bytes + max_list_bytes(p, kernel, true);
 
   // Without a mask, the Schedule knows the costs, and DqRanks the writers.
   bool const has_mask = problem.needs(Feature::attn_mask);
@@ -111,7 +111,7 @@ size_t plan_tile_lists(Problem<Params>& problem, Kernel const& kernel, bool is_o
   p.tile_lists.batch_innermost = problem.needs(Feature::attn_bias) && batch_innermost_pays(p);
   take_lists(p.tile_lists, has_mask && is_ordered, sorts ? p.schedule.max_work_tiles : 0,
              allocator);
-  return mask_bytes + max_list_bytes(p, has_mask && is_ordered);
+  return mask_bytes + max_list_bytes(p, kernel, has_mask && is_ordered);
 }
 
 template size_t plan_tile_lists(Problem<InferenceParams>&, Kernel const&, bool,

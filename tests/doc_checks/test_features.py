@@ -8,6 +8,7 @@ from support.build import needs_build, skip_unless_built_for
 from support.calls import FAMILIES, Family
 from support.guards import Guards
 from support.inference import cached, quantised
+from support.mla import mla, sparse
 from support.quantizer import Quantizing
 
 from build_support import feature_table
@@ -23,6 +24,7 @@ FORWARD = {
     "fp32": {"dtype": torch.float32},
     "Head sizes up to 192 for q and k, and 128 for v": {"d": (192, 128)},
     "Head sizes up to 256": {"d": 251},
+    "Head sizes up to 512": {"d": 507},
     "Grouped heads (GQA, MQA)": {"kv_heads": 2},
     "Packed sequences (`cu_seqlens_q`, `cu_seqlens_k`)": {},
     "`seqused_q`, `seqused_k`": {"seqused_q": [60, 20], "seqused_k": [30, 80]},
@@ -75,6 +77,8 @@ INFERENCE = {
     "Decode": lambda family: cached(
         family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
     ),
+    "Absorbed MLA": lambda family: mla(family, BF16, 70, [80, 90], heads=2),
+    "`sparse_attention`": lambda family: sparse(family, BF16, 2, 50, group=64),
     "e4m3 k and v with 16-bit q": lambda family: in_e4m3(family, "kv"),
     "e4m3 q, k and v": lambda family: in_e4m3(family, "qkv"),
     "Quantising to e4m3 (`fp8=True`)": lambda family: Quantizing.of(family.dense(BF16, 70, 90)),
@@ -142,10 +146,13 @@ def test_each_cell_that_is_forward_only(family, feature):
 
 
 # `explain` does not name the kernel of an lse pass: tests/plan/test_declarations.py checks that
-# line. And only a call on a GPU refuses fp32.
+# line. It takes no sparse call, and only a call on a GPU refuses fp32.
+UNEXPLAINED = ("e4m3 q: the lse", "`sparse_attention`", "fp32")
+
+
 @needs_build
 @pytest.mark.parametrize(
-    "feature", [name for name in TRAINING | INFERENCE if name not in ("e4m3 q: the lse", "fp32")]
+    "feature", [name for name in TRAINING | INFERENCE if name not in UNEXPLAINED]
 )
 @pytest.mark.parametrize("forced", feature_table.GPU_FAMILIES)
 def test_each_cell_says_whose_kernel_runs(monkeypatch, forced, feature):

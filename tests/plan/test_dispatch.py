@@ -162,7 +162,7 @@ class TestPlansForHopper:
         reached = set()
         for forced, d, dtype, softcap, n, biased in itertools.product(
             ("sm90", "sm80", "sm80-99k"),
-            (32, 64, 128, 256),
+            (32, 64, 128, 256, 512),
             HALF_DTYPES,
             (0, 20),
             (48, 120, 768),
@@ -174,6 +174,7 @@ class TestPlansForHopper:
             explanation = plan(90, batch=64, d=(d, d), dtype=dtype, n=n, **options)
             reached |= {explanation.forward.kernel, explanation.backward.kernel}
         names = extension.load().kernel_names()
+        reached = {name for name in reached if "_wide_backward_" not in name}  # it needs no list
         assert reached == {name for name in names if name.endswith(("_mask", "_bias"))}
 
 

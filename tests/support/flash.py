@@ -2,7 +2,8 @@
 
 For out, dq, dk and dv, the RMS error against float64 is at most 1.15 times that of torch's flash
 backend, plus 1e-5. The first rule (accuracy.py) misses what this one finds, because plain attention
-in 16 bits is itself poor on the scores of real models.
+in 16 bits is itself poor on the scores of real models. Heads over 256, which the flash backend
+lacks, are held to the efficient one.
 """
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -10,9 +11,12 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 def flash(q, k, v, causal=False):
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+    is_wide = q.shape[-1] > 256
+    if is_wide:  # the efficient backend has no grouped heads
+        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if is_wide else SDPBackend.FLASH_ATTENTION):
         out = scaled_dot_product_attention(
-            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=True
+            *(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=not is_wide
         )
     return out.transpose(1, 2), out.new_empty(0)
 

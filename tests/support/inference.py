@@ -111,11 +111,16 @@ class Inference:
         options = {n: x for n, x in self.options.items() if n not in (*HINTS, *storage.OPTIONS)}
         slopes = options.pop("alibi_slopes", None)
         tree, ranges = options.pop("tree_mask", None), options.pop("key_ranges", None)
+        qv = options.pop("qv", None)
         packed = "cu_seqlens_q" in self.options
         batch, nq, heads, _ = (self.q[None] if packed else self.q).shape
         out = self.q.new_zeros((batch, nq, heads, self.v.shape[-1]), dtype=dtype)
         lse = out.new_full((batch, heads, nq), -math.inf)
         for b, (rows, *qkv) in enumerate(storage.sequences(*self.qkv, self.options)):
+            if qv is not None:  # the values are further channels of the keys
+                q, k, v = qkv
+                latent = (qv[None] if packed else qv)[rows].double()
+                qkv = torch.cat([latent, q], -1), torch.cat([v, k], -1), v
             out[rows], lse[rows.batch, :, rows.tokens] = reference.dense_attention(
                 *(x.to(dtype) for x in qkv),
                 alibi_slopes=slopes if slopes is None or slopes.ndim == 1 else slopes[b],

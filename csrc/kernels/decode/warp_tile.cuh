@@ -8,6 +8,7 @@
 #include "common/attention/v_descale.cuh"
 #include "common/mma_sync/e4m3_operand.cuh"
 #include "common/params/inference.h"
+#include "kernels/decode/narrow_query.cuh"
 #include "kernels/decode/score_layout.cuh"
 
 namespace fae::decode {
@@ -75,7 +76,8 @@ class WarpTile {
   // load.
   FAE_DEVICE void prepare_queries() {
     if constexpr (kE4m3 && Cfg::kDType == DType::bf16) {
-      if (params_.fp8_inputs == Fp8Inputs::kv) q_descales_ = {narrow_query(0), narrow_query(1)};
+      if (params_.fp8_inputs != Fp8Inputs::kv) return;
+      q_descales_ = {narrow_query(q_.slabs[0], 0), narrow_query(q_.slabs[0], 1)};
     }
   }
 
@@ -188,26 +190,6 @@ class WarpTile {
       q_.slabs[0].v[4 * block + half] = pairs.x;
       q_.slabs[0].v[4 * block + 2 + half] = pairs.y;
     }
-  }
-
-  // Converts a row of Q from bf16 to fp16, scaled by a power of two to the top of fp16's range, and
-  // returns the descale. Only channels below 2^-31 of the largest lose any bits.
-  FAE_DEVICE float narrow_query(int half) {
-    uint32_t* const words = q_.slabs[0].v;
-    float largest = 0.f;
-#pragma unroll
-    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
-      float2 const pair = unpack_pair<DType::bf16>(words[i]);
-      largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    }
-    int const exponent = max((__float_as_int(quad_max(largest)) >> 23) - 127 - 14, -126);
-    float const scale = __int_as_float((127 - exponent) << 23);
-#pragma unroll
-    for (int i = half; i < q_.slabs[0].kSize; i += 2) {
-      float2 const pair = unpack_pair<DType::bf16>(words[i]);
-      words[i] = pack_pair<DType::fp16>(pair.x * scale, pair.y * scale);
-    }
-    return __int_as_float((127 + exponent) << 23);
   }
 
   InferenceParams const& params_;

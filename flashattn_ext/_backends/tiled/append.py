@@ -96,7 +96,7 @@ def _used_tokens(problem: Problem, new: Append) -> tuple[_Tokens, _Tokens]:
 
 
 def _write(problem: Problem, k: Tensor, v: Tensor, sequences: Tensor, positions: Tensor) -> None:
-    if k.numel() == 0:
+    if v.numel() == 0:
         return
     places = cache.locate_each(problem, sequences, positions)
     for x, stored, descale in (k, problem.k, problem.k_descale), (v, problem.v, problem.v_descale):
