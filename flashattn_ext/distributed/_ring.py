@@ -86,7 +86,7 @@ class _Ring(torch.autograd.Function):
             with peers.passing(kv if index < peers.size - 1 else []) as next_kv:
                 if step is not None:
                     part, part_lse, _ = attention_forward(
-                        *_operands(step, q, kv), **step.options, **options
+                        *_operands(step, q, kv), **step.options | options
                     )
                     part = part.to(part_lse.dtype)
                     if index == 0:  # every query meets its own rank's keys
@@ -122,8 +122,7 @@ class _Ring(torch.autograd.Function):
                         *_operands(step, q, kv),
                         _rows(out, step.queries),
                         lse[..., step.queries].contiguous(),
-                        **step.options,
-                        **ctx.options,
+                        **step.options | ctx.options,
                     )
                     _rows(dq, step.queries).add_(dq_term)
             kv, dkv = next_kv, arrived_dkv or dkv

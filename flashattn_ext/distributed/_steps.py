@@ -40,11 +40,11 @@ def _step(
     queries, keys = _halves(owner, peers.rank) if causal else (BOTH, BOTH)
     options: dict[str, Any] = {"causal": causal and is_own}
     if offsets is not None:
-        of_q, of_k = (
-            _zigzag.offsets_in_chunks(
-                offsets, _zigzag.chunks_of(rank, peers.size)[half], chunk_tokens
-            )
-            for rank, half in ((peers.rank, queries), (owner, keys))
+        of_q = _zigzag.offsets_in_chunks(
+            offsets, _zigzag.chunks_of(peers.rank, peers.size)[queries], chunk_tokens
+        )
+        of_k = _zigzag.offsets_in_chunks(
+            offsets, _zigzag.chunks_of(owner, peers.size)[keys], chunk_tokens
         )
         if not is_own and not torch.logical_and(of_q.diff(), of_k.diff()).any():
             return None

@@ -92,7 +92,8 @@ def set_block_indexers(model: nn.Module, is_ours: bool) -> None:
 
 def _computes_own_mask(config: Any) -> bool:
     source = _source(config)
-    if not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+    is_composite = "text_config" in config.sub_configs  # its text model decides for itself
+    if is_composite or not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
         return False
     has_rule = hasattr(source, "create_causal_mask") or hasattr(source, "create_bidirectional_mask")
     return not has_rule or hasattr(source, "create_compression_mask")
