@@ -33,8 +33,8 @@ def offsets_in_chunks(offsets: Tensor, chunks: Sequence[int], chunk_tokens: int)
     return torch.stack(before).sum(0, dtype=torch.int32)
 
 
-def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
-    return rank, 2 * ranks - 1 - rank
+def chunks_of(rank: int, ranks: int) -> list[int]:
+    return [rank, 2 * ranks - 1 - rank]
 
 
 def check_shard(name: str, x: Tensor, dim: int) -> None:

@@ -185,10 +185,27 @@ def test_a_compiled_llama_has_no_graph_break(layout, use_cache):
         torch.testing.assert_close(ours, expected)
 
 
+@pytest.mark.parametrize("layout", ["left", "position_ids"])
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_windows_and_documents_compile_at_any_length(kind, layout, monkeypatch):
+    """With no mask that has a value for each score."""
+    torch.compiler.reset()
+    monkeypatch.setattr(_mask, "MOST_TRACED_SCORES", 100)
+    model, problems = tiny(kind, sliding_window=4, num_hidden_layers=1), []
+    inputs, _ = arrange(random_tokens(12, 1, 5), layout)
+    inputs["position_ids"][0, 7:12] += 3  # without a cache, a jump begins a document too
+    expected, forward = model(**inputs, use_cache=False).logits, _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: problems.append(a[0]) or forward(*a))
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**inputs, use_cache=False).logits, expected)
+    (problem,) = problems
+    assert problem.attn_mask is None or problem.attn_mask.shape[-2] == 1
+
+
 def test_a_long_compiled_call_reads_its_rule_outside_the_graph(monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(_mask, "MOST_TRACED_SCORES", 100)
-    model, masks = tiny("mistral", sliding_window=4, num_hidden_layers=1), []
+    model, masks = tiny("gemma3_text", sliding_window=4, num_hidden_layers=1), []
     ids = torch.stack(random_tokens(11))
     expected, forward = model(ids).logits, _backends.forward
     monkeypatch.setattr(

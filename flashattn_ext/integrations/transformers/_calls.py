@@ -20,7 +20,7 @@ _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
 class _Calls(threading.local):
     def __init__(self) -> None:
         # A model calls its submodels, so calls nest. Each entry has the id of its model.
-        self.stack: list[tuple[int, Arguments]] = []
+        self.stack: list[tuple[int, Arguments, bool]] = []
 
 
 _calls = _Calls()
@@ -29,6 +29,11 @@ _calls = _Calls()
 def innermost_call() -> Arguments | None:
     """None if `forward` was called directly, which skips a module's hooks."""
     return _calls.stack[-1][1] if _calls.stack else None
+
+
+def is_in_text_model() -> bool:
+    """Whether the innermost model is known to let no block of tokens attend both ways."""
+    return _calls.stack[-1][2] if _calls.stack else False
 
 
 def token_shape(call: Arguments) -> tuple[int, ...] | None:
@@ -53,7 +58,7 @@ def begin_call(model: nn.Module, call: Arguments, kwargs: Arguments) -> Argument
     if _calls.stack and token_shape(call) is None:
         # A model passes its keywords on to its vision tower too, but the offsets count text.
         kwargs = {name: value for name, value in kwargs.items() if name not in _OFFSETS}
-    _calls.stack.append((id(model), call))
+    _calls.stack.append((id(model), call, getattr(model, "_faext_has_no_blocks", False)))
     return kwargs
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ._calls import Arguments, begin_call, end_call, named_arguments
-from ._models import calls_interface, packing_arguments, set_block_indexers
+from ._models import calls_interface, has_no_blocks, packing_arguments, set_block_indexers
 
 
 def watch_loading(model_base: Any, name: str) -> None:
@@ -47,7 +47,9 @@ def watch_loading(model_base: Any, name: str) -> None:
     model_base.post_init = complete_and_check
 
 
-def _watch_calls(model: nn.Module) -> None:
+def _watch_calls(model: Any) -> None:
+    # Dynamo could not find that out during a call.
+    model._faext_has_no_blocks = has_no_blocks(type(model).__module__)
     if _enter not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_enter, with_kwargs=True)
         model.register_forward_hook(end_call, always_call=True)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._calls import Arguments, has_cache, innermost_call
+from ._calls import Arguments, has_cache, innermost_call, is_in_text_model
 from ._documents import documents_of_call, merged, settles_packing
 from ._layouts import hides_nothing
 from ._models import needs_tensor_mask
 from ._planning import choose_layout
 from ._prepared import PreparedMask
 from ._request import Request
-from ._rule import MaskFunction, Rule, Window, read_plain_rule, read_rule
+from ._rule import MaskFunction, Rule, Window, checked_window_size, read_plain_rule, read_rule
 from ._tracing import can_read, require
 
-# Dynamo cannot read most rules, so a compiled model evaluates them, at a byte for each score. Above
-# this many scores in a row of the batch, a graph break costs less.
+# A compiled model evaluates a rule that it can neither read nor probe, at a byte for each score.
+# Above this many scores in a row of the batch, a graph break costs less.
 MOST_TRACED_SCORES = 8192 * 8192
 
 
@@ -43,7 +43,7 @@ def _prepared(**arguments: Any) -> PreparedMask:
         return given  # `generate` and some models prepare the mask for their submodel
     if not torch.compiler.is_dynamo_compiling():
         return _read_and_prepare(**arguments)
-    rule = read_plain_rule(arguments["mask_function"])
+    rule = read_plain_rule(arguments["mask_function"]) or _probed_rule(**arguments)
     if rule is None:
         if arguments["q_length"] * arguments["kv_length"] > MOST_TRACED_SCORES:
             return _read_and_prepare(**arguments)
@@ -51,6 +51,38 @@ def _prepared(**arguments: Any) -> PreparedMask:
         right = None if "allow_is_bidirectional_skip" in arguments else 0
         rule = Rule(Window(right=right), has_overlay=True)
     return _prepare(rule, **arguments)
+
+
+def _probed_rule(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    mask_function: MaskFunction,
+    q_offset: int | Tensor = 0,
+    attention_mask: Tensor | None = None,
+    use_vmap: bool = False,
+    local_size: int | None = None,
+    config: Any = None,
+    device: torch.device | str = "cpu",
+    **others: Any,
+) -> Rule | None:
+    """For Dynamo, which cannot look into a closure: a causal rule of only a window and documents.
+
+    A function of the model's own sets `use_vmap`.
+    """
+    has_chunks = getattr(config, "attention_chunk_size", None) is not None
+    if use_vmap or has_chunks or "allow_is_bidirectional_skip" in others or not is_in_text_model():
+        return None
+    window = Window(None if local_size is None else checked_window_size(local_size, least=1) - 1, 0)
+    # transformers adds documents only where there is neither a cache nor an attention_mask.
+    has_past = isinstance(q_offset, Tensor) or q_offset != 0 or q_length != kv_length
+    if attention_mask is not None or has_past or q_length == 1:
+        return Rule(window)
+    row = torch.arange(batch_size, device=device)[:, None]
+    token = torch.arange(q_length, device=device)[None]
+    sees_previous = mask_function(row, 0, token, (token - 1).clamp(min=0))
+    return Rule(window, documents=(~sees_previous).cumsum(1))
 
 
 @torch._disable_dynamo

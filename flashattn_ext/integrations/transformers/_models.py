@@ -4,6 +4,7 @@ All that this package knows of single models is here.
 """
 
 import copy
+import functools
 import inspect
 import sys
 from typing import Any
@@ -43,6 +44,17 @@ def needs_tensor_mask(config: Any) -> bool:
     if hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
         return False
     return any(member.endswith("Attention") for member in vars(source))  # DPR borrows BERT's layers
+
+
+@functools.cache
+def has_no_blocks(source: str) -> bool:
+    """Whether that module's masks never get `block_sequence_ids`, which mark image tokens."""
+    if not source.startswith("transformers.models."):
+        return False
+    try:
+        return "block_sequence_ids" not in inspect.getsource(sys.modules[source])
+    except OSError:  # installed without its sources
+        return False
 
 
 def says_causal(layer: nn.Module) -> bool:
