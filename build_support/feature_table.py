@@ -51,6 +51,7 @@ LINES = {
     "`dropout_p`": Request(("dropout",)),
     "`batch_invariant`": Request(("batch_invariant",)),
     "Backward pass": Request(task="backward"),
+    "Backward pass with head sizes up to 512": Request(task="backward", head_dims=(512, 512)),
     "Backward pass with `attn_mask`": Request(("attn_mask",), task="backward"),
     "Gradient of `attn_bias`": Request(("attn_bias",), task="backward"),
     "Gradient of `sinks`": Request(("sinks",), task="backward"),

@@ -41,6 +41,7 @@ FORWARD = {
 }
 BACKWARD = {
     "Backward pass": {},
+    "Backward pass with head sizes up to 512": {"d": 507},
     "Backward pass with `attn_mask`": {"attn_mask": True},
     "Gradient of `attn_bias`": {"attn_bias": True},
     "Gradient of `sinks`": {"sinks": True},

@@ -11,7 +11,9 @@ import torch
 from support import masks
 from support.accuracy import assert_equal, assert_identical
 from support.build import needs_build, skip_unless_built_for
-from support.calls import Call
+from support.flash import assert_as_accurate_as_flash
+from support.graphs import capture
+from support.scores import with_copying_head, with_sink
 
 import flashattn_ext
 
@@ -27,7 +29,7 @@ WINDOWS = {
 both_kernels = pytest.mark.families("sm90", "sm80-99k")
 
 
-def gradients(call: Call, forward=None):
+def gradients(call, forward=None):
     """The backward pass alone. Its out and lse are by default those of the reference."""
     forward = forward or call.expected(backward=False)
     out, lse = forward["out"].to(call.q.dtype), forward["lse"].float()
@@ -127,6 +129,35 @@ class TestMasks:
         k, v = call.k.clone(), call.v.clone()
         k[:, 128:256] = v[:, 128:256] = math.nan
         call.assert_accurate(gradients(call.replace(k=k, v=v), call.expected(backward=False)))
+
+
+@both_kernels
+class TestAfterTheForwardKernel:
+    def test_dropout(self, family, dtype):
+        options = {"heads": 2, "kv_heads": 1, "d": 512, "causal": True, "dropout_p": 0.3}
+        family.packed(dtype, [150, 40], [170, 33], **options).check()
+
+    def test_each_replay_of_a_graph_starts_from_zero(self, family):
+        call = family.dense(BF16, 140, batch=1, heads=1, d=264)
+        forward = call.run(backward=False)
+        expected = gradients(call, forward)
+        graph, results = capture(lambda: gradients(call, forward))
+        for _ in range(2):
+            graph.replay()
+            assert_identical(results, expected)
+
+    @pytest.mark.parametrize("scores", ["normal", "peaked", "sink", "copying"])
+    def test_as_accurate_as_torch(self, family, dtype, scores):
+        if family.simulator:
+            pytest.skip("torch's efficient backend needs a GPU")
+        call = family.dense(dtype, 2048, batch=1, heads=2, d=512, causal=True)
+        if scores == "peaked":
+            call.q *= 4
+        elif scores == "sink":
+            with_sink(call, 0, 13)
+        elif scores == "copying":
+            with_copying_head(call, family.generator)
+        assert_as_accurate_as_flash(call)
 
 
 @both_kernels
