@@ -25,6 +25,7 @@ _WIDE_KERNEL_OF = {
     ("sm80", "forward"): ("decode/wide", "launch_wide"),
     ("sm80", "prefill"): ("decode/wide", "launch_wide"),
     ("sm80", "decode"): ("decode/wide", "launch_wide"),
+    ("sm90", "prefill"): ("sm90/wide", "launch_wide"),
 }
 
 _FP8_INPUTS = {0: "none", 2: "kv", 3: "qkv"}

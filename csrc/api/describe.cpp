@@ -158,7 +158,12 @@ Problem<InferenceParams> inference_problem(fae_forward_args const& args) {
 
 // Where v is a part of k, the kernels get MLA's form with qv, and so read each row once.
 Problem<InferenceParams> problem_with_shared_rows(fae_forward_args const& args) {
-  if (!v_is_latent_of_k(args)) return inference_problem(args);
+  if (!v_is_latent_of_k(args)) {
+    Problem<InferenceParams> problem = inference_problem(args);
+    problem.features.add_if(given(args.qv) && (given(args.k_descale) || given(args.v_descale)),
+                            Feature::qv_descales);
+    return problem;
+  }
   Problem<InferenceParams> problem = inference_problem(with_latent_as_qv(args));
   problem.params.latent_descale = problem.params.k_descale;
   return problem;

@@ -46,6 +46,8 @@ enum class Feature {
 
   qv,      // absorbed MLA, also where the caller gave v as the first channels of k
   sparse,  // a list of slots for each query and KV head
+  // In a caller's own qv form, v's descale applies to one part of a score and k's to the other.
+  qv_descales,
 
   // Only the backward pass needs these.
   dlse,
@@ -80,6 +82,7 @@ inline constexpr char const* kFeatureNames[] = {"16-bit q, k and v",
                                                 "key_ranges",
                                                 "qv, or a v that is part of k",
                                                 "indices",
+                                                "qv with k_descale or v_descale",
                                                 "a gradient of the lse",
                                                 "deterministic"};
 static_assert(std::size(kFeatureNames) == size_t(Feature::count), "Name every feature.");

@@ -58,7 +58,8 @@ ForwardCost ForwardCost::longest_alone() const {
 
 KernelCost ForwardCost::of(Kernel const& kernel) const {
   // The times are for a head size of 128. Below 90, the softmax sets the pace.
-  double const width = std::max(kernel.head_dim + kernel.head_dim_v, 180) / 256.;
+  int const latent_dim = kernel.needs.has(Feature::qv) ? kernel.head_dim_v : 0;
+  double const width = std::max(kernel.head_dim + latent_dim + kernel.head_dim_v, 180) / 256.;
   double const memory = memory_time_per_key(problem_.params);
   auto const cost = [&](int slab_rows, bool packs_heads, double memory_factor, double per_slab,
                         double per_slab_and_key) {
@@ -111,7 +112,7 @@ double ForwardCost::step_time(Kernel const& kernel, Schedule const& schedule) co
   int const slab_rows = 1 << cost.slab_rows_log2;
   int const rows = std::min(longest_.q.len * schedule.interleaved_heads.value, schedule.tile_rows);
   double const slabs =
-      kernel.traits.has(Trait::persistent)
+      kernel.traits.has(Trait::persistent) && !kernel.traits.has(Trait::splits_columns)
           ? std::max<double>(ceil_div(rows, slab_rows) << schedule.packed_heads_log2,
                              kLoneConsumerSlabs)
           : kernel.ctas_per_sm;
@@ -166,8 +167,9 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
     if (score < best_score) best = length;
     best_score = std::min(score, best_score);
   }
+  bool const is_slowed = interleaves && !kernel.traits.has(Trait::splits_columns);
   double const loops = split_kv.time_of(batch_with(best)) * step_time(kernel, schedule) *
-                       (interleaves ? kInterleavingPenalty : 1);
+                       (is_slowed ? kInterleavingPenalty : 1);
   // Where memory sets the pace, the shorter loops still end a little sooner.
   double const memory = least_forward_time() - launch_time();
   return {.kernel = &kernel,
@@ -179,13 +181,13 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
 
 ForwardChoice ForwardCost::best_use_of(Kernel const& kernel) const {
   BatchLayout const& layout = problem_.params.layout;
-  ForwardChoice const apart = choice_with(kernel, false);
   // Dropout draws its bits for pairs of queries of one head.
   bool const may_interleave = kernel.traits.has(Trait::interleaves_heads) && layout.group > 1 &&
                               !problem_.needs(Feature::dropout) &&
                               double(layout.q.rows) * layout.group <= kMaxRows;
-  if (!may_interleave) return apart;
-  ForwardChoice const interleaved = choice_with(kernel, true);
+  if (!may_interleave || kernel.traits.has(Trait::splits_columns))
+    return choice_with(kernel, may_interleave);
+  ForwardChoice const apart = choice_with(kernel, false), interleaved = choice_with(kernel, true);
   return interleaved.time < apart.time ? interleaved : apart;
 }
 

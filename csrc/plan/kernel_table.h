@@ -26,6 +26,7 @@ enum class Trait {
   packs_gqa,          // A work tile may hold the same rows of several query heads of one KV head.
   interleaves_heads,  // Or it may hold all heads of a group, interleaved row by row.
   splits_kv,          // Several work tiles may share one tile's keys (schedule/split_kv.h).
+  splits_columns,     // Its consumers have the same 64 rows, and divide the columns of O.
   multicast,          // In a dense batch, a 2-CTA cluster on two heads may share its K and V loads.
   multicast_tiles,    // So may a cluster on two query tiles of one head.
   multicast_varlen,   // A cluster on two heads may do so in a varlen batch and over a KV cache too.

@@ -82,7 +82,9 @@ void plan_schedule(Problem<Params>& problem, Kernel const& kernel, Device const&
   SeqlenInfo seqlens = kIsBackward ? layout.k : layout.q;
   seqlens.rows *= schedule.interleaved_heads.value;
   int const heads = schedule.heads(layout) << schedule.cluster_spans_heads;
-  double work_tiles = sizes.max_tiles(seqlens, schedule.tile_rows) * heads * splits;
+  int const cluster_tiles = 1 << schedule.cluster_spans_tiles;
+  double work_tiles =
+      sizes.max_tiles(seqlens, schedule.tile_rows * cluster_tiles) * cluster_tiles * heads * splits;
   if constexpr (!kIsBackward) {
     if (schedule.varlen && p.split_kv.is_on()) work_tiles += p.split_kv.max_added_work_tiles;
   }

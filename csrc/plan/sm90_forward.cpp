@@ -56,6 +56,20 @@ bool uneven_multicast_pays(InferenceParams const& p, Sequence const& typical, Ke
              kFewWaves;
 }
 
+// For a kernel with Trait::splits_columns, whose clusters take two neighbouring tiles of rows. The
+// second CTA idles where a sequence has an odd number of tiles, so that must be rare or matter
+// little. Only TMA can multicast, and it needs 16-bit pages of a multiple of 8 slots.
+bool wide_multicast_pays(InferenceParams const& p, Sequence const& typical, Kernel const& kernel) {
+  constexpr int kManyTiles = 8;
+  if (p.fp8_inputs != Fp8Inputs::none) return false;
+  if (p.k_pages.is_paged() && p.k_pages.page_slots.value % 8 != 0) return false;
+  int const tiles = p.schedule.tiles(typical);
+  bool const queries_vary = p.layout.q.cu_seqlens || p.layout.q.seqused;
+  bool const is_even =
+      queries_vary ? p.schedule.interleaved_heads.value % (2 * kernel.tile_q) == 0 : tiles % 2 == 0;
+  return is_even || tiles >= kManyTiles;
+}
+
 // The host must know how many tiles of V and how many work tiles each KV head has.
 bool may_use_vt_cache(InferenceParams const& p) {
   return p.fp8_inputs == Fp8Inputs::qkv && !p.is_cache && !p.schedule.varlen;
@@ -120,8 +134,11 @@ void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& k
   Schedule& schedule = p.schedule;
   BatchLayout const& layout = p.layout;
   bool const is_dense = !p.is_cache && !schedule.varlen;
-  if (!kernel.traits.has(Trait::multicast) || schedule.interleaves() || device.sm_count % 2 != 0)
-    return;
+  if (device.sm_count % 2 != 0) return;
+  if (kernel.traits.has(Trait::splits_columns)) {
+    schedule.multicast = schedule.cluster_spans_tiles = wide_multicast_pays(p, typical, kernel);
+  }
+  if (!kernel.traits.has(Trait::multicast) || schedule.interleaves()) return;
   if (!is_dense && !kernel.traits.has(Trait::multicast_varlen)) return;
   bool const spans_heads = (layout.group >> schedule.packed_heads_log2) % 2 == 0;
   bool const may_span_tiles = is_dense && kernel.traits.has(Trait::multicast_tiles) &&

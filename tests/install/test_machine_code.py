@@ -105,7 +105,9 @@ def test_kernel_uses_its_architectures_instructions(kernel, capabilities, binary
         for symbol in binary.symbols(kernel.name, capability)
         for step in binary.code(symbol, capability)
     }
-    assert not REQUIRED[kernel.row.arch, kernel.row.pass_name] - opcodes
+    # The sm90 kernel for wide heads loads an e4m3 cache through registers, and nothing by TMA.
+    unused = {"UTMALDG"} if kernel.row.is_wide and kernel.row.e4m3_inputs else set()
+    assert not REQUIRED[kernel.row.arch, kernel.row.pass_name] - unused - opcodes
     if kernel.row.name.startswith("sm90_backward") and kernel.row.numbers["out_stages"]:
         assert "UBLKRED" in opcodes
     if kernel.row.arch == "sm100":

@@ -166,7 +166,7 @@ class SplitRows {
       float* const first = row + lane_col;
 #pragma unroll
       for (int i = 2 * half; i < out.kSize; i += 4) {
-        if (col_of(i) >= cols) continue;
+        if (col_of(i) >= cols - first_col) continue;
         *reinterpret_cast<float2*>(first + col_of(i)) = {out[i] * factor[half],
                                                          out[i + 1] * factor[half]};
       }
