@@ -47,7 +47,7 @@ struct WideConfig {
     KeyRows key_rows[kThreads];
     bool is_listed[kBuffers][kKeys];  // only in sparse attention
     // Q and O leave the main loop no registers for these.
-    alignas(16) OperandBlock rope_q[kRopeCols / kBlock][kThreads];  // each thread's own
+    alignas(16) OperandBlock last_q[Cfg::kSmemQBlocks][kThreads];  // each thread's own
     Work work;
     TileRanges tiles[Cfg::kTileQ / kBlock];  // of each slab
     PackedQueries queries[Cfg::kTileQ / 2];  // of each quad

@@ -38,9 +38,11 @@ FAE_DEVICE void run_step(InferenceParams const& params, Loads<Cfg, Steps> const&
   if (sees) rows.attend(step, buffer);
 }
 
-// The main loop and the epilogue. `partial` is as in RowSlice::store_partial, or SplitRows::kWhole.
-template <class Cfg, class Steps>
-FAE_DEVICE void attend(InferenceParams const& params, Work const& work, Steps steps, int partial) {
+// The prologue and the main loop. `end_segment(rows)` is called after each segment but the last,
+// and `finish(rows)` after that one.
+template <class Cfg, class Steps, class EndSegment, class Finish>
+FAE_DEVICE void attend(InferenceParams const& params, Work const& work, Steps steps,
+                       EndSegment end_segment, Finish finish) {
   Loads<Cfg, Steps> loads(params, work, steps);
   if (threadIdx.x == 0) WideConfig<Cfg>::shared().work = work;
   loads.look_up(work, 0);
@@ -51,12 +53,10 @@ FAE_DEVICE void attend(InferenceParams const& params, Work const& work, Steps st
   __syncthreads();
   if constexpr (Cfg::kPass == Pass::decode) pdl_launch_dependents();
 
-  typename WarpTile<Cfg>::Segments segments;
-  bool has_segments = false;  // earlier ones
 #pragma unroll 1
   for (int nth = 0; nth < steps.count();) {
     int const round_end = nth + steps_left<Loads<Cfg, Steps>::kRoundSteps>(nth + loads.depth());
-    int const segment_end = nth + steps.left_in_segment(nth);
+    int const segment_end = steps.segment_end(nth);
     int const end = min(steps.count(), min(round_end, segment_end));
 #pragma unroll 1
     do {
@@ -64,23 +64,41 @@ FAE_DEVICE void attend(InferenceParams const& params, Work const& work, Steps st
     } while (++nth < end);
     if (nth == steps.count()) break;
     if (nth == round_end) loads.look_up(WideConfig<Cfg>::shared().work, nth + loads.depth());
-    if (__builtin_expect(nth == segment_end, false)) {
-      rows.end_segment(segments, !has_segments);
-      has_segments = true;
-    }
+    if (__builtin_expect(nth == segment_end, false)) end_segment(rows);
   }
-  rows.store(segments, has_segments, partial);
+  finish(rows);
 }
 
+// The stream-K schedule visits a very long split once for each segment. Q is then out of the
+// registers when a segment ends, which keeps the main loop from spilling.
 template <class Cfg>
-FAE_DEVICE void attend_to_split(InferenceParams const& params, KvSplit const& split) {
-  StreamKSchedule const& stream_k = params.stream_k;
-  int const partial = stream_k.partial_of(stream_k.range_of(blockIdx.x),
-                                          stream_k.head_in_cluster(blockIdx.x), split.is_first);
-  attend<Cfg>(params, {split.work, stream_k.group, split.work.kv_head, split.keys},
-              DecodeSteps<Cfg::kTileKv>(split.kv_tiles),
-              split.is_whole ? SplitRows::kWhole : partial);
+FAE_DEVICE void attend_to_split(InferenceParams const& params, KvSplit const& split,
+                                typename WarpTile<Cfg>::Segments& segments) {
+  auto const finish = [&](WarpTile<Cfg>& rows) {
+    if (__builtin_expect(split.precedes_segment, false))
+      return rows.end_segment(segments, !split.follows_segment);
+    StreamKSchedule const& stream_k = params.stream_k;
+    int const partial = stream_k.partial_of(stream_k.range_of(blockIdx.x),
+                                            stream_k.head_in_cluster(blockIdx.x), split.is_first);
+    rows.store(segments, split.follows_segment, split.is_whole ? SplitRows::kWhole : partial);
+  };
+  Work const work = {split.work, params.stream_k.group, split.work.kv_head, split.keys};
+  attend<Cfg>(params, work, DecodeSteps(split.kv_tiles), [](WarpTile<Cfg>&) {}, finish);
   __syncthreads();  // before the next split's loads overwrite shared memory
+}
+
+// `partial` is from SplitRows::partial_of.
+template <class Cfg, class Steps>
+FAE_DEVICE void attend_to_work_tile(InferenceParams const& params, Work const& work, Steps steps,
+                                    int partial) {
+  typename WarpTile<Cfg>::Segments segments;
+  bool has_segments = false;  // earlier ones
+  auto const end_segment = [&](WarpTile<Cfg>& rows) {
+    rows.end_segment(segments, !has_segments);
+    has_segments = true;
+  };
+  attend<Cfg>(params, work, steps, end_segment,
+              [&](WarpTile<Cfg>& rows) { rows.store(segments, has_segments, partial); });
 }
 
 // With 224 registers, a CTA of the combine kernel fits on an SM beside two of 16 rows.
@@ -96,9 +114,10 @@ __global__ void __maxnreg__(Cfg::kTileQ == kBlock ? 224 : 255)
   StreamKSchedule stream_k = params.stream_k;
   stream_k.tile_rows = Cfg::kTileQ;  // as constants, they cost no division
   stream_k.tile_keys = Cfg::kTileKv;
-  for_each_own_split<kThreads>(params, stream_k, [&](KvSplit const& split, CtaRanges) {
-    attend_to_split<Cfg>(params, split);
-  });
+  typename WarpTile<Cfg>::Segments segments;
+  for_each_own_split<kThreads, kSegmentTiles<Cfg::kTileKv>>(
+      params, stream_k,
+      [&](KvSplit const& split, CtaRanges) { attend_to_split<Cfg>(params, split, segments); });
   if (follows_prefill && blockIdx.x == gridDim.x - 1) pdl_wait();
 }
 
@@ -124,15 +143,15 @@ __global__ void __launch_bounds__(WideConfig<Cfg>::kThreads, 1)
   if constexpr (Cfg::kListsTiles) {
     WorkTile const tile = params.tile_lists.work(schedule, params.layout, blockIdx.x);
     CacheMask const mask(params.cache_masks, params.window, tile.sequence);
-    attend<Cfg>(params, work_of<Cfg>(params, mask, tile),
-                ListedSteps<kKeys>(params.tile_lists, tile), SplitRows::kWhole);
+    attend_to_work_tile<Cfg>(params, work_of<Cfg>(params, mask, tile),
+                             ListedSteps<kKeys>(params.tile_lists, tile), SplitRows::kWhole);
   } else {
     SplitWorkTile const tile = schedule.work(params.layout, blockIdx.x);
     CacheMask const mask(params.cache_masks, params.window, tile.sequence);
     Work const work = work_of<Cfg>(params, mask, tile);
     Range const tiles = {floor_div(work.keys.begin, kKeys), ceil_div(work.keys.end, kKeys)};
     PrefillSteps<kKeys> const steps(params.split_kv, params.split_kv.tiles_of(mask, tile, tiles));
-    attend<Cfg>(params, work, steps, SplitRows::partial_of(params.layout, tile));
+    attend_to_work_tile<Cfg>(params, work, steps, SplitRows::partial_of(params.layout, tile));
   }
 }
 

@@ -1,4 +1,4 @@
-// A warp's slice of Q, in registers, and its products with the same channels of the keys.
+// A warp's slice of Q, mostly in registers, and its products with the same channels of the keys.
 #pragma once
 
 #include "common/mma_sync/e4m3_operand.cuh"
@@ -45,6 +45,7 @@ class QuerySlice {
   using Scores = Product<kMmaDType<Cfg>, 1, Config::kKeys>;
   static constexpr int kLatentCols = Config::kLatentCols;
   static constexpr int kRopeCols = Config::kRopeCols;
+  static constexpr int kRegisterCols = kLatentCols + kRopeCols - Cfg::kSmemQBlocks * kBlock;
 
  public:
   // Starts to load one of the lane's two rows. Q is read once, so it goes straight to registers.
@@ -59,15 +60,15 @@ class QuerySlice {
     load_blocks<kLatentCols, kRopeCols>(q + rope_col, params.q.cols - rope_col, half);
   }
 
-  // Converts Q if the MMAs need another format, and moves its rotary part to shared memory. This is
+  // Converts Q if the MMAs need another format, and moves its last blocks to shared memory. This is
   // the first use of Q, and so waits for the load.
   FAE_DEVICE void prepare() {
     if constexpr (kMmaDType<Cfg> != Cfg::kDType) {
       descales_ = {narrow_query(q_.slabs[0], 0), narrow_query(q_.slabs[0], 1)};
     }
 #pragma unroll
-    for (int depth = 0; depth < kRopeCols; depth += kBlock) {
-      RopeQueries::at(depth) = q_.block(0, kLatentCols + depth);
+    for (int depth = kRegisterCols; depth < kLatentCols + kRopeCols; depth += kBlock) {
+      in_shared_memory(depth) = q_.block(0, depth);
     }
   }
 
@@ -79,13 +80,14 @@ class QuerySlice {
         operand<Cfg, DepthAlong::cols>(slice_of<Cfg>(Config::latent(buffer), slice));
     auto const rope = operand<Cfg, DepthAlong::cols>(Config::rope(buffer));
     Scores first, second;
-    second.template add<kRopeCols>(RopeQueries{}, FromDepth{rope, slice * kRopeCols});
+    second.template add<kRopeCols>(FromDepth{*this, kLatentCols},
+                                   FromDepth{rope, slice * kRopeCols});
 #pragma unroll
     for (int depth = 0; depth < kLatentCols; depth += kBlock) {
       // In e4m3 the rotary channels have a descale of their own, and so keep `second` to
       // themselves.
       Scores& sums = Config::kE4m3 || depth / kBlock % 2 == 0 ? first : second;
-      sums.template add<kBlock>(FromDepth{q_, depth}, FromDepth{latent, depth});
+      sums.template add<kBlock>(FromDepth{*this, depth}, FromDepth{latent, depth});
     }
     Fragment<Config::kKeys> scores;
 #pragma unroll
@@ -97,13 +99,15 @@ class QuerySlice {
     return scores;
   }
 
+  // As an MMA's A operand.
+  FAE_DEVICE OperandBlock block(int, int depth) const {
+    return depth < kRegisterCols ? q_.block(0, depth) : in_shared_memory(depth);
+  }
+
  private:
-  struct RopeQueries {
-    static FAE_DEVICE OperandBlock& at(int depth) {
-      return Config::shared().rope_q[depth / kBlock][threadIdx.x];
-    }
-    FAE_DEVICE OperandBlock block(int, int depth) const { return at(depth); }
-  };
+  static FAE_DEVICE OperandBlock& in_shared_memory(int depth) {
+    return Config::shared().last_q[(depth - kRegisterCols) / kBlock][threadIdx.x];
+  }
 
   // Channels from `cols` on are zeros. Against an e4m3 cache the channels take the order of
   // mma_sync/e4m3_operand.cuh.

@@ -101,7 +101,8 @@ class WarpTile {
     out_[0].clear();
   }
 
-  // Writes out and lse, or the partial result of a split.
+  // Writes out and lse, or the partial result of a split. `partial` is as in RowSlice, or
+  // SplitRows::kWhole.
   FAE_DEVICE void store(Segments& segments, bool has_segments, int partial) {
     RowStates rows = states();
     bool const combines = has_segments || (Cfg::kPass == Pass::forward_cache &&

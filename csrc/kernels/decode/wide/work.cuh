@@ -34,15 +34,14 @@ FAE_DEVICE int steps_left(unsigned step) {
 // rising order, so the loads run ahead on a copy. The online softmax starts anew in each segment
 // (attention/split_rows.cuh).
 
-// Consecutive tiles from first to last, which suits decode's prefetch.
-template <int kKeys>
+// The tiles of one segment from first to last, which suits decode's prefetch.
 class DecodeSteps {
  public:
   FAE_DEVICE explicit DecodeSteps(Range tiles) : first_(tiles.begin), count_(tiles.size()) {}
 
   FAE_DEVICE int count() const { return count_; }
   FAE_DEVICE TileStep at(int nth) const { return {.tile = first_ + nth, .is_seen = {true, true}}; }
-  FAE_DEVICE int left_in_segment(int nth) const { return steps_left<kSegmentTiles<kKeys>>(nth); }
+  FAE_DEVICE int segment_end(int) const { return count_; }
 
  private:
   int first_;
@@ -58,9 +57,8 @@ class PrefillSteps {
 
   FAE_DEVICE int count() const { return count_; }
   FAE_DEVICE TileStep at(int nth) const { return {.tile = last_ - nth, .is_seen = {true, true}}; }
-  FAE_DEVICE int left_in_segment(int nth) const {
-    int const tile = last_ - nth;
-    return tile + 1 - KeySegments(kKeys, split_kv_.is_batch_invariant).begin_at(tile);
+  FAE_DEVICE int segment_end(int nth) const {
+    return last_ + 1 - KeySegments(kKeys, split_kv_.is_batch_invariant).begin_at(last_ - nth);
   }
 
  private:
@@ -82,7 +80,7 @@ class ListedSteps {
     position_ = nth;
     return cursor_.peek();
   }
-  FAE_DEVICE int left_in_segment(int nth) const { return steps_left<kSegmentTiles<kKeys>>(nth); }
+  FAE_DEVICE int segment_end(int nth) const { return nth + steps_left<kSegmentTiles<kKeys>>(nth); }
 
  private:
   TileCursor cursor_;
