@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import FP8_BLOCK, explain, flash_attn_func, flash_attn_with_kvcache, quantize_fp8
 from .._core.families import Family, forced_family
-from .._core.problem import E4M3
+from .._core.problem import E4M3, MAX_HEAD_DIM
 from .naive import allowed_error, max_error, naive_attention
 
 EXTRA_KEYS = 19
@@ -116,19 +116,19 @@ class CacheCase(Case):
     def kernels(self, device: torch.device) -> list[str]:
         q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
         k, v = (x.new_empty(self._paged(x).shape, dtype=self._cache_dtype) for x in (k, v))
-        plan = explain(q, k, v, **self._options(device)).forward
+        plan = explain(q, *self._shared(k, v), **self._options(device)).forward
         return [self._name(plan.kernel, "_e4m3_cache" if self.e4m3 else "_cache")]
 
     def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
         q, *stored = (torch.randn(shape, device=device) for shape in self._shapes())
         q, stored = q.to(self.dtype), [x.to(self._cache_dtype).to(self.dtype) for x in stored]
-        k, v = (x[:, :CACHED_KEYS] * (DESCALE if self.e4m3 else 1) for x in stored)
+        k, v = self._shared(*(x[:, :CACHED_KEYS] * (DESCALE if self.e4m3 else 1) for x in stored))
         for x in stored:
             x[:, CACHED_KEYS - 1 :] = torch.nan
-        k_cache, v_cache = (self._paged(x).flip(0).to(self._cache_dtype) for x in stored)
+        caches = self._shared(*(self._paged(x).flip(0).to(self._cache_dtype) for x in stored))
         options = self._options(device)
-        out = flash_attn_with_kvcache(q, k_cache, v_cache, k[:, -1:], v[:, -1:], **options)
+        out = flash_attn_with_kvcache(q, *caches, k[:, -1:], v[:, -1:], **options)
         reference = partial(naive_attention, causal=True, softcap=self.softcap)
         exact = reference(q.double(), k.double(), v.double())
         return [_error_ratio(out, reference(q, k, v), exact)]
@@ -141,6 +141,10 @@ class CacheCase(Case):
         (queries, group), (d, dv) = self.rows, self.head_dims
         slots = (1, CACHE_SLOTS, HEADS_KV)
         return [(1, queries, group * HEADS_KV, d), (*slots, d), (*slots, dv)]
+
+    def _shared(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """At the head sizes of absorbed MLA, v is replaced by the first channels of k."""
+        return k, k[..., : v.shape[-1]] if k.shape[-1] > MAX_HEAD_DIM else v
 
     def _paged(self, x: Tensor) -> Tensor:
         return x.view(-1, self.page_size or CACHE_SLOTS, *x.shape[2:])

@@ -8,6 +8,8 @@ import torch
 
 from .._backends.cuda import extension
 from .._core.families import Family, forced_family, requested_family
+from .._core.problem import MAX_HEAD_DIM, MAX_ROPE_DIM
+from .._core.validate import MAX_FP8_HEAD_DIM
 from .cases import Bias, CacheCase, Case, Fp8Case, TrainingCase
 from .info import describe_device
 
@@ -18,6 +20,9 @@ CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
 PAGE_SIZES = [16, None]
 # Whether there is a mask, and the bias.
 MASKS_AND_BIASES: list[tuple[bool, Bias]] = [(True, None), (False, "q's dtype"), (True, "float32")]
+
+# Families, head sizes, dtypes and softcaps: the fields that all cases have.
+_Axes = tuple[list[Family], list[tuple[int, int]], list[torch.dtype], tuple[float, float]]
 
 
 def run(device: torch.device) -> int:
@@ -66,16 +71,21 @@ def _cases(device: torch.device) -> Iterator[Case]:
         unasked = [Family.AUTO, Family.SM80, Family.SM80_99K, Family.SM90, Family.SHORT]
         families = unasked if requested is Family.AUTO else [requested]
         seqlens, head_dims = SEQLENS, _compiled_head_dims()
-    shared = (families, head_dims, dtypes, (0.0, 3.0))
-    training = itertools.product(*shared, seqlens, (True, False))
-    cached = itertools.product(*shared, CACHE_ROWS, PAGE_SIZES, (False, True))
+
+    def axes(max_head_dim: int) -> _Axes:
+        return families, [x for x in head_dims if max(x) <= max_head_dim], dtypes, (0.0, 3.0)
+
+    training = itertools.product(*axes(MAX_HEAD_DIM), seqlens, (True, False))
+    cached = itertools.product(
+        *axes(MAX_HEAD_DIM + MAX_ROPE_DIM), CACHE_ROWS, PAGE_SIZES, (False, True)
+    )
     yield from itertools.starmap(TrainingCase, training)
-    masked_cases = itertools.product(*shared, seqlens[:3])
+    masked_cases = itertools.product(*axes(MAX_HEAD_DIM), seqlens[:3])
     for case, (masked, bias) in itertools.product(masked_cases, MASKS_AND_BIASES):
         yield TrainingCase(*case, causal=False, masked=masked, bias=bias)
     yield from itertools.starmap(CacheCase, cached)
     if Family.TILED not in families:
-        yield from itertools.starmap(Fp8Case, itertools.product(*shared))
+        yield from itertools.starmap(Fp8Case, itertools.product(*axes(MAX_FP8_HEAD_DIM)))
 
 
 def _compiled_head_dims() -> list[tuple[int, int]]:

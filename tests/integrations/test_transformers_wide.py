@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
-from support import tiny_models
 
 import flashattn_ext
 from flashattn_ext.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
+tiny_models = pytest.importorskip("support.tiny_models")
+# Imported here, since the simulator replaces parts of torch.cuda that this import reads.
+deepseek = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
 
 pytestmark = pytest.mark.families("tiled", "sm90", "sm80-99k")
 
@@ -87,12 +89,10 @@ def layer_call(model, tokens):
 
 def absorbed(layer, hidden_states, position_embeddings, chunks):
     """The layer as docs/mla.md computes it, with the tokens appended to a cache in `chunks`."""
-    from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
-
     q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden_states)))
     q_nope, q_rope = q.unflatten(-1, (-1, 192)).split([128, 64], dim=-1)
     latent, k_rope = layer.kv_a_proj_with_mqa(hidden_states)[:, :, None].split([512, 64], dim=-1)
-    q_rope, k_rope = apply_rotary_pos_emb_interleave(
+    q_rope, k_rope = deepseek.apply_rotary_pos_emb_interleave(
         q_rope, k_rope, *position_embeddings, unsqueeze_dim=2
     )
     w_key, w_value = layer.kv_b_proj.weight.view(-1, 256, 512).chunk(2, dim=1)

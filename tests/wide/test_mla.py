@@ -12,6 +12,8 @@ from support.mla import FORMS, MLA, in_form, mla
 from support.storage import E4M3
 
 import flashattn_ext as fae
+from flashattn_ext._cli.cases import CacheCase
+from flashattn_ext._core.families import requested_family
 
 BF16 = torch.bfloat16
 
@@ -152,6 +154,12 @@ def test_few_heads_take_a_small_tile(family, heads):
     call = mla(family, BF16, 1, [200], heads=heads, page_size=64)
     plans = fae.explain(*call.qkv, **call.options)
     assert plans.forward.tile_q == 16 and plans.backward is None
+
+
+@pytest.mark.parametrize("e4m3", [False, True])
+def test_the_check_command_has_a_case(family, e4m3):
+    case = CacheCase(requested_family(), MLA, BF16, 0.0, rows=(1, 4), page_size=16, e4m3=e4m3)
+    assert case.error_ratios(family.device)[0] <= 1
 
 
 @pytest.mark.parametrize(("form", "name"), [("view", "q"), ("qv apart", "q"), ("qv apart", "qv")])
