@@ -68,7 +68,7 @@ def whole_models(candidates: Candidates) -> Iterator[Measurement]:
         _on_both_llamas, _compiled_generation, dtype, {"num_hidden_layers": COMPILED_LAYERS}
     )
     for name, make_steps in cases.items():
-        yield steps_measurement(SECTION, name, make_steps, "eager", "full")
+        yield steps_measurement(SECTION, name, make_steps, "eager")
 
 
 def _on_both_llamas(

@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 
 from ..report.results import Row
-from .measurement import Bursts, Clock, Measurement
+from .measurement import Clock, Measurement
 from .timing import GraphTimer, Method, Step, Timer, burst_ms, estimate_ms
 
 # The most that a result may differ from the baseline's, as a share of its norm. Both sides round to
@@ -18,11 +18,9 @@ MOST_DIFFERENCE = 0.1
 MakeSteps = Callable[[torch.device], tuple[Step, Step]]
 
 
-def steps_measurement(
-    section: str, name: str, make_steps: MakeSteps, clock: Clock, bursts: Bursts | None = None
-) -> Measurement:
+def steps_measurement(section: str, name: str, make_steps: MakeSteps, clock: Clock) -> Measurement:
     own_rows = partial(_compare, name, make_steps)
-    return Measurement(section, name, (), lambda _: [], clock, bursts, own_rows=own_rows)
+    return Measurement(section, name, (), lambda _: [], clock, own_rows=own_rows)
 
 
 def _compare(name: str, make_steps: MakeSteps, timer: Timer, method: Method) -> list[Row]:

@@ -102,14 +102,16 @@ def test_xformers_imports_and_attends():
         flashattn_ext.compat.install()
         import xformers.ops
 
-        q, k, v = torch.randn(3, 2, 70, 4, 64, dtype=torch.bfloat16)
-        if torch.cuda.is_available():
-            q, k, v = (x.cuda().requires_grad_() for x in (q, k, v))
-            op = xformers.ops.MemoryEfficientAttentionFlashAttentionOp
-            outs = [xformers.ops.memory_efficient_attention(q, k, v, op=op)]
-            outs.append(flashattn_ext.flash_attn_func(q, k, v))
-            theirs, ours = ((x, *torch.autograd.grad(x, (k, v), q)) for x in outs)
-            torch.testing.assert_close(theirs, ours)
+        # Its op, which calls the compiled module, is registered for CUDA tensors alone.
+        from xformers.ops.fmha.flash import _flash_bwd, _flash_fwd
+        q, k, v, dout = torch.randn(4, 2, 70, 4, 64)
+        lengths, options = (None, None, None, 70, 70), (0.0, 0.2, True, -1, -1)
+        out, lse, rng_state = _flash_fwd._init_fn(q, k, v, *lengths, *options, False, None)
+        tensors = (dout, q, k, v, out, lse)
+        grads = _flash_bwd._init_fn(False, *tensors, *lengths[1:], *options, rng_state)
+        attend = lambda *qkv: flashattn_ext.flash_attn_func(*qkv, *options[:3])
+        ours, pull = torch.func.vjp(attend, q, k, v)
+        torch.testing.assert_close((out, *grads), (ours, *pull(dout)))
     """)
 
 

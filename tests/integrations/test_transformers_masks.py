@@ -69,6 +69,8 @@ def check_mask(family, **arguments):
     visible = masking.eager_mask(**arguments) == 0
     batch, _, queries, keys = visible.shape
     tensors = [torch.randn(batch, 2, n, 64).to(family.device, dtype) for n in (queries, keys, keys)]
+    if queries == keys:  # with no cache, they are views of the projections' results
+        tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
     seed = torch.randn(batch, queries, 2, 64).to(family.device, dtype)
 
     def faext(q, k, v):
@@ -130,6 +132,29 @@ def test_layouts_that_read_no_value_follow_the_dense_mask(family, rule, step, mo
             mask_function=RULES[rule](torch.arange(3)),
             attention_mask=padding,
         )
+
+
+@pytest.mark.parametrize(
+    ("rule", "padding", "has_mask"),
+    [
+        ("causal", slice(3), False),
+        ("full", slice(6, None), False),
+        ("causal", slice(6, None), True),
+    ],
+)
+def test_padding_at_one_end_needs_no_bool_mask_and_no_copy(rule, padding, has_mask, monkeypatch):
+    integration.register()
+    real = torch.ones(2, KEYS, dtype=torch.bool)
+    real[1, padding] = False
+    sizes = {"batch_size": 2, "q_length": KEYS, "kv_length": KEYS, "attention_mask": real}
+    mask = transformers.AttentionMaskInterface()["faext"](**sizes, mask_function=RULES[rule](None))
+    q, k, v = torch.randn(3, 2, KEYS, 2, 64).transpose(2, 3)
+    problems, forward = [], _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: problems.append(a[0]) or forward(*a))
+    transformers.AttentionInterface()["faext"](torch.nn.Module(), q, k, v, mask)
+    (problem,) = problems
+    assert (problem.has_attn_mask, problem.attn_mask) == (has_mask, None)
+    assert problem.k.data_ptr() == k.data_ptr()
 
 
 @pytest.mark.parametrize("queries", [1, 4])

@@ -103,7 +103,34 @@ class Decode:
         return self.dense
 
 
-Layout = Dense | Packed | Decode
+@dataclass(frozen=True)
+class LeftPadded:
+    """Causal rows that begin with padding, as a varlen call, whose kernels follow no mask.
+
+    Each row is two sequences: its padding, of which no token is used, and its real tokens.
+    """
+
+    window: Window
+    dense: Dense
+    offsets: Tensor  # int32 (2 * B + 1,)
+    used: Tensor  # int32 (2 * B,)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        rows, tokens = q.shape[:2]
+        # A cache keeps each head's tokens together, so its rows would be copied to be joined.
+        if rows > 1 and any(x.stride(0) != tokens * x.stride(1) for x in (q, k, v)):
+            return self.dense.attend(q, k, v, **options)
+        offsets, used = self.offsets.to(q.device), self.used.to(q.device)
+        options.update(_window_options(self.window), seqused_q=used, seqused_k=used)
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        out = flash_attn_varlen_func(q, k, v, offsets, offsets, tokens, tokens, **options)
+        return out.unflatten(0, (rows, tokens))
+
+    def as_dense(self, q: Tensor, k: Tensor) -> Dense:
+        return self.dense
+
+
+Layout = Dense | Packed | Decode | LeftPadded
 
 
 def hides_nothing(layout: Layout) -> bool:

@@ -6,9 +6,10 @@ A traced call cannot, and gets a layout that is right for any data.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ._documents import offsets_of_documents, steps
-from ._layouts import Decode, Dense, Layout, Packed, ranges
+from ._layouts import Decode, Dense, Layout, LeftPadded, Packed, ranges
 from ._request import Request
 from ._rule import Rule, Window
 from ._tracing import can_read, surely
@@ -92,7 +93,22 @@ def _windowed(request: Request, window: Window, keep: Tensor | None) -> Layout:
         is_one_run = surely(_is_one_run(keep & is_used))
         if is_one_run or window.left is None:  # padding takes up room in a window
             return _decode(window, dense, keep & is_used, is_one_run)
-    return dense
+    return _padded_at_the_ends(request, window, keep) if surely(_is_one_run(keep)) else dense
+
+
+def _padded_at_the_ends(request: Request, window: Window, keep: Tensor) -> Layout:
+    """The kernels without a mask are the fastest. Ranges at least spare each call a bool mask."""
+    begins, ends = _run(keep)
+    if window.is_unbounded and surely(begins == 0):
+        return Dense(window, seqused_k=ends)
+    dense = _ranges(request, Rule(window), keep)
+    is_square = request.queries == request.keys and request.first_query == 0
+    # Padding on the right sees the real keys, which a causal varlen call cannot express.
+    if not (window.right == 0 and is_square and surely(ends == request.keys)):
+        return dense
+    lengths = torch.stack([begins, ends - begins], dim=1).flatten()
+    used = torch.stack([torch.zeros_like(begins), ends - begins], dim=1).flatten()
+    return LeftPadded(window, dense, pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), used)
 
 
 def _decode(window: Window, dense: Dense, keep: Tensor, is_one_run: bool) -> Decode:
