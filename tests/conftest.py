@@ -240,8 +240,8 @@ def without_splits(family):
 
 @pytest.fixture(params=[1, 0], ids=["whole", "split"])
 def with_and_without_splits(request, family):
-    if request.param == 0 and family.name == "tiled":
-        pytest.skip("the tiled path does not split")
+    if request.param == 0 and family.name in ("tiled", "short"):
+        pytest.skip(f"the {family.name} family does not split")
     family.default_options["num_splits"] = request.param
 
 

@@ -8,30 +8,62 @@ namespace fae {
 namespace {
 
 // One warp goes through all of a row's keys, so beyond this many, split-KV or WGMMA ends sooner.
-constexpr int kMaxKeys = 384;
+constexpr int kMaxKeys = 512;
 
 // With cu_seqlens_q, every CTA reads the offsets of all sequences.
-constexpr int kMaxPackedSequences = 512;
+constexpr int kMaxPackedSequences = 1024;
 
-// Sequences of at most so many queries and keys leave most of the other kernels' tiles empty.
-constexpr int kFewQueries = 32;
-constexpr int kFewKeys = 128;
+constexpr int kSlabRows = 16;  // of one warp
 
-// For each KV head. find_work.cuh has the numbering of a packed call's tiles.
-double row_tiles_of(Problem<InferenceParams> const& problem, Kernel const& kernel) {
+// find_work.cuh has the numbering of a packed call's tiles.
+double count_work_tiles(Problem<InferenceParams> const& problem, Kernel const& kernel) {
   BatchLayout const& layout = problem.params.layout;
   int const rows = layout.q.rows * layout.group;
-  return problem.has_cu_seqlens ? double(rows / kernel.tile_q) + layout.batch
-                                : double(ceil_div(rows, kernel.tile_q)) * layout.batch;
+  double const each_head = problem.has_cu_seqlens
+                               ? double(rows / kernel.tile_q) + layout.batch
+                               : double(ceil_div(rows, kernel.tile_q)) * layout.batch;
+  return each_head * layout.k.heads;
 }
 
-bool is_fastest(Problem<InferenceParams> const& problem, Kernel const& kernel, Device const& device,
-                double ctas) {
-  if (problem.has_cu_seqlens && problem.params.layout.batch > kMaxPackedSequences) return false;
-  if (problem.max_queries <= kFewQueries && problem.max_keys <= kFewKeys) return true;
-  double const cta_us = 2.5 + problem.max_keys * (0.008 + 0.00006 * kernel.head_dim);
-  double const waves = std::max(1., ctas / (device.sm_count * kernel.ctas_per_sm));
-  return cta_us * waves <= (problem.needs(Feature::varlen) ? 12 : 6);
+// Larger KV tiles take fewer steps, but fewer of their CTAs fit an SM. So they are about a tenth
+// faster if the call is one wave, and a tenth slower if not (H200).
+Kernel const* find_short_kernel(Problem<InferenceParams> const& problem, Device const& device,
+                                fae_kernels family) {
+  auto const find = [&](int keys) {
+    return find_kernel(device, family, request_for(problem, Task::short_forward, keys));
+  };
+  Kernel const* const kernel = find(problem.max_keys);
+  if (!kernel || kernel->min_rows == 0) return kernel;
+  bool const is_one_wave =
+      count_work_tiles(problem, *kernel) <= kernel->ctas_per_sm * device.sm_count;
+  return is_one_wave ? kernel : find(0);
+}
+
+// Weighs the fixed costs of the other kernels against this one's slower main loop. The unit is what
+// one more key costs a lone warp at head size 128. The constants are a fit to about 1000 random
+// shapes on an H200, where the choice loses 2% on average to the better of the two.
+bool is_fastest(Problem<InferenceParams> const& problem, Kernel const& kernel,
+                Device const& device) {
+  constexpr double kSavedPerCall = 260;
+  constexpr double kSavedWithoutPrepare = 900;
+  constexpr double kSavedPerKvHead = 20;  // of a sequence, whose last tiles are partly empty
+  constexpr double kLostPerSlabAndKey = 0.12;
+
+  BatchLayout const& layout = problem.params.layout;
+  if (problem.has_cu_seqlens && layout.batch > kMaxPackedSequences) return false;
+  Sizes const sizes = {layout, problem.has_cu_seqlens};
+  int const keys = problem.params.is_cache ? problem.max_keys
+                                           : std::min(sizes.mean_rows(layout.k), problem.max_keys);
+  int const slabs = ceil_div(sizes.mean_rows(layout.q) * layout.group, kSlabRows);
+  double const heads_per_sm = double(layout.batch) * layout.k.heads / device.sm_count;
+  double const width = (kernel.head_dim + 64) / 192.;
+  // Sequences of one slab would decode, which needs no prepare kernel either.
+  bool const spares_prepare =
+      problem.needs(Feature::varlen) && problem.max_queries * layout.group > kSlabRows;
+  double const saved = kSavedPerCall + (spares_prepare ? kSavedWithoutPrepare : 0) +
+                       kSavedPerKvHead * heads_per_sm * width;
+  double const lost = (problem.max_keys + kLostPerSlabAndKey * heads_per_sm * slabs * keys) * width;
+  return lost <= saved;
 }
 
 // As many KV tiles as the longest sequence has, unless that would keep CTAs waiting for an SM.
@@ -55,11 +87,10 @@ bool plan_short(Problem<InferenceParams>& problem, Device const& device, Plan& p
   }
   double const rows = double(layout.q.rows) * layout.q.heads;
   if (layout.batch == 0 || rows == 0 || rows > kMaxRows) return false;
-  Kernel const* const kernel =
-      find_kernel(device, plan.family, request_for(problem, Task::short_forward, problem.max_keys));
+  Kernel const* const kernel = find_short_kernel(problem, device, plan.family);
   if (!kernel) return false;
-  double const ctas = row_tiles_of(problem, *kernel) * layout.k.heads;
-  if (ctas > kMaxRows || !(is_forced || is_fastest(problem, *kernel, device, ctas))) return false;
+  double const ctas = count_work_tiles(problem, *kernel);
+  if (ctas > kMaxRows || !(is_forced || is_fastest(problem, *kernel, device))) return false;
 
   // The schedule is not `varlen`, since that would bring in the prepare kernel.
   p.schedule = {.max_work_tiles = int(ctas)};

@@ -60,6 +60,8 @@ def test_a_short_call_needs_no_workspace(capability, layout):
     [
         (("paged", 4096, 1, 64), True),
         (("paged", 1, 1, 1024), False),
+        (("paged", 256, 1, 256, (32, 8), (128, 128)), False),
+        (("packed", 230, 143, 143, (32, 8), (128, 128)), False),
         (("packed", 8, 100, 100), True),
         (("packed", 4096, 4, 4), False),
         (("dense", 128, 197, 197, (12, 12)), False),
@@ -99,6 +101,10 @@ def test_a_forced_family_keeps_to_its_own_kernels(monkeypatch, forced):
 def test_it_can_be_forced_on_long_sequences(monkeypatch):
     monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "short")
     assert is_short("dense", 8, 8192, 8192)
+
+
+def test_the_larger_kv_tiles_are_for_one_wave():
+    assert [plan("paged", batch, 1, 64).tile_kv for batch in (8, 800)] == [64, 32]
 
 
 def test_every_kernel_can_be_reached():

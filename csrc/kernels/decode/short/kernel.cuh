@@ -23,14 +23,6 @@
 
 namespace fae::decode {
 
-// Each warp of a CTA runs on another of the SM's four schedulers. If work tiles have few rows, the
-// same scheduler would get all the work, so the CTAs deal their rows out from different warps on.
-template <int kWarps>
-FAE_DEVICE int first_row_of_warp() {
-  constexpr uint32_t kGoldenRatio = 0x9e3779b9;  // spreads any arithmetic sequence evenly
-  return (warp_index() + (blockIdx.x * kGoldenRatio >> 30)) % kWarps * kBlock;
-}
-
 // From the first key that any of the rows sees to the last.
 FAE_DEVICE Range visible_keys(InferenceParams const& params, PackedRows const& work) {
   Mask const mask(params.window, work.sequence);
@@ -48,7 +40,7 @@ FAE_DEVICE void attend_short(InferenceParams const& params, PackedRows const& wo
   Range tiles = round_from(floor_div(keys.begin, Cfg::kTileKv));
 
   ShortLoads<Cfg> first_loads(params, work, keys, tiles);
-  ShortWarpTile<Cfg> rows(params, work, first_row_of_warp<ShortConfig<Cfg>::kWarps>());
+  ShortWarpTile<Cfg> rows(params, work, warp_index() * kBlock);
   if (rows.has_rows()) rows.load_queries();  // while the page ids are in flight
   first_loads.start();
   if (rows.has_rows()) rows.prepare();
