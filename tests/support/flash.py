@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def flash(q, k, v, causal=False):
+def flash(q, k, v, causal=False, num_splits=0):
+    """`num_splits` concerns only our kernels."""
     is_wide = q.shape[-1] > 256
     if is_wide:  # the efficient backend has no grouped heads
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
