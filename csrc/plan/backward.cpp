@@ -75,11 +75,11 @@ bool is_lone_writer(Problem<BackwardParams> const& problem, Kernel const& kernel
 }
 
 DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel,
-                        bool splits_align) {
+                        BackwardCost const& cost, int splits) {
   if (kernel.traits.has(Trait::rounds)) return DqOrder::atomic;  // the rounds order the writers
   if (problem.needs(Feature::deterministic)) return DqOrder::deterministic;
   bool const first_stores =
-      knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, splits_align);
+      knows_writers(problem, kernel) && first_store_pays(problem.params, kernel, cost, splits);
   return first_stores ? DqOrder::first_stores : DqOrder::atomic;
 }
 
@@ -88,9 +88,7 @@ DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& ke
 // few waves, or with splits, those work tiles are most of the call.
 bool merging_pays(BackwardParams const& p, BackwardCost const& cost) {
   constexpr int64_t kDqFloatsInL2 = 3 << 20;  // with as many values of Q and of dO: 24 MiB
-  Schedule const& schedule = p.schedule;
-  bool const merges_most =
-      schedule.splits > 1 || schedule.max_work_tiles <= kFewWaves * schedule.ctas;
+  bool const merges_most = p.schedule.splits > 1 || cost.has_few_waves(1);
   return !merges_most || !cost.loops_are_equal() || p.dq_acc.floats() <= kDqFloatsInL2;
 }
 
@@ -148,7 +146,7 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   p.loop_splits = LoopSplits::of(layout.group, partials.splits);
   p.dq_acc.parts = partials.dq_parts;
   p.dq_parts_log2 = std::countr_zero(unsigned(partials.dq_parts));
-  p.dq_order = choose_dq_order(problem, kernel, cost.splits_align(plan.splits));
+  p.dq_order = choose_dq_order(problem, kernel, cost, plan.splits);
   bool const is_ordered = p.dq_order != DqOrder::atomic;
 
   WorkspaceAllocator allocator(workspace);

@@ -9,7 +9,7 @@ BackwardCost::BackwardCost(Problem<BackwardParams> const& problem, Sequence cons
                            Kernel const& kernel, int sm_count)
     : params_(problem.params),
       kernel_(kernel),
-      sm_count_(sm_count),
+      sm_count_(sm_count * kernel.ctas_per_sm),
       group_(params_.layout.group),
       heads_(double(params_.layout.batch) * params_.layout.k.heads),
       is_ragged_(problem.needs(Feature::varlen) && params_.layout.batch > 1),
@@ -43,9 +43,12 @@ bool BackwardCost::splits_align(int splits) const {
   return group_ % splits == 0 || !(has_mask_ || params_.window.hides_keys());
 }
 
+// Latency sets the pace of a small tile's step, and GPU memory that of a lone key tile's, which
+// shares no rows in L2. The factors are from an H200.
 double BackwardCost::work_tile_time(double steps) const {
+  double const slowdown = kernel_.traits.has(Trait::small_tiles) ? 2 : key_tiles_ == 1 ? 1.5 : 1;
   double const to_load_and_store = kernel_.tile_kv / 2;  // K and V, and dK and dV
-  return steps * kernel_.tile_q + to_load_and_store;
+  return steps * kernel_.tile_q * slowdown + to_load_and_store;
 }
 
 // The longest sequence of a ragged batch is taken to have up to twice the mean length.
@@ -62,13 +65,15 @@ double BackwardCost::busiest_sm_time(int splits) const {
   double const per_key_tile = heads_ * splits, work_tiles = per_key_tile * key_tiles_;
   double const waves = work_tiles / sm_count_;
   double const mean_time = waves * work_tile_time(mean_steps(splits));
-  auto const time_of = [&](double index) {
+  double const longest = longest_work_tile_time(splits);
+  auto const time_of = [&](double index) -> double {
+    if (index >= work_tiles) return 0;
+    if (loops_are_equal()) return longest;  // each wave has some of the longest splits
     double const later_keys = (key_tiles_ - 1 - std::floor(index / per_key_tile)) * kernel_.tile_kv;
     double const q_tiles =
         std::min<double>(max_q_tiles_, last_q_tiles_ + later_keys / kernel_.tile_q);
-    return index < work_tiles ? work_tile_time(q_tiles * group_ / splits) : 0;
+    return work_tile_time(q_tiles * group_ / splits);
   };
-  double const longest = longest_work_tile_time(splits);
   if (is_ragged_ || waves > kManyWaves) {
     return std::max(longest, mean_time + time_of(work_tiles - 1) / 2);
   }
@@ -94,27 +99,28 @@ double BackwardCost::time_in_turns(Partials partials, double busiest_sm) const {
                   lag_of_last(writers_) + work_tile_time(double(last_q_tiles_) * group_ / splits));
 }
 
-// To write `parts` partials of `rows` rows each, and to sum them.
-double BackwardCost::time_to_sum(int parts, double rows) const {
+// To write `parts` partials of this many floats each, and to sum them. Those that do not stay in L2
+// cost twice as much.
+double BackwardCost::time_to_sum(int parts, double floats) const {
   constexpr double kLaunch = 48;
   constexpr double kLatencyPerPart = 8;
   constexpr double kPerRow = 3. / 256;  // on the whole GPU
+  constexpr double kFloatsInL2 = 6 << 20;
   if (parts == 1) return 0;
-  return kLaunch + kLatencyPerPart * min(parts, Accumulator::kMaxUnfoldedParts) +
-         kPerRow * parts * rows;
+  double const rows =
+      (parts * floats + std::max(parts * floats - kFloatsInL2, 0.)) / kernel_.head_dim;
+  return kLaunch + kLatencyPerPart * min(parts, Accumulator::kMaxUnfoldedParts) + kPerRow * rows;
 }
 
 double BackwardCost::time_to_sum(Partials partials) const {
-  auto const rows = [](Accumulator const& acc) { return double(acc.floats_per_part() / acc.cols); };
-  return time_to_sum(partials.splits, rows(params_.dk_acc) + rows(params_.dv_acc)) +
-         time_to_sum(partials.dq_parts, rows(params_.dq_acc));
+  return time_to_sum(partials.splits, dkv_floats()) +
+         time_to_sum(partials.dq_parts, params_.dq_acc.floats_per_part());
 }
 
 Partials BackwardCost::best_partials(size_t max_bytes) const {
   constexpr double kWorthwhile = 0.97;  // the model is not exact, and fewer partials are safer
   auto const fit = [&](Partials partials) {
-    double const dkv = params_.dk_acc.floats_per_part() + params_.dv_acc.floats_per_part();
-    double const floats = (partials.splits > 1 ? partials.splits * dkv : 0) +
+    double const floats = (partials.splits > 1 ? partials.splits * dkv_floats() : 0) +
                           (partials.dq_parts - 1.) * params_.dq_acc.floats_per_part();
     return sizeof(float) * floats <= max_bytes;
   };
@@ -147,20 +153,19 @@ int BackwardCost::heads_for_gap(int steps, int splits) const {
 }
 
 // A small tile's step costs more per score, but a large work tile costs the same however little of
-// it is used. So small tiles suit sequences that fit in one of them, and short ones in a call that
-// is over after a few steps. That bound also limits the loss if a varlen batch hides a long
-// sequence behind its mean.
+// it is used. So small tiles suit sequences that fit in one of them: 512 of 32 tokens take about
+// two thirds of the time at head size 128 (H200). With 64 tokens they lose, except in a call of few
+// steps that would need a postprocess kernel anyway. The bounds on the steps also limit the loss if
+// a varlen batch hides a long sequence behind its mean.
 bool small_tiles_pay(Problem<BackwardParams> const& problem, Sequence const& mean,
                      Kernel const& kernel, int sm_count) {
-  constexpr int kMaxTiles = 2;
-  constexpr int kMaxStepsPerSm = 8;
-  int const q_tiles = ceil_div(mean.q.len, kernel.tile_q);
-  int const kv_tiles = ceil_div(mean.k.len, kernel.tile_kv);
-  if (max(q_tiles, kv_tiles) > kMaxTiles) return false;
-  if (max(q_tiles, kv_tiles) <= 1 && !problem.has_cu_seqlens) return true;
   BatchLayout const& layout = problem.params.layout;
-  double const steps = double(layout.batch) * layout.q.heads * max(q_tiles * kv_tiles, 1);
-  return steps <= kMaxStepsPerSm * sm_count;
+  int const q_tiles = max(ceil_div(mean.q.len, kernel.tile_q), 1);
+  int const kv_tiles = max(ceil_div(mean.k.len, kernel.tile_kv), 1);
+  double const steps_per_sm = double(layout.batch) * layout.q.heads * q_tiles * kv_tiles / sm_count;
+  if (q_tiles == 1 && kv_tiles == 1) return !problem.has_cu_seqlens || steps_per_sm <= 8;
+  return max(q_tiles, kv_tiles) == 2 && steps_per_sm <= 2 &&
+         (problem.has_cu_seqlens || layout.group > 1);
 }
 
 }  // namespace fae

@@ -2,8 +2,7 @@
 // tile is one tile of keys, and each step of its main loop is one query tile of one head.
 #pragma once
 
-#include "plan/kernel_table.h"
-#include "plan/problem.h"
+#include "plan/plan.h"
 
 namespace fae {
 
@@ -38,6 +37,10 @@ class BackwardCost {
   bool loops_shorten() const { return loops_shorten_; }
   bool loops_are_short(int splits) const { return mean_steps(splits) < 48; }
   bool loops_are_equal() const { return !is_ragged_ && !has_mask_ && min_q_tiles_ == max_q_tiles_; }
+  bool has_few_waves(int splits) const {
+    return heads_ * key_tiles_ * splits <= kFewWaves * sm_count_;
+  }
+  int writers() const { return writers_; }
 
  private:
   // Times are in units of one query row of the main loop.
@@ -45,14 +48,17 @@ class BackwardCost {
   double longest_work_tile_time(int splits) const;
   double busiest_sm_time(int splits) const;
   double time_in_turns(Partials partials, double busiest_sm) const;
-  double time_to_sum(int parts, double rows) const;
+  double time_to_sum(int parts, double floats) const;
   double time_to_sum(Partials partials) const;
 
+  double dkv_floats() const {
+    return params_.dk_acc.floats_per_part() + params_.dv_acc.floats_per_part();
+  }
   double mean_steps(int splits) const { return mean_q_tiles_ * group_ / splits; }
 
   BackwardParams const& params_;
   Kernel const& kernel_;
-  int sm_count_;
+  int sm_count_;  // times the CTAs that an SM holds
   int group_;
   double heads_;  // KV heads of all sequences
   bool is_ragged_;

@@ -35,7 +35,8 @@ size_t max_vt_cache_bytes(InferenceParams const& p);
 // The backward pass of a kernel with Trait::dq_writers (sm90_backward.cpp).
 
 // Whether DqOrder::first_stores beats DqOrder::atomic.
-bool first_store_pays(BackwardParams const& p, Kernel const& kernel, bool splits_align);
+bool first_store_pays(BackwardParams const& p, Kernel const& kernel, BackwardCost const& cost,
+                      int splits);
 
 // For an order other than atomic: what the first and the last writer of a dQ tile do, and the order
 // of the work tiles that suits them. `mean` has the mean lengths.

@@ -43,11 +43,18 @@ void alternate_loops(BackwardParams& p) {
 
 // Letting the first writer store saves zeroing dq_acc: 5 to 8% of the pass at N=512 (H200). But
 // zeroing a small dq_acc is cheaper than the wait for that writer, and splits that do not align
-// reach a dQ tile at very different times.
-bool first_store_pays(BackwardParams const& p, Kernel const& kernel, bool splits_align) {
+// reach a dQ tile at very different times. Nor does it pay if many equal main loops start
+// together, and so all keep the first writer's pace: with 32 of them at head size 72, in a call of
+// two waves, atomic additions are 12% faster, and 34% faster than with a last writer too.
+bool first_store_pays(BackwardParams const& p, Kernel const& kernel, BackwardCost const& cost,
+                      int splits) {
   constexpr int64_t kWorthwhileFloats = 2 << 20;
+  constexpr int kFewWriters = 16;
   bool const never_waits = p.layout.k.rows <= kernel.tile_kv;
-  return never_waits || (splits_align && p.dq_acc.floats() >= kWorthwhileFloats);
+  bool const start_together =
+      cost.loops_are_equal() && cost.has_few_waves(splits) && cost.writers() > kFewWriters;
+  return never_waits ||
+         (cost.splits_align(splits) && !start_together && p.dq_acc.floats() >= kWorthwhileFloats);
 }
 
 void plan_dq_writers(BackwardParams& p, Sequence const& mean, Kernel const& kernel,

@@ -90,11 +90,11 @@ def test_the_gradient_of_sinks_over_many_rows(family, layout):
     shape=((1, 32), (32, 19), (33, 31), (20, 64), (50, 45)),
     d=(8, 72, 136, *HEAD_SIZES),
     mask=({}, {"causal": True}, {"window_size": (9, 2)}, {"attention_chunk": 20}),
-    kv_heads=(3, 1),
+    kv_heads=(2, 1),
     deterministic=(False, True),
 )
 def test_short_sequences(family, many_sms, dtype, shape, d, mask, kv_heads, deterministic):
-    options = {"heads": 3, "kv_heads": kv_heads, "d": d, "deterministic": deterministic}
+    options = {"heads": 4, "kv_heads": kv_heads, "d": d, "deterministic": deterministic}
     call = family.dense(dtype, *shape, **options, **mask)
     assert plan_of(call).tile_kv == 32
     check_and_repeat(call)

@@ -143,7 +143,7 @@ class TestPlansForHopper:
         ("batch", "n", "tile_kv"), [(999, 32, 32), (2, 60, 32), (999, 60, 128)]
     )
     def test_small_backward_tiles_are_for_short_sequences(self, batch, n, tile_kv):
-        assert plan(90, batch=batch, n=n).backward.tile_kv == tile_kv
+        assert plan(90, batch=batch, n=n, kv_heads=4).backward.tile_kv == tile_kv
 
     def test_the_sweep_reaches_every_compiled_kernel(self, monkeypatch):
         reached = set()
