@@ -67,10 +67,12 @@ KernelCost ForwardCost::of(Kernel const& kernel) const {
     return KernelCost{floor_log2(slab_rows), packs_heads, units(memory * memory_factor),
                       units(per_slab * width), units(per_slab_and_key * width)};
   };
-  // The warps of the widest decode rows share a slab's channels, and have no results to combine.
-  // Their times are estimated from counts of instructions.
-  if (kernel.task == Task::decode && kernel.head_dim == kMlaHeadDim)
-    return cost(16, true, 1, 600, 4);
+  // In the widest rows on mma.sync, every warp that shares a slab repeats its softmax.
+  if (kernel.head_dim == kMlaHeadDim) {
+    if (kernel.task == Task::decode) return cost(16, true, 1, 600, kernel.tile_q > 16 ? 6.6 : 7.7);
+    return cost(kernel.tile_q, kernel.traits.has(Trait::interleaves_heads), kForwardMemoryFactor,
+                2000, 23.5);
+  }
   if (kernel.task == Task::decode) return cost(16, true, 1, 1900, 5.9);
   bool const interleaves = kernel.traits.has(Trait::interleaves_heads);
   // On mma.sync, a tile with few rows is hardly quicker than a full one.

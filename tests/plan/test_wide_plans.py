@@ -1,4 +1,4 @@
-"""Which kernels heads over 256 and absorbed MLA get on GPUs without WGMMA."""
+"""Which kernels absorbed MLA gets. Unless a test says otherwise, the family has no WGMMA."""
 
 import pytest
 import torch
@@ -37,6 +37,20 @@ def mla_plan(batch, queries, keys, heads, dtype=torch.bfloat16, **options):
 )
 def test_the_tile_fits_the_rows(shape, kernel):
     assert kernel in mla_plan(*shape).kernel
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((128, 1, 4096, 16), "sm80_decode"),
+        ((1, 1, 8192, 16), "sm80_decode"),
+        ((16, 2, 8192, 16), "sm90"),
+    ],
+    ids=str,
+)
+def test_hopper_takes_wgmma_for_more_than_16_rows(monkeypatch, shape, kernel):
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", "sm90")
+    assert mla_plan(*shape).kernel.startswith(kernel)
 
 
 def test_few_heads_decode_from_an_e4m3_cache():

@@ -25,6 +25,24 @@ constexpr int kThreadsPerPartial = 64;
 constexpr int kThreads = 2 * kThreadsPerPartial;
 constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
 
+// How a lane's work is laid out, for heads up to 256 or for wider ones. One Chunk at a time, 16
+// rows of 512 would take about 25 us (H200). So there a lane takes four Chunks, kWideStride columns
+// apart, whose weights are the same. That takes too many registers to run beside the decode kernel,
+// so its CTAs have the SMs to themselves, and there are twice as many.
+template <bool kIsWide>
+struct Shape {
+  static constexpr int kChunks = kIsWide ? 4 : 1;
+  static constexpr int kCtasPerSplit = kIsWide ? 2 : 1;  // along the grid's y
+  static constexpr int kCtasPerSm = kIsWide ? 4 : 8;
+};
+constexpr int kWideStride = kMaxHeadDim / Shape<true>::kChunks;
+
+// A lane's nth Chunk. One past the head size repeats the first.
+FAE_DEVICE Chunk nth_chunk(InferenceParams const& params, Chunk first, int nth) {
+  int const col = first.col + nth * kWideStride;
+  return {first.row, nth == 0 || col < params.out.cols ? col : first.col};
+}
+
 // Combines kLoadsAtOnce splits: those of every `step`-th of the work tile's `ranges`, from `range`
 // on. A load past the last split repeats that split with a sum of zero, which is quicker than a
 // branch.
@@ -43,49 +61,65 @@ FAE_DEVICE Partial gather_some(InferenceParams const& params, Range ranges, Chun
   return combined(parts, params.score.exp_scale_log2);
 }
 
-// The same up to the work tile's last split.
-FAE_DEVICE Partial gather(InferenceParams const& params, Range ranges, Chunk chunk, int range,
-                          int step) {
+// The same up to the work tile's last split, for each of the lane's Chunks.
+template <int kChunks>
+FAE_DEVICE void gather(InferenceParams const& params, Range ranges, Chunk chunk, int range,
+                       int step, Partial (&totals)[kChunks]) {
+  auto const some = [&](int nth) {
+    return gather_some(params, ranges, nth_chunk(params, chunk, nth), range, step);
+  };
   pdl_wait();
-  Partial total = gather_some(params, ranges, chunk, range, step);
+#pragma unroll
+  for (int nth = 0; nth < kChunks; ++nth) totals[nth] = some(nth);
 #pragma unroll 1
   while (__builtin_expect((range += kLoadsAtOnce * step) < ranges.end, false)) {
-    total = combined({total, gather_some(params, ranges, chunk, range, step)},
-                     params.score.exp_scale_log2);
+#pragma unroll
+    for (int nth = 0; nth < kChunks; ++nth) {
+      totals[nth] = combined({totals[nth], some(nth)}, params.score.exp_scale_log2);
+    }
   }
-  return total;
 }
 
 // A team of lanes takes one Chunk, and its members read different splits. A warp has 2^team_bits
 // teams.
-template <DType kDType>
+template <DType kDType, bool kIsWide>
 FAE_DEVICE void combine_splits(InferenceParams const& params, PackedRows const& work,
                                Range ranges) {
+  constexpr int kChunks = Shape<kIsWide>::kChunks;
+  constexpr int kWarpsPerSplit = kThreadsPerPartial / 32 * Shape<kIsWide>::kCtasPerSplit;
   int const splits = ranges.size();
   // A warp has at least two teams, so that a partial result is read in whole 32-byte sectors.
   int const team_bits = max(5 - bits_for(ceil_div(splits, kLoadsAtOnce)), 1);
-  int const chunk_bits = bits_for(params.out.cols / 4);
+  int const chunk_bits = bits_for((kIsWide ? kWideStride : params.out.cols) / 4);
   int const chunks = work.rows.size() << chunk_bits;
-  int const warp = threadIdx.x % kThreadsPerPartial / 32 * splits +
-                   params.stream_k.range_of(blockIdx.x) - ranges.begin;
+  int const thread =
+      (kIsWide ? blockIdx.y * kThreadsPerPartial : 0) + threadIdx.x % kThreadsPerPartial;
+  int const warp = thread / 32 * splits + params.stream_k.range_of(blockIdx.x) - ranges.begin;
   int const member = lane_index() >> team_bits;
   int const team = lane_index() - (member << team_bits);
 
 #pragma unroll 1
   for (int first = warp << team_bits; first < chunks;
-       first += kThreadsPerPartial / 32 * splits << team_bits) {
+       first += kWarpsPerSplit * splits << team_bits) {
     Chunk chunk = Chunk::at(first + team, chunk_bits);
     bool const exists = first + team < chunks && chunk.col < params.out.cols;
     if (!exists) chunk = {};
     ResultChunk const result(params, work, chunk);
-    Partial total = gather(params, ranges, chunk, ranges.begin + member, 32 >> team_bits);
-    if (team_bits < 5) total = combined_across_lanes(total, team_bits, params.score.exp_scale_log2);
-    if (member == 0 && exists) result.store<kDType>(total, params.score);
+    Partial totals[kChunks];
+    gather(params, ranges, chunk, ranges.begin + member, 32 >> team_bits, totals);
+#pragma unroll
+    for (int nth = 0; nth < kChunks; ++nth) {
+      Partial total = totals[nth];
+      if (team_bits < 5)
+        total = combined_across_lanes(total, team_bits, params.score.exp_scale_log2);
+      if (member == 0 && exists && (nth == 0 || chunk.col + nth * kWideStride < params.out.cols))
+        result.further_on(nth * kWideStride).template store<kDType>(total, params.score);
+    }
   }
 }
 
-template <DType kDType>
-__global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+template <DType kDType, bool kIsWide>
+__global__ void __launch_bounds__(kThreads, Shape<kIsWide>::kCtasPerSm)
     combine(__grid_constant__ InferenceParams const params) {
   see_inputs();
   pdl_launch_dependents();
@@ -97,23 +131,30 @@ __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
       work = split.work;
       ranges = all.overlapping(split.iterations);
     });
-    if (!ranges.empty()) combine_splits<kDType>(params, work, ranges);
-  } else {
+    if (!ranges.empty()) combine_splits<kDType, kIsWide>(params, work, ranges);
+  } else if (!kIsWide || blockIdx.y == 0) {
     check_and_fill<kThreads>(params, params.stream_k.ctas());
   }
   pdl_wait();
 }
 
+template <bool kIsWide>
+cudaError_t launch_for_width(InferenceParams const& params, cudaStream_t stream) {
+  bool const fills = params.schedule.varlen && !params.schedule.queue;
+  int const fill_ctas = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
+  LaunchShape const shape = {
+      .grid = dim3(params.stream_k.ctas() + fill_ctas, Shape<kIsWide>::kCtasPerSplit),
+      .threads = kThreads,
+      .use_pdl = params.use_pdl};
+  return params.dtype == DType::fp16 ? launch<combine<DType::fp16, kIsWide>>(shape, stream, params)
+                                     : launch<combine<DType::bf16, kIsWide>>(shape, stream, params);
+}
+
 }  // namespace
 
 cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream) {
-  bool const fills = params.schedule.varlen && !params.schedule.queue;
-  int const fill_ctas = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
-  LaunchShape const shape = {.grid = dim3(params.stream_k.ctas() + fill_ctas),
-                             .threads = kThreads,
-                             .use_pdl = params.use_pdl};
-  return params.dtype == DType::fp16 ? launch<combine<DType::fp16>>(shape, stream, params)
-                                     : launch<combine<DType::bf16>>(shape, stream, params);
+  return params.out.cols > 2 * kWideStride ? launch_for_width<true>(params, stream)
+                                           : launch_for_width<false>(params, stream);
 }
 
 }  // namespace fae

@@ -73,6 +73,14 @@ class ResultChunk {
     return later;
   }
 
+  // The Chunk that lies so many columns further on in the same row.
+  FAE_DEVICE ResultChunk further_on(int cols) const {
+    ResultChunk other = *this;
+    other.out_ += cols / 4;
+    if (cols > 0) other.lse_ = nullptr;
+    return other;
+  }
+
   // `total` covers all of the row's keys.
   template <DType kDType>
   FAE_DEVICE void store(Partial const& total, ScoreParams const& score) const {

@@ -101,10 +101,8 @@ FAE_DEVICE void attend_to_work_tile(InferenceParams const& params, Work const& w
               [&](WarpTile<Cfg>& rows) { rows.store(segments, has_segments, partial); });
 }
 
-// With 224 registers, a CTA of the combine kernel fits on an SM beside two of 16 rows.
 template <class Cfg>
-__global__ void __maxnreg__(Cfg::kTileQ == kBlock ? 224 : 255)
-    decode_kernel(__grid_constant__ InferenceParams const params) {
+__global__ void __maxnreg__(255) decode_kernel(__grid_constant__ InferenceParams const params) {
   constexpr int kThreads = WideConfig<Cfg>::kThreads;
   // This kernel waits for a prefill kernel as decode/kernel.cuh describes.
   bool const follows_prefill = params.schedule.max_work_tiles > 0;
