@@ -79,6 +79,9 @@ KernelCost ForwardCost::of(Kernel const& kernel) const {
   if (!kernel.traits.has(Trait::persistent)) {
     return cost(kernel.tile_q, interleaves, kForwardMemoryFactor, 2000, 21.6 * kernel.tile_q / 128);
   }
+  // Widening an e4m3 cache sets the pace of the WGMMA kernel for MLA.
+  if (kernel.traits.has(Trait::splits_columns) && problem_.needs(Feature::e4m3_kv))
+    return cost(64, interleaves, kForwardMemoryFactor, 1100, 11.4);
   double const per_key = problem_.needs(Feature::e4m3_qkv) ? 4.7 : kernel.tile_q > 128 ? 5.4 : 6.2;
   return cost(64, interleaves, kForwardMemoryFactor, 1100, per_key);
 }

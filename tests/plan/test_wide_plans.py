@@ -53,7 +53,9 @@ def test_hopper_takes_wgmma_for_more_than_16_rows(monkeypatch, shape, kernel):
     assert mla_plan(*shape).kernel.startswith(kernel)
 
 
-def test_few_heads_decode_from_an_e4m3_cache():
+@pytest.mark.parametrize("forced", ["sm80-99k", "sm90"])
+def test_few_heads_decode_from_an_e4m3_cache(monkeypatch, forced):
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
     assert "decode_d576v512_q16" in mla_plan(128, 1, 4096, 16, torch.float8_e4m3fn).kernel
 
 
