@@ -87,6 +87,7 @@ void plan_splits(Problem<InferenceParams>& problem, ForwardChoice const& choice,
   if (is_dense) p.split_kv.max_splits = choice.splits;
   plan_schedule(problem, *choice.kernel, device, is_dense ? choice.splits : 1, false, allocator,
                 choice.interleaves);
+  p.schedule.reads_kv_once = choice.reads_kv_once;
   if (!p.split_kv.is_on()) return;
   int const rows = is_dense ? p.schedule.dense_entry(p.layout, p.layout.batch).first_partial
                             : p.split_kv.max_partial_rows;

@@ -15,13 +15,13 @@ constexpr int kMaxPartialRows = 1 << 17;
 constexpr int kMaxSplits = 1024;
 
 // What a call takes beyond its main loops.
-constexpr double kForwardLaunchTime = 4500;
-constexpr double kPrepareTime = 4500;
+constexpr double kForwardLaunchTime = 5000;
+constexpr double kPrepareTime = 7000;
 constexpr double kDecodeLaunchTime = 6000;
-constexpr double kDecodeTimePerRow = 150;  // of a work tile, to combine the warps and the splits
+constexpr double kDecodeTimePerRow = 245;  // of a work tile, to combine the warps and the splits
 
 // Interleaved heads give up TMA for Q and O, and multicast.
-constexpr double kInterleavingPenalty = 1.06;
+constexpr double kInterleavingPenalty = 1.09;
 
 double all_rows(Problem<InferenceParams> const& problem) {
   BatchLayout const& layout = problem.params.layout;
@@ -125,16 +125,21 @@ double ForwardCost::step_time(Kernel const& kernel, Schedule const& schedule) co
 }
 
 SplitKv ForwardCost::split_kv_for(Kernel const& kernel) const {
-  SplitKv split_kv = {.is_batch_invariant = problem_.needs(Feature::batch_invariant),
-                      .tile_keys = kernel.tile_kv,
-                      .concurrent_ctas = device_.sm_count * kernel.ctas_per_sm};
+  bool const is_batch_invariant = problem_.needs(Feature::batch_invariant);
+  // The sm90 prefill kernel's loads take longer to start on a work tile.
+  bool const starts_slowly = kernel.traits.covers({Trait::persistent, Trait::interleaves_heads});
+  SplitKv split_kv = {.is_batch_invariant = is_batch_invariant,
+                      .tile_keys = FastDivmod::of(kernel.tile_kv),
+                      .segments = KeySegments(kernel.tile_kv, is_batch_invariant),
+                      .concurrent_ctas = device_.sm_count * kernel.ctas_per_sm,
+                      .work_tile_time = starts_slowly ? 1.5f : 0.5f};
   if (!kernel.traits.has(Trait::splits_kv) || all_rows(problem_) == 0) return split_kv;
   // The FP8 kernel has no segments, so its splits would change a row's bits.
   if (split_kv.is_batch_invariant && problem_.needs(Feature::e4m3_qkv)) return split_kv;
   int const tiles = std::max(ceil_div(longest_.k.len, kernel.tile_kv), 1);
   int const asked = problem_.num_splits > 0 ? problem_.num_splits : kMaxSplits;
   split_kv.max_splits = split_kv.is_batch_invariant
-                            ? split_kv.segments().index_at(tiles - 1) + 1
+                            ? split_kv.segments.index_at(tiles - 1) + 1
                             : std::min({ceil_div(tiles, SplitKv::kMinLength), asked, kMaxSplits});
   // Unless the kernel is persistent, each work tile that there may be costs a CTA.
   int const waves = kernel.traits.has(Trait::persistent) ? 32 : 8;
@@ -181,6 +186,10 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
           .interleaves = interleaves,
           .split_kv = split_kv,
           .splits = split_kv.splits_of(longest, best),
+          // The work tiles of a single wave read their keys together.
+          .reads_kv_once = other.work_tiles <= p.layout.k.heads ||
+                           (best != SplitKv::kNoSplit &&
+                            batch_with(best).work_tiles <= split_kv.concurrent_ctas),
           .time = launch_time() + std::max(loops, memory) + 0.1 * std::min(loops, memory)};
 }
 

@@ -12,6 +12,7 @@ struct ForwardChoice {
   bool interleaves;  // the heads of a group (Schedule::interleaved_heads)
   SplitKv split_kv;
   int splits;  // of the longest sequence
+  bool reads_kv_once;
   double time;
 };
 

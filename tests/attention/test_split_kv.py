@@ -40,7 +40,7 @@ def test_dense(family, dtype, d, options):
 @pytest.mark.simulated(sm_count=12)
 @pytest.mark.parametrize("group", [1, 3])
 def test_only_the_long_sequences_of_a_packed_batch(family, group):
-    queries, keys = [70, 0, 3, 130, 37], [2500, 40, 0, 130, 1700]
+    queries, keys = [125, 0, 3, 130, 100], [2500, 40, 0, 130, 1700]
     call = family.packed(BF16, queries, keys, spare=5, heads=group, kv_heads=1, causal=True)
     assert_splits(call)
     call.check()

@@ -46,6 +46,6 @@ def test_bf16_queries_beyond_the_range_of_fp16(family, exponent):
 
 
 def test_descales_for_blocks_of_keys_take_the_sm80_kernel(family):
-    call = cached(family, BF16, 200, [400], e4m3="kv", descale="block", causal=True)
+    call = cached(family, BF16, 1000, [1100] * 3, e4m3="kv", descale="block", causal=True)
     assert kernel_of(call).startswith("sm80_prefill")
     call.check()

@@ -137,7 +137,7 @@ def test_a_split_step_has_the_bits_of_a_whole_one(family):
     [
         {"d": 128, "gain": 3},
         {"d": 256},
-        {"window_size": (3500, 0)},
+        {"window_size": (9500, 0)},
         VARIANTS["score changes"],
         VARIANTS["e4m3"],
     ],

@@ -473,8 +473,11 @@ void prefill_splits_hold_each_visible_tile_once() {
   BatchLayout const layout = {1, group, {queries, group}, {sequence.k.len, 1}};
   Schedule const schedule = {.tile_rows = 64,
                              .interleaved_heads = FastDivmod::of(draw(0, 1) ? group : 1)};
-  SplitKv const split_kv = {.is_batch_invariant = bool(draw(0, 1)),
-                            .tile_keys = 16 * draw(2, 8),
+  bool const is_batch_invariant = draw(0, 1);
+  int const tile_keys = 16 * draw(2, 8);
+  SplitKv const split_kv = {.is_batch_invariant = is_batch_invariant,
+                            .tile_keys = FastDivmod::of(tile_keys),
+                            .segments = KeySegments(tile_keys, is_batch_invariant),
                             .concurrent_ctas = draw(1, 200),
                             .max_splits = draw(2, 99)};
   SequenceLoad const load = split_kv.load_of(layout, window, schedule, sequence);
@@ -486,13 +489,13 @@ void prefill_splits_hold_each_visible_tile_once() {
 
   Mask const mask(window, sequence);
   Range const rows = schedule.queries_in(work.tile * schedule.tile_rows, schedule.tile_rows);
-  Range const visible = mask.key_tiles(rows.begin, rows.size(), split_kv.tile_keys).visible;
+  Range const visible = mask.key_tiles(rows.begin, rows.size(), tile_keys).visible;
   int next = visible.begin;
   for (work.split = 0; work.split < work.splits; ++work.split) {
     Range const tiles = split_kv.tiles_of(mask, work, visible);
     if (tiles.empty()) continue;
     CHECK(std::exchange(next, tiles.end) == tiles.begin);
-    bool const is_one_segment = split_kv.segments().begin_at(tiles.end - 1) <= tiles.begin;
+    bool const is_one_segment = split_kv.segments.begin_at(tiles.end - 1) <= tiles.begin;
     CHECK(is_one_segment || !split_kv.is_batch_invariant || work.splits == 1);
   }
   CHECK(next == visible.begin + visible.size());

@@ -23,8 +23,10 @@ inline int cache_box_rows(TensorView const& tensor, PageTable const& table, bool
 }
 
 template <class Tile>
-cudaError_t init_for_boxes(TileMap<Tile>& map, TensorView const& tensor, int box_rows) {
+cudaError_t init_for_boxes(TileMap<Tile>& map, TensorView const& tensor, int box_rows,
+                           bool is_read_once = false) {
   map.rows = tensor;
+  map.cache_hint = is_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
   return box_rows ? encode_tensor_map(map.map, tensor, box_rows, Tile::kPanelCols) : cudaSuccess;
 }
 
@@ -102,7 +104,7 @@ class BoxIterator {
 
   FAE_DEVICE void load_box(Tile& tile, int row, Barrier& full, Box box,
                            MulticastMask receivers) const {
-    map_.load_box(tile, row, full, box, receivers, CacheHint::EVICT_NORMAL, first_col_);
+    map_.load_box(tile, row, full, box, receivers, map_.cache_hint, first_col_);
   }
 
   FAE_DEVICE Box box_of(CacheRows::Run run) const {

@@ -53,6 +53,7 @@ template <class Tile>
 struct TileMap {
   CUtensorMap map;
   TensorView rows;
+  CacheHint cache_hint;  // only for the loads of paged_kv.cuh
 
   // An empty tensor has no address, but a map needs one; it borrows that of `stand_in`.
   cudaError_t init(TensorView const& tensor, TensorView const& stand_in) {

@@ -32,6 +32,7 @@ class KeySegments {
   static constexpr int kShortestKeys = 1024;
   static constexpr int kLongestKeys = 16384;
 
+  KeySegments() = default;
   FAE_PORTABLE KeySegments(int tile_keys, bool are_short)
       : max_log2_(floor_log2(kLongestKeys / tile_keys)),
         min_log2_(are_short ? floor_log2(kShortestKeys / tile_keys) : max_log2_) {}
@@ -93,48 +94,51 @@ struct SplitKv {
   static constexpr int kMinLength = 2;
 
   bool is_batch_invariant;
-  int tile_keys;
-  int concurrent_ctas;  // on the whole GPU
+  FastDivmod tile_keys;
+  KeySegments segments;
+  int concurrent_ctas;   // on the whole GPU
+  float work_tile_time;  // to start and end one, in steps
   // Bounds, which the grid and the workspace were planned for.
   int max_splits;  // of a work tile. Below 2 there is no splitting.
   int max_added_work_tiles;
   int max_partial_rows;
 
   FAE_PORTABLE bool is_on() const { return max_splits > 1; }
-  FAE_PORTABLE KeySegments segments() const { return {tile_keys, is_batch_invariant}; }
 
   FAE_PORTABLE SequenceLoad load_of(BatchLayout const& layout, Window window,
                                     Schedule const& schedule, Sequence const& sequence) const {
     if (sequence.q.len == 0) return {};
     Mask const mask(window, sequence);
-    int const queries = schedule.queries_in(0, schedule.tile_rows).size();
-    auto const steps_from = [&](int query) {
-      return max(mask.key_tiles(query, queries, tile_keys).visible.size(), 1);
+    auto const steps_of = [&](int query) {
+      return max(tiles_before(mask.keys_of(query).size()), 1);
     };
-    int const last_query = max(sequence.q.len - queries, 0);
-    int const mean = steps_from(last_query / 2);
-    Range const tiles = all_tiles(mask, sequence);
-    return {.work_tiles = float(schedule.tiles(sequence)) *
-                          (schedule.heads(layout) << schedule.cluster_log2()),
-            .rows = int(fminf(float(sequence.q.len) * layout.q.heads, kMaxRows)),
-            .longest = max(mean, steps_from(last_query)),
-            .mean = mean,
-            .segments = segments().index_at(tiles.end - 1) + 1 - segments().index_at(tiles.begin),
-            .segment_length = segments().length_at(tiles.end - 1)};
+    int const mean = steps_of(sequence.q.len / 2);
+    SequenceLoad load = {.work_tiles = float(schedule.tiles(sequence)) *
+                                       (schedule.heads(layout) << schedule.cluster_log2()),
+                         .rows = int(fminf(float(sequence.q.len) * layout.q.heads, kMaxRows)),
+                         .longest = max(mean, steps_of(sequence.q.len - 1)),
+                         .mean = mean};
+    if (is_batch_invariant) {
+      Range const tiles = all_tiles(mask, sequence);
+      load.segments = segments.index_at(tiles.end - 1) + 1 - segments.index_at(tiles.begin);
+      load.segment_length = segments.length_at(tiles.end - 1);
+    }
+    return load;
   }
 
   FAE_PORTABLE int splits_of(SequenceLoad const& sequence, int length) const {
-    if (sequence.longest <= length) return 1;
-    return is_batch_invariant ? sequence.segments
-                              : min(ceil_div(sequence.longest, length), max_splits);
+    int const splits = is_batch_invariant
+                           ? sequence.segments
+                           : min(rough_ceil_div(sequence.longest, length), max_splits);
+    return sequence.longest <= length ? 1 : splits;
   }
 
   // The KV tiles of a split, out of the `tiles` of its whole work tile. There may be none.
   FAE_PORTABLE Range tiles_of(Mask const& mask, SplitWorkTile const& work, Range tiles) const {
     if (work.splits == 1) return tiles;
     if (is_batch_invariant) {
-      int const first = segments().index_at(all_tiles(mask, work.sequence).begin);
-      return segments().tiles_of(first + work.split).clamped(tiles);
+      int const first = segments.index_at(all_tiles(mask, work.sequence).begin);
+      return segments.tiles_of(first + work.split).clamped(tiles);
     }
     int const each = floor_div(tiles.size(), work.splits);
     int const longer = tiles.size() - each * work.splits;
@@ -148,8 +152,8 @@ struct SplitKv {
     int const splits = splits_of(sequence, length);
     int const steps = splits > 1 && is_batch_invariant
                           ? min(sequence.longest, sequence.segment_length)
-                          : ceil_div(sequence.longest, splits);
-    float const overhead = splits > 1 ? kWorkTileTime + kPartialTime : kWorkTileTime;
+                          : rough_ceil_div(sequence.longest, splits);
+    float const overhead = work_tile_time + (splits > 1 ? kPartialTime : 0.f);
     return {.work_tiles = sequence.work_tiles * splits,
             .added_work_tiles = sequence.work_tiles * (splits - 1),
             .partial_rows = splits > 1 ? float(sequence.rows) * splits : 0.f,
@@ -191,15 +195,22 @@ struct SplitKv {
 
  private:
   // A step takes about 1.5 us at head sizes 128 and 256 (H200).
-  static constexpr float kWorkTileTime = 0.5f;  // to start and end one
-  static constexpr float kPartialTime = 0.5f;   // to store a partial result
-  static constexpr float kCombineTime = 2.f;
+  static constexpr float kPartialTime = 0.5f;  // to store a partial result
+  static constexpr float kCombineTime = 2.5f;
   static constexpr float kCombineTimePerRow = 1.f / 7000;
   static constexpr float kWorthwhile = 0.95f;  // splitting must beat this part of the time
 
+  // The GPU divides floats in a tenth of the time, and an estimate needs no more.
+  static FAE_PORTABLE int rough_ceil_div(int x, int y) { return int((x - 0.5f) / y) + 1; }
+
+  FAE_PORTABLE int tiles_before(int key) const {
+    return tile_keys.quotient(key + tile_keys.value - 1);
+  }
+
   FAE_PORTABLE Range all_tiles(Mask const& mask, Sequence const& sequence) const {
-    Range const tiles = mask.key_tiles(0, sequence.q.len, tile_keys).visible;
-    return {tiles.begin, max(tiles.end, tiles.begin + 1)};
+    Range const keys = mask.visible_keys(0, sequence.q.len);
+    int const begin = tile_keys.quotient(keys.begin);
+    return {begin, max(tiles_before(keys.end), begin + 1)};
   }
 };
 

@@ -85,6 +85,9 @@ struct Schedule {
   // neighbouring tiles of one head, or the same tile of neighbouring heads.
   bool cluster_spans_tiles;
   bool cluster_spans_heads;
+  // Forward only. K and V may then leave L2 first, rather than push out the kernels' own code, the
+  // queue and the page table.
+  bool reads_kv_once;
 
   FAE_PORTABLE QueuedSequence* queued() const {
     return reinterpret_cast<QueuedSequence*>(queue + 1);

@@ -7,67 +7,64 @@
 
 namespace fae {
 
-// Called by the whole CTA, whose first `warps` warps have loads. Sums them lane by lane.
 template <int kThreads>
-__device__ BatchLoad sum_over_warps(BatchLoad const& mine, int warps) {
-  __shared__ float words[kThreads][sizeof(BatchLoad) / sizeof(float)];
-  auto* const loads = reinterpret_cast<BatchLoad*>(words);
-  __syncthreads();
-  loads[threadIdx.x] = mine;
-  __syncthreads();
-  BatchLoad sum;
-#pragma unroll 4
-  for (int warp = 0; warp < warps; ++warp) sum.add(loads[32 * warp + lane_index()]);
-  return sum;
-}
+class SplitChooser {
+  static constexpr int kWarps = kThreads / 32;
+  static_assert(SplitKv::kCandidates == 32, "each lane tries one");
 
-// A struct of 32-bit words, as another lane has it.
-template <class T>
-FAE_DEVICE T from_lane(T value, int lane) {
-  auto* const words = reinterpret_cast<uint32_t*>(&value);
-#pragma unroll
-  for (int i = 0; i < sizeof(T) / 4; ++i) words[i] = __shfl_sync(kWholeWarp, words[i], lane);
-  return value;
-}
+ public:
+  FAE_DEVICE SplitChooser(SplitKv const& split_kv, int batch)
+      : split_kv_(split_kv), batch_(batch) {}
 
-// Called by the whole CTA. `load_of(b)` is the SequenceLoad of sequence b.
-template <int kThreads, class LoadOf>
-__device__ int choose_split_length(SplitKv const& split_kv, int batch, LoadOf load_of) {
-  // Neighbouring sequences go to different warps, which all have work even in a small batch.
-  constexpr int kWarps = kThreads / 32;
-  int const warps = min(batch, kWarps);
-  auto const load_in = [&](int first) {
-    int const b = first + lane_index() * kWarps + threadIdx.x / 32;
-    return b < batch ? load_of(b) : SequenceLoad{};
-  };
-  SequenceLoad const first_load = load_in(0);
-  auto const for_each_load = [&](auto visit) {
+  // Called by the whole CTA. `load_of(b)` is the SequenceLoad of sequence b, and is asked of thread
+  // b % kThreads. Both rounds run the same code, since the time goes to fetching instructions.
+  template <class LoadOf>
+  FAE_DEVICE int choose(LoadOf load_of) const {
+    int length = SplitKv::kNoSplit;
+    BatchLoad load;
 #pragma unroll 1
-    for (int first = 0; first < batch; first += kThreads)
-      visit(first == 0 ? first_load : load_in(first));
-  };
+    for (bool is_whole = true;; is_whole = false) {
+      load = load_with(length, load_of);
+      if (!is_whole) break;
+      if (!split_kv_.may_pay(load)) return SplitKv::kNoSplit;
+      length = split_kv_.candidate(lane_index(), load);
+    }
+    // Positive floats have the order of their bits.
+    unsigned const score = __float_as_uint(split_kv_.score(load));
+    unsigned const winners =
+        __ballot_sync(kWholeWarp, score == __reduce_min_sync(kWholeWarp, score));
+    return __shfl_sync(kWholeWarp, length, __ffs(winners) - 1);
+  }
 
-  BatchLoad whole;
-  for_each_load([&](SequenceLoad own) { whole.add(split_kv.load_with(own, SplitKv::kNoSplit)); });
-  whole = sum_over_warps<kThreads>(whole, warps);
+ private:
+  // The whole batch with this lane's length. The warps divide the sequences.
+  template <class LoadOf>
+  FAE_DEVICE BatchLoad load_with(int length, LoadOf load_of) const {
+    __shared__ SequenceLoad sequences[kThreads];
+    __shared__ float words[kThreads][sizeof(BatchLoad) / sizeof(float)];
+    auto* const of_threads = reinterpret_cast<BatchLoad*>(words);
+    BatchLoad mine;
 #pragma unroll 1
-  for (int distance = 1; distance < min(32, ceil_div(batch, kWarps)); distance *= 2)
-    whole.add(from_lane(whole, lane_index() ^ distance));
-  whole = from_lane(whole, 0);
-  if (!split_kv.may_pay(whole)) return SplitKv::kNoSplit;
+    for (int first = 0; first < batch_; first += kThreads) {
+      int const count = min(batch_ - first, kThreads);
+      __syncthreads();
+      if (threadIdx.x < count) sequences[threadIdx.x] = load_of(first + threadIdx.x);
+      __syncthreads();
+#pragma unroll 2
+      for (int i = threadIdx.x / 32; i < count; i += kWarps)
+        mine.add(split_kv_.load_with(sequences[i], length));
+    }
+    of_threads[threadIdx.x] = mine;
+    __syncthreads();
+    BatchLoad sum;
+#pragma unroll 1
+    for (int warp = 0; warp < min(batch_, kWarps); ++warp)
+      sum.add(of_threads[32 * warp + lane_index()]);
+    return sum;
+  }
 
-  // Each lane tries one candidate on all of its warp's sequences.
-  static_assert(SplitKv::kCandidates == 32);
-  int const length = split_kv.candidate(lane_index(), whole);
-  BatchLoad split;
-  for_each_load([&](SequenceLoad own) {
-    for (unsigned todo = __ballot_sync(kWholeWarp, own.work_tiles > 0); todo; todo &= todo - 1)
-      split.add(split_kv.load_with(from_lane(own, __ffs(todo) - 1), length));
-  });
-  // Positive floats have the order of their bits.
-  unsigned const score = __float_as_uint(split_kv.score(sum_over_warps<kThreads>(split, warps)));
-  unsigned const winners = __ballot_sync(kWholeWarp, score == __reduce_min_sync(kWholeWarp, score));
-  return __shfl_sync(kWholeWarp, length, __ffs(winners) - 1);
-}
+  SplitKv const& split_kv_;
+  int batch_;
+};
 
 }  // namespace fae

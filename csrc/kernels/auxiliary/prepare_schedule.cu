@@ -13,7 +13,7 @@
 namespace fae {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 
 // The batch as a forward kernel sees it: the sequences that the decode kernel takes are empty.
 struct PrefillLayout : CacheLayout {
@@ -41,97 +41,135 @@ struct Preparation {
   }
 };
 
-// By the length of a work tile's main loop.
+// A sequence, with what the cost model knows of it.
+struct Described {
+  Sequence sequence;
+  bool is_valid;
+  SequenceLoad load;  // only if the keys may be split
+};
+
+// CTA 0's work. Each instruction here runs once, so it must first be fetched from L2, and the main
+// kernel waits meanwhile. A thread therefore describes its first sequence once, and keeps it.
 template <class Sequences>
-__device__ void sort_sequences(Preparation<Sequences> const& p) {
-  sort_longest_first<kThreads>(
-      p.layout.batch,
-      [&](int b) {
-        Sequence const sequence = p.layout.sequence(b);
-        return 1 + (p.schedule.is_backward ? sequence.q.len : sequence.k.len);
-      },
-      [&](int b, int place) {
-        if (!p.layout.is_valid(b)) p.report(p.layout.fault(b));
-        p.schedule.queued()[place].sequence = p.layout.sequence(b);
-      });
-}
+class QueueWriter {
+  static constexpr bool kIsPrefill = std::is_same_v<Sequences, PrefillLayout>;
 
-// Visits the queued sequences, kThreads at a time. A thread past the last one gets a spare entry of
-// an empty sequence, since all threads must take part in a prefix sum.
-template <class Sequences, class Visit>
-__device__ void for_each_entry(Preparation<Sequences> const& p, Visit visit) {
-  for (int first = 0; first < p.layout.batch; first += kThreads) {
-    bool const exists = first + threadIdx.x < p.layout.batch;
-    QueuedSequence* const queued = p.schedule.queued() + first + threadIdx.x;
-    QueuedSequence entry = {.sequence = exists ? queued->sequence : Sequence{},
-                            .splits = p.schedule.splits};
-    visit(entry);
-    if (exists) *queued = entry;
+ public:
+  // This trusts no index, so it may run before cu_seqlens is checked.
+  FAE_DEVICE explicit QueueWriter(Preparation<Sequences> const& p) : p_(p) {
+    if (blockIdx.x == 0 && threadIdx.x < p.layout.batch) first_ = describe(threadIdx.x);
   }
-}
 
-// Returns the sum of all earlier counts, and adds this round's to `total`.
-__device__ int running_sum(int count, int& total) {
-  int const earlier = total;
-  return earlier + cta_exclusive_sum<kThreads>(count, total);
-}
-
-template <class Sequences>
-__device__ void number_tiles(Preparation<Sequences> const& p, QueuedSequence& entry,
-                             WorkQueue& queue) {
-  entry.first_tile = running_sum(p.schedule.tiles(entry.sequence) * entry.splits, queue.tiles);
-}
-
-__device__ void queue_sequences(Preparation<BatchLayout> const& p, WorkQueue& queue) {
-  sort_sequences(p);
-  for_each_entry(p, [&](QueuedSequence& entry) { number_tiles(p, entry, queue); });
-}
-
-__device__ void queue_sequences(Preparation<PrefillLayout> const& p, WorkQueue& queue) {
-  PrefillLayout const& layout = p.layout;
-  SplitKv const& split_kv = layout.split_kv;
-  auto const load_of = [&](Sequence const& sequence) {
-    return split_kv.load_of(layout, layout.window, p.schedule, sequence);
-  };
-  int length = SplitKv::kNoSplit;
-  if (split_kv.is_on()) {
-    length = choose_split_length<kThreads>(split_kv, layout.batch,
-                                           [&](int b) { return load_of(layout.sequence(b)); });
-  }
-  sort_sequences(p);
-  int partial_rows = 0;
-  for_each_entry(p, [&](QueuedSequence& entry) {
-    if (length != SplitKv::kNoSplit) {
-      SequenceLoad const load = load_of(entry.sequence);
-      entry.splits = split_kv.splits_of(load, length);
-      int const rows = entry.splits > 1 ? load.rows : 0;
-      int const tasks = CombineTasks(split_kv, entry.splits, layout.out_cols).count(rows);
-      entry.first_partial = running_sum(rows * entry.splits, partial_rows);
-      entry.first_combine_task = running_sum(tasks, queue.combine_tasks);
+  FAE_DEVICE void write(WorkQueue& queue) const {
+    int length = SplitKv::kNoSplit;
+    if constexpr (kIsPrefill) {
+      if (p_.layout.split_kv.is_on()) {
+        length = SplitChooser<kThreads>(p_.layout.split_kv, p_.layout.batch).choose([&](int b) {
+          return own(b).load;
+        });
+      }
     }
-    number_tiles(p, entry, queue);
-  });
-}
+    sort_sequences(length);
+    add_up(queue, length != SplitKv::kNoSplit);
+  }
+
+ private:
+  FAE_DEVICE Described describe(int b) const {
+    Described described = {p_.layout.sequence(b), p_.layout.is_valid(b)};
+    if constexpr (kIsPrefill) {
+      PrefillLayout const& layout = p_.layout;
+      if (layout.split_kv.is_on())
+        described.load =
+            layout.split_kv.load_of(layout, layout.window, p_.schedule, described.sequence);
+    }
+    return described;
+  }
+
+  // For b % kThreads == threadIdx.x.
+  FAE_DEVICE Described own(int b) const {
+    return __builtin_expect(b < kThreads, true) ? first_ : describe(b);
+  }
+
+  // By the length of a work tile's main loop.
+  FAE_DEVICE void sort_sequences(int length) const {
+    sort_longest_first<kThreads>(
+        p_.layout.batch,
+        [&](int b) {
+          Sequence const sequence = own(b).sequence;
+          return 1 + (p_.schedule.is_backward ? sequence.q.len : sequence.k.len);
+        },
+        [&](int b, int place) {
+          Described const described = own(b);
+          if (__builtin_expect(!described.is_valid, false)) p_.report(p_.layout.fault(b));
+          p_.schedule.queued()[place] = entry_of(described, length);
+        });
+  }
+
+  // With the sequence's own counts where `add_up` puts those of the sequences before it.
+  FAE_DEVICE QueuedSequence entry_of(Described const& described, int length) const {
+    QueuedSequence entry = {described.sequence, p_.schedule.splits};
+    if constexpr (kIsPrefill) {
+      SplitKv const& split_kv = p_.layout.split_kv;
+      if (described.load.longest > length)
+        entry.splits = split_kv.splits_of(described.load, length);
+      if (entry.splits > 1) {
+        entry.first_partial = described.load.rows * entry.splits;
+        entry.first_combine_task =
+            CombineTasks(split_kv, entry.splits, p_.layout.out_cols).count(described.load.rows);
+      }
+    }
+    entry.first_tile = p_.schedule.tiles(entry.sequence) * entry.splits;
+    return entry;
+  }
+
+  FAE_DEVICE void add_up(WorkQueue& queue, bool has_splits) const {
+    queue.tiles = prefix_sum(&QueuedSequence::first_tile);
+#pragma unroll 1
+    for (int nth = 0; nth < 2 * has_splits; ++nth) {
+      queue.combine_tasks = prefix_sum(nth == 0 ? &QueuedSequence::first_partial
+                                                : &QueuedSequence::first_combine_task);
+    }
+  }
+
+  // Returns the total.
+  FAE_DEVICE int prefix_sum(int QueuedSequence::* field) const {
+    int total = 0;
+#pragma unroll 1
+    for (int first = 0; first < p_.layout.batch; first += kThreads) {
+      bool const exists = first + threadIdx.x < p_.layout.batch;
+      QueuedSequence* const entry = p_.schedule.queued() + first + threadIdx.x;
+      int const earlier = total;
+      int const before = cta_exclusive_sum<kThreads>(exists ? entry->*field : 0, total);
+      if (exists) entry->*field = earlier + before;
+    }
+    return total;
+  }
+
+  Preparation<Sequences> const& p_;
+  Described first_ = {};
+};
 
 __device__ int sms_for_decode(Preparation<BatchLayout> const&, int) { return 0; }
 
 __device__ int sms_for_decode(Preparation<PrefillLayout> const& p, int tiles) {
   PrefillLayout const& layout = p.layout;
-  if (layout.stream_k.ctas() == 0) return 0;
+  int const work_tiles = tiles * p.schedule.heads(layout) << p.schedule.cluster_spans_heads;
+  if (layout.stream_k.ctas() == 0 || work_tiles < PrefillDecodeSplit::kMinWaves * p.schedule.ctas)
+    return 0;
   PrefillDecodeSplit mine, all;
   for (int b = threadIdx.x; b < layout.batch; b += kThreads) {
     mine.add(layout, layout.window, layout.stream_k, layout.CacheLayout::sequence(b));
   }
   cta_exclusive_sum<kThreads>(mine.prefill, all.prefill);
   cta_exclusive_sum<kThreads>(mine.decode, all.decode);
-  return all.sms_for_decode(p.schedule.ctas, tiles * p.schedule.heads(layout)
-                                                 << p.schedule.cluster_spans_heads);
+  return all.sms_for_decode(p.schedule.ctas, work_tiles);
 }
 
 template <class Sequences>
 __global__ void __launch_bounds__(kThreads)
     prepare(__grid_constant__ Preparation<Sequences> const p) {
   pdl_wait_and_launch_dependents();
+  QueueWriter const writer(p);
   auto const report = [&](fae_index_error error) { p.report(error); };
   bool const extents_valid = extents_are_valid<kThreads>(p.layout, report);
   if (blockIdx.x > 0) {
@@ -141,7 +179,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   WorkQueue queue = {.extents_are_valid = extents_valid};
   if (extents_valid) {
-    queue_sequences(p, queue);
+    writer.write(queue);
     queue.sms_for_decode = sms_for_decode(p, queue.tiles);
   }
   if (threadIdx.x == 0) *p.schedule.queue = queue;
@@ -150,7 +188,7 @@ __global__ void __launch_bounds__(kThreads)
 template <class Sequences>
 cudaError_t launch_prepare(ForwardParams const& params, Sequences const& layout, int rows_each,
                            Results const& of_queries, Results const& of_keys, cudaStream_t stream) {
-  int const fill_ctas = ctas_to_fill(layout, rows_each);
+  int const fill_ctas = 2 * ctas_to_fill(layout, rows_each);  // these CTAs are small
   return launch<prepare<Sequences>>(
       {.grid = dim3(1 + fill_ctas), .threads = kThreads, .use_pdl = params.use_pdl}, stream,
       Preparation<Sequences>{layout, params.schedule, of_queries, of_keys, params.error_word});

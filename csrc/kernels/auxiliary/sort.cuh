@@ -20,11 +20,13 @@ __device__ void sort_longest_first(int count, LengthOf length_of, Place place) {
   };
   offsets[threadIdx.x] = 0;
   __syncthreads();
+#pragma unroll 1
   for (int nth = threadIdx.x; nth < count; nth += kThreads) atomicAdd(offset_of(nth), 1);
   __syncthreads();
   int total = 0;
   offsets[threadIdx.x] = cta_exclusive_sum<kThreads>(offsets[threadIdx.x], total);
   __syncthreads();
+#pragma unroll 1
   for (int first = 0; first < count; first += kThreads) {
     int const nth = first + threadIdx.x;
     if (nth < count) place(nth, atomicAdd(offset_of(nth), 1));

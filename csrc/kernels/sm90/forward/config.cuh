@@ -52,10 +52,10 @@ struct ForwardConfig : ForwardRoles<Cfg> {
     Barrier k_nearly_loaded;  // from the K warp to the Q warp, once for each work tile
     WorkPipeline<WorkInfo> work_pipeline;
     Pipeline<kBiasStages> bias_pipeline[2];  // for each half of the consumers
+    Barrier widened[2][Cfg::kKStages];       // for K and for V: see widen_kv.cuh
 
     FAE_DEVICE void init() {
       constexpr int kWriters = kIsPrefill<Cfg> ? kCacheWriters : 1;
-      constexpr int kKvWarps = kWidensKv<Cfg> ? kWarpsPerWidenedTile : 1;  // for K, and for V
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
         q_pipeline[consumer].init(kWriters, kWarpgroupWarps);
         out_pipeline[consumer].init(kWarpgroupWarps, 1);
@@ -65,12 +65,18 @@ struct ForwardConfig : ForwardRoles<Cfg> {
           bias_pipeline[half].init(1, kWarpgroupWarps * WorkInfo::consumers_of(half).size());
         }
       }
-      k_pipeline.init(kWidensKv<Cfg> ? kKvWarps : kWriters, kConsumerWarps);
-      v_pipeline.init(kWidensKv<Cfg> ? kKvWarps : kWriters, kConsumerWarps);
+      k_pipeline.init(kWidensKv<Cfg> ? 1 : kWriters, kConsumerWarps);
+      v_pipeline.init(kWidensKv<Cfg> ? 1 : kWriters, kConsumerWarps);
       for (Barrier& barrier : peer_empty) barrier.init(1);
       cluster_fetch.init();
       k_nearly_loaded.init(1);
-      work_pipeline.init(kConsumerWarps + 2 * kKvWarps + 1);  // the last is the epilogue warp
+      // The K, V and epilogue warps read the work tiles too, and so do those that widen.
+      work_pipeline.init(kConsumerWarps + 3 + kWidensKv<Cfg> * kWarpgroupWarps);
+      if constexpr (kWidensKv<Cfg>) {
+        for (auto& barriers : widened) {
+          for (Barrier& barrier : barriers) barrier.init(kWarpsPerWidenedTile);
+        }
+      }
     }
   };
 };

@@ -43,6 +43,7 @@
 
 #include "kernels/sm90/forward/consumer.cuh"
 #include "kernels/sm90/forward/listed_producer.cuh"
+#include "kernels/sm90/forward/widen_kv.cuh"
 
 namespace fae::sm90 {
 
@@ -61,19 +62,18 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
     }
   }
   int const warp = uniform(threadIdx.x / 32);
-  using Producer = std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
-  Producer const producer = {params, maps, shared};
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
-    if constexpr (!kWidensKv<Cfg>) {
-      if (warp == 0) producer.load_k();
-      if (warp == 1) producer.load_v();
-    }
+    using Producer =
+        std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
+    Producer const producer = {params, maps, shared};
+    if (warp == 0) producer.load_k();
+    if (warp == 1) producer.load_v();
     if (warp == 2) producer.fetch_work_and_load_q();
     if (warp == 3) producer.store_outputs();
   } else if (kWidensKv<Cfg> && warp >= kWarpgroupWarps + Config::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kWidenerRegisters>();
-    if constexpr (kWidensKv<Cfg>) producer.widen_kv(warp % kWarpgroupWarps);
+    if constexpr (kWidensKv<Cfg>) KvWidener<Cfg>(params, shared, warp % kWarpgroupWarps).run();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
     bool const kv_needs_fence = kIsPrefill<Cfg> && !kWidensKv<Cfg> && maps.go_by_rows();

@@ -25,8 +25,10 @@ struct InputMaps {
     if (cudaError_t const error = q.init(params.q, params.q)) return error;
     if (params.fp8_inputs == Fp8Inputs::kv) return cudaSuccess;  // widen_kv.cuh needs no maps
     box_rows = cache_box_rows(params.k, params.k_pages, bool(params.first_slot), KTile::kRows);
-    if (cudaError_t const error = init_for_boxes(k, params.k, box_rows)) return error;
-    return init_for_boxes(v, params.v, box_rows);
+    if (cudaError_t const error =
+            init_for_boxes(k, params.k, box_rows, params.schedule.reads_kv_once))
+      return error;
+    return init_for_boxes(v, params.v, box_rows, params.schedule.reads_kv_once);
   }
 
   // Whether the cache's pages do not suit TMA. K and V are then copied row by row with cp.async,

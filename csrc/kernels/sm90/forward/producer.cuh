@@ -5,7 +5,6 @@
 
 #include "kernels/sm90/forward/config.cuh"
 #include "kernels/sm90/forward/interleaved_rows.cuh"
-#include "kernels/sm90/forward/widen_kv.cuh"
 
 namespace fae::sm90 {
 
@@ -22,18 +21,14 @@ struct ForwardProducer {
 
   FAE_DEVICE void load_k() const {
     stream(Kv::keys, maps.k, shared.k, PipelineState(shared.k_pipeline),
-           [&](BandTiles tiles, int tile) { note_k_loaded(tiles, tile); });
+           [&](BandTiles tiles, int tile) {
+             if (tile == tiles.before_last(kFetchAheadTiles))
+               arrive_as_warp(shared.k_nearly_loaded);
+           });
   }
 
   FAE_DEVICE void load_v() const {
     stream(Kv::values, maps.v, shared.v, PipelineState(shared.v_pipeline), [](BandTiles, int) {});
-  }
-
-  // In place of those two, for each warp of the warpgroup that widens an e4m3 cache.
-  FAE_DEVICE void widen_kv(int warp) const {
-    KvWidener<Cfg>(params, shared, warp).run([&](BandTiles tiles, int tile) {
-      if (warp == 0) note_k_loaded(tiles, tile);
-    });
   }
 
   // The Q warp.
@@ -50,7 +45,7 @@ struct ForwardProducer {
     };
     while (work_tiles.next(params, fetch)) {
       load_q(work_tiles);
-      if (!kWidensKv<Cfg> && work_tiles.current_index() == 0) first_queries_started().arrive();
+      if (work_tiles.current_index() == 0) first_queries_started().arrive();
     }
     if constexpr (kIsPrefill<Cfg>) finish_cache_streams();
   }
@@ -58,6 +53,7 @@ struct ForwardProducer {
   // The epilogue warp.
   FAE_DEVICE void store_outputs() const {
     maps.out.prefetch_descriptor();
+    if constexpr (kIsPrefill<Cfg>) prefetch_queue();
     uint32_t phase = 0;
     for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
          work_tiles.release_current(), phase ^= 1) {
@@ -81,8 +77,22 @@ struct ForwardProducer {
   }
 
  private:
-  FAE_DEVICE void note_k_loaded(BandTiles tiles, int tile) const {
-    if (tile == tiles.before_last(kFetchAheadTiles)) arrive_as_warp(shared.k_nearly_loaded);
+  // Loads the start of the queue into L1 while the Q warp waits for the counter. Each step of its
+  // search would otherwise wait for L2.
+  FAE_DEVICE void prefetch_queue() const {
+    constexpr int kSectorWords = 8;
+    if (!params.schedule.varlen) return;
+    int const sequences = min(params.layout.batch, 128);
+    int const words = (sizeof(WorkQueue) + sequences * sizeof(QueuedSequence)) / sizeof(int);
+    auto const* const queue = reinterpret_cast<uint32_t const*>(params.schedule.queue);
+    uint32_t all = 0;
+#pragma unroll
+    for (int round = 0; round < 5; ++round) {
+      // The counter, which other CTAs are changing, is the first two words.
+      int const word = (32 * round + lane_index()) * kSectorWords + 2;
+      if (word < words) all |= queue[word];
+    }
+    compute_now(all);
   }
 
   FAE_DEVICE void load_q(WorkProducer<WorkInfo> const& work_tiles) const {
@@ -117,7 +127,16 @@ struct ForwardProducer {
       WorkInfo const& item = work_tiles.current();
       BandTiles const tiles = item.kv_tiles;
       if (which == Kv::values && work_tiles.current_index() == 0) first_queries_started().sync();
-      if constexpr (kIsPrefill<Cfg>) {
+      if constexpr (kWidensKv<Cfg>) {
+        for (int const tile : tiles) {
+          spin_until([&] {
+            return shared.widened[int(which)][pipeline.stage()].try_wait(pipeline.phase());
+          });
+          fence_async_proxy();
+          pipeline.publish();
+          after_tile(tiles, tile);
+        }
+      } else if constexpr (kIsPrefill<Cfg>) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles.range(), stages,
                      pipeline, pair, [&](int tile) { after_tile(item.kv_tiles, tile); });
       } else {

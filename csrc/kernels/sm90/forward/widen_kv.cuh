@@ -4,13 +4,17 @@
 // (attention/narrow_queries.cuh).
 //
 // Two warps take K and two V, each half of every tile, in runs of a few rows. A run's loads start
-// as the run before it leaves their registers.
+// as the run before it leaves their registers. A proxy fence would wait for those loads, so the K
+// and V warps of the producer run it instead, and only then publish the stage.
 #pragma once
 
 #include "common/util/fp8.cuh"
 #include "kernels/sm90/forward/config.cuh"
 
 namespace fae::sm90 {
+
+// A key that no query sees reads as this row, which spares every load a predicate.
+static __device__ constexpr uint4 kZeroRow[kMaxFp8HeadDim / 16] = {};
 
 template <class Cfg>
 class KvWidener {
@@ -36,9 +40,7 @@ class KvWidener {
         first_row_(warp % Config::kWarpsPerWidenedTile * kWarpRows),
         pipeline_(which_ == Kv::keys ? shared.k_pipeline : shared.v_pipeline) {}
 
-  // Calls `after_tile(tiles, tile)` for each KV tile.
-  template <class AfterTile>
-  FAE_DEVICE void run(AfterTile after_tile) {
+  FAE_DEVICE void run() {
     for (WorkConsumer work_tiles(shared_.work_pipeline); work_tiles.next();
          work_tiles.release_current()) {
       auto const& item = work_tiles.current();
@@ -49,26 +51,26 @@ class KvWidener {
       auto const locate_next = [&] {
         uint16_t const* const located = rows.locate(lane_key(run), page);
         page = rows.page_of(lane_key(--run));
-        return located;
+        return located ? reinterpret_cast<uint4 const*>(located) : kZeroRow;
       };
-      uint16_t const* const first = locate_next();
+      uint4 const* const first = locate_next();
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) load(pass, first, rows.cols());
 
-      for (int const tile : item.kv_tiles) {
+      for (int left = uniform(item.kv_tiles.count()); left > 0; --left) {
         Tile& to = (which_ == Kv::keys ? shared_.k : shared_.v)[pipeline_.wait_empty()];
 #pragma unroll 1
         for (int row = first_row_ + kRunRows; row >= first_row_; row -= kRunRows) {
-          uint16_t const* const next = locate_next();
+          uint4 const* const next = locate_next();
 #pragma unroll
           for (int pass = 0; pass < kPasses; ++pass) {
             store(pass, to, row);
             load(pass, next, rows.cols());
+            __syncwarp();  // or ptxas puts all loads off until after the last store
           }
         }
-        fence_async_proxy();
-        pipeline_.publish();
-        after_tile(item.kv_tiles, tile);
+        arrive_as_warp(shared_.widened[int(which_)][pipeline_.stage()]);
+        pipeline_.advance();
       }
     }
   }
@@ -79,13 +81,13 @@ class KvWidener {
   }
 
   // The first lanes have `located` the run's rows, which hold so many words of two channels.
-  FAE_DEVICE void load(int pass, uint16_t const* located, int words) {
+  // Columns past the head size repeat the last ones. Q is zero there, and O is not stored.
+  FAE_DEVICE void load(int pass, uint4 const* located, int words) {
     auto const* const row = reinterpret_cast<uint4 const*>(__shfl_sync(
         kWholeWarp, reinterpret_cast<uintptr_t>(located), pass * kPassRows + lane_index() / 4));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      int const chunk = 4 * panel + lane_index() % 4;
-      bytes_[pass][panel] = row && 8 * chunk < words ? __ldcg(row + chunk) : uint4{};
+      bytes_[pass][panel] = __ldcg(row + min(4 * panel + lane_index() % 4, words / 8 - 1));
     }
   }
 
