@@ -28,6 +28,12 @@ double all_rows(Problem<InferenceParams> const& problem) {
   return double(problem.has_cu_seqlens ? 1 : layout.batch) * layout.q.rows * layout.q.heads;
 }
 
+// To start and end a work tile. The loads of an sm90 prefill kernel take long to get under way.
+double work_tile_time(Kernel const& kernel, Schedule const& schedule) {
+  if (!kernel.traits.covers({Trait::persistent, Trait::interleaves_heads})) return 700;
+  return schedule.interleaves() ? 2800 : 2300;
+}
+
 // One SM's share of the memory's bandwidth is 33 bytes per nanosecond.
 double memory_time_per_key(InferenceParams const& p) { return 2. * (p.k.cols + p.v.cols) / 33; }
 
@@ -83,7 +89,7 @@ KernelCost ForwardCost::of(Kernel const& kernel) const {
   if (kernel.traits.has(Trait::splits_columns) && problem_.needs(Feature::e4m3_kv))
     return cost(64, interleaves, kForwardMemoryFactor, 1100, 11.4);
   double const per_key = problem_.needs(Feature::e4m3_qkv) ? 4.7 : kernel.tile_q > 128 ? 5.4 : 6.2;
-  return cost(64, interleaves, kForwardMemoryFactor, 1100, per_key);
+  return cost(64, interleaves, kForwardMemoryFactor, 2800, per_key);
 }
 
 int ForwardCost::keys_of(Sequence const& sequence) const {
@@ -124,15 +130,14 @@ double ForwardCost::step_time(Kernel const& kernel, Schedule const& schedule) co
   return kNsPerUnit * cost.per_slab_and_key * kernel.tile_kv * slabs;
 }
 
-SplitKv ForwardCost::split_kv_for(Kernel const& kernel) const {
+SplitKv ForwardCost::split_kv_for(Kernel const& kernel, Schedule const& schedule) const {
   bool const is_batch_invariant = problem_.needs(Feature::batch_invariant);
-  // The sm90 prefill kernel's loads take longer to start on a work tile.
-  bool const starts_slowly = kernel.traits.covers({Trait::persistent, Trait::interleaves_heads});
-  SplitKv split_kv = {.is_batch_invariant = is_batch_invariant,
-                      .tile_keys = FastDivmod::of(kernel.tile_kv),
-                      .segments = KeySegments(kernel.tile_kv, is_batch_invariant),
-                      .concurrent_ctas = device_.sm_count * kernel.ctas_per_sm,
-                      .work_tile_time = starts_slowly ? 1.5f : 0.5f};
+  SplitKv split_kv = {
+      .is_batch_invariant = is_batch_invariant,
+      .tile_keys = FastDivmod::of(kernel.tile_kv),
+      .segments = KeySegments(kernel.tile_kv, is_batch_invariant),
+      .concurrent_ctas = device_.sm_count * kernel.ctas_per_sm,
+      .work_tile_time = float(work_tile_time(kernel, schedule) / step_time(kernel, schedule))};
   if (!kernel.traits.has(Trait::splits_kv) || all_rows(problem_) == 0) return split_kv;
   // The FP8 kernel has no segments, so its splits would change a row's bits.
   if (split_kv.is_batch_invariant && problem_.needs(Feature::e4m3_qkv)) return split_kv;
@@ -158,7 +163,7 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
   Schedule schedule = {.tile_rows = kernel.tile_q};
   pack_heads(schedule, p.layout, others_ > 0 ? other_.q.len : longest_.q.len, kernel, interleaves,
              device_);
-  SplitKv const split_kv = split_kv_for(kernel);
+  SplitKv const split_kv = split_kv_for(kernel, schedule);
   SequenceLoad const longest = split_kv.load_of(p.layout, p.window, schedule, longest_);
   SequenceLoad const other = split_kv.load_of(p.layout, p.window, schedule, other_);
   auto const batch_with = [&](int length) {

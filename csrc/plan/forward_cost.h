@@ -34,7 +34,7 @@ class ForwardCost {
 
  private:
   ForwardChoice choice_with(Kernel const& kernel, bool interleaves) const;
-  SplitKv split_kv_for(Kernel const& kernel) const;
+  SplitKv split_kv_for(Kernel const& kernel, Schedule const& schedule) const;
   double step_time(Kernel const& kernel, Schedule const& schedule) const;
   double launch_time() const;
   int keys_of(Sequence const& sequence) const;
