@@ -56,13 +56,12 @@ bool uneven_multicast_pays(InferenceParams const& p, Sequence const& typical, Ke
              kFewWaves;
 }
 
-// For a kernel with Trait::splits_columns, whose clusters take two neighbouring tiles of rows. The
-// second CTA idles where a sequence has an odd number of tiles, so that must be rare or matter
-// little. Only TMA can multicast, and it needs 16-bit pages of a multiple of 8 slots.
-bool wide_multicast_pays(InferenceParams const& p, Sequence const& typical, Kernel const& kernel) {
+// For a kernel with Trait::splits_columns, whose clusters take two neighbouring tiles of rows. Even
+// where TMA cannot multicast their keys, the two then read them at the same time, and so from DRAM
+// only once. The second CTA idles where a sequence has an odd number of tiles, so that must be rare
+// or matter little.
+bool wide_clusters_pay(InferenceParams const& p, Sequence const& typical, Kernel const& kernel) {
   constexpr int kManyTiles = 8;
-  if (p.fp8_inputs != Fp8Inputs::none) return false;
-  if (p.k_pages.is_paged() && p.k_pages.page_slots.value % 8 != 0) return false;
   int const tiles = p.schedule.tiles(typical);
   bool const queries_vary = p.layout.q.cu_seqlens || p.layout.q.seqused;
   bool const is_even =
@@ -136,7 +135,7 @@ void plan_multicast(InferenceParams& p, Sequence const& typical, Kernel const& k
   bool const is_dense = !p.is_cache && !schedule.varlen;
   if (device.sm_count % 2 != 0) return;
   if (kernel.traits.has(Trait::splits_columns)) {
-    schedule.multicast = schedule.cluster_spans_tiles = wide_multicast_pays(p, typical, kernel);
+    schedule.multicast = schedule.cluster_spans_tiles = wide_clusters_pay(p, typical, kernel);
   }
   if (!kernel.traits.has(Trait::multicast) || schedule.interleaves()) return;
   if (!is_dense && !kernel.traits.has(Trait::multicast_varlen)) return;

@@ -21,8 +21,8 @@
 //   v, 0 and 1    producer    that slice's PV is done
 //   v, 2 and 3    producer    that slice's PV' is done
 //
-// With 64 rows, a CTA does only 64 to 120 FLOP for each byte of K and V, which is more traffic than
-// L2 can serve. So where TMA loads them, a cluster of two CTAs takes neighbouring work tiles and
+// With 64 rows, a CTA does only 64 to 120 FLOP for each byte of K and V. So a cluster of two CTAs
+// takes neighbouring work tiles, and reads their keys from DRAM once. Where TMA loads them, it also
 // shares each load by multicast.
 #pragma once
 

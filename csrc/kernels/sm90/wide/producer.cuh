@@ -4,9 +4,6 @@
 //   by boxes  with TMA. Each warp loads one slice, so that no slice waits for another.
 //   by rows   with cp.async. Each warp loads 16 rows of every slice, in the order of their release.
 //   widened   from an e4m3 cache. That goes by rows too, but through registers.
-//
-// Shared memory has no room for loads that run far ahead. So where K and V are likely to come from
-// DRAM, the next tile is prefetched into L2.
 #pragma once
 
 #include "kernels/sm90/wide/e4m3_rows.cuh"
@@ -56,7 +53,10 @@ class Producer {
     Range const tiles = uniform(loads.info.kv_tiles);
     BoxIterator<KSlice> k(k_rows, maps_.k, maps_.box_rows, tiles, warp_ * kSliceCols);
     BoxIterator<Slice> v(v_rows, maps_.v, maps_.box_rows, tiles, warp_ * kSliceCols);
-    bool const prefetches = uniform(loads.reads_dram());
+    // Multicast starts a load later, and prefetching the next tile into L2 then gains 2%. Without
+    // multicast it loses 8% (H200). With small boxes, TMA has enough instructions to run already.
+    bool const prefetches =
+        params_.schedule.multicast && maps_.box_rows == kKeys && uniform(loads.reads_dram());
     loads.for_each_tile(
         step_,
         [&](int tile) {
@@ -85,20 +85,18 @@ class Producer {
     });
   }
 
-  // MLA's rotary channels are requested early enough without a prefetch.
+  // A prefetch into L2 costs sparse attention 5 to 9% more clocks (H200).
   FAE_DEVICE void load_by_rows(Loads<Cfg> const& loads) {
     CacheRows const k_rows = loads.k_rows(), v_rows = loads.v_rows();
     RowIterator k(params_, loads.info, k_rows, warp_), v(params_, loads.info, v_rows, warp_);
-    bool const prefetches = uniform(loads.reads_dram());
     loads.for_each_tile(
-        step_,
-        [&](int) { load_rows(k, shared_.k, shared_.k_pipelines, prefetches && !Config::kIsMla); },
-        [&](int) { load_rows(v, shared_.v, shared_.v_pipelines, prefetches); });
+        step_, [&](int) { load_rows(k, shared_.k, shared_.k_pipelines); },
+        [&](int) { load_rows(v, shared_.v, shared_.v_pipelines); });
   }
 
   template <class Tile, int kCount>
   FAE_DEVICE void load_rows(RowIterator& rows, Tile (&slices)[kCount][Config::kStages],
-                            KvPipeline* pipelines, bool prefetches) const {
+                            KvPipeline* pipelines) const {
     RowCopier const copier(rows.located(), rows.cols());
 #pragma unroll
     for (int slice = 0; slice < kCount; ++slice) {
@@ -106,28 +104,32 @@ class Producer {
       copier.copy(slice, slices[slice][state.wait_empty()], warp_);
       arrive_after_cp_async(state.full());
     }
-    rows.advance(prefetches);
+    rows.advance();
   }
 
   // The registers hold the rotary channels and two slices. Each load starts as soon as the values
-  // before it have left them.
+  // before it have left them. That is too late for DRAM, so the next tile is prefetched into L2.
   FAE_DEVICE void load_widened(Loads<Cfg> const& loads) {
     constexpr int kAhead = 2;
     CacheRows const k_rows = loads.k_rows(), v_rows = loads.v_rows();
     RowIterator k(params_, loads.info, k_rows, warp_), v(params_, loads.info, v_rows, warp_);
     bool const prefetches = uniform(loads.reads_dram());
+    auto const advance_v = [&] {
+      v.advance();
+      if (prefetches) prefetch_rows(v.located(), v.cols());
+    };
     E4m3Slice<RopeSlice> rope;
     E4m3Slice<Slice> latent[kAhead];
     E4m3Rows values(v);
     E4m3Rows(k).load(0, rope);
 #pragma unroll
     for (int slice = 0; slice < kAhead; ++slice) values.load(slice, latent[slice]);
-    v.advance(prefetches);
+    advance_v();
     loads.for_each_tile(
         step_,
         [&](int) {
           widen(rope, shared_.k[0], shared_.k_pipelines[0]);
-          k.advance(/*prefetches=*/false);
+          k.advance();
           E4m3Rows(k).load(0, rope);
         },
         [&](int) {
@@ -137,7 +139,7 @@ class Producer {
             if (slice + kAhead == kSlices) values = E4m3Rows(v);
             values.load((slice + kAhead) % kSlices, latent[slice % kAhead]);
           }
-          v.advance(prefetches);
+          advance_v();
         });
   }
 

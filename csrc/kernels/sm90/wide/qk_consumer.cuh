@@ -13,6 +13,10 @@ class QkConsumer {
   using Config = wide::Config<Cfg>;
   using Layout = ScoreLayout<Cfg>;
   static constexpr int kFirstSlice = 0;  // of V and O
+  // The PV consumer starts once this slice of the next QK is issued. In MLA, any earlier start
+  // takes 14% more clocks. With one stage, the last slice of K is often late, and PV' fills that
+  // wait, which gains 4 to 10% (H200).
+  static constexpr int kMeetSlice = Config::kIsMla ? kSlices - 1 : kSlices - 2;
 
  public:
   FAE_DEVICE QkConsumer(InferenceParams const& params, typename Config::SharedStorage& shared,
@@ -60,7 +64,6 @@ class QkConsumer {
       mailbox().send(Message{probs, factor});
       if (tile == tiles.begin) break;
       issue_pv_and_next_qk(probs, scores);
-      Mailbox::meet();
       wait_scores(scores, layout, --tile);
     }
     mma_.issue_pv(out_, probs, kFirstSlice, step_);
@@ -73,6 +76,7 @@ class QkConsumer {
   FAE_DEVICE void issue_pv_and_next_qk(Probs& probs, Scores& scores) {
     mma_.issue_pv(out_, probs, kFirstSlice, step_);
     mma_.issue_qk(scores, step_ + 1, [&](int slice) {
+      if (slice == kMeetSlice) Mailbox::meet();
       if (slice < kConsumerSlices) mma_.template release_v_once_done<2>(kFirstSlice + slice, step_);
     });
     ++step_;

@@ -67,20 +67,19 @@ class RowIterator {
         rows_(rows),
         key_((info.kv_tiles.end - 1) * kKeys + warp * kWarpRows + lane_index() % kWarpRows),
         page_(look_up()) {
-    advance(/*prefetches=*/false);
+    advance();
   }
 
   // As RowCopier takes them. Past the work tile's KV tiles, all rows are null.
   FAE_DEVICE uint16_t const* located() const { return located_; }
   FAE_DEVICE int cols() const { return rows_.cols(); }
 
-  FAE_DEVICE void advance(bool prefetches) {
+  FAE_DEVICE void advance() {
     CacheRows::Spot spot = rows_.spot_of(key_);
     spot.is_seen &= !slots_ || page_ != kNoSlot;
     located_ = rows_.locate(spot, page_);
     key_ -= kKeys;
     page_ = look_up();
-    if (prefetches) prefetch_rows(located_, cols());
   }
 
  private:
