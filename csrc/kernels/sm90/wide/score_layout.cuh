@@ -58,7 +58,7 @@ class ScoreLayout {
   FAE_DEVICE RowPair limit_slopes() const { return limit_slopes_; }
 
  private:
-  FAE_DEVICE int lane_key() const { return TileCoord{0, first_key_}.lane_col(); }
+  FAE_DEVICE int lane_key() const { return first_key_ + fresh_lane_index() % 4 * 2; }
 
   FAE_DEVICE void find_keys_in_window() {
     auto const seen = [&](int half) {
@@ -73,8 +73,8 @@ class ScoreLayout {
   // In sparse attention each lane reads two of a tile's slots. They are chosen such that the two
   // ballots hold the FragmentFlags of a quad's four lanes, 16 bits each.
   FAE_DEVICE void read_slots(int tile) {
-    int const bit = lane_index() % 16;
-    int const key = tile * kKeys + bit / 2 * 8 + lane_index() / 16 * 2 + bit % 2;
+    unsigned const lane = fresh_lane_index(), bit = lane % 16;
+    int const key = tile * kKeys + bit / 2 * 8 + lane / 16 * 2 + bit % 2;
     slots_[0] = list_[key];
     slots_[1] = list_[key + 4];
   }
@@ -82,7 +82,8 @@ class ScoreLayout {
   FAE_DEVICE void find_listed_keys() {
     uint32_t const low = __ballot_sync(kWholeWarp, slots_[0] != kNoSlot);
     uint32_t const high = __ballot_sync(kWholeWarp, slots_[1] != kNoSlot);
-    uint32_t const own = (lane_index() & 2 ? high : low) >> lane_index() % 2 * 16;
+    unsigned const lane = fresh_lane_index();
+    uint32_t const own = (lane & 2 ? high : low) >> lane % 2 * 16;
     int const seen = count_ones(low) + count_ones(high);
     needs_mask_ = seen < kKeys;
     visible_ = {{own, own}};
