@@ -86,8 +86,10 @@ KernelCost ForwardCost::of(Kernel const& kernel) const {
     return cost(kernel.tile_q, interleaves, kForwardMemoryFactor, 2000, 21.6 * kernel.tile_q / 128);
   }
   // Widening an e4m3 cache sets the pace of the WGMMA kernel for MLA.
-  if (kernel.traits.has(Trait::splits_columns) && problem_.needs(Feature::e4m3_kv))
-    return cost(64, interleaves, kForwardMemoryFactor, 1100, 11.4);
+  if (kernel.traits.has(Trait::splits_columns)) {
+    double const per_key = problem_.needs(Feature::e4m3_kv) ? 11.4 : 6.4;
+    return cost(64, interleaves, kForwardMemoryFactor, 1100, per_key);
+  }
   double const per_key = problem_.needs(Feature::e4m3_qkv) ? 4.7 : kernel.tile_q > 128 ? 5.4 : 6.2;
   return cost(64, interleaves, kForwardMemoryFactor, 2800, per_key);
 }
@@ -187,12 +189,13 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
                        (is_slowed ? kInterleavingPenalty : 1);
   // Where memory sets the pace, the shorter loops still end a little sooner.
   double const memory = least_forward_time() - launch_time();
+  int const cluster_tiles = kernel.traits.has(Trait::splits_columns) ? 2 : 1;
   return {.kernel = &kernel,
           .interleaves = interleaves,
           .split_kv = split_kv,
           .splits = split_kv.splits_of(longest, best),
-          // The work tiles of a single wave read their keys together.
-          .reads_kv_once = other.work_tiles <= p.layout.k.heads ||
+          // The work tiles of a cluster, or of a single wave, read their keys together.
+          .reads_kv_once = other.work_tiles <= p.layout.k.heads * cluster_tiles ||
                            (best != SplitKv::kNoSplit &&
                             batch_with(best).work_tiles <= split_kv.concurrent_ctas),
           .time = launch_time() + std::max(loops, memory) + 0.1 * std::min(loops, memory)};

@@ -58,8 +58,9 @@ struct Config {
     cudaError_t init(InferenceParams const& params) {
       bool const has_leftpad = bool(params.first_slot);
       box_rows = kWidensKv ? 0 : cache_box_rows(params.v, params.v_pages, has_leftpad, kKeys);
-      if (cudaError_t const error = init_for_boxes(k, params.k, box_rows)) return error;
-      return init_for_boxes(v, params.v, box_rows);
+      bool const read_once = params.schedule.reads_kv_once;
+      if (cudaError_t const error = init_for_boxes(k, params.k, box_rows, read_once)) return error;
+      return init_for_boxes(v, params.v, box_rows, read_once);
     }
 
     // Whether K and V are copied without TMA, which their pages or their format do not suit.
