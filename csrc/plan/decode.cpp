@@ -17,9 +17,9 @@ constexpr int kMaxHeadClusterLog2 = 3;
 // One SM in so many is therefore left for other streams. That costs an idle GPU about 2% (H200).
 constexpr int kSmsPerSpare = 16;
 
-// No decode row of the kernel table puts more CTAs, or more query rows in all, on one SM.
+// No decode row of the kernel table puts more CTAs on one SM, or has taller tiles.
 constexpr int kMaxCtasPerSm = 2;
-constexpr int kMaxRowsPerSm = 128;
+constexpr int kMaxTileRows = 64;
 
 // The size of the L2 prefetch. At 16 x 4096 keys, 64 KB per SM save 3 us and 160 KB save 4 (H200).
 constexpr int kPrefetchBytesPerSm = 160 << 10;
@@ -97,8 +97,7 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
   // In a mixed batch, most of the sequences that decode have one query.
   int const typical_rows = layout.group * (takes_all ? problem.max_queries : 1);
   int const kv_tiles = ceil_div(layout.k.rows, kernel.tile_kv);
-  int const ctas_per_sm = std::min(
-      {kMaxCtasPerSm, kMaxRowsPerSm / kernel.tile_q, smem_kb(device.capability) / kernel.smem_kb});
+  int const ctas_per_sm = std::min(kMaxCtasPerSm, smem_kb(device.capability) / kernel.smem_kb);
   double const work_tiles =
       double(layout.batch) * layout.k.heads * ceil_div(typical_rows, kernel.tile_q);
   int const sms = device.sm_count - device.sm_count / kSmsPerSpare;
@@ -125,8 +124,8 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
 
 size_t max_decode_bytes(Device const& device, int head_dim_v) {
   WorkspaceAllocator allocator(nullptr);
-  take_partials(allocator, kPartialsPerCta * kMaxCtasPerSm * device.sm_count,
-                kMaxRowsPerSm / kMaxCtasPerSm, head_dim_v);
+  take_partials(allocator, kPartialsPerCta * kMaxCtasPerSm * device.sm_count, kMaxTileRows,
+                head_dim_v);
   return allocator.bytes();
 }
 
