@@ -63,6 +63,16 @@ KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
 // Only a CTA's first and last KV split can be partial.
 constexpr int kPartialsPerCta = 2;
 
+// With more rows than this, a split's epilogue and combine take several microseconds (H200). It
+// then pays to give each work tile the same number of CTAs, so that equal sequences leave each CTA
+// just one split. Returns 0 if that would leave too many of the `most` out.
+constexpr int kFewRows = 16;
+
+int ctas_for_whole_splits(double work_tiles, int most) {
+  int const ctas = int(most / work_tiles) * work_tiles;
+  return 8 * ctas >= 7 * most ? ctas : 0;
+}
+
 // Of one work tile.
 int max_iterations(BatchLayout const& layout, Kernel const& kernel) {
   return ceil_div(layout.k.rows, kernel.tile_kv) + SequenceWork::kOverheadTiles;
@@ -103,8 +113,10 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
   int const sms = device.sm_count - device.sm_count / kSmsPerSpare;
   int const head_cluster_log2 = std::countr_zero(
       unsigned(layout.k.heads) | 1 << kMaxHeadClusterLog2 | std::bit_floor(unsigned(sms)));
+  int const even_ctas = ctas_for_whole_splits(work_tiles, ctas_per_sm * device.sm_count);
   int const max_ctas =
-      std::min<double>(ctas_per_sm * sms, work_tiles * max_iterations(layout, kernel));
+      std::min<double>(typical_rows > kFewRows && even_ctas > 0 ? even_ctas : ctas_per_sm * sms,
+                       work_tiles * max_iterations(layout, kernel));
   int const ranges = max_ctas >> head_cluster_log2;
   int const ctas = ranges << head_cluster_log2;
   p.stream_k = {.ranges = FastDivmod::of(ranges),

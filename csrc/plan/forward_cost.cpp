@@ -16,7 +16,7 @@ constexpr int kMaxSplits = 1024;
 
 // What a call takes beyond its main loops.
 constexpr double kForwardLaunchTime = 5000;
-constexpr double kPrepareTime = 7000;
+constexpr double kPrepareTime = 9000;
 constexpr double kDecodeLaunchTime = 6000;
 constexpr double kDecodeTimePerRow = 245;  // of a work tile, to combine the warps and the splits
 

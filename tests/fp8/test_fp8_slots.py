@@ -22,7 +22,7 @@ def assert_slots_change_no_bit(family, call):
     """Lengths on the device keep a call from the slots. Their heads must have gone round."""
     call = quantised(family, call, "qkv", "block")
     batch, keys = call.k.shape[:2]
-    ragged = call.replace(seqused_k=family.ints([keys] * batch))
+    ragged = call.replace(seqused_k=family.ints([keys] * batch), num_splits=1)
     slots, without = (
         fae.explain(*each.qkv, **each.options).forward.workspace_bytes for each in (call, ragged)
     )

@@ -122,6 +122,10 @@ FAE_DEVICE uint32_t load_16_or_32_bits(void const* from, uint32_t is_32) {
   return bits;
 }
 
+FAE_DEVICE void prefetch_line_l2(void const* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
 // sm90 and later.
 FAE_DEVICE void bulk_prefetch_l2(void const* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));

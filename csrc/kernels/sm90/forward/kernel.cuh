@@ -43,7 +43,6 @@
 
 #include "kernels/sm90/forward/consumer.cuh"
 #include "kernels/sm90/forward/listed_producer.cuh"
-#include "kernels/sm90/forward/widen_kv.cuh"
 
 namespace fae::sm90 {
 

@@ -5,6 +5,7 @@
 
 #include "kernels/sm90/forward/config.cuh"
 #include "kernels/sm90/forward/interleaved_rows.cuh"
+#include "kernels/sm90/forward/widen_kv.cuh"
 
 namespace fae::sm90 {
 
@@ -128,6 +129,7 @@ struct ForwardProducer {
       BandTiles const tiles = item.kv_tiles;
       if (which == Kv::values && work_tiles.current_index() == 0) first_queries_started().sync();
       if constexpr (kWidensKv<Cfg>) {
+        CacheRows const rows = item.cached(params, which);
         for (int const tile : tiles) {
           spin_until([&] {
             return shared.widened[int(which)][pipeline.stage()].try_wait(pipeline.phase());
@@ -135,6 +137,7 @@ struct ForwardProducer {
           fence_async_proxy();
           pipeline.publish();
           after_tile(tiles, tile);
+          prefetch_for_widening<Cfg::kTileKv>(rows, tile);
         }
       } else if constexpr (kIsPrefill<Cfg>) {
         stream_cache(item.cached(params, which), map, maps.box_rows, tiles.range(), stages,

@@ -16,6 +16,24 @@ namespace fae::sm90 {
 // A key that no query sees reads as this row, which spares every load a predicate.
 static __device__ constexpr uint4 kZeroRow[kMaxFp8HeadDim / 16] = {};
 
+// The widening warps have registers for only half a tile of loads, too few to hide the latency of
+// DRAM. So once `tile` is widened, another warp prefetches a later one into L2.
+template <int kKeys>
+FAE_DEVICE void prefetch_for_widening(CacheRows const& rows, int tile) {
+  constexpr int kTilesAhead = 3;
+  constexpr int kLineWords = 64;
+  int const first_key = (tile - kTilesAhead) * kKeys + lane_index();
+  int pages[kKeys / 32];
+#pragma unroll
+  for (int i = 0; i < kKeys / 32; ++i) pages[i] = rows.page_of(first_key + 32 * i);
+#pragma unroll
+  for (int i = 0; i < kKeys / 32; ++i) {
+    uint16_t const* const row = rows.locate(first_key + 32 * i, pages[i]);
+    if (row) prefetch_line_l2(row);
+    if (row && rows.cols() > kLineWords) prefetch_line_l2(row + kLineWords);
+  }
+}
+
 template <class Cfg>
 class KvWidener {
   using Config = ForwardConfig<Cfg>;
