@@ -38,9 +38,11 @@ def test_dense(family, dtype, d, options):
 
 @pytest.mark.memcheck
 @pytest.mark.simulated(sm_count=12)
-@pytest.mark.parametrize("group", [1, 3])
-def test_only_the_long_sequences_of_a_packed_batch(family, group):
-    queries, keys = [125, 0, 3, 130, 100], [2500, 40, 0, 130, 1700]
+@pytest.mark.parametrize("groups", [(1, 4), (3, 7)], ids=str)
+def test_only_the_long_sequences_of_a_packed_batch(family, groups):
+    # On a whole GPU it takes more heads before the prefill kernel is cheaper than decode.
+    group = groups[0] if family.simulator else groups[1]
+    queries, keys = [250, 0, 3, 130], [5000, 40, 0, 130]
     call = family.packed(BF16, queries, keys, spare=5, heads=group, kv_heads=1, causal=True)
     assert_splits(call)
     call.check()
@@ -61,10 +63,9 @@ def test_early_queries_have_fewer_tiles_than_there_are_splits(family):
 @pytest.mark.memcheck
 @pytest.mark.parametrize("page_size", [None, 1, 16])
 def test_a_chunk_beside_a_prompt_and_decodes(family, page_size):
-    queries = [100, 1, 150, 2] if page_size else 100
-    call = cached(
-        family, BF16, queries, [6000, 900, 150, 70], page_size=page_size, kv_heads=1, causal=True
-    )
+    queries = [250, 1, 150, 2] if page_size else 250
+    options = {"page_size": page_size, "kv_heads": 1, "group": 8, "causal": True}
+    call = cached(family, BF16, queries, [9000, 900, 150, 70], **options)
     assert_splits(call)
     first = call.check()
     assert_identical(call.run(), first)
@@ -79,7 +80,7 @@ def test_num_splits_bounds_the_splits(family):
 
 
 def test_a_split_longer_than_a_segment(family):
-    call = cached(family, BF16, 100, [40000], kv_heads=1, group=1, num_splits=2, sinks=True)
+    call = cached(family, BF16, 500, [40000], kv_heads=1, group=16, num_splits=2, sinks=True)
     assert_splits(call)
     call.check()
 

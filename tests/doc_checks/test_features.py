@@ -24,7 +24,7 @@ FORWARD = {
     "fp32": {"dtype": torch.float32},
     "Head sizes up to 192 for q and k, and 128 for v": {"d": (192, 128)},
     "Head sizes up to 256": {"d": 251},
-    "Head sizes up to 512": {"d": 507},
+    "Head sizes up to 512": {"d": 507, "heads": 32},
     "Grouped heads (GQA, MQA)": {"kv_heads": 2},
     "Packed sequences (`cu_seqlens_q`, `cu_seqlens_k`)": {},
     "`seqused_q`, `seqused_k`": {"seqused_q": [60, 20], "seqused_k": [30, 80]},
@@ -78,7 +78,7 @@ INFERENCE = {
     "Decode": lambda family: cached(
         family, BF16, 2, [50, 90], new=2, rotary=32, cache_batch_idx=[2, 0], cache_leftpad=[3, 0]
     ),
-    "Absorbed MLA": lambda family: mla(family, BF16, 70, [80, 90], heads=2),
+    "Absorbed MLA": lambda family: mla(family, BF16, 70, [80, 90], heads=32),
     "`sparse_attention`": lambda family: sparse(family, BF16, 2, 50, group=64),
     "e4m3 k and v with 16-bit q": lambda family: in_e4m3(family, "kv"),
     "e4m3 q, k and v": lambda family: in_e4m3(family, "qkv"),

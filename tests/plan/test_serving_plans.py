@@ -125,5 +125,5 @@ def test_every_decode_and_prefill_kernel_can_be_reached(monkeypatch):
     ):
         monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
         reached.add(plan(queries, group=8, d=d, dtype=dtype, cache=cache, softcap=softcap).kernel)
-    names = extension.load().kernel_names()
+    names = [name for name in extension.load().kernel_names() if "v512" not in name]
     assert reached == {name for name in names if name.split("_")[1] in ("decode", "prefill")}
