@@ -46,9 +46,13 @@ ForwardChoice choose_forward(Problem<InferenceParams> const& problem, ForwardCos
 // This settles most steps of decode, and spares the host the search for a forward kernel. With e4m3
 // queries that search must run, since it refuses them in a family that has no such kernel.
 bool is_plainly_decode(Problem<InferenceParams> const& problem, ForwardCost const& cost,
-                       Kernel const& decode) {
-  return !problem.needs(Feature::e4m3_qkv) &&
-         cost.of(decode).slabs(problem.max_queries, problem.params.layout.group) == 1 &&
+                       Kernel const& decode, fae_kernels family) {
+  if (problem.needs(Feature::e4m3_qkv)) {
+    // The sm100 kernel for them reads no cache, so there a step of decode has no other choice.
+    constexpr int kMaxStepQueries = 64;
+    return family == FAE_KERNELS_SM100 && problem.max_queries <= kMaxStepQueries;
+  }
+  return cost.of(decode).slabs(problem.max_queries, problem.params.layout.group) == 1 &&
          cost.decode_time(decode) <= cost.least_forward_time();
 }
 
@@ -117,7 +121,7 @@ size_t plan_kernels(Problem<InferenceParams>& problem, Device const& device, Pla
   Kernel const* const decode =
       find_decode_kernel(problem, device, plan.family, problem.max_queries);
   ForwardChoice forward = {};
-  if (!decode || !is_plainly_decode(problem, cost, *decode))
+  if (!decode || !is_plainly_decode(problem, cost, *decode, plan.family))
     forward = choose_forward(problem, cost, device, plan.family);
   if (!forward.kernel || (decode && decodes_all(problem, cost, *decode, forward))) {
     plan_decode(problem, *decode, /*takes_all=*/true, device, plan, allocator);

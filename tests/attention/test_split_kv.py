@@ -38,7 +38,7 @@ def test_dense(family, dtype, d, options):
 
 @pytest.mark.memcheck
 @pytest.mark.simulated(sm_count=12)
-@pytest.mark.parametrize("groups", [(1, 4), (3, 7)], ids=str)
+@pytest.mark.parametrize("groups", [(1, 7), (3, 8)], ids=str)
 def test_only_the_long_sequences_of_a_packed_batch(family, groups):
     # On a whole GPU it takes more heads before the prefill kernel is cheaper than decode.
     group = groups[0] if family.simulator else groups[1]

@@ -89,7 +89,7 @@ class TestConditionalRescaling:
         return count
 
     def test_normal_inputs_seldom_need_it(self, family, rescales, monkeypatch):
-        call = family.dense(BF16, 128, 8192, batch=1, heads=1)
+        call = family.dense(BF16, 128, 8192, batch=1, heads=1, num_splits=1)
         conditional = rescales(call)
         monkeypatch.setenv("FAE_MODEL_THRESHOLD", "0")
         at_every_rise = rescales(call)
