@@ -87,7 +87,6 @@ def test_the_reference_may_move_in_any_segment(family, sink):
     with_sink(call, sink, 10).check(backward=False)
 
 
-@pytest.mark.big
 @pytest.mark.parametrize("keys", [SEGMENT, SEGMENT + 1, SEGMENT + 128, SEGMENT + 300])
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (150, 0)], ids=str)
 def test_items_that_start_and_end_around_a_segments_end(family, dtype, keys, window):

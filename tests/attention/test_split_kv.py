@@ -129,7 +129,7 @@ class TestInterleavedHeads:
 
     def call(self, family, dtype, group, **options):
         queries = [max(200 // group, 2), 0, max(70 // group, 1)]
-        options = {"page_size": 16, "kv_heads": 2, "group": group} | options
+        options = {"page_size": 16, "kv_heads": 4, "group": group} | options
         call = cached(family, dtype, queries * 2, [1100, 20, 300, 130, 0, 257], **options)
         assert plan_of(call).kernel.startswith("sm90_prefill")
         return call
@@ -137,7 +137,7 @@ class TestInterleavedHeads:
     @pytest.mark.memcheck
     @pytest.mark.simulated
     def test_an_odd_group(self, family):
-        self.call(family, BF16, 7, causal=True).check()
+        self.call(family, BF16, 7, kv_heads=2, causal=True).check()
 
     @pytest.mark.sweep(group=(3, 8, 20, 64, 130), mask=MASKS, d=(72, 128, (192, 128), 256))
     def test_groups_and_masks(self, family, dtype, group, mask, d):

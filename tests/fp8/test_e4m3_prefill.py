@@ -31,7 +31,7 @@ def test_a_ragged_batch(family):
 @pytest.mark.sweep(d=(48, 128, 256), mask=MASKS, page_size=(1, 24, 256), group=(1, 5))
 def test_shapes(family, dtype, d, mask, page_size, group):
     options = {"causal": False} | MASKS[mask]
-    call = prefill(family, dtype, d=d, page_size=page_size, group=group, **options)
+    call = prefill(family, dtype, d=d, page_size=page_size, group=group, kv_heads=4, **options)
     assert kernel_of(call).startswith("sm90_prefill")
     call.check()
 

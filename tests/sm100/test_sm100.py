@@ -89,11 +89,12 @@ class TestConditionalRescaling:
         return count
 
     def test_normal_inputs_seldom_need_it(self, family, rescales, monkeypatch):
-        call = family.dense(BF16, 128, 8192, batch=1, heads=1, num_splits=1)
+        heads = 1 if family.simulator else 128  # or another kernel would split the keys
+        call = family.dense(BF16, 128, 8192, batch=1, heads=heads)
         conditional = rescales(call)
         monkeypatch.setenv("FAE_MODEL_THRESHOLD", "0")
         at_every_rise = rescales(call)
-        assert min(at_every_rise) > 32
+        assert min(at_every_rise) > 32 * heads
         assert 10 * max(conditional) <= min(at_every_rise)
 
     @pytest.mark.parametrize(("rise", "least"), [(7, 4), (9, 8), (30, 8)])
