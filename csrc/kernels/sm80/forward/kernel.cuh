@@ -101,7 +101,8 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   };
 
   typename WarpTile<Cfg>::Segments segments;
-  bool has_segments = false;  // earlier ones
+  // Whether there are earlier ones. The prefill kernel has no register to spare for this.
+  std::conditional_t<kIsPrefill<Cfg>, int volatile, bool> has_segments = false;
 #pragma unroll 1
   for (auto at = kv_tiles.before_begin(); at.has_next();) {
 #pragma unroll 1
