@@ -32,6 +32,7 @@ KEYWORDS = {
     "fp8": False,
     "num_splits": 0,
     "batch_invariant": False,
+    "qv": None,
 }
 CACHE_MASKS = {"tree_mask": None, "key_ranges": None}
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
