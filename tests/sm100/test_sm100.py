@@ -88,8 +88,9 @@ class TestConditionalRescaling:
 
         return count
 
+    @pytest.mark.simulated(sm_count=1)
     def test_normal_inputs_seldom_need_it(self, family, rescales, monkeypatch):
-        heads = 1 if family.simulator else 128  # or another kernel would split the keys
+        heads = 1 if family.simulator else 128  # on idle SMs, another kernel would split the keys
         call = family.dense(BF16, 128, 8192, batch=1, heads=heads)
         conditional = rescales(call)
         monkeypatch.setenv("FAE_MODEL_THRESHOLD", "0")
