@@ -41,10 +41,10 @@ CONFIGS = {
 }
 
 
-def build(name, folder):
+def build(name, folder, **changes):
     """Saves the model in `folder`, and returns it in float32. bfloat16 holds its weights exactly."""
     model_type, settings = CONFIGS[name]
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     return save(model, folder)

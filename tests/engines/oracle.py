@@ -1,7 +1,7 @@
 """Holds what an engine generates to transformers' eager attention, in float32 on the CPU."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,6 +13,7 @@ class Generation:
     prompt: list[int]
     tokens: list[int]
     logprobs: list[float]  # of each of `tokens`
+    runners_up: list[dict[int, float]] = field(default_factory=list)  # more, at each step
 
 
 def prompts(on_gpu):
@@ -28,12 +29,21 @@ def prompts(on_gpu):
 
 
 @torch.no_grad()
-def errors(model, generations, **inputs):
-    """How far each log-probability is from the model's own, after the same tokens."""
+def logprobs(model, generations):
+    """The model's own value for each log-probability of `generations`, after the same tokens."""
     found = []
     for generation in generations:
         ids = torch.tensor([generation.prompt + generation.tokens])
-        logits = model(ids, **inputs).logits[0, len(generation.prompt) - 1 : -1]
-        expected = logits.log_softmax(-1).gather(1, torch.tensor(generation.tokens)[:, None])
-        found.append((torch.tensor(generation.logprobs) - expected[:, 0]).abs())
+        steps = model(ids).logits[0, len(generation.prompt) - 1 : -1].float().log_softmax(-1)
+        found.append(steps[range(len(steps)), generation.tokens])
+        found += [steps[step, list(others)] for step, others in enumerate(generation.runners_up)]
     return torch.cat(found)
+
+
+def errors(model, generations):
+    """How far each log-probability is from the model's own."""
+    claimed = []
+    for generation in generations:
+        claimed += generation.logprobs
+        claimed += [value for others in generation.runners_up for value in others.values()]
+    return (torch.tensor(claimed) - logprobs(model, generations)).abs()
