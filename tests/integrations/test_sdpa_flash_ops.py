@@ -140,6 +140,22 @@ def test_flash_ops_with_a_window(family, passes, layout):
     assert_matches_meta(aten._flash_attention_backward, call.dout, *call.qkv, out, lse, *rest, *rng)
 
 
+@pytest.mark.families("tiled")
+def test_backward_takes_the_gradient_of_the_lse(family, passes):
+    backward = aten._flash_attention_backward.default
+    if "grad_logsumexp" not in [x.name for x in backward._schema.arguments]:
+        backward = _flash_ops.flash_backward  # this torch's op cannot pass it on
+    call = family.dense(torch.float16, 20)
+    rest = (None, None, 20, 20, 0.0, False)
+    out, lse, *rng, _ = aten._flash_attention_forward(*call.qkv, *rest, False)
+    dlse = torch.randn_like(lse)
+    ours = backward(call.dout, *call.qkv, out, lse, *rest, *rng, grad_logsumexp=dlse)
+    qkv = [x.detach().requires_grad_() for x in call.qkv]
+    results = flashattn_ext.flash_attn_func(*qkv, return_lse=True)
+    for x, expected in zip(ours, torch.autograd.grad(results, qkv, (call.dout, dlse)), strict=True):
+        accuracy.assert_equal(x, expected)
+
+
 @pytest.mark.families("tiled", "sm90")
 def test_sdpa_op_is_causal_from_the_bottom_right(family, passes):
     call = family.dense(torch.float16, 20, 50, kv_heads=2, causal=True, softmax_scale=0.2)

@@ -103,6 +103,7 @@ def flash_backward(
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
+    grad_logsumexp: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with torch._C._DisableAutocast():
         dq, dk, dv, _ = attention_backward(
@@ -112,6 +113,7 @@ def flash_backward(
             value,
             out,
             logsumexp,
+            dlse=grad_logsumexp,
             dq=torch.empty_like(query),
             dk=torch.empty_like(key),
             dv=torch.empty_like(value),
