@@ -43,19 +43,18 @@ def _steps(
 
     torch.manual_seed(0)
     qkv = random(tokens if trains else 1, HEADS), random(tokens, KV_HEADS), random(tokens, KV_HEADS)
-    ones = torch.ones(rows, tokens, dtype=torch.bool, device=device)
-    padded = ones.clone()
+    padded = torch.ones(rows, tokens, dtype=torch.bool, device=device)
     padded[0, slice(PADDING) if side == "left" else slice(-PADDING, None)] = False
-    return _step(qkv, padded), _step(qkv, ones)
+    return _step(qkv, padded), _step(qkv, None)
 
 
-def _step(qkv: tuple[Tensor, Tensor, Tensor], attention_mask: Tensor) -> Step:
+def _step(qkv: tuple[Tensor, Tensor, Tensor], attention_mask: Tensor | None) -> Step:
     """The mask is prepared here, as a model does once for all its layers."""
     import transformers
     from transformers.masking_utils import causal_mask_function
 
     integration.register()
-    q, (rows, keys) = qkv[0], attention_mask.shape
+    q, (rows, _, keys, _) = qkv[0], qkv[1].shape
     mask = transformers.AttentionMaskInterface()[integration.NAME](
         batch_size=rows,
         q_length=q.shape[2],

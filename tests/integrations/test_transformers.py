@@ -9,7 +9,7 @@ from support import accuracy
 
 from flashattn_ext import BlockMask, _backends
 from flashattn_ext.integrations import transformers as integration
-from flashattn_ext.integrations.transformers import _mask
+from flashattn_ext.integrations.transformers import _mask, _planning
 
 transformers = pytest.importorskip("transformers")
 
@@ -158,6 +158,26 @@ def test_gradient_checkpointing_recomputes_with_the_same_mask(layout, reentrant)
         model(**inputs, use_cache=False).logits[real].square().mean().backward()
     for ours, expected in zip(checkpointed.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, expected.grad)
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("kind", MODELS)
+def test_right_padding_in_two_calls_trains_as_eager_does(kind, reentrant, monkeypatch):
+    """The loss takes in the padded tokens too."""
+    monkeypatch.setattr(_planning, "LEAST_TOKENS_FOR_TWO_CALLS", 0)
+    ours, (inputs, _) = tiny(kind).train(), arrange(random_tokens(12, 9, 11), "right")
+    if kind == "gpt_oss":  # its keys lie head by head, so only a single row takes two calls
+        inputs = {name: x[2:] for name, x in inputs.items()}
+    reference = eager(ours)
+    if reentrant is not None:
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    calls, backward = [], _backends.backward
+    monkeypatch.setattr(_backends, "backward", lambda *a: calls.append(1) or backward(*a))
+    for model in (ours, reference):
+        model(**inputs, use_cache=False).logits.square().mean().backward()
+    assert len(calls) > SIZES["num_hidden_layers"]
+    for x, expected in zip(ours.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(x.grad, expected.grad)
 
 
 @pytest.mark.parametrize("layout", ["right", "position_ids"])

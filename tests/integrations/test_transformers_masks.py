@@ -7,7 +7,7 @@ import torch
 
 from flashattn_ext import _backends
 from flashattn_ext.integrations import transformers as integration
-from flashattn_ext.integrations.transformers import _mask, _planning, _tracing
+from flashattn_ext.integrations.transformers import _layouts, _mask, _planning, _tracing
 
 transformers = pytest.importorskip("transformers")
 masking = pytest.importorskip("transformers.masking_utils")
@@ -157,10 +157,86 @@ def test_padding_at_one_end_needs_no_bool_mask_and_no_copy(rule, padding, has_ma
     assert problem.k.data_ptr() == k.data_ptr()
 
 
+@pytest.fixture
+def two_calls(monkeypatch):
+    """Right padding takes two calls at any size."""
+    integration.register()
+    monkeypatch.setattr(_planning, "LEAST_TOKENS_FOR_TWO_CALLS", 0)
+    monkeypatch.setattr(_planning, "MOST_PADDING_FOR_TWO_CALLS", 1)
+
+
+@pytest.mark.families("tiled", "sm80", "sm90")
+@pytest.mark.parametrize("lengths", [(195, 200, 200), (200, 0, 130, 1), (70,)], ids=str)
+def test_right_padding_in_two_calls_follows_the_dense_mask(family, lengths, two_calls, monkeypatch):
+    real = (torch.arange(200) < torch.tensor(lengths)[:, None]).to(family.device)
+    problems, forward = [], _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: problems.append(a[0]) or forward(*a))
+    check_mask(
+        family,
+        batch_size=len(lengths),
+        q_length=200,
+        kv_length=200,
+        mask_function=masking.causal_mask_function,
+        attention_mask=real,
+        device=family.device,
+    )
+    assert [x.has_attn_mask for x in problems] == [False] * 4  # with gradients, and without
+
+
+@pytest.mark.parametrize(
+    ("rule", "padding", "tokens", "is_split"),
+    [
+        ("causal", slice(-5, None), 2048, True),
+        ("causal", slice(-5, None), 128, False),
+        ("causal", slice(-1000, None), 2048, False),
+        ("causal", [0, -1], 2048, False),
+        ("causal-4", slice(-5, None), 2048, False),
+    ],
+    ids=["little", "small-batch", "much", "both-ends", "window"],
+)
+def test_only_a_little_right_padding_takes_two_calls(rule, padding, tokens, is_split):
+    real = torch.ones(8, tokens, dtype=torch.bool)
+    real[:4, padding] = False
+    sizes = {"batch_size": 8, "q_length": tokens, "kv_length": tokens, "attention_mask": real}
+    mask = _mask.prepare_mask(**sizes, mask_function=RULES[rule](None))
+    assert isinstance(mask.layout, _layouts.RightPadded) == is_split
+
+
+CACHES = {
+    "by-head": lambda x: x,
+    "by-token": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "part-of-a-buffer": lambda x: x.repeat(2, 1, 3, 1)[3:, :, x.shape[2] : 2 * x.shape[2]],
+    "shared-by-rows": lambda x: x[:1].expand_as(x),
+}
+
+
+@pytest.mark.families("tiled", "sm80", "sm90")
+@pytest.mark.parametrize(
+    "names", [*zip(CACHES, CACHES, strict=True), ("by-head", "by-token")], ids=str
+)
+def test_a_decode_step_skips_any_padding_in_any_cache(family, names, monkeypatch):
+    integration.register()
+    real = torch.stack([torch.rand(700) < 0.7, torch.arange(700) >= 5, torch.arange(700) < 0])
+    arguments = {"batch_size": 3, "q_length": 1, "kv_length": 700, "q_offset": 699}
+    arguments |= {"attention_mask": real.to(family.device), "device": family.device}
+    arguments |= {"mask_function": masking.causal_mask_function}
+    q, k, v = (torch.randn(3, 2, n, 64).to(family.device, torch.float16) for n in (1, 700, 700))
+    k, v = CACHES[names[0]](k), CACHES[names[1]](v)
+    problems, forward = [], _backends.forward
+    monkeypatch.setattr(_backends, "forward", lambda *a: problems.append(a[0]) or forward(*a))
+    out = integration.attention(torch.nn.Module(), q, k, v, _mask.prepare_mask(**arguments))[0]
+    expected = dense_attention(
+        q.double(), k.double(), v.double(), masking.eager_mask(**arguments) == 0
+    )
+    torch.testing.assert_close(out.double(), expected, atol=1e-3, rtol=0)
+    (problem,) = problems
+    assert (problem.k.data_ptr() == k.data_ptr()) == (names[0] == names[1])
+
+
 @pytest.mark.parametrize("queries", [1, 4])
 @pytest.mark.parametrize(
     ("padding", "head_dim", "in_place"),
-    [(slice(0, 3), 64, True), (slice(0, 3), 20, False), (slice(2, 4), 64, False)],
+    [(slice(0, 3), 64, True), (slice(0, 3), 20, False), (slice(2, 4), 64, True)],
     ids=["left", "left-unaligned", "middle"],
 )
 def test_a_padded_decode_step_passes_no_mask(padding, head_dim, in_place, queries, monkeypatch):

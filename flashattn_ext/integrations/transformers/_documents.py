@@ -81,6 +81,12 @@ def _check_offsets(offsets: Tensor, tokens: int) -> None:
     )
 
 
+def may_pack(call: Arguments | None) -> bool:
+    """Whether the call has an argument that can describe documents."""
+    names = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k")
+    return call is not None and any(call.get(name) is not None for name in names)
+
+
 def settles_packing(call: Arguments | None, shape: tuple[int, int]) -> bool:
     """Whether a layer's own `position_ids` can add nothing to `documents_of_call`."""
     if call is None:

@@ -4,17 +4,19 @@ A layout is made once per forward pass, and every layer runs it without waiting 
 dense calls take a bias, so each layout can also give its `Dense` equivalent.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import BlockMask, flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from ..._pytorch.ops import is_traced
 from ._documents import documents_of_offsets
+from ._pages import Tables, attend_to_slots, attend_to_slots_op, is_aligned
+from ._right_padding import RightPadding, TwoCalls
 from ._rule import Window
-
-CACHE_ALIGNMENT = 8  # 16-bit values in 16 bytes
+from ._tracing import is_tracing, surely
 
 
 @dataclass(frozen=True)
@@ -74,30 +76,51 @@ class Packed:
 
 @dataclass(frozen=True)
 class Decode:
-    """A few queries over padded keys, for the decode kernel, which takes no mask.
+    """A few queries over keys that lie in one run, for the decode kernel, which takes no mask.
 
-    Each row's last query sits at its last real key. If the real keys lie in one run, the kernel
-    reads them in place. Otherwise they are copied to the front.
+    Each row's last query sits at its last real key.
     """
 
     window: Window
     dense: Dense
     begins: Tensor  # int32 (B,)
     ends: Tensor
-    key_order: Tensor | None = None  # (B, n): the keys to copy, which `begins` and `ends` count
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
-        if options["dropout_p"] > 0 or _needs_gradient(q, k, v, options["sinks"]):
+        if _trains(q, k, v, options):
             return self.dense.attend(q, k, v, **options)
-        begins, ends, order = self.begins.to(q.device), self.ends.to(q.device), self.key_order
-        if order is None and _is_aligned(k) and _is_aligned(v):
-            del options["dropout_p"], options["deterministic"]
-            options.update(_window_options(self.window), cache_leftpad=begins, cache_seqlens=ends)
+        del options["dropout_p"], options["deterministic"]
+        options.update(_window_options(self.window))
+        begins, ends = self.begins.to(q.device), self.ends.to(q.device)
+        if is_aligned(k) and is_aligned(v):
+            options.update(cache_leftpad=begins, cache_seqlens=ends)
             return flash_attn_with_kvcache(q, k, v, **options)
-        if order is None:
-            order = (begins[:, None] + torch.arange(k.shape[1], device=q.device)) % k.shape[1]
-        k, v = _gather(k, order), _gather(v, order)
-        return Dense(self.window, seqused_k=ends - begins).attend(q, k, v, **options)
+        slots = begins[:, None] + torch.arange(k.shape[1], dtype=torch.int32, device=q.device)
+        return attend_to_slots(q, k, v, slots, ends - begins, {}, **options)
+
+    def as_dense(self, q: Tensor, k: Tensor) -> Dense:
+        return self.dense
+
+
+@dataclass(frozen=True)
+class Paged:
+    """As `Decode`, for real keys that may lie anywhere. The window is causal or unbounded."""
+
+    window: Window
+    dense: Dense
+    slots: Tensor  # int32 (B, Nk): where each row's real keys lie, in order
+    counts: Tensor  # int32 (B,): how many there are
+    tables: Tables = field(default_factory=dict)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        if _trains(q, k, v, options):
+            return self.dense.attend(q, k, v, **options)
+        del options["dropout_p"], options["deterministic"]
+        options["causal"] = self.window.right == 0
+        slots, counts = self.slots.to(q.device), self.counts.to(q.device)
+        if is_tracing():
+            return attend_to_slots_op(q, k, v, slots, counts, **options)
+        return attend_to_slots(q, k, v, slots, counts, self.tables, **options)
 
     def as_dense(self, q: Tensor, k: Tensor) -> Dense:
         return self.dense
@@ -117,8 +140,7 @@ class LeftPadded:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
         rows, tokens = q.shape[:2]
-        # A cache keeps each head's tokens together, so its rows would be copied to be joined.
-        if rows > 1 and any(x.stride(0) != tokens * x.stride(1) for x in (q, k, v)):
+        if not _rows_adjoin(q, k, v):
             return self.dense.attend(q, k, v, **options)
         offsets, used = self.offsets.to(q.device), self.used.to(q.device)
         options.update(_window_options(self.window), seqused_q=used, seqused_k=used)
@@ -130,10 +152,31 @@ class LeftPadded:
         return self.dense
 
 
-Layout = Dense | Packed | Decode | LeftPadded
+@dataclass(frozen=True)
+class RightPadded:
+    """Causal rows that end in a little padding, as two calls whose kernels follow no mask."""
+
+    window: Window
+    dense: Dense
+    padding: RightPadding
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+        is_plain = not is_traced((q, k, v)) and options["dropout_p"] == 0
+        if not (is_plain and _rows_adjoin(k, v) and q.device == self.padding.lengths.device):
+            return self.dense.attend(q, k, v, **options)
+        return TwoCalls.apply(q, k, v, options.pop("sinks"), self.padding, options)
+
+    def as_dense(self, q: Tensor, k: Tensor) -> Dense:
+        return self.dense
+
+
+Layout = Dense | Packed | Decode | Paged | LeftPadded | RightPadded
 
 
 def hides_nothing(layout: Layout) -> bool:
+    """A paged layout is made without a look at the mask, so asking it waits for the GPU."""
+    if isinstance(layout, Paged):
+        return layout.window.is_unbounded and surely(layout.counts == layout.slots.shape[1])
     return isinstance(layout, Dense) and layout.is_plain and layout.window.is_unbounded
 
 
@@ -146,19 +189,18 @@ def ranges(window: Window, position: Tensor, begin: Tensor, end: Tensor, keys: i
     return Dense(Window(), BlockMask.from_ranges(begin.int(), end.int(), keys))
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+def _trains(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> bool:
+    """A call on a KV cache has neither dropout nor a gradient."""
+    tensors = (q, k, v, options["sinks"])
+    needs_gradient = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in tensors
+    )
+    return needs_gradient or options["dropout_p"] > 0
 
 
-def _is_aligned(cache: Tensor) -> bool:
-    """Whether `flash_attn_with_kvcache` takes it on a GPU."""
-    *strides, last = cache.stride()
-    offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
-    return last == 1 and all(n % CACHE_ALIGNMENT == 0 for n in (*strides, cache.shape[-1], offset))
-
-
-def _gather(x: Tensor, tokens: Tensor) -> Tensor:
-    return x.gather(1, tokens.to(x.device)[:, :, None, None].expand(-1, -1, *x.shape[2:]))
+def _rows_adjoin(*tensors: Tensor) -> bool:
+    """A cache keeps each head's tokens together, so its rows would be copied to be joined."""
+    return all(x.shape[0] == 1 or x.stride(0) == x.shape[1] * x.stride(1) for x in tensors)
 
 
 def _window_options(window: Window) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ._calls import Arguments, has_cache, innermost_call, is_in_text_model
-from ._documents import documents_of_call, merged, settles_packing
+from ._documents import documents_of_call, may_pack, merged, settles_packing
 from ._layouts import hides_nothing
-from ._models import needs_tensor_mask
+from ._models import needs_tensor_mask, suits_pages
 from ._planning import choose_layout
 from ._prepared import PreparedMask
 from ._request import Request
@@ -103,19 +103,23 @@ def _prepare(
     use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_: Any,
 ) -> PreparedMask:
     _check_padding(attention_mask, batch_size, kv_offset + kv_length)
-    if isinstance(q_offset, Tensor):  # that of a static cache, whose layers then advance it
-        reads = q_length > 1 and can_read(q_offset)  # one query's layout gains nothing by it
-        q_offset = int(q_offset) if reads else q_offset.clone().squeeze()
-    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
-    request = Request(*sizes, mask_function, attention_mask, use_vmap, torch.device(device))
-
     call = innermost_call()
     if call is not None and kv_length > q_length and not has_cache(call):
         # `generate` builds a static cache's masks outside any call, so this one was interrupted.
         call = None
+    if isinstance(q_offset, Tensor):  # that of a static cache, whose layers then advance it
+        # Its value helps only a prefill that may be padded or packed, or that fills the cache.
+        helps = attention_mask is not None or may_pack(call) or q_length == kv_length
+        reads = q_length > 1 and helps and can_read(q_offset)
+        q_offset = int(q_offset) if reads else q_offset.clone().squeeze()
+    sizes = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    mask = (mask_function, attention_mask, use_vmap)
+    request = Request(*sizes, *mask, torch.device(device), suits_pages=suits_pages(config))
+
     at_start = q_length > 1 and (isinstance(q_offset, Tensor) or q_offset == 0)
     if at_start and (q_length == kv_length or rule.window.right == 0):
         request = replace(request, documents=_documents(request, rule, call))

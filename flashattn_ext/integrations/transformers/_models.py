@@ -46,6 +46,16 @@ def needs_tensor_mask(config: Any) -> bool:
     return any(member.endswith("Attention") for member in vars(source))  # DPR borrows BERT's layers
 
 
+def suits_pages(config: Any) -> bool:
+    """Whether a decode step loses nothing by reading K and V in pages of one slot.
+
+    MLA expands its cache into a K and a V whose strides differ, so no block table serves both. The
+    kernel for Gemma 4's heads of 512 cannot load such pages by TMA.
+    """
+    is_gemma4 = getattr(config, "model_type", "").startswith("gemma4")
+    return not is_gemma4 and getattr(config, "kv_lora_rank", None) is None
+
+
 @functools.cache
 def has_no_blocks(source: str) -> bool:
     """Whether that module's masks never get `block_sequence_ids`, which mark image tokens."""

@@ -1,7 +1,8 @@
 """Chooses the cheapest layout for a mask.
 
-An eager call looks at the data, since a mask of ones or a row of one document needs no mask at all.
-A traced call cannot, and gets a layout that is right for any data.
+For several queries, an eager call looks at the data, since a mask of ones or a row of one document
+needs no mask at all, and the kernels without one are the fastest. A decode step has no need to, and
+a traced call cannot. Those get a layout that is right for any data.
 """
 
 import torch
@@ -9,12 +10,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ._documents import offsets_of_documents, steps
-from ._layouts import Decode, Dense, Layout, LeftPadded, Packed, ranges
+from ._layouts import Decode, Dense, Layout, LeftPadded, Packed, Paged, RightPadded, ranges
 from ._request import Request
+from ._right_padding import find_right_padding
 from ._rule import Rule, Window
 from ._tracing import can_read, surely
 
 DECODE_QUERIES = 16  # the most that `flash_attn_func` gives to the decode kernel
+
+# Right padding takes a second call, which copies the padded queries and costs host time. These
+# bounds are estimates of where the kernels without a mask repay that.
+LEAST_TOKENS_FOR_TWO_CALLS = 8192
+MOST_PADDING_FOR_TWO_CALLS = 1 / 8
 
 
 def choose_layout(request: Request, rule: Rule) -> Layout:
@@ -58,12 +65,17 @@ def _one_query(request: Request, rule: Rule) -> Layout:
         return Dense(Window())
     else:
         keep = real_keys
+    dense = Dense(Window(), keep[:, None, None])
+    if request.padding is None and not rule.has_overlay:
+        return _decode(Window(), dense, keep, is_one_run=True)
+    # A mask that is not causal may stand for many queries, which pages of one slot would slow.
+    if rule.window.right == 0 and request.suits_pages:
+        return _decode(Window(), dense, keep, is_one_run=False)
     # A static cache's steps are compiled. Another layout for the step that fills it would cost a
     # second compilation.
     if not isinstance(request.q_offset, Tensor) and surely(keep):
         return Dense(Window())
-    is_one_run = (request.padding is None and not rule.has_overlay) or surely(_is_one_run(keep))
-    return _decode(Window(), Dense(Window(), keep[:, None, None]), keep, is_one_run)
+    return _decode(Window(), dense, keep, surely(_is_one_run(keep)))
 
 
 def _holds_every_key(window: Window, request: Request) -> bool:
@@ -103,24 +115,31 @@ def _padded_at_the_ends(request: Request, window: Window, keep: Tensor) -> Layou
         return Dense(window, seqused_k=ends)
     dense = _ranges(request, Rule(window), keep)
     is_square = request.queries == request.keys and request.first_query == 0
-    # Padding on the right sees the real keys, which a causal varlen call cannot express.
-    if not (window.right == 0 and is_square and surely(ends == request.keys)):
+    if not (window.right == 0 and is_square):
         return dense
+    if not surely(ends == request.keys):
+        if not _two_calls_pay(window, begins, ends, request.keys):
+            return dense
+        return RightPadded(window, dense, find_right_padding(keep, ends))
     lengths = torch.stack([begins, ends - begins], dim=1).flatten()
     used = torch.stack([torch.zeros_like(begins), ends - begins], dim=1).flatten()
     return LeftPadded(window, dense, pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), used)
 
 
-def _decode(window: Window, dense: Dense, keep: Tensor, is_one_run: bool) -> Decode:
-    begins, ends = _run(keep)
+def _two_calls_pay(window: Window, begins: Tensor, ends: Tensor, keys: int) -> bool:
+    tokens = len(ends) * keys
+    if tokens < LEAST_TOKENS_FOR_TWO_CALLS or (window.left is not None and window.left < keys - 1):
+        return False
+    return surely((begins == 0) & (tokens - ends.sum() <= MOST_PADDING_FOR_TWO_CALLS * tokens))
+
+
+def _decode(window: Window, dense: Dense, keep: Tensor, is_one_run: bool) -> Decode | Paged:
     if is_one_run:
-        return Decode(window, dense, begins, ends)
-    counts = ends - begins
-    order = keep.byte().argsort(dim=1, descending=True, stable=True)
-    if can_read(counts):
-        # The width is a power of two, so that a compiled decode step meets few shapes.
-        order = order[:, : 1 << max(int(counts.max()) - 1, 0).bit_length()]
-    return Decode(window, dense, torch.zeros_like(counts), counts, order)
+        return Decode(window, dense, *_run(keep))
+    seen = keep.cumsum(1, dtype=torch.int32)
+    rank = torch.arange(keep.shape[1], dtype=torch.int32, device=keep.device).expand_as(seen)
+    slots = torch.searchsorted(seen, rank.contiguous(), out_int32=True, right=True)
+    return Paged(window, dense, slots, keep.sum(1, dtype=torch.int32))
 
 
 def _ranges(request: Request, rule: Rule, keep: Tensor | None) -> Dense:

@@ -17,13 +17,14 @@ class Request:
     batch: int
     queries: int
     keys: int
-    q_offset: int | Tensor  # a static cache's stays a tensor in decode, and if it cannot be read
+    q_offset: int | Tensor  # a static cache's stays a tensor unless its value is needed
     kv_offset: int
     function: MaskFunction
     padding: Tensor | None  # (B, tokens), non-zero for the real ones
     use_vmap: bool
     device: torch.device
     documents: Tensor | None = None  # which the function may know nothing of
+    suits_pages: bool = True  # whether the model's K and V are read as fast through a block table
 
     @property
     def first_query(self) -> int | Tensor:

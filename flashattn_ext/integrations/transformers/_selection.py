@@ -129,7 +129,7 @@ def _selected(indices: Tensor, keys: int) -> Tensor:
 
 
 def _split_at_offsets(layout: Layout, offsets: Offsets) -> Layout:
-    if isinstance(layout, Dense) and layout.is_plain:
+    if (isinstance(layout, Dense) and layout.is_plain) or hides_nothing(layout):
         return Packed(layout.window, *offsets)
     raise ValueError(
         "cu_seq_lens_q and cu_seq_lens_k describe a batch without padding, but the mask "
