@@ -11,6 +11,7 @@ from flashattn_ext import _backends
 from flashattn_ext.integrations import transformers as integration
 
 transformers = pytest.importorskip("transformers")
+masking = pytest.importorskip("transformers.masking_utils")
 
 from support import tiny_models  # noqa: E402
 
@@ -114,6 +115,22 @@ def test_no_layer_reads_in_a_padded_or_packed_batch(kind, padding):
     assert set(reads.callers) == {"prepare_mask"}
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v3", "dots3_note_text", "gemma4_text"])
+def test_models_that_pages_would_slow_keep_cache_leftpad(kind):
+    if kind not in tiny_models.model_types():
+        pytest.skip(f"this transformers has no {kind}")
+    mask = integration.prepare_mask(
+        batch_size=2,
+        q_length=1,
+        kv_length=9,
+        q_offset=8,
+        mask_function=masking.causal_mask_function,
+        attention_mask=torch.tensor(MASKS["left"]),
+        config=tiny_models.tiny_config(kind),
+    )
+    assert mask.layout.begins.tolist() == [0, 3]
+
+
 def test_a_compiled_decode_step_copies_no_keys(monkeypatch):
     torch.compiler.reset()
     model, ids = build("llama"), torch.randint(4, 20, (2, 9))
@@ -129,14 +146,12 @@ def test_a_compiled_decode_step_copies_no_keys(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_padded_decode_step_does_not_synchronise():
-    from transformers.masking_utils import causal_mask_function
-
     real = torch.tensor(MASKS["holes"], device="cuda").bool()
     q, k, v = (torch.randn(2, 2, n, 64, device="cuda").half() for n in (1, 9, 9))
     sizes = {"batch_size": 2, "q_length": 1, "kv_length": 9, "q_offset": 8, "device": q.device}
     with graphs.synchronising_is_an_error():
         mask = integration.prepare_mask(
-            **sizes, mask_function=causal_mask_function, attention_mask=real
+            **sizes, mask_function=masking.causal_mask_function, attention_mask=real
         )
         out = integration.attention(torch.nn.Module(), q, k, v, mask)[0]
     scores = (q.float() @ k.float().mT / 8).masked_fill(~real[:, None, None], -torch.inf)

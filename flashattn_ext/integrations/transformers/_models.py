@@ -53,7 +53,8 @@ def suits_pages(config: Any) -> bool:
     kernel for Gemma 4's heads of 512 cannot load such pages by TMA.
     """
     is_gemma4 = getattr(config, "model_type", "").startswith("gemma4")
-    return not is_gemma4 and getattr(config, "kv_lora_rank", None) is None
+    # Reading a setting that differs between layers would raise.
+    return not is_gemma4 and "kv_lora_rank" not in getattr(config, "__dict__", {})
 
 
 @functools.cache
