@@ -269,7 +269,7 @@ def test_install_with_build_isolation(downloads, compilers, sdist, tmp_path):
     install.python("-c", ATTENTION_ON_CPU + PLAN_FOR_HOPPER)
 
 
-@pytest.mark.parametrize("version", ["2.11", "2.12", "2.13", "2.14"])
+@pytest.mark.parametrize("version", ["2.11", "2.12", "2.13", "2.14", "2.15", "2.16"])
 def test_one_wheel_serves_every_torch(downloads, wheel, version):
     with tempfile.TemporaryDirectory() as folder:  # pytest would keep its gigabytes
         run_python("-m", "venv", "venv", cwd=folder)

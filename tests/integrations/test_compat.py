@@ -1,5 +1,6 @@
 """`compat.install()` changes the whole process, so it is only ever called in a child."""
 
+import importlib.metadata
 import importlib.util
 import subprocess
 import sys
@@ -97,6 +98,8 @@ def test_an_installed_package_keeps_its_other_submodules(tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("xformers"), reason="needs xformers")
 def test_xformers_imports_and_attends():
+    if "mslk" in importlib.metadata.requires("xformers"):  # which has its attention from 0.0.36 on
+        pytest.importorskip("mslk")
     run_child("""
         import flashattn_ext.compat, torch
         flashattn_ext.compat.install()
