@@ -51,9 +51,9 @@ class TwoCalls(torch.autograd.Function):
         options: dict[str, Any],
     ) -> Tensor:
         out, lse, _ = attention_forward(q, k, v, sinks=sinks, **padding.real_call(), **options)
-        inputs = q[padding.places], k.flatten(0, 1), v.flatten(0, 1)
+        pad_q, all_k, all_v = q[padding.places], k.flatten(0, 1), v.flatten(0, 1)
         pad_out, pad_lse, _ = attention_forward(
-            *inputs, sinks=sinks, **padding.padded_call(), **options
+            pad_q, all_k, all_v, sinks=sinks, **padding.padded_call(), **options
         )
         out[padding.places] = pad_out
         ctx.save_for_backward(q, k, v, sinks, out, lse, pad_lse)
@@ -68,9 +68,10 @@ class TwoCalls(torch.autograd.Function):
         dq, dk, dv, dsinks = attention_backward(
             dout, q, k, v, out, lse, **padding.real_call(), **options
         )
-        inputs = q[places], k.flatten(0, 1), v.flatten(0, 1)
+        pad_dout, pad_q, pad_out = dout[places], q[places], out[places]
+        all_k, all_v = k.flatten(0, 1), v.flatten(0, 1)
         pad_dq, pad_dk, pad_dv, pad_dsinks = attention_backward(
-            dout[places], *inputs, out[places], pad_lse, **padding.padded_call(), **options
+            pad_dout, pad_q, all_k, all_v, pad_out, pad_lse, **padding.padded_call(), **options
         )
         dq[places] = pad_dq
         dk += pad_dk.view_as(dk)
