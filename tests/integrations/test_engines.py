@@ -1,4 +1,4 @@
-"""The adapters for vLLM and SGLang, under the calls that those engines' backends make."""
+"""The adapter for vLLM, under the calls that its backend makes."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from support.accuracy import assert_equal
 from support.inference import cached
 
 from flashattn_ext import merge_attention
-from flashattn_ext.integrations import sglang, vllm
+from flashattn_ext.integrations import vllm
 
 BF16 = torch.bfloat16
 
@@ -41,34 +41,6 @@ def vllm_step(call, **changes):
         "s_aux": None if get("sinks") is None else get("sinks").to(BF16),
         "mask_mod": None,
         "aux_tensors": None,
-    } | changes
-
-
-def sglang_step(call, **changes):
-    """The keywords of `forward_extend`, which are also those of `forward_decode`."""
-    get = call.options.get
-    lengths = get("seqused_k")
-    return {
-        "q": call.q,
-        "k_cache": call.k,
-        "v_cache": call.v,
-        "page_table": get("block_table"),
-        "cache_seqlens": lengths,
-        "cu_seqlens_q": get("cu_seqlens_q"),
-        "cu_seqlens_k_new": torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
-        "max_seqlen_q": get("max_seqlen_q"),
-        "softmax_scale": get("softmax_scale", call.q.shape[-1] ** -0.5),
-        "causal": True,
-        "window_size": get("window_size", (-1, -1)),
-        "softcap": get("softcap", 0.0),
-        "k_descale": get("k_descale"),
-        "v_descale": get("v_descale"),
-        "return_softmax_lse": False,
-        "num_splits": 0,
-        "sinks": get("sinks"),
-        "scheduler_metadata": None,
-        "out": None,
-        "ver": 3,
     } | changes
 
 
@@ -130,47 +102,3 @@ class TestVllm:
         call = cached(family, BF16, [1], [9], page_size=16)
         with pytest.raises(NotImplementedError, match=f"^{name} "):
             vllm.flash_attn_varlen_func(**vllm_step(call, **{name: 2}))
-
-
-class TestSglang:
-    @each_layer
-    @pytest.mark.parametrize("queries", [QUERIES, [1, 1, 1, 1]], ids=["extend", "decode"])
-    def test_a_step_over_pages_of_one(self, family, layer, queries):
-        call = cached(family, BF16, queries, KEYS, page_size=1, causal=True, **LAYERS[layer])
-        call.assert_accurate({"out": sglang.flash_attn_with_kvcache(**sglang_step(call))})
-
-    def test_the_lse_for_verifying_a_draft_tree(self, family):
-        call = cached(family, BF16, [4, 4], [100, 30], page_size=64)
-        buffer = family.empty(call.q.shape, BF16)
-        step = sglang_step(call, causal=False, return_softmax_lse=True, out=buffer)
-        out, lse, *_ = sglang.flash_attn_with_kvcache(**step)
-        assert out is buffer
-        call.assert_accurate({"out": out, "lse": lse})
-
-    def test_packed_queries_over_an_unpaged_cache(self, family):
-        call = cached(family, BF16, 20, [100, 30], cache_batch_idx=[2, 0], cache_leftpad=[0, 9])
-        offsets = family.offsets([20, 20])
-        out = sglang.flash_attn_with_kvcache(
-            call.q.flatten(0, 1), call.k, call.v, cu_seqlens_q=offsets, **call.options
-        )
-        call.assert_accurate({"out": out.view_as(call.q)})
-
-    def test_dense_queries_can_append(self, family):
-        def attend(*qkv, block_table, return_lse, **options):
-            options |= {"page_table": block_table, "return_softmax_lse": return_lse}
-            return sglang.flash_attn_with_kvcache(*qkv, **options)
-
-        options = {"new": 2, "rotary": 32, "rotary_interleaved": False, "causal": True}
-        cached(family, BF16, 2, [47, 30], page_size=16, **options).check(attend)
-
-    def test_mla_prefill_without_absorption(self, family):
-        call = family.packed(BF16, [70, 9], [90, 9], d=(192, 128), causal=True, softmax_scale=0.1)
-        options = call.options | {"return_softmax_lse": True, "out": None, "ver": 3}
-        out, lse, *_ = sglang.flash_attn_varlen_func(q=call.q, k=call.k, v=call.v, **options)
-        call.assert_accurate({"out": out, "lse": lse})
-
-    @pytest.mark.parametrize("name", ["qv", "score_mod", "rotary_seqlens"])
-    def test_what_we_lack_is_not_ignored(self, family, name):
-        call = cached(family, BF16, [1], [9], page_size=1)
-        with pytest.raises(NotImplementedError, match=rf"\b{name}\b"):
-            sglang.flash_attn_with_kvcache(**sglang_step(call, **{name: call.q}))

@@ -9,7 +9,7 @@ from support.accuracy import assert_identical
 from support.inference import MASKS, cached
 
 import flashattn_ext as fae
-from flashattn_ext.integrations import sglang, vllm
+from flashattn_ext.integrations import vllm
 from flashattn_ext.integrations.sdpa._flash_ops import flash_forward
 
 BF16 = torch.bfloat16
@@ -70,17 +70,6 @@ def through_vllm(q, k, v, offsets, lengths, table):
     return vllm.flash_attn_varlen_func(q, k, v, causal=True, num_splits=1, **options)
 
 
-def through_sglang_cache(q, k, v, offsets, lengths, table):
-    """A layer's own num_splits takes the place of the engine's 1."""
-    options = {"cu_seqlens_q": offsets, "cache_seqlens": lengths, "page_table": table}
-    return sglang.flash_attn_with_kvcache(q, k, v, causal=True, num_splits=4, **options)
-
-
-def through_sglang_varlen(q, k, v, offsets, lengths, table):
-    options = {"seqused_k": lengths, "page_table": table}
-    return sglang.flash_attn_varlen_func(q, k, v, offsets, None, causal=True, **options)
-
-
 @pytest.mark.families("sm90")
 @pytest.mark.simulated
 @pytest.mark.parametrize(
@@ -88,10 +77,8 @@ def through_sglang_varlen(q, k, v, offsets, lengths, table):
     [
         (through_varlen_attn, None),
         (through_vllm, "VLLM_BATCH_INVARIANT"),
-        (through_sglang_cache, "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"),
-        (through_sglang_varlen, "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"),
     ],
-    ids=["varlen_attn", "vllm", "sglang cache", "sglang varlen"],
+    ids=["varlen_attn", "vllm"],
 )
 def test_callers_that_promise_it(family, monkeypatch, attend, variable):
     """The last token of a prefill in a batch, and then that token alone as a decode step."""

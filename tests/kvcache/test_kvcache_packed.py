@@ -7,7 +7,6 @@ from support.graphs import capture
 from support.inference import MASKS, cached
 
 import flashattn_ext
-from flashattn_ext.integrations import sglang
 
 BF16 = torch.bfloat16
 KEYS = [47, 0, 16, 30]
@@ -115,15 +114,6 @@ def test_fullgraph(family):
     torch.compiler.reset()
     call = appending(family, QUERIES, QUERIES, rotary=32, causal=True, **LAYOUTS["padded pages"])
     call.check(torch.compile(call.function, fullgraph=True, backend="aot_eager"))
-
-
-@pytest.mark.families("tiled", "sm90")
-def test_through_the_sglang_adapter(family):
-    def attend(*qkv, block_table, return_lse, **options):
-        options |= {"page_table": block_table, "return_softmax_lse": return_lse}
-        return sglang.flash_attn_with_kvcache(*qkv, **options)
-
-    appending(family, QUERIES, QUERIES, page_size=16).check(attend)
 
 
 @pytest.mark.gpu_families

@@ -1,0 +1,45 @@
+"""Lets the tokens of an image see each other in a causal prompt.
+
+SGLang gives each query the first and the last position of its image, or -1 twice for text.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _hooks
+
+
+@dataclass
+class ImageMask:
+    """Takes the place of the `mask_mod` that SGLang compiles for FlashAttention 4."""
+
+    window_left: int = -1
+
+    def options(self, image_ranges: Tensor) -> dict[str, Any]:
+        """The same mask, as keywords of `flash_attn_with_kvcache`."""
+        key_ranges = image_ranges.clone()
+        key_ranges[:, 1] += 1  # our ranges are half-open
+        return {"causal": True, "window_size": (self.window_left, 0), "key_ranges": key_ranges}
+
+
+@functools.cache
+def replace_mask_mod() -> None:
+    """This is for multimodal models only, since the target's module imports FlashAttention 4."""
+    _hooks.replace("sglang.kernels.ops.attention.flash_attention_v4.make_image_mask_mod", ImageMask)
+
+
+def ranges_of(batch: Any) -> Tensor:
+    """The image ranges of a ForwardBatch, for a model that does not make them itself."""
+    ranges = torch.full((sum(batch.extend_seq_lens_cpu), 2), -1, dtype=torch.int32)
+    requests = ranges.split(list(batch.extend_seq_lens_cpu))
+    for rows, cached, inputs in zip(
+        requests, batch.extend_prefix_lens_cpu, batch.mm_inputs, strict=True
+    ):
+        images = [item for item in inputs.mm_items if item.is_image()] if inputs else []
+        for first, last in (span for image in images for span in image.offsets):
+            rows[max(first - cached, 0) : max(last + 1 - cached, 0)] = torch.tensor([first, last])
+    return ranges.to(batch.input_ids.device, non_blocking=True)
