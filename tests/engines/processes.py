@@ -14,7 +14,9 @@ class Launcher:
 
     def __init__(self, module):
         self._module = module
-        self._parent = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        # The module sets the environment, so it goes before all that a call's arguments import.
+        spawn = multiprocessing.get_context("spawn")
+        self._parent = ProcessPoolExecutor(1, spawn, importlib.import_module, (module,))
 
     def call(self, function, *args):
         return self._parent.submit(_call_in_a_fork, self._module, function, args).result()

@@ -13,6 +13,8 @@ if importlib.util.find_spec("vllm") is None:
 
 import transformers
 
+from benchmarks.vllm_throughput import Load
+
 from . import models, oracle, vllm_models
 from .processes import Launcher
 from .vllm_cases import COMPILED, SIMULATE, Case
@@ -225,6 +227,12 @@ def test_nothing_changes_until_we_are_chosen(vllm, tmp_path):
     model = models.build("mqa", tmp_path)
     run = vllm.call("generate", Case(tmp_path, PROMPTS[:1], {"attention_backend": "TRITON_ATTN"}))
     assert not run.calls and is_right(model, run.generations)
+
+
+def test_the_benchmark_times_each_load(vllm):
+    loads = [Load(2, 20, 2), Load(3, 5, 1)]
+    rates = vllm.call("benchmark", "FAEXT", loads, vllm_models.SMALL)
+    assert list(rates) == loads and min(rates.values()) > 0
 
 
 @pytest.mark.gpu

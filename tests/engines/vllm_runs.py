@@ -14,6 +14,7 @@ from vllm import LLM, SamplingParams, envs
 from vllm.model_executor.layers.attention import attention, mla_attention
 
 import flashattn_ext
+from benchmarks import vllm_throughput
 from flashattn_ext import _backends
 from flashattn_ext.integrations.vllm._cache import CacheSupport
 from flashattn_ext.integrations.vllm._mla_prefill import FaextMlaPrefill
@@ -70,6 +71,10 @@ def embed(case):
         inputs = [{"prompt_token_ids": prompt} for prompt in case.prompts]
         results = llm.encode(inputs, pooling_task="token_embed", use_tqdm=False)
         return [result.outputs.data.float().cpu().numpy() for result in results], calls()
+
+
+def benchmark(*args):
+    return vllm_throughput.measure(*args, **SETTINGS)
 
 
 @contextlib.contextmanager

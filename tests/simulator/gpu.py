@@ -135,7 +135,9 @@ class Gpu:
         patch.setattr(torch.cuda, "synchronize", lambda device=None: None)
         patch.setattr(torch.cuda.device, "__init__", lambda self, _: setattr(self, "idx", -1))
         patch.setattr(torch.cuda.device, "__exit__", lambda *_: False)
-        patch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(self))
+        # A class, since libraries that are imported later name it in annotations.
+        on_this_gpu = {"__init__": functools.partialmethod(Graph.__init__, self)}
+        patch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (Graph,), on_this_gpu))
         patch.setattr(torch.cuda, "graph", self.capture)
         patch.setattr(
             torch._C, "_cuda_isCurrentStreamCapturing", lambda: bool(self._capturing), raising=False
