@@ -7,6 +7,8 @@ import torch
 
 from .models import VOCABULARY
 
+FLOAT32_TOLERANCE = 2e-4
+
 
 @dataclass
 class Generation:
@@ -47,3 +49,17 @@ def errors(model, generations):
         claimed += generation.logprobs
         claimed += [value for others in generation.runners_up for value in others.values()]
     return (torch.tensor(claimed) - logprobs(model, generations)).abs()
+
+
+def is_right(model, generations, rounded=None):
+    """`rounded` is the model in the engine's precision, if that is less than float32.
+
+    The engine may then err about as much as that model does.
+    """
+    found = errors(model, generations)
+    print(f"mean error {found.mean():.1e}, largest {found.max():.1e}")
+    if rounded is None:
+        return found.max() <= FLOAT32_TOLERANCE
+    theirs = (logprobs(rounded, generations) - logprobs(model, generations)).abs().mean()
+    print(f"mean error of transformers {theirs:.1e}")
+    return found.mean() <= 1.25 * theirs

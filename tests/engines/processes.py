@@ -28,11 +28,4 @@ class Launcher:
 def _call_in_a_fork(module, function, args):
     function = getattr(importlib.import_module(module), function)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        return fork.submit(_with_plain_errors, function, args).result()
-
-
-def _with_plain_errors(function, args):
-    try:
-        return function(*args)
-    except Exception as error:  # an engine's own may not pickle
-        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        return fork.submit(function, *args).result()

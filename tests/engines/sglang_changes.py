@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from . import sglang_models
+from . import models, sglang_models
 
 
 def scale_the_cache():
@@ -80,7 +80,9 @@ def choose_keys():
 
     dsa_backend.is_cuda = lambda: False  # or the backend plans the indexer's work
     dsa_backend._supports_dsa_mha_one_shot = lambda _: True  # on the CPU too
-    Indexer.forward = lambda indexer, *, positions, **_: sglang_models.chosen_keys(positions)
+    Indexer.forward = lambda indexer, *, positions, **_: models.chosen_keys(
+        positions, sglang_models.TOP_K
+    )
 
 
 def add_a_score_mod():

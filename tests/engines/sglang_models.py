@@ -16,7 +16,6 @@ CACHE_SCALES = (0.25, 0.5)  # of K and V
 TOP_K = 32
 
 _TEXT = models.CONFIGS["gqa"][1]
-_MIXED = {"sliding_window": models.WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _TOWER = {
     "hidden_size": 64,
     "intermediate_size": 64,
@@ -90,7 +89,7 @@ def _gemma3():
     model = _from_config(
         transformers.AutoModelForImageTextToText,
         "gemma3",
-        text_config=_TEXT | _MIXED | {"query_pre_attn_scalar": 128},
+        text_config=_TEXT | models.MIXED | {"query_pre_attn_scalar": 128},
         vision_config=_TOWER | {"image_size": 64},
         mm_tokens_per_image=IMAGE_TOKENS,
         image_token_index=IMAGE,
@@ -110,7 +109,7 @@ def _gemma4():
     model = _from_config(
         transformers.AutoModelForImageTextToText,
         "gemma4",
-        text_config=_TEXT | _MIXED | text,
+        text_config=_TEXT | models.MIXED | text,
         vision_config=_TOWER | {"num_key_value_heads": 1},
         image_token_id=IMAGE,
         video_token_id=IMAGE_END + 1,
@@ -142,24 +141,10 @@ def _with_images(model, types_argument):
     return model
 
 
-def chosen_keys(positions):
-    """Stands for an indexer: up to TOP_K keys, evenly spread back from each position, then -1."""
-    steps = (positions[:, None] + 1).div(TOP_K, rounding_mode="floor").clamp(min=1)
-    keys = positions[:, None] - steps * torch.arange(TOP_K, device=positions.device)
-    return keys.clamp(min=-1).int()
-
-
 def _sparse_mla():
-    def choose(indexer, args, chosen):
-        positions = torch.arange(chosen.shape[1])
-        keys = chosen_keys(positions)
-        return keys.where(keys >= 0, positions[:, None])[None]
-
     settings = models.CONFIGS["mla"][1] | {"index_topk": TOP_K, "index_n_heads": 4}
     model = _from_config(transformers.AutoModelForCausalLM, "deepseek_v32", **settings)
-    for layer in model.model.layers:
-        layer.self_attn.indexer.register_forward_hook(choose)
-    return model
+    return models.with_chosen_keys(model)
 
 
 def use_an_e4m3_cache(model):

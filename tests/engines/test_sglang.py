@@ -21,7 +21,6 @@ ON_GPU = torch.cuda.is_available()
 PROMPTS = oracle.prompts(ON_GPU)
 GREEDY = {"temperature": 0, "max_new_tokens": 32 if ON_GPU else 6, "ignore_eos": True}
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-FLOAT32_TOLERANCE = 2e-4
 SPARSE = {"attention_backend": "dsa", "dsa_prefill_backend": "fa3", "dsa_decode_backend": "fa3"}
 ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
@@ -101,17 +100,12 @@ def engine(launcher, tmp_path):
 
 
 def is_right(model, generations, dtype=DTYPE, e4m3_cache=False):
-    """In less than float32, SGLang may err about as much as transformers does in that precision."""
-    errors = oracle.errors(model, generations)
-    print(f"mean error {errors.mean():.1e}, largest {errors.max():.1e}")
     if dtype == torch.float32 and not e4m3_cache:
-        return errors.max() <= FLOAT32_TOLERANCE
+        return oracle.is_right(model, generations)
     rounded = copy.deepcopy(model).to(dtype)
     if e4m3_cache:
         sglang_models.use_an_e4m3_cache(rounded)
-    theirs = (oracle.logprobs(rounded, generations) - oracle.logprobs(model, generations)).abs()
-    print(f"mean error of transformers {theirs.mean():.1e}")
-    return errors.mean() <= 1.25 * theirs.mean()
+    return oracle.is_right(model, generations, rounded)
 
 
 def drafts(engine, branches):
@@ -211,11 +205,8 @@ def test_images(engine, name, features):
     image = [sglang_models.IMAGE_START, *image, sglang_models.IMAGE_END]
     text = list(range(10, 60))
     prompts = [text[:3] + image + text + image + text[:2], text[::-1], text[:3] + image]
-    options = {
-        "enable_multimodal": True,
-        "chunked_prefill_size": -1,
-        "mm_attention_backend": "sdpa",
-    }
+    # Chunks of this size would cut the images.
+    options = {"enable_multimodal": True, "chunked_prefill_size": 8, "mm_attention_backend": "sdpa"}
     generations = engine.generate(
         [[text], [text + image, *prompts]], changes.embed_images, **options
     )

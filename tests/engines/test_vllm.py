@@ -9,7 +9,7 @@ import pytest
 import torch
 
 if importlib.util.find_spec("vllm") is None:
-    pytest.skip("needs vLLM", allow_module_level=True)
+    pytest.skip("needs vLLM: run scripts/test_engine.sh vllm", allow_module_level=True)
 
 import transformers
 
@@ -21,7 +21,6 @@ from .vllm_cases import COMPILED, SIMULATE, Case
 
 ON_GPU = torch.cuda.is_available()
 PROMPTS = oracle.prompts(ON_GPU)
-FLOAT32_TOLERANCE = 2e-4
 # For the mean error. A value that is nearly a tie may round to e4m3 either way, and change by 6%.
 E4M3_TOLERANCE = 1e-3
 FP8 = {"kv_cache_dtype": "fp8"}
@@ -44,15 +43,11 @@ def runs_kernels():
 
 
 def is_right(model, generations, e4m3=False):
-    """In bfloat16, vLLM may err about as much as transformers does."""
-    errors = oracle.errors(model, generations)
-    print(f"mean error {errors.mean():.1e}, largest {errors.max():.1e}")
-    if not runs_kernels():
-        return errors.mean() <= E4M3_TOLERANCE if e4m3 else errors.max() <= FLOAT32_TOLERANCE
-    rounded = oracle.logprobs(copy.deepcopy(model).bfloat16(), generations)
-    theirs = (rounded - oracle.logprobs(model, generations)).abs().mean()
-    print(f"mean error of transformers {theirs:.1e}")
-    return errors.mean() <= 1.25 * theirs
+    if runs_kernels():
+        return oracle.is_right(model, generations, copy.deepcopy(model).bfloat16())
+    if e4m3:
+        return oracle.errors(model, generations).mean() <= E4M3_TOLERANCE
+    return oracle.is_right(model, generations)
 
 
 @pytest.fixture
@@ -131,7 +126,7 @@ def test_an_encoder_with_windows(vllm, tmp_path):
         expected = [model(torch.tensor([prompt])).last_hidden_state[0] for prompt in PROMPTS]
     expected = torch.nn.functional.normalize(torch.cat(expected), dim=-1)
     errors = torch.cat([torch.from_numpy(x) for x in states]) - expected
-    assert errors.norm(dim=-1).max() <= (0.05 if runs_kernels() else FLOAT32_TOLERANCE)
+    assert errors.norm(dim=-1).max() <= (0.05 if runs_kernels() else oracle.FLOAT32_TOLERANCE)
 
 
 def test_an_image_sees_itself(check, tmp_path):
@@ -219,7 +214,7 @@ def test_the_batch_invariant_mode(check, model, features):
 )
 def test_what_we_lack_is_refused_at_the_start(vllm, tmp_path, settings, message):
     models.build("mqa", tmp_path, head_dim=40)
-    with pytest.raises(RuntimeError, match=message):
+    with pytest.raises(ValueError, match=message):
         vllm.call("generate", Case(tmp_path, PROMPTS, settings))
 
 

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
 from .oracle import Generation
 
 SIMULATE = "FLASHATTN_EXT_TESTS_SIMULATE"  # a variable that hands on pytest's --simulate
@@ -35,10 +33,3 @@ class Run:
     cached_tokens: int
     accepted_drafts: int
     graphs: str
-
-
-def chosen_keys(positions, count):
-    """For each position, up to `count` keys evenly spread back from it, and then -1."""
-    strides = 1 + positions[:, None] // count
-    keys = positions[:, None] - strides * torch.arange(count, device=positions.device)
-    return keys.clamp(min=-1).int()

@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from . import models
-from .vllm_cases import chosen_keys
+from .models import MIXED
 
 SMALL = models.CONFIGS["mqa"][1] | {"num_key_value_heads": 2}
-MIXED = {"sliding_window": models.WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 IMAGE_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
 
 
@@ -106,20 +105,11 @@ def modern_bert(folder):
 
 
 def sparse_mla(folder):
-    """Its indexer picks `chosen_keys`."""
     # On the CPU, Triton's interpreter takes 10 ms for each token, layer and head.
     few = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     settings = models.CONFIGS["mla"][1] | few | {"index_n_heads": 1, "index_topk": 128}
     config = transformers.DeepseekV32Config(**settings)
-    model = _random(transformers.AutoModelForCausalLM, config, folder)
-
-    def pick(hidden_states, **_):
-        keys = chosen_keys(torch.arange(hidden_states.shape[1]), config.index_topk)
-        return keys.where(keys >= 0, keys[:, :1])[None].long()  # a mask, so a repeat is harmless
-
-    for layer in model.model.layers:
-        layer.self_attn.indexer.forward = pick
-    return model
+    return models.with_chosen_keys(_random(transformers.AutoModelForCausalLM, config, folder))
 
 
 def gemma3_with_images(folder, texts):

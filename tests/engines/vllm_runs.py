@@ -19,8 +19,9 @@ from flashattn_ext import _backends
 from flashattn_ext.integrations.vllm._cache import CacheSupport
 from flashattn_ext.integrations.vllm._mla_prefill import FaextMlaPrefill
 
+from .models import chosen_keys
 from .oracle import Generation
-from .vllm_cases import FULL_GRAPHS, SIMULATE, Run, chosen_keys
+from .vllm_cases import FULL_GRAPHS, SIMULATE, Run
 
 SIMULATED = SIMULATE in os.environ
 if not (ON_GPU or SIMULATED):  # the tiled path has float32, which shows far smaller faults

@@ -174,6 +174,20 @@ def test_install_without_nvcc_runs_on_cpu(without_nvcc):
     assert str(without_nvcc.package) in without_nvcc.python("-c", ATTENTION_ON_CPU + PRINT_LOCATION)
 
 
+@pytest.mark.parametrize("group", ["vllm.general_plugins", "sglang.srt.plugins"])
+def test_an_engine_finds_its_plugin(without_nvcc, group):
+    """Loading it imports no engine. tests/engines shows what the engine then does with it."""
+    script = f"""
+import sys
+from importlib.metadata import distribution
+
+(plugin,) = distribution("flashattn_ext").entry_points.select(group={group!r})
+print(plugin.load().__code__.co_filename)
+assert not {{"vllm", "sglang"}} & set(sys.modules)
+"""
+    assert str(without_nvcc.package / "integrations") in without_nvcc.python("-c", script)
+
+
 def test_install_without_nvcc_says_why_it_has_no_c_library(without_nvcc):
     script = """
 import flashattn_ext

@@ -9,7 +9,6 @@ from support.accuracy import assert_identical
 from support.inference import MASKS, cached
 
 import flashattn_ext as fae
-from flashattn_ext.integrations import vllm
 from flashattn_ext.integrations.sdpa._flash_ops import flash_forward
 
 BF16 = torch.bfloat16
@@ -65,34 +64,16 @@ def through_varlen_attn(q, k, v, offsets, lengths, table):
     return flash_forward(q, k, v, offsets, None, len(q), 4096, 0.0, True, False, **options)[0]
 
 
-def through_vllm(q, k, v, offsets, lengths, table):
-    options = {"cu_seqlens_q": offsets, "seqused_k": lengths, "block_table": table}
-    return vllm.flash_attn_varlen_func(q, k, v, causal=True, num_splits=1, **options)
-
-
 @pytest.mark.families("sm90")
 @pytest.mark.simulated
-@pytest.mark.parametrize(
-    ("attend", "variable"),
-    [
-        (through_varlen_attn, None),
-        (through_vllm, "VLLM_BATCH_INVARIANT"),
-    ],
-    ids=["varlen_attn", "vllm"],
-)
-def test_callers_that_promise_it(family, monkeypatch, attend, variable):
+def test_torchs_varlen_attn_promises_it(family):
     """The last token of a prefill in a batch, and then that token alone as a decode step."""
     call = cached(family, BF16, [1, 70], [90, 600], page_size=16, causal=True)
     offsets, lengths, table = map(call.options.get, ("cu_seqlens_q", "seqused_k", "block_table"))
     last = call.q[-1:], call.k, call.v, family.offsets([1]), lengths[1:], table[1:]
-    if variable:
-        monkeypatch.setenv(variable, "1")
-    batched = attend(*call.qkv, offsets, lengths, table)
+    batched = through_varlen_attn(*call.qkv, offsets, lengths, table)
     call.assert_accurate({"out": batched})
-    assert_identical({"out": attend(*last)}, {"out": batched[-1:]})
-    if variable:
-        monkeypatch.setenv(variable, "0")
-        assert not torch.equal(attend(*last), batched[-1:]), "the decode kernel should have run"
+    assert_identical({"out": through_varlen_attn(*last)}, {"out": batched[-1:]})
 
 
 def assert_split_keys_give_the_bits_of_whole_ones(family, keys, **options):

@@ -31,9 +31,7 @@ class Backend(FlashAttentionBackend):
         self._model_chunk = _attention_chunk(config, self.topk)
         self._layer_chunk = 0
         # Gemma 4 makes its own image ranges. Gemma 3 makes a mask only for SGLang's Triton backend.
-        self._makes_image_ranges = "Gemma3ForConditionalGeneration" in (
-            config.hf_config.architectures or ()
-        )
+        self._makes_image_ranges = _images.is_gemma3(config)
         if config.is_multimodal:
             _images.replace_mask_mod()
 

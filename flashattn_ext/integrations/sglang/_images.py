@@ -4,6 +4,8 @@ SGLang gives each query the first and the last position of its image, or -1 twic
 """
 
 import functools
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 from . import _hooks
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,6 +34,20 @@ class ImageMask:
 def replace_mask_mod() -> None:
     """This is for multimodal models only, since the target's module imports FlashAttention 4."""
     _hooks.replace("sglang.kernels.ops.attention.flash_attention_v4.make_image_mask_mod", ImageMask)
+
+
+def init_chunked_prefill(original: Callable[[Any], None], scheduler: Any) -> None:
+    """SGLang ends a chunk at any token, and the first part of an image could not see the rest."""
+    original(scheduler)
+    config = scheduler.model_config
+    is_gemma4 = getattr(config.hf_text_config, "use_bidirectional_attention", None) == "vision"
+    if config.is_multimodal and (is_gemma3(config) or is_gemma4):
+        logger.info("Chunked prefill is off, so that the tokens of an image see each other.")
+        scheduler.chunked_prefill_size, scheduler.is_mixed_chunk = None, False
+
+
+def is_gemma3(config: Any) -> bool:
+    return "Gemma3ForConditionalGeneration" in (config.hf_config.architectures or ())
 
 
 def ranges_of(batch: Any) -> Tensor:

@@ -28,6 +28,7 @@ def install() -> None:
 
     from . import _hooks
     from ._backend import Backend
+    from ._images import init_chunked_prefill
     from ._settings import check_server_args
 
     _hooks.replace_base(Backend)
@@ -35,6 +36,9 @@ def install() -> None:
     register_attention_backend("fa3")(Backend)
     _hooks.wrap("sglang.srt.server_args.ServerArgs.check_server_args", check_server_args)
     _hooks.wrap(f"{_SETUP}._build_full_attention_backend_from_str", _build)
+    _hooks.wrap(
+        "sglang.srt.managers.scheduler.Scheduler.init_chunked_prefill", init_chunked_prefill
+    )
 
 
 def _build(original: Callable[..., Any], *, backend_str: str, **arguments: Any) -> Any:
