@@ -53,10 +53,11 @@ class TrainingCase(Case):
     causal: bool
     masked: bool = False
     bias: Bias = None
+    batch: int = 1  # copies of one sequence, so that naive attention holds the scores only once
 
     def kernels(self, device: torch.device) -> list[str]:
         element = torch.empty((), dtype=self.dtype, device=device)
-        q, k, v, _ = (element.expand(shape) for shape in self._shapes())
+        q, k, v, _ = (element.expand(self.batch, *shape[1:]) for shape in self._shapes())
         options = self._options(device)
         for bias in self._biases(device):
             options["attn_bias"] = bias.requires_grad_()
@@ -75,7 +76,7 @@ class TrainingCase(Case):
             for function in (partial(flash_attn_func, num_splits=1), naive_attention)
         )
         results = zip(
-            _out_and_gradients(attention, tensors),
+            _out_and_gradients(attention, tensors, self.batch),
             _out_and_gradients(reference, tensors),
             _out_and_gradients(reference, [tensor.double() for tensor in tensors]),
             strict=True,
@@ -112,6 +113,7 @@ class CacheCase(Case):
     rows: tuple[int, int]  # queries, and heads per KV head
     page_size: int | None
     e4m3: bool
+    kv_heads: int = HEADS_KV
 
     def kernels(self, device: torch.device) -> list[str]:
         q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
@@ -139,8 +141,8 @@ class CacheCase(Case):
 
     def _shapes(self) -> list[tuple[int, ...]]:
         (queries, group), (d, dv) = self.rows, self.head_dims
-        slots = (1, CACHE_SLOTS, HEADS_KV)
-        return [(1, queries, group * HEADS_KV, d), (*slots, d), (*slots, dv)]
+        slots = (1, CACHE_SLOTS, self.kv_heads)
+        return [(1, queries, group * self.kv_heads, d), (*slots, d), (*slots, dv)]
 
     def _shared(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """At the head sizes of absorbed MLA, v is replaced by the first channels of k."""
@@ -202,9 +204,13 @@ def _error_ratio(ours: Tensor, naive: Tensor, exact: Tensor) -> float:
     return max_error(ours, exact) / allowed_error(naive, exact)
 
 
-def _out_and_gradients(attention: Callable[..., Tensor], tensors: list[Tensor]) -> list[Tensor]:
-    """`tensors` are q, k, v, dout and perhaps a bias."""
-    q, k, v, dout, *biases = tensors
+def _out_and_gradients(
+    attention: Callable[..., Tensor], tensors: list[Tensor], batch: int = 1
+) -> list[Tensor]:
+    """`tensors` are q, k, v, dout and perhaps a bias. The first four are copied `batch` times."""
+    q, k, v, dout = (tensor.repeat(batch, 1, 1, 1) for tensor in tensors[:4])
+    biases = tensors[4:]
     inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v, *biases)]
     out = attention(*inputs[:3], attn_bias=inputs[3] if biases else None)
-    return [out.detach(), *torch.autograd.grad(out, inputs, dout)]
+    dq, dk, dv, *dbiases = torch.autograd.grad(out, inputs, dout)
+    return [out.detach(), dq, dk, dv, *(dbias / batch for dbias in dbiases)]

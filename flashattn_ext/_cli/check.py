@@ -18,6 +18,8 @@ SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201, 13]
 # Queries, and heads per KV head: each height of decode tile, and then prefill.
 CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
 PAGE_SIZES = [16, None]
+# The largest tiles, and some prefill kernels, are chosen only for a call that fills the GPU.
+FULL_BATCH, FULL_KV_HEADS = 128, 32
 # Whether there is a mask, and the bias.
 MASKS_AND_BIASES: list[tuple[bool, Bias]] = [(True, None), (False, "q's dtype"), (True, "float32")]
 
@@ -75,17 +77,26 @@ def _cases(device: torch.device) -> Iterator[Case]:
     def axes(max_head_dim: int) -> _Axes:
         return families, [x for x in head_dims if max(x) <= max_head_dim], dtypes, (0.0, 3.0)
 
-    training = itertools.product(*axes(MAX_HEAD_DIM), seqlens, (True, False))
-    cached = itertools.product(
-        *axes(MAX_HEAD_DIM + MAX_ROPE_DIM), CACHE_ROWS, PAGE_SIZES, (False, True)
-    )
-    yield from itertools.starmap(TrainingCase, training)
-    masked_cases = itertools.product(*axes(MAX_HEAD_DIM), seqlens[:3])
-    for case, (masked, bias) in itertools.product(masked_cases, MASKS_AND_BIASES):
-        yield TrainingCase(*case, causal=False, masked=masked, bias=bias)
-    yield from itertools.starmap(CacheCase, cached)
+    yield from _training_cases(axes(MAX_HEAD_DIM), seqlens, batch=1)
+    yield from _cache_cases(axes(MAX_HEAD_DIM + MAX_ROPE_DIM), CACHE_ROWS, kv_heads=1)
     if Family.TILED not in families:
         yield from itertools.starmap(Fp8Case, itertools.product(*axes(MAX_FP8_HEAD_DIM)))
+        yield from _training_cases(axes(64), seqlens, FULL_BATCH)
+        yield from _cache_cases(axes(MAX_HEAD_DIM + MAX_ROPE_DIM), CACHE_ROWS[-1:], FULL_KV_HEADS)
+
+
+def _training_cases(axes: _Axes, seqlens: list[int], batch: int) -> Iterator[Case]:
+    for case in itertools.product(*axes, seqlens, (True, False)):
+        yield TrainingCase(*case, batch=batch)
+    for case, (masked, bias) in itertools.product(
+        itertools.product(*axes, seqlens[:3]), MASKS_AND_BIASES
+    ):
+        yield TrainingCase(*case, causal=False, masked=masked, bias=bias, batch=batch)
+
+
+def _cache_cases(axes: _Axes, rows: list[tuple[int, int]], kv_heads: int) -> Iterator[Case]:
+    for case in itertools.product(*axes, rows, PAGE_SIZES, (False, True)):
+        yield CacheCase(*case, kv_heads=kv_heads)
 
 
 def _compiled_head_dims() -> list[tuple[int, int]]:

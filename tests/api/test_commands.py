@@ -14,7 +14,7 @@ from flashattn_ext import _backends
 from flashattn_ext.__main__ import main
 from flashattn_ext._backends.cuda import extension
 from flashattn_ext._cli import check
-from flashattn_ext._cli.cases import Fp8Case
+from flashattn_ext._cli.cases import CacheCase, Fp8Case, TrainingCase
 from flashattn_ext._core.families import Family
 
 pytestmark = pytest.mark.unguarded
@@ -64,8 +64,9 @@ def test_check_passes(family, command):
     assert re.search(r"^([1-9]\d*) of \1 kernels passed", printed, re.MULTILINE), printed
 
 
-def test_check_has_a_call_for_every_special_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
-    """Those for inference, masks and biases. Only the plans are made."""
+@pytest.mark.simulated(sm_count=132)
+def test_check_has_a_call_for_every_kernel_that_hopper_runs(simulated_gpu, monkeypatch):
+    """Only the plans are made."""
     monkeypatch.delenv("FLASHATTN_EXT_KERNELS", raising=False)
     reached = set()
     for case in list(check._cases(torch.device("cuda"))):
@@ -73,8 +74,7 @@ def test_check_has_a_call_for_every_special_kernel_that_hopper_runs(simulated_gp
         with contextlib.suppress(NotImplementedError):
             reached.update(case.kernels(torch.device("cpu")))
     names = extension.load().kernel_names()
-    special = r"sm[89]0_(decode_|short_|prefill_|fp8_|dbias_|.*_mask$|.*_bias$)"
-    wanted = {name for name in names if re.match(special, name)}
+    wanted = {name for name in names if not name.startswith("sm100")}
     assert wanted
     assert wanted <= reached
 
@@ -84,6 +84,20 @@ def test_check_has_a_call_for_every_special_kernel_that_hopper_runs(simulated_gp
 def test_the_check_of_fp8_passes_with_room_to_spare(family):
     case = Fp8Case(Family.SM90, (128, 128), torch.bfloat16, softcap=0.0)
     assert 0.1 < case.error_ratios(torch.device(family.device))[0] < 0.7
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        TrainingCase(
+            Family.TILED, (32, 32), torch.float16, 0.0, 41, False, True, "float32", batch=4
+        ),
+        CacheCase(Family.TILED, (576, 512), torch.bfloat16, 0.0, (5, 2), 16, True, kv_heads=3),
+    ],
+    ids=["batch", "heads"],
+)
+def test_the_checks_of_larger_calls_pass(case):
+    assert all(0 < ratio < 0.7 for ratio in case.error_ratios(torch.device("cpu")))
 
 
 @pytest.mark.families("tiled")
