@@ -1,4 +1,4 @@
-"""Gives each run of an engine a process of its own, and imports the engine only once."""
+"""Gives each run of an engine a process of its own."""
 
 import importlib
 import multiprocessing
@@ -6,26 +6,37 @@ from concurrent.futures import ProcessPoolExecutor
 
 
 class Launcher:
-    """Calls the functions of `module`, each time in a new fork of a process that has imported it.
+    """Calls the functions of `module`, each time in a new process that has imported it.
 
-    An engine takes many seconds to import, changes global state as it runs, and never frees all of
-    its memory. The process that forks must not touch CUDA, so it cannot be pytest's.
+    An engine changes global state as it runs, and never frees all of its memory. It also takes many
+    seconds to import, so by default each process is a fork of one that has done that. A fork cannot
+    use CUDA if that import has touched it.
     """
 
-    def __init__(self, module):
+    def __init__(self, module, forks=True):
         self._module = module
-        # The module sets the environment, so it goes before all that a call's arguments import.
-        spawn = multiprocessing.get_context("spawn")
-        self._parent = ProcessPoolExecutor(1, spawn, importlib.import_module, (module,))
+        self._parent = self._spawn() if forks else None
 
     def call(self, function, *args):
-        return self._parent.submit(_call_in_a_fork, self._module, function, args).result()
+        if self._parent:
+            return self._parent.submit(_call_in_a_fork, self._module, function, args).result()
+        with self._spawn() as process:
+            return process.submit(_call, self._module, function, args).result()
 
     def close(self):
-        self._parent.shutdown(cancel_futures=True)
+        if self._parent:
+            self._parent.shutdown(cancel_futures=True)
+
+    def _spawn(self):
+        # The module sets the environment, so it goes before all that a call's arguments import.
+        spawn = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(1, spawn, importlib.import_module, (self._module,))
 
 
-def _call_in_a_fork(module, function, args):
-    function = getattr(importlib.import_module(module), function)
+def _call(module, function, args):
+    return getattr(importlib.import_module(module), function)(*args)
+
+
+def _call_in_a_fork(*call):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
-        return fork.submit(function, *args).result()
+        return fork.submit(_call, *call).result()

@@ -32,7 +32,7 @@ def vllm(pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         if pytestconfig.getoption("simulate"):
             patch.setenv(SIMULATE, "1")
-        launcher = Launcher("engines.vllm_runs")
+        launcher = Launcher("engines.vllm_runs", forks=not ON_GPU)
         yield launcher
         launcher.close()
 
@@ -181,7 +181,7 @@ class TestMla:
         check(model, "indices d=192", prompts, settings=settings, picks_keys=True)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+@pytest.mark.skipif(ON_GPU, reason="the tests lack vLLM's collectives for GPUs")
 class TestDecodeContextParallelism:
     """The prompts are short, since on the CPU vLLM's kernel that combines the ranks is slow."""
 

@@ -79,7 +79,11 @@ def install():
     torch.cuda.memory.get_allocator_backend = lambda: "none"
     importlib.import_module("vllm.v1.worker.cpu.shm")  # vLLM's own streams and events for a CPU
     from vllm.model_executor.determinism import batch_invariant
+    from vllm.utils import system_utils
     from vllm.v1.worker.gpu_worker import Worker
 
-    batch_invariant.enable_batch_invariant_mode = lambda: None  # matrix products, for the GPU
+    system_utils._maybe_force_spawn = lambda: None  # only forked workers have these changes
+    # Its invariant matrix products are Triton's, whose interpreter cannot multiply bfloat16.
+    batch_invariant.enable_batch_invariant_mode = lambda: None
+    batch_invariant.mm_batch_invariant = lambda a, b, bias: torch.nn.functional.linear(a, b.T, bias)
     Worker.init_device = _init_device

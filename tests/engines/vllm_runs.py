@@ -1,4 +1,4 @@
-"""Runs vLLM with the plugin. A `Launcher` imports this, and calls its functions in forks."""
+"""Runs vLLM with the plugin. A `Launcher` imports this, and calls its functions."""
 
 from .vllm_setup import ON_GPU  # isort: skip
 

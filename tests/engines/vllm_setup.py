@@ -9,7 +9,7 @@ from torch.fx.passes import split_module
 
 from . import vllm_compiled
 
-ON_GPU = torch.cuda.device_count() > 0  # unlike is_available(), this leaves forks able to use CUDA
+ON_GPU = torch.cuda.is_available()
 
 
 def _set_the_environment():
@@ -19,11 +19,9 @@ def _set_the_environment():
         VLLM_HOST_IP="127.0.0.1",  # or vLLM finds its address by opening a socket to the outside
         GLOO_SOCKET_IFNAME="lo",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_WORKER_MULTIPROC_METHOD="fork",
         VLLM_USE_FLASHINFER_SAMPLER="0",
         VLLM_DISABLE_COMPILE_CACHE="1",
         VLLM_LOGGING_LEVEL="ERROR",
-        PYTORCH_NVML_BASED_CUDA_CHECK="1",
     )
     if not ON_GPU:  # with no device visible, vLLM accepts a Triton that has no driver
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
