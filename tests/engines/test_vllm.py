@@ -173,6 +173,14 @@ class TestMla:
     def test_a_smaller_latent(self, check, tmp_path):
         check(models.build("mla", tmp_path, kv_lora_rank=256), "qv", PROMPTS[:3])
 
+    def test_writing_rows_without_rotary_channels(self, vllm):
+        """vLLM's DeepSeek cannot be built like that, so this calls the layer's method alone."""
+        latents = np.arange(3 * 512).reshape(3, 512) % 101
+        cache = vllm.call("write_latents", latents, [17, -1, 2])
+        expected = np.zeros((32, 512))
+        expected[[17, 2]] = latents[[0, 2]]
+        assert np.array_equal(cache, expected)
+
     def test_sparse(self, check, tmp_path):
         """While a sequence has no more keys than the indexer picks, vLLM expands its heads."""
         prompts = PROMPTS if ON_GPU else [PROMPTS[0], PROMPTS[1] * 2]

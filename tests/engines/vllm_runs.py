@@ -17,6 +17,7 @@ import flashattn_ext
 from benchmarks import vllm_throughput
 from flashattn_ext import _backends
 from flashattn_ext.integrations.vllm._cache import CacheSupport
+from flashattn_ext.integrations.vllm._mla import FaextMlaImpl
 from flashattn_ext.integrations.vllm._mla_prefill import FaextMlaPrefill
 
 from .models import chosen_keys
@@ -74,7 +75,20 @@ def embed(case):
         return [result.outputs.data.float().cpu().numpy() for result in results], calls()
 
 
+def write_latents(latents, slots):
+    """Returns the rows of a cache of two pages."""
+    _simulate_if_asked()
+    like = {"dtype": torch.bfloat16, "device": "cuda" if ON_GPU else "cpu"}
+    latents, cache = torch.tensor(latents, **like), torch.zeros(2, 16, 512, **like)
+    impl = object.__new__(FaextMlaImpl)
+    impl.kv_lora_rank, impl.qk_rope_head_dim = 512, 0
+    slots, scale = torch.tensor(slots, device=cache.device), torch.ones((), device=cache.device)
+    impl.do_kv_cache_update(latents, latents[:, None, :0], cache, slots, "auto", scale)
+    return cache.flatten(0, 1).float().cpu().numpy()
+
+
 def benchmark(*args):
+    _simulate_if_asked()
     return vllm_throughput.measure(*args, **SETTINGS)
 
 
@@ -90,8 +104,7 @@ def _engine(case):
             log.seek(0)
             return set(log.read().split())
 
-        if SIMULATED:
-            simulator.Gpu().install(pytest.MonkeyPatch())
+        _simulate_if_asked()
         if case.picks_keys:
             _replace_the_indexer()
         if case.cache_scales:
@@ -102,6 +115,11 @@ def _engine(case):
             torch.cuda.synchronize()
             flashattn_ext.check_errors()
         llm.llm_engine.engine_core.shutdown()
+
+
+def _simulate_if_asked():
+    if SIMULATED:
+        simulator.Gpu().install(pytest.MonkeyPatch())
 
 
 def _logged(forward, log, dropped, problem, *args):

@@ -47,15 +47,14 @@ class LatentImpl(MLAAttentionImpl):
             return
         slots = slot_mapping.flatten()
         tokens = slots.shape[0]  # the rest is padding
-        latent, rotary = self.split(typed(kv_cache).unsqueeze(2))
+        latent_cache, rotary_cache = self.split(typed(kv_cache).unsqueeze(2))
+        latent = kv_c_normed[:tokens].unsqueeze(1)
+        if self.qk_rope_head_dim > 0:
+            k, k_cache = k_pe[:tokens].view(tokens, 1, self.qk_rope_head_dim), rotary_cache
+        else:  # the kernel wants a key with channels, and the latent is one
+            k, k_cache = latent, latent_cache
         flashattn_ext.write_kvcache(
-            k_pe[:tokens].view(tokens, 1, self.qk_rope_head_dim),
-            kv_c_normed[:tokens].unsqueeze(1),
-            rotary,
-            latent,
-            slots,
-            k_descale=k_scale,
-            v_descale=k_scale,
+            k, latent, k_cache, latent_cache, slots, k_descale=k_scale, v_descale=k_scale
         )
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:
