@@ -88,10 +88,9 @@ def _cases(device: torch.device) -> Iterator[Case]:
 def _training_cases(axes: _Axes, seqlens: list[int], batch: int) -> Iterator[Case]:
     for case in itertools.product(*axes, seqlens, (True, False)):
         yield TrainingCase(*case, batch=batch)
-    for case, (masked, bias) in itertools.product(
-        itertools.product(*axes, seqlens[:3]), MASKS_AND_BIASES
-    ):
-        yield TrainingCase(*case, causal=False, masked=masked, bias=bias, batch=batch)
+    for short in itertools.product(*axes, seqlens[:3]):
+        for masked, bias in MASKS_AND_BIASES:
+            yield TrainingCase(*short, causal=False, masked=masked, bias=bias, batch=batch)
 
 
 def _cache_cases(axes: _Axes, rows: list[tuple[int, int]], kv_heads: int) -> Iterator[Case]:
