@@ -226,6 +226,12 @@ def test_what_we_lack_is_refused_at_the_start(vllm, tmp_path, settings, message)
         vllm.call("generate", Case(tmp_path, PROMPTS, settings))
 
 
+def test_an_engine_in_a_spawned_process(check):
+    """As under `vllm serve`. That process unpickles the config before it loads any plugin."""
+    spawned = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    check("mla", "qv", PROMPTS[:1], environment=spawned)
+
+
 def test_nothing_changes_until_we_are_chosen(vllm, tmp_path):
     model = models.build("mqa", tmp_path)
     run = vllm.call("generate", Case(tmp_path, PROMPTS[:1], {"attention_backend": "TRITON_ATTN"}))

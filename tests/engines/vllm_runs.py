@@ -5,6 +5,7 @@ from .vllm_setup import ON_GPU  # isort: skip
 import contextlib
 import functools
 import os
+import sys
 import tempfile
 
 import pytest
@@ -24,6 +25,7 @@ from .models import chosen_keys
 from .oracle import Generation
 from .vllm_cases import FULL_GRAPHS, SIMULATE, Run
 
+LOG = "FLASHATTN_EXT_TESTS_LOG"  # a variable that names the file of our calls
 SIMULATED = SIMULATE in os.environ
 if not (ON_GPU or SIMULATED):  # the tiled path has float32, which shows far smaller faults
     CacheSupport.supported_dtypes = FaextMlaPrefill.supported_dtypes = [torch.float32]
@@ -97,20 +99,18 @@ def _engine(case):
     """The engine, and a function that tells which kinds of call we have served in its workers."""
     os.environ.update(case.environment)
     envs.disable_envs_cache()
-    with tempfile.TemporaryFile("a+", buffering=1) as log:
-        _backends.forward = functools.partial(_logged, _backends.forward, log, case.dropped)
-
-        def calls():
-            log.seek(0)
-            return set(log.read().split())
-
+    # A process that vLLM spawns imports the main module first.
+    sys.modules["__main__"] = sys.modules[__name__]
+    with tempfile.NamedTemporaryFile("r") as log:
+        os.environ[LOG] = log.name
+        _log_calls(case.dropped)
         _simulate_if_asked()
         if case.picks_keys:
             _replace_the_indexer()
         if case.cache_scales:
             _set_cache_scales(*case.cache_scales)
         llm = LLM(str(case.folder), **SETTINGS | case.settings)
-        yield llm, calls
+        yield llm, lambda: set(log.read().split())
         if ON_GPU or SIMULATED:
             torch.cuda.synchronize()
             flashattn_ext.check_errors()
@@ -122,7 +122,11 @@ def _simulate_if_asked():
         simulator.Gpu().install(pytest.MonkeyPatch())
 
 
-def _logged(forward, log, dropped, problem, *args):
+def _log_calls(dropped):
+    _backends.forward = functools.partial(_logged, _backends.forward, dropped)
+
+
+def _logged(forward, dropped, problem, *args):
     features = {
         "attention": True,
         "alibi": problem.alibi_slopes is not None,
@@ -136,7 +140,8 @@ def _logged(forward, log, dropped, problem, *args):
         "window": problem.window_left >= 0,
         f"d={problem.q.shape[-1]}": True,
     }
-    print(*(name for name, present in features.items() if present), file=log)
+    with open(os.environ[LOG], "a") as log:
+        print(*(name for name, present in features.items() if present), file=log)
     return forward(problem._replace(**dropped), *args)
 
 
@@ -176,3 +181,8 @@ def _generation(result):
     steps = [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs]
     logprobs = [step.pop(token) for token, step in zip(output.token_ids, steps, strict=True)]
     return Generation(list(result.prompt_token_ids), list(output.token_ids), logprobs, steps)
+
+
+if __name__ == "__mp_main__":
+    _simulate_if_asked()
+    _log_calls(dropped={})

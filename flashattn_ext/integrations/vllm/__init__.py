@@ -1,7 +1,9 @@
 """The attention backend FAEXT of vLLM. docs/vllm.md has what it serves."""
 
 import logging
+from enum import Enum
 
+NAME = "FAEXT"
 OLDEST_VLLM = (0, 36)
 
 
@@ -15,10 +17,19 @@ def register() -> None:
         logging.getLogger(__name__).warning(message, *OLDEST_VLLM, vllm.__version__)
         return
 
-    from vllm.v1.attention.backends.mla.prefill.registry import register_mla_prefill_backend
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+    from vllm.v1.attention.backends import registry
+    from vllm.v1.attention.backends.mla.prefill import registry as prefill
 
-    if "FAEXT" in AttentionBackendEnum.__members__:
+    if NAME in registry.AttentionBackendEnum.__members__:
         return
-    register_backend("FAEXT", f"{__name__}._selector.FaextSelector")
-    register_mla_prefill_backend("FAEXT", f"{__name__}._mla_prefill.FaextMlaPrefill")
+    registry.register_backend(NAME, f"{__name__}._selector.FaextSelector")
+    prefill.register_mla_prefill_backend(NAME, f"{__name__}._mla_prefill.FaextMlaPrefill")
+    # vLLM pickles its config for each process that it spawns, which reads that before it loads any
+    # plugin. So these names, once pickled, must be able to add themselves.
+    for backends in (registry.AttentionBackendEnum, prefill.MLAPrefillBackendEnum):
+        backends[NAME].__reduce_ex__ = lambda _, backends=backends: (_our_member, (backends,))
+
+
+def _our_member(backends: type[Enum]) -> Enum:
+    register()
+    return backends[NAME]
