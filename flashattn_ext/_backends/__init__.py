@@ -106,9 +106,7 @@ def backward(
     else:
         if buffers:
             launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        launch.backward(
-            problem, family, out, lse, dout, dlse, unpack(grads), others, grads_are_new=not buffers
-        )
+        launch.backward(problem, family, out, lse, dout, dlse, unpack(grads), others)
     return grads, others
 
 

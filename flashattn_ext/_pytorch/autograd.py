@@ -32,8 +32,8 @@ _scalars_of = itemgetter(*map(Problem._fields.index, SCALARS))
 # Where each field then lies. Compiled autograd traces backward, and cannot trace an itemgetter.
 _SAVED_AT = tuple(map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
 # A descale may be a model's parameter. Its call is forward only, so nobody expects its gradient.
-_CONSTANTS = tuple(
-    name
+_CONSTANTS_AT = tuple(
+    Problem._fields.index(name)  # every call reads these, and an index is cheaper than a name
     for name in OPTIONAL_TENSORS
     if name not in OPTIONAL_DIFFERENTIABLE and not name.endswith("_descale")
 )
@@ -150,9 +150,10 @@ def check_differentiable(problem: Problem) -> None:
 
 def check_constants(problem: Problem) -> None:
     """A tensor that gets no gradient must not ask for one, which would be None in silence."""
-    for name in _CONSTANTS:
-        if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
-            refuse_gradient(name)
+    fields: tuple[Any, ...] = problem
+    for index in _CONSTANTS_AT:
+        if fields[index] is not None and fields[index].requires_grad:
+            refuse_gradient(Problem._fields[index])
 
 
 def refuse_gradient(name: str) -> NoReturn:

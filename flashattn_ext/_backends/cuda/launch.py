@@ -3,6 +3,9 @@
 The kernels move 16 bytes at a time. A tensor that does not allow that, by its address, strides or
 head size, goes through an aligned copy. Zeros pad the head size, and add nothing to any product.
 A KV cache is never copied.
+
+Few calls need a copy, and Python is slow to find that out. So a call first goes to the C library as
+it is. That library checks everything before it launches anything, and refuses what is not aligned.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,11 +41,37 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 def forward(
     problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    binding = extension.load()
     index_errors.raise_if_set()
     if out is not None or new is not None:
         _check_written(problem, out, new)
-    device = problem.q.device
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    if problem.attn_mask is not None or problem.attn_bias is not None:
+        problem = masks.for_kernels(problem, allocate)
+    if new is None and not problem.fp8:
+        try:
+            return _forward_as_given(problem, family, out, with_lse)
+        except (ValueError, IndexError):
+            pass  # a fault is raised again below, with Python's message
+    return _prepare_and_forward(problem, family, out, with_lse, new)
+
+
+def _forward_as_given(
+    problem: Problem, family: Family, out: Tensor | None, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    run, device = extension.load().forward, problem.q.device
+    if out is None:
+        out = allocate(problem.out_shape, problem.out_dtype, device)
+    lse = allocate(problem.lse_shape, torch.float32, device) if with_lse else None
+    _launch(run, device, problem, family, out, lse)
+    return out, lse
+
+
+def _prepare_and_forward(
+    problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None
+) -> tuple[Tensor, Tensor | None]:
+    """First quantises, makes aligned copies and appends, as far as the call needs that."""
+    run, device = extension.load().forward, problem.q.device
     if problem.fp8:
         validate(problem)
         offsets = allocate(problem.lse_shape, torch.float32, device)
@@ -55,12 +84,11 @@ def forward(
         target = out if aligned is problem else _writable(out, aligned.v.shape[-1])
     else:
         target = _writable(out, aligned.v.shape[-1])
-        torch.autograd.graph.increment_version(out)
     lse = allocate(problem.lse_shape, torch.float32, device) if with_lse else None
     try:
         if new is not None:
             aligned = _append(aligned, family, new, target)
-        _launch(binding.forward, device, aligned, family, target, lse)
+        _launch(run, device, aligned, family, target, lse)
     except ValueError:
         if problem.kv_cache or problem.qv is not None:
             _validate(problem, new)  # the C library has other names for these calls' arguments
@@ -79,20 +107,26 @@ def backward(
     dlse: Tensor | None,
     grads: Sequence[Tensor],
     others: dict[str, Tensor],
-    grads_are_new: bool,
 ) -> None:
     """Overwrites `grads`, which are dq, dk and dv, and `others`, the other gradients by name."""
-    binding = extension.load()
-    device = problem.q.device
-    aligned = _with_aligned_inputs(problem)
-    # A new tensor with the head size of an aligned input is aligned too.
-    targets = grads if grads_are_new and aligned is problem else [_writable(x) for x in grads]
+    if problem.attn_mask is not None or problem.attn_bias is not None:
+        problem = masks.for_kernels(problem, allocate)
     if problem.needs_dbias:
         others = others | {"attn_bias": with_four_axes(others["attn_bias"])}
-    _launch(
-        binding.backward, device, aligned, family, _readable(out), lse, _readable(dout), dlse,
-        (*targets, *map(others.get, OPTIONAL_DIFFERENTIABLE)), is_deterministic(problem),
-    )  # fmt: skip
+
+    def run(problem: Problem, out: Tensor, dout: Tensor, grads: Sequence[Tensor]) -> None:
+        _launch(
+            extension.load().backward, problem.q.device, problem, family, out, lse, dout, dlse,
+            (*grads, *map(others.get, OPTIONAL_DIFFERENTIABLE)), is_deterministic(problem),
+        )  # fmt: skip
+
+    try:
+        return run(problem, out, dout, grads)
+    except ValueError:
+        pass  # a fault is raised again below
+    aligned = _with_aligned_inputs(problem)
+    targets = [_writable(grad) for grad in grads]
+    run(aligned, _readable(out), _readable(dout), targets)
     for grad, target in zip(grads, targets, strict=True):
         if target is not grad:
             _copy_back(grad, target)
@@ -272,8 +306,6 @@ def _on_device(run: Callable[..., None], index: int, *tensors: Any, reports: boo
 
 
 def _with_aligned_inputs(problem: Problem) -> Problem:
-    if problem.attn_mask is not None or problem.attn_bias is not None:
-        problem = masks.for_kernels(problem, allocate)
     q, k, v, qv = problem.q, problem.k, problem.v, problem.qv
     if _is_aligned(q) and _is_aligned(k) and _is_aligned(v) and (qv is None or _is_aligned(qv)):
         return problem
