@@ -4,7 +4,7 @@
   python -m benchmarks table FILE [--markdown]     print a results file
   python -m benchmarks plot FILE [--out PNG]       draw a results file
 
-A section is a suite, a report, or one of the groups "board" and "reports".
+A section is a suite, a report, or one of the groups "board", "recorded" and "reports".
 
 A suite compares our rate with the peers' on a list of shapes, its cases.
   forward, train, models, models-train, deterministic, fp8, decode
@@ -13,11 +13,13 @@ A suite compares our rate with the peers' on a list of shapes, its cases.
   biases       attn_bias, in training with its gradient
   wide         heads of 512, forward and in training
   mla          absorbed MLA over a paged cache, and sparse attention
-  quantize     fp8=True, against the peers in 16 bits
-  off-board    held-out shapes, for which no kernel was tuned
+  small        small heads and tiny sequences, forward and in training
   uneven       few queries over many keys, few KV heads, attention sinks and peaked scores
   serving-suite
                speculative decoding, chunked prefill and e4m3, over a paged cache
+               "recorded" stands for all suites above, whose peers' rates are in peers.csv
+  quantize     fp8=True, against the peers in 16 bits
+  off-board    held-out shapes, for which no kernel was tuned
 
 A report compares pairs of calls, such as with and without a feature.
   scaling, features, cliffs, cpu, shared-gpu, mask-costs, serving, invariance, fp8-gain,
@@ -43,6 +45,7 @@ from .cases.suites import (
     PEERS,
     RANDOM_REPORT,
     RANDOM_SHAPE_COUNT,
+    RECORDED_SUITES,
     SERVING_SUITE,
     SUITES,
 )
@@ -63,7 +66,12 @@ REPORT_NAMES = (
     RANDOM_REPORT,
 )
 MODEL_REPORT_NAMES = ("whole-models", "padded-row")
-GROUPS = {"board": MAIN_SUITES, "reports": REPORT_NAMES, "serving": (SERVING_SUITE, "serving")}
+GROUPS = {
+    "board": MAIN_SUITES,
+    "recorded": RECORDED_SUITES,
+    "reports": REPORT_NAMES,
+    "serving": (SERVING_SUITE, "serving"),
+}
 FAMILIES = ("sm100", "sm90", "sm80", "sm80-99k", "tiled")
 
 

@@ -22,16 +22,9 @@ HELD_OUT_SUITE = "off-board"
 MASK_SUITES = ("masks", "biases")
 # In the results, the key "serving" belongs to the report of that name.
 SERVING_SUITE = "serving-suite"
-WIDE_SUITES = ("wide", "mla")
-SUITES = (
-    *MAIN_SUITES,
-    *MASK_SUITES,
-    *WIDE_SUITES,
-    "quantize",
-    HELD_OUT_SUITE,
-    "uneven",
-    SERVING_SUITE,
-)
+# Those of peers.csv. The command line calls them "recorded".
+RECORDED_SUITES = (*MAIN_SUITES, *MASK_SUITES, "wide", "mla", "small", "uneven", SERVING_SUITE)
+SUITES = (*RECORDED_SUITES, "quantize", HELD_OUT_SUITE)
 RANDOM_REPORT = "random"
 RANDOM_SHAPE_COUNT = 200
 RANDOM_WORST_COUNT = 10  # so many are timed again in full, and so many are listed
@@ -121,8 +114,8 @@ def _problem(suite: str, name: str) -> Problem:
         return _mask_problem(suite, name)
     if suite == SERVING_SUITE:
         return _serving_problem(name)
-    if suite == "wide":
-        return _wide_problem(name)
+    if suite in ("wide", "small"):
+        return _model_layer_problem(name)
     if suite == "mla":
         return _sparse_problem(name) if name.startswith("sparse") else _mla_problem(name)
     if suite == "uneven":
@@ -181,7 +174,7 @@ def _sparse_problem(name: str) -> Problem:
     )
 
 
-def _wide_problem(name: str) -> Problem:
+def _model_layer_problem(name: str) -> Problem:
     """Reads a name such as "train gemma 1x8192 16/2 d512 causal": batch x tokens, and the heads."""
     step, _, shape, rest = name.split(maxsplit=3)
     problem, words = _shape_and_words(f"{shape}x{shape.partition('x')[2]} {rest}")

@@ -79,6 +79,11 @@ def _is_usual(problem: Problem) -> bool:
     return _lacks_mask_and_bias(problem) and not _is_wide(problem)
 
 
+def _is_tiny(problem: Problem) -> bool:
+    """Whether each sequence fits one tile of the memory-efficient kernel."""
+    return max(*problem.lengths, *problem.key_lengths) <= 64
+
+
 def _fa3_can_run(problem: Problem) -> bool:
     """FA3 takes an e4m3 cache only with e4m3 queries."""
     return _is_usual(problem) and problem.fp8 != "cache"
@@ -284,13 +289,13 @@ FA2 = Implementation(
     partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION),
     lambda problem: _torch_can_read(problem) and _is_usual(problem),
 )
-# These two are peers only for masks and biases, and the first for wide heads. Elsewhere
-# the others are far faster.
+# These two are peers only for masks and biases, and the first for wide heads and tiny sequences.
+# Elsewhere the others are far faster.
 EFFICIENT = Implementation(
     "efficient",
     _bind_repeated_heads,
     partial(sdpa_kernel, SDPBackend.EFFICIENT_ATTENTION),
-    lambda problem: _sdpa_can_express(problem) and not _is_usual(problem),
+    lambda problem: _sdpa_can_express(problem) and (_is_tiny(problem) or not _is_usual(problem)),
 )
 FLEX = Implementation(
     "flex",

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from ..cases.suites import HELD_OUT_SUITE, MAIN_SUITES, RANDOM_REPORT
+from ..cases.suites import HELD_OUT_SUITE, MAIN_SUITES, RANDOM_REPORT, RECORDED_SUITES
 from .results import Results, Row
 
 
@@ -63,6 +63,21 @@ def shares_of_copy(results: Results, name: str) -> list[float | None]:
 
 def main_suites(results: Results) -> list[str]:
     return [suite for suite in results["sections"] if suite in MAIN_SUITES]
+
+
+def recorded_suites(results: Results) -> list[str]:
+    return [suite for suite in results["sections"] if suite in RECORDED_SUITES]
+
+
+def ratios_by_case(results: Results, suites: Iterable[str], name: str) -> dict[str, float | None]:
+    """The ratio to the best peer of each "<suite> <case>"."""
+    return {
+        f"{suite} {row['cell']}": ratio
+        for suite in suites
+        for row, ratio in zip(
+            results["sections"][suite], ratios_to_best(results, suite, name), strict=True
+        )
+    }
 
 
 def held_out_share(results: Results, name: str) -> float | None:

@@ -90,8 +90,14 @@ def render(results: Results, markdown: bool = False) -> str:
             tabulate = _scaling_table if section == "scaling" else _comparison_table
             note, table = NOTES[section], tabulate(rows)
         blocks += [f"### {section}" if markdown else f"== {section}", note, _align(table, markdown)]
-    if len(scoring.main_suites(results)) > 1:
-        blocks += [_main_summary(results, name) for name in results["ours"]]
+    main, recorded = scoring.main_suites(results), scoring.recorded_suites(results)
+    if len(main) > 1:
+        blocks += [f"Main suites: {_summary(results, main, name)}" for name in results["ours"]]
+    if len(recorded) > max(len(main), 1):
+        blocks += [
+            f"Suites with recorded peers: {_summary(results, recorded, name)}"
+            for name in results["ours"]
+        ]
     if results["failures"]:
         blocks += ["Failed:", "\n".join(f"- {failure}" for failure in results["failures"])]
     return "\n\n".join(blocks)
@@ -126,13 +132,14 @@ def _describe_method(method: dict[str, float]) -> str:
     return "{rounds} x ({warm_ms:g} ms warm, {timed_ms:g} ms timed)".format(**method)
 
 
-def _main_summary(results: Results, name: str) -> str:
-    suites = scoring.main_suites(results)
-    ratios = [ratio for suite in suites for ratio in scoring.ratios_to_best(results, suite, name)]
+def _summary(results: Results, suites: Sequence[str], name: str) -> str:
+    ratios = scoring.ratios_by_case(results, suites, name)
+    known = {case: ratio for case, ratio in ratios.items() if ratio}
+    worst = min(known, key=known.__getitem__, default="none")
     return (
-        f"Main suites: {name} ran {sum(map(bool, ratios))} of these {len(ratios)} cases, at "
-        f"{_number(scoring.geomean(ratios), '.2f')} of the best peer by geometric mean, and "
-        f"{_number(scoring.minimum(ratios), '.2f')} in the worst."
+        f"{name} ran {len(known)} of these {len(ratios)} cases, at "
+        f"{_number(scoring.geomean(known.values()), '.2f')} of the best peer by geometric mean, "
+        f"and {_number(known.get(worst), '.2f')} in the worst ({worst})."
     )
 
 
@@ -165,7 +172,7 @@ def _suite_columns(results: Results, suite: str) -> Iterator[Column]:
     ]
     rows = results["sections"][suite]
     has_best = all(row["recorded"] for row in rows)
-    rate_spec = ".1f" if suite in MASK_SUITES else ".0f"  # some peers stay under 10 there
+    rate_spec = ".1f" if suite in (*MASK_SUITES, "small") else ".0f"  # some rates are under 10
     if any("kv_bytes" in row for row in rows):
         yield Column("MB read", [scoring.divide(row.get("kv_bytes"), 1e6) for row in rows], ".0f")
     for name in (*results["ours"], *peers):
