@@ -15,7 +15,10 @@ constexpr int kMaxHeadClusterLog2 = 3;
 
 // Each CTA's range is fixed, so one CTA that must wait for an SM makes the call 1.3 times as long.
 // One SM in so many is therefore left for other streams. That costs an idle GPU about 2% (H200).
-constexpr int kSmsPerSpare = 16;
+int busy_sms(Device const& device) {
+  constexpr int kSmsPerSpare = 16;
+  return device.sm_count - device.sm_count / kSmsPerSpare;
+}
 
 // No decode row of the kernel table puts more CTAs on one SM, or has taller tiles.
 constexpr int kMaxCtasPerSm = 2;
@@ -63,11 +66,12 @@ KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
 // Only a CTA's first and last KV split can be partial.
 constexpr int kPartialsPerCta = 2;
 
-// With more rows than this, a split's epilogue and combine take several microseconds (H200). It
-// then pays to give each work tile the same number of CTAs, so that equal sequences leave each CTA
-// just one split. Returns 0 if that would leave too many of the `most` out.
-constexpr int kFewRows = 16;
+// With so many values in a partial result, a split's epilogue and combine take several microseconds
+// (H200).
+constexpr int kLargePartial = 16 * 128;
 
+// It then pays to give each work tile the same number of CTAs, so that equal sequences leave each
+// CTA just one split. Returns 0 if that would leave too many of the `most` out.
 int ctas_for_whole_splits(double work_tiles, int most) {
   int const ctas = int(most / work_tiles) * work_tiles;
   return 8 * ctas >= 7 * most ? ctas : 0;
@@ -76,6 +80,29 @@ int ctas_for_whole_splits(double work_tiles, int most) {
 // Of one work tile.
 int max_iterations(BatchLayout const& layout, Kernel const& kernel) {
   return ceil_div(layout.k.rows, kernel.tile_kv) + SequenceWork::kOverheadTiles;
+}
+
+// For so many work tiles and iterations in all, if every sequence is as long as it may be.
+int count_ctas(Kernel const& kernel, Device const& device, double work_tiles, double iterations,
+               bool partials_are_large) {
+  // A second CTA on each SM doubles the partial results, and must have enough to do to repay that.
+  constexpr int kFewIterationsPerSm = 6;
+  bool const is_short = partials_are_large && iterations <= kFewIterationsPerSm * device.sm_count;
+  int const per_sm =
+      is_short ? 1 : std::min(kMaxCtasPerSm, smem_kb(device.capability) / kernel.smem_kb);
+  int const even = ctas_for_whole_splits(work_tiles, per_sm * device.sm_count);
+  return std::min<double>(partials_are_large && even > 0 ? even : per_sm * busy_sms(device),
+                          iterations);
+}
+
+// A CTA of the combine kernel goes through a partial result in passes, each of which waits for L2.
+// So large ones get more CTAs, as many as the GPU holds at once. With 64 rows of 96 values, four
+// take 9 us less than one (H200).
+int count_combine_ctas(Kernel const& kernel, Device const& device, int ctas, int partial_values) {
+  bool const is_wide = kernel.head_dim_v == kMaxHeadDim;
+  int const values_per_pass = is_wide ? 4096 : 1024;
+  int const room = (is_wide ? 4 : 8) * device.sm_count / ctas;
+  return std::clamp(ceil_div(partial_values, values_per_pass), 1, room);
 }
 
 }  // namespace
@@ -107,16 +134,15 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
   // In a mixed batch, most of the sequences that decode have one query.
   int const typical_rows = layout.group * (takes_all ? problem.max_queries : 1);
   int const kv_tiles = ceil_div(layout.k.rows, kernel.tile_kv);
-  int const ctas_per_sm = std::min(kMaxCtasPerSm, smem_kb(device.capability) / kernel.smem_kb);
+  int const partial_values = std::min(typical_rows, kernel.tile_q) * kernel.head_dim_v;
   double const work_tiles =
       double(layout.batch) * layout.k.heads * ceil_div(typical_rows, kernel.tile_q);
-  int const sms = device.sm_count - device.sm_count / kSmsPerSpare;
-  int const head_cluster_log2 = std::countr_zero(
-      unsigned(layout.k.heads) | 1 << kMaxHeadClusterLog2 | std::bit_floor(unsigned(sms)));
-  int const even_ctas = ctas_for_whole_splits(work_tiles, ctas_per_sm * device.sm_count);
+  int const head_cluster_log2 =
+      std::countr_zero(unsigned(layout.k.heads) | 1 << kMaxHeadClusterLog2 |
+                       std::bit_floor(unsigned(busy_sms(device))));
   int const max_ctas =
-      std::min<double>(typical_rows > kFewRows && even_ctas > 0 ? even_ctas : ctas_per_sm * sms,
-                       work_tiles * max_iterations(layout, kernel));
+      count_ctas(kernel, device, work_tiles, work_tiles * max_iterations(layout, kernel),
+                 partial_values >= kLargePartial);
   int const ranges = max_ctas >> head_cluster_log2;
   int const ctas = ranges << head_cluster_log2;
   p.stream_k = {.ranges = FastDivmod::of(ranges),
@@ -125,6 +151,7 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
                 .max_splits = problem.num_splits > 0 ? problem.num_splits : kMaxRows,
                 .tile_rows = kernel.tile_q,
                 .tile_keys = kernel.tile_kv,
+                .combine_ctas = count_combine_ctas(kernel, device, ctas, partial_values),
                 .takes_all = takes_all,
                 .max_queries = kMaxMixedDecodeQueries};
   p.partials = take_partials(allocator, kPartialsPerCta * ctas,

@@ -100,6 +100,7 @@ struct StreamKSchedule {
   int max_splits;         // of a work tile, not counting splits without keys
   int tile_rows;
   int tile_keys;
+  int combine_ctas;  // for each CTA of the decode kernel
   // In a mixed batch, a sequence goes to the kernel that costs less.
   bool takes_all;
   int max_queries;  // of a sequence that decodes in a mixed batch

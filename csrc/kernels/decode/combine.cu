@@ -7,6 +7,8 @@
 // among the CTAs of all its splits, so the work is even however finely the keys were split. The
 // order of the sums is fixed, so the results are deterministic.
 //
+// Where the partial results are large, several CTAs along the grid's y share that work.
+//
 // Any CTAs beyond those of the decode kernel check the index tensors and fill the padding rows.
 #include "common/params/auxiliary.h"
 #include "common/ptx/sync.cuh"
@@ -28,11 +30,10 @@ constexpr int kLoadsAtOnce = 4;  // the time goes to waiting for L2
 // How a lane's work is laid out, for heads up to 256 or for wider ones. One Chunk at a time, 16
 // rows of 512 would take about 25 us (H200). So there a lane takes four Chunks, kWideStride columns
 // apart, whose weights are the same. That takes too many registers to run beside the decode kernel,
-// so its CTAs have the SMs to themselves, and there are twice as many.
+// so its CTAs have the SMs to themselves.
 template <bool kIsWide>
 struct Shape {
   static constexpr int kChunks = kIsWide ? 4 : 1;
-  static constexpr int kCtasPerSplit = kIsWide ? 2 : 1;  // along the grid's y
   static constexpr int kCtasPerSm = kIsWide ? 4 : 8;
 };
 constexpr int kWideStride = kMaxHeadDim / Shape<true>::kChunks;
@@ -86,21 +87,20 @@ template <DType kDType, bool kIsWide>
 FAE_DEVICE void combine_splits(InferenceParams const& params, PackedRows const& work,
                                Range ranges) {
   constexpr int kChunks = Shape<kIsWide>::kChunks;
-  constexpr int kWarpsPerSplit = kThreadsPerPartial / 32 * Shape<kIsWide>::kCtasPerSplit;
+  int const warps_per_split = kThreadsPerPartial / 32 * gridDim.y;
   int const splits = ranges.size();
   // A warp has at least two teams, so that a partial result is read in whole 32-byte sectors.
   int const team_bits = max(5 - bits_for(ceil_div(splits, kLoadsAtOnce)), 1);
   int const chunk_bits = bits_for((kIsWide ? kWideStride : params.out.cols) / 4);
   int const chunks = work.rows.size() << chunk_bits;
-  int const thread =
-      (kIsWide ? blockIdx.y * kThreadsPerPartial : 0) + threadIdx.x % kThreadsPerPartial;
+  int const thread = blockIdx.y * kThreadsPerPartial + threadIdx.x % kThreadsPerPartial;
   int const warp = thread / 32 * splits + params.stream_k.range_of(blockIdx.x) - ranges.begin;
   int const member = lane_index() >> team_bits;
   int const team = lane_index() - (member << team_bits);
 
 #pragma unroll 1
   for (int first = warp << team_bits; first < chunks;
-       first += kWarpsPerSplit * splits << team_bits) {
+       first += warps_per_split * splits << team_bits) {
     Chunk chunk = Chunk::at(first + team, chunk_bits);
     bool const exists = first + team < chunks && chunk.col < params.out.cols;
     if (!exists) chunk = {};
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, Shape<kIsWide>::kCtasPerSm)
       ranges = all.overlapping(split.iterations);
     });
     if (!ranges.empty()) combine_splits<kDType, kIsWide>(params, work, ranges);
-  } else if (!kIsWide || blockIdx.y == 0) {
+  } else if (blockIdx.y == 0) {
     check_and_fill<kThreads>(params, params.stream_k.ctas());
   }
   pdl_wait();
@@ -143,7 +143,7 @@ cudaError_t launch_for_width(InferenceParams const& params, cudaStream_t stream)
   bool const fills = params.schedule.varlen && !params.schedule.queue;
   int const fill_ctas = fills ? ctas_to_fill(params.layout, params.layout.q.rows) : 0;
   LaunchShape const shape = {
-      .grid = dim3(params.stream_k.ctas() + fill_ctas, Shape<kIsWide>::kCtasPerSplit),
+      .grid = dim3(params.stream_k.ctas() + fill_ctas, params.stream_k.combine_ctas),
       .threads = kThreads,
       .use_pdl = params.use_pdl};
   return params.dtype == DType::fp16 ? launch<combine<DType::fp16, kIsWide>>(shape, stream, params)
