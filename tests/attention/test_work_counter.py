@@ -11,9 +11,9 @@ pytestmark = pytest.mark.families("sm90", "sm100")
 
 
 @pytest.fixture
-def workspace(family, monkeypatch):
-    """The one workspace of all calls, which keeps what each leaves in it."""
-    # The counter lies at the first multiple of 128, and the simulator's memory is less aligned.
+def counter(family, monkeypatch):
+    """Its bytes in the one workspace of all calls, which keeps what each leaves in it."""
+    # The queue lies at the first multiple of 128, and the simulator's memory is less aligned.
     memory, allocate = family.empty((1152,), torch.uint8), launch.allocate
     kept = memory[-memory.data_ptr() % 128 :][:1024]
 
@@ -21,7 +21,7 @@ def workspace(family, monkeypatch):
         return kept if dtype == torch.uint8 else allocate(shape, dtype, device)
 
     monkeypatch.setattr(launch, "allocate", reuse)
-    return kept
+    return kept[16:24]  # after the QueueTotals
 
 
 def calls_of(family):
@@ -36,22 +36,22 @@ def calls_of(family):
 
 
 @pytest.mark.simulated(sm_count=2)
-def test_a_call_leaves_it_ready_for_any_other(family, workspace):
+def test_a_call_leaves_it_ready_for_any_other(family, counter):
     left_behind = []
     for call in 2 * calls_of(family):
         call.check(backward=False)
-        left_behind.append(workspace[:8].tolist())
+        left_behind.append(counter.tolist())
     assert left_behind == [left_behind[0]] * 6
     assert left_behind[0] != [family.guards.fill] * 8
 
 
 @pytest.mark.simulated(sm_count=2)
 @pytest.mark.parametrize("overwritten", [slice(8), slice(4), slice(4, 8), slice(1)], ids=str)
-def test_other_data_may_have_overwritten_any_part_of_it(family, workspace, overwritten):
+def test_other_data_may_have_overwritten_any_part_of_it(family, counter, overwritten):
     call = calls_of(family)[0]
     expected = call.check(backward=False)
     for byte in (0, 9):
-        workspace[overwritten] = byte
+        counter[overwritten] = byte
         assert_identical(call.run(backward=False), expected)
 
 

@@ -102,10 +102,9 @@ FAE_DEVICE PipelineState<kStages> nth_use(Pipeline<kStages>& pipeline, uint32_t 
   return PipelineState(pipeline, nth / kStages % 2, nth % kStages);
 }
 
-// The prologue of a warp-specialised kernel. Returns the CTA's shared memory, with the barriers of
-// the whole cluster initialised and the earlier kernels' results visible.
+// Returns the CTA's shared memory, with the barriers of the whole cluster initialised.
 template <class SharedStorage, class... Options>
-FAE_DEVICE SharedStorage& start_cta(Schedule const& schedule, Options... options) {
+FAE_DEVICE SharedStorage& init_cta(Schedule const& schedule, Options... options) {
   static_assert(sizeof(SharedStorage) <= kMaxSmemBytes);
   extern __shared__ __align__(1024) char dynamic_smem[];
   SharedStorage& shared = *reinterpret_cast<SharedStorage*>(dynamic_smem);
@@ -115,6 +114,13 @@ FAE_DEVICE SharedStorage& start_cta(Schedule const& schedule, Options... options
   }
   __syncthreads();
   if (schedule.multicast) cute::cluster_sync();
+  return shared;
+}
+
+// The prologue of a warp-specialised kernel. After it, the earlier kernels' results are visible.
+template <class SharedStorage, class... Options>
+FAE_DEVICE SharedStorage& start_cta(Schedule const& schedule, Options... options) {
+  SharedStorage& shared = init_cta<SharedStorage>(schedule, options...);
   pdl_wait_and_launch_dependents();
   return shared;
 }

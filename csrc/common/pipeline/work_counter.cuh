@@ -58,7 +58,7 @@ class WorkCounter {
   // odd, so multiplying by kInverse undoes it. It spreads a count over all bytes, so that a word
   // which was partly overwritten is no count either. With 4096 work tiles, foreign bytes pass for a
   // count with a chance of 2^-44.
-  static constexpr Word kZero = WorkQueue::kZeroCount;
+  static constexpr Word kZero = 0x6a09e667f3bcc908;
   static constexpr Word kOneCta = 0x9e3779b97f4a7c15;
   static constexpr Word kInverse = 0xf1de83e19937733d;
   static constexpr Word kOneWorkTile = kOneCta * Schedule::kMaxCtas;

@@ -130,6 +130,20 @@ class WorkFetcher {
   uint32_t fetches_ = 0;
 };
 
+// A prefill kernel starts with init_cta, and each warp then calls this. In a varlen call the
+// WorkProducer does not wait yet, so that its first fetch overlaps the prepare kernel, which leaves
+// the counter alone. That saves 1.5 us (H200).
+FAE_DEVICE void start_prefill_warp(Schedule const& schedule, bool is_work_producer) {
+  is_work_producer&& schedule.varlen ? see_inputs() : pdl_wait_and_launch_dependents();
+}
+
+// That WorkProducer fetches through this.
+FAE_DEVICE int fetch_and_wait_for_prepare(WorkFetcher& fetcher, int count) {
+  int const first = fetcher.fetch(count);
+  pdl_wait();
+  return first;
+}
+
 template <class WorkInfo>
 class WorkProducer : public WorkReader<WorkInfo> {
  public:

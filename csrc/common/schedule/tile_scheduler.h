@@ -40,17 +40,18 @@ struct Query {
   int head;
 };
 
-// The scheduler's state in global memory, at the start of the workspace. For a varlen batch,
-// auxiliary/prepare_schedule.cu writes it.
-struct WorkQueue {
-  static constexpr unsigned long long kZeroCount = 0x6a09e667f3bcc908;
+// What auxiliary/prepare_schedule.cu finds out about a whole varlen batch.
+struct QueueTotals {
+  int tiles;              // with their splits, for one head
+  int extents_are_valid;  // 0 if cu_seqlens is unusable
+  int sms_for_decode;     // CTAs that exit at once (sm_partition.h)
+  int combine_tasks;      // of all sequences (split_kv.h)
+};
 
-  unsigned long long work_counter = kZeroCount;  // forward only: see pipeline/work_counter.cuh
-  int next_work;                                 // backward only: backward_preprocess zeroes it
-  int tiles;                                     // varlen only: with their splits, for one head
-  int extents_are_valid;                         // varlen only: 0 if cu_seqlens is unusable
-  int sms_for_decode;  // varlen only: CTAs that exit at once (sm_partition.h)
-  int combine_tasks;   // varlen only: of all sequences (split_kv.h)
+// The scheduler's state in global memory, at the start of the workspace.
+struct WorkQueue : QueueTotals {
+  unsigned long long work_counter;  // forward only: see pipeline/work_counter.cuh
+  int next_work;                    // backward only: backward_preprocess zeroes it
 };
 
 // A varlen batch's sequences follow the WorkQueue in memory, longest first.

@@ -60,7 +60,7 @@ class QueueWriter {
     if (blockIdx.x == 0 && threadIdx.x < p.layout.batch) first_ = describe(threadIdx.x);
   }
 
-  FAE_DEVICE void write(WorkQueue& queue) const {
+  FAE_DEVICE void write(QueueTotals& queue) const {
     int length = SplitKv::kNoSplit;
     if constexpr (kIsPrefill) {
       if (p_.layout.split_kv.is_on()) {
@@ -69,6 +69,7 @@ class QueueWriter {
         });
       }
     }
+    if (__builtin_expect(p_.layout.batch <= kThreads, true)) return rank_sequences(queue, length);
     sort_sequences(length);
     add_up(queue, length != SplitKv::kNoSplit);
   }
@@ -90,22 +91,54 @@ class QueueWriter {
     return __builtin_expect(b < kThreads, true) ? first_ : describe(b);
   }
 
-  // By the length of a work tile's main loop.
+  // Of a work tile's main loop, in rows.
+  FAE_DEVICE int loop_length(Sequence const& sequence) const {
+    return p_.schedule.is_backward ? sequence.q.len : sequence.k.len;
+  }
+
+  FAE_DEVICE void enqueue(int b, bool is_valid, int place, QueuedSequence const& entry) const {
+    if (__builtin_expect(!is_valid, false)) p_.report(p_.layout.fault(b));
+    p_.schedule.queued()[place] = entry;
+  }
+
+  // With a thread for each sequence, each adds up those that precede its own. That needs one
+  // barrier, and no round trip through L2 as the sort and the prefix sums do.
+  FAE_DEVICE void rank_sequences(QueueTotals& queue, int length) const {
+    struct alignas(16) Counts {
+      int priority, tiles, partial_rows, combine_tasks;
+    };
+    __shared__ Counts counts[kThreads];
+    int const own = threadIdx.x;
+    QueuedSequence entry = entry_of(first_, length);
+    int const priority = min(loop_length(entry.sequence), kMaxRows / kThreads) * kThreads - own;
+    counts[own] = {priority, entry.first_tile, entry.first_partial, entry.first_combine_task};
+    __syncthreads();
+    entry = {entry.sequence, entry.splits};
+    int place = 0;
+#pragma unroll 4
+    for (int b = 0; b < p_.layout.batch; ++b) {
+      Counts const other = counts[b];
+      queue.tiles += other.tiles;
+      queue.combine_tasks += other.combine_tasks;
+      if (other.priority <= priority) continue;
+      ++place;
+      entry.first_tile += other.tiles;
+      entry.first_partial += other.partial_rows;
+      entry.first_combine_task += other.combine_tasks;
+    }
+    if (own < p_.layout.batch) enqueue(own, first_.is_valid, place, entry);
+  }
+
   FAE_DEVICE void sort_sequences(int length) const {
     sort_longest_first<kThreads>(
-        p_.layout.batch,
-        [&](int b) {
-          Sequence const sequence = own(b).sequence;
-          return 1 + (p_.schedule.is_backward ? sequence.q.len : sequence.k.len);
-        },
+        p_.layout.batch, [&](int b) { return 1 + loop_length(own(b).sequence); },
         [&](int b, int place) {
           Described const described = own(b);
-          if (__builtin_expect(!described.is_valid, false)) p_.report(p_.layout.fault(b));
-          p_.schedule.queued()[place] = entry_of(described, length);
+          enqueue(b, described.is_valid, place, entry_of(described, length));
         });
   }
 
-  // With the sequence's own counts where `add_up` puts those of the sequences before it.
+  // With the sequence's own counts in the place of those of the sequences before it.
   FAE_DEVICE QueuedSequence entry_of(Described const& described, int length) const {
     QueuedSequence entry = {described.sequence, p_.schedule.splits};
     if constexpr (kIsPrefill) {
@@ -122,7 +155,7 @@ class QueueWriter {
     return entry;
   }
 
-  FAE_DEVICE void add_up(WorkQueue& queue, bool has_splits) const {
+  FAE_DEVICE void add_up(QueueTotals& queue, bool has_splits) const {
     queue.tiles = prefix_sum(&QueuedSequence::first_tile);
 #pragma unroll 1
     for (int nth = 0; nth < 2 * has_splits; ++nth) {
@@ -177,12 +210,12 @@ __global__ void __launch_bounds__(kThreads)
     fill_padding<kThreads>(p.layout, p.layout.k, p.of_keys, extents_valid, 1);
     return;
   }
-  WorkQueue queue = {.extents_are_valid = extents_valid};
+  QueueTotals queue = {.extents_are_valid = extents_valid};
   if (extents_valid) {
     writer.write(queue);
     queue.sms_for_decode = sms_for_decode(p, queue.tiles);
   }
-  if (threadIdx.x == 0) *p.schedule.queue = queue;
+  if (threadIdx.x == 0) static_cast<QueueTotals&>(*p.schedule.queue) = queue;
 }
 
 template <class Sequences>

@@ -51,18 +51,22 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
     forward(__grid_constant__ ParamsOf<Cfg> const params,
             __grid_constant__ typename ForwardConfig<Cfg>::Maps const maps) {
   using Config = ForwardConfig<Cfg>;
-  auto& shared = start_cta<typename Config::SharedStorage>(params.schedule);
+  auto& shared = init_cta<typename Config::SharedStorage>(params.schedule);
   if constexpr (kIsPrefill<Cfg>) {
     // In a mixed batch, the last CTAs leave their SMs to decode (schedule/sm_partition.h).
     bool const is_mixed = params.stream_k.ctas() > 0;
+    if (is_mixed) pdl_wait_and_launch_dependents();
     if (is_mixed && blockIdx.x + params.schedule.queue->sms_for_decode >= gridDim.x) {
       if (uniform(threadIdx.x / 32) == 0) WorkCounter(params.schedule).retire();
       return;
     }
+  } else {
+    pdl_wait_and_launch_dependents();
   }
   int const warp = uniform(threadIdx.x / 32);
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+    if constexpr (kIsPrefill<Cfg>) start_prefill_warp(params.schedule, warp == 2);
     using Producer =
         std::conditional_t<Cfg::kListsTiles, ListedProducer<Cfg>, ForwardProducer<Cfg>>;
     Producer const producer = {params, maps, shared};
@@ -72,9 +76,11 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, 1)
     if (warp == 3) producer.store_outputs();
   } else if (kWidensKv<Cfg> && warp >= kWarpgroupWarps + Config::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<Config::kWidenerRegisters>();
+    pdl_wait();
     if constexpr (kWidensKv<Cfg>) KvWidener<Cfg>(params, shared, warp % kWarpgroupWarps).run();
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
+    if constexpr (kIsPrefill<Cfg>) pdl_wait();
     bool const kv_needs_fence = kIsPrefill<Cfg> && !kWidensKv<Cfg> && maps.go_by_rows();
     typename EpilogueOf<Cfg>::LocalMemory local;
     ForwardConsumer<Cfg>(params, shared, warp - kWarpgroupWarps, kv_needs_fence, local).run();

@@ -42,7 +42,7 @@ struct ForwardProducer {
       // loaded.
       uint32_t const phase = work_tiles.current_index() % 2;
       if (!is_early) spin_until([&] { return shared.k_nearly_loaded.try_wait(phase); });
-      return fetcher.fetch(count);
+      return kIsPrefill<Cfg> ? fetch_and_wait_for_prepare(fetcher, count) : fetcher.fetch(count);
     };
     while (work_tiles.next(params, fetch)) {
       load_q(work_tiles);
@@ -78,8 +78,8 @@ struct ForwardProducer {
   }
 
  private:
-  // Loads the start of the queue into L1 while the Q warp waits for the counter. Each step of its
-  // search would otherwise wait for L2.
+  // Loads the start of the queue into L1. Each step of the Q warp's search would otherwise wait for
+  // L2.
   FAE_DEVICE void prefetch_queue() const {
     constexpr int kSectorWords = 8;
     if (!params.schedule.varlen) return;
@@ -89,8 +89,8 @@ struct ForwardProducer {
     uint32_t all = 0;
 #pragma unroll
     for (int round = 0; round < 5; ++round) {
-      // The counter, which other CTAs are changing, is the first two words.
-      int const word = (32 * round + lane_index()) * kSectorWords + 2;
+      // This misses the counter, which other CTAs are changing.
+      int const word = (32 * round + lane_index()) * kSectorWords;
       if (word < words) all |= queue[word];
     }
     compute_now(all);

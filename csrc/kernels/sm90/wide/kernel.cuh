@@ -16,7 +16,7 @@
 //
 //   pipeline      written by  a stage is empty again when
 //   work          warp 0      each warp has finished the work tile
-//   q             producer    the work tile's last QK is done
+//   q             producer    the work tile's last QK is done (the PV consumer loads the first)
 //   k, each slice producer    that slice's QK is done
 //   v, 0 and 1    producer    that slice's PV is done
 //   v, 2 and 3    producer    that slice's PV' is done
@@ -38,18 +38,21 @@ template <class Cfg>
 __global__ void __launch_bounds__(kThreads, 1)
     forward(__grid_constant__ InferenceParams const params,
             __grid_constant__ typename Config<Cfg>::Maps const maps) {
-  auto& shared = start_cta<typename Config<Cfg>::SharedStorage>(params.schedule, maps.go_by_rows());
+  auto& shared = init_cta<typename Config<Cfg>::SharedStorage>(params.schedule, maps.go_by_rows());
   int const warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   int const warp = uniform(threadIdx.x / 32 % kWarpgroupWarps);
   EarlierSegments earlier;
   if (warpgroup == 0) {
     cutlass::arch::warpgroup_reg_dealloc<Config<Cfg>::kProducerRegisters>();
+    start_prefill_warp(params.schedule, warp == 0);
     Producer<Cfg>(params, maps, shared, warp).run();
   } else if (warpgroup == 1) {
     cutlass::arch::warpgroup_reg_alloc<Config<Cfg>::kQkRegisters>();
+    pdl_wait();
     QkConsumer<Cfg>(params, shared, warp, maps.go_by_rows()).run(earlier);
   } else {
     cutlass::arch::warpgroup_reg_alloc<Config<Cfg>::kPvRegisters>();
+    pdl_wait();
     PvConsumer<Cfg>(params, shared, warp, maps.go_by_rows()).run(earlier);
   }
 }

@@ -39,9 +39,18 @@ struct Loads {
     for (int tile = tiles.end - 1; tile >= tiles.begin; --tile, ++step) {
       load_keys(tile);
       if constexpr (Config::kIsMla) load_values(tile);
-      if (tile == tiles.end - 1) load_queries();
+      if (tile == tiles.end - 1 && work_index > 0) load_queries();
       if constexpr (!Config::kIsMla) load_values(tile);
     }
+  }
+
+  // Called by a whole warpgroup.
+  FAE_DEVICE void load_queries() const {
+    PipelineState const state = nth_use(shared.q_pipeline, work_index);
+    state.wait_empty();
+    copy_queries(params.q, shared.q);
+    if constexpr (Config::kIsMla) copy_queries(params.qv, shared.qv);
+    arrive_after_cp_async(state.full());
   }
 
  private:
@@ -51,14 +60,6 @@ struct Loads {
 
   FAE_DEVICE uint16_t const* locate_query(TensorView const& tensor) const {
     return info.row_in(tensor, params.schedule, info.first_row(warp) + lane_index() % kWarpRows);
-  }
-
-  FAE_DEVICE void load_queries() const {
-    PipelineState const state = nth_use(shared.q_pipeline, work_index);
-    state.wait_empty();
-    copy_queries(params.q, shared.q);
-    if constexpr (Config::kIsMla) copy_queries(params.qv, shared.qv);
-    arrive_after_cp_async(state.full());
   }
 
   template <class Tile, int kCount>

@@ -27,7 +27,11 @@ class Producer {
     WorkProducer<WorkInfo> scheduler(shared_.work_pipeline);
     WorkFetcher fetcher(params_.schedule, shared_.cluster_fetch);
     WorkConsumer<WorkInfo> work_tiles(shared_.work_pipeline);
-    auto const fetch = [&](int count, bool) { return fetcher.fetch(count); };
+    auto const fetch = [&](int count, bool) { return fetch_and_wait_for_prepare(fetcher, count); };
+    if (!maps_.go_by_rows()) {
+      maps_.k.prefetch_descriptor();
+      maps_.v.prefetch_descriptor();
+    }
     while (true) {
       if (warp_ == 0) scheduler.next(params_, fetch);
       if (!work_tiles.next()) break;
@@ -40,7 +44,7 @@ class Producer {
 
  private:
   FAE_DEVICE void load(Loads<Cfg> const& loads) {
-    loads.prefetch_queries();
+    if (loads.work_index > 0) loads.prefetch_queries();
     if constexpr (Config::kWidensKv) {
       load_widened(loads);
     } else {

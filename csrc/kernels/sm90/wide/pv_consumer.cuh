@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/sm90/wide/epilogue.cuh"
+#include "kernels/sm90/wide/loads.cuh"
 
 namespace fae::sm90::wide {
 
@@ -18,6 +19,8 @@ class PvConsumer {
 
   FAE_DEVICE void run(EarlierSegments& earlier) {
     WorkTiles(shared_.work_pipeline).for_each([&](WorkInfo const& info) {
+      // At the kernel's start nothing hides the producer's time, so this idle warpgroup helps.
+      if (step_ == 0) Loads<Cfg>{params_, shared_, info, 0, warp_}.load_queries();
       Segments segments(params_, info, earlier);
       RowPair factor;
       do {
