@@ -26,7 +26,7 @@ class Load(NamedTuple):
     new_tokens: int
 
 
-LOADS = (Load(16, 16384, 128), Load(256, 256, 128))
+LOADS = (Load(8, 16384, 128), Load(256, 256, 128))
 
 
 def tokens_per_second(llm: Any, load: Load, vocabulary: int) -> float:

@@ -136,7 +136,8 @@ def test_an_image_sees_itself(check, tmp_path):
 
 
 def test_chunked_local_attention(check, tmp_path):
-    check(vllm_models.llama4(tmp_path), "d=64")
+    """vLLM cuts the chunks into a batch of their own, and has no whole graphs of that."""
+    check(vllm_models.llama4(tmp_path), "d=64", settings={"enforce_eager": True})
 
 
 def test_smaller_values_than_keys(check, tmp_path):
