@@ -66,9 +66,9 @@ KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
 // Only a CTA's first and last KV split can be partial.
 constexpr int kPartialsPerCta = 2;
 
-// With so many values in a partial result, a split's epilogue and combine take several microseconds
-// (H200).
-constexpr int kLargePartial = 16 * 128;
+// With more values than this in a partial result, a split's epilogue and combine take several
+// microseconds (H200).
+constexpr int kSmallPartial = 8 * 128;
 
 // It then pays to give each work tile the same number of CTAs, so that equal sequences leave each
 // CTA just one split. Returns 0 if that would leave too many of the `most` out.
@@ -100,7 +100,7 @@ int count_ctas(Kernel const& kernel, Device const& device, double work_tiles, do
 // take 9 us less than one (H200).
 int count_combine_ctas(Kernel const& kernel, Device const& device, int ctas, int partial_values) {
   bool const is_wide = kernel.head_dim_v == kMaxHeadDim;
-  int const values_per_pass = is_wide ? 4096 : 1024;
+  int const values_per_pass = is_wide ? 4 * kSmallPartial : kSmallPartial;
   int const room = (is_wide ? 4 : 8) * device.sm_count / ctas;
   return std::clamp(ceil_div(partial_values, values_per_pass), 1, room);
 }
@@ -142,7 +142,7 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
                        std::bit_floor(unsigned(busy_sms(device))));
   int const max_ctas =
       count_ctas(kernel, device, work_tiles, work_tiles * max_iterations(layout, kernel),
-                 partial_values >= kLargePartial);
+                 partial_values > kSmallPartial);
   int const ranges = max_ctas >> head_cluster_log2;
   int const ctas = ranges << head_cluster_log2;
   p.stream_k = {.ranges = FastDivmod::of(ranges),

@@ -16,11 +16,11 @@ constexpr int kMaxSplits = 1024;
 
 // What a call takes beyond its main loops.
 constexpr double kForwardLaunchTime = 5000;
-constexpr double kPrepareTime = 9000;
+constexpr double kPrepareTime = 8000;
 constexpr double kDecodeLaunchTime = 6000;
-constexpr double kDecodeTimePerRow = 245;  // of a work tile, to combine the warps and the splits
+constexpr double kDecodeTimePerValue = 1.25;  // of a work tile's O, to combine warps and splits
 
-// Interleaved heads give up TMA for Q and O, and multicast.
+// Interleaved heads give up TMA for Q and O, and multicast. At head size 64 the softmax hides that.
 constexpr double kInterleavingPenalty = 1.09;
 
 double all_rows(Problem<InferenceParams> const& problem) {
@@ -60,6 +60,13 @@ ForwardCost ForwardCost::longest_alone() const {
   ForwardCost alone = *this;
   alone.others_ = 0;
   return alone;
+}
+
+ForwardCost ForwardCost::others_alone() const {
+  ForwardCost rest = *this;
+  rest.longest_ = other_;
+  rest.others_ = others_ - 1;
+  return rest;
 }
 
 KernelCost ForwardCost::of(Kernel const& kernel) const {
@@ -109,7 +116,8 @@ double ForwardCost::decode_time(Kernel const& kernel) const {
     return kNsPerUnit * cost.time(sequence.q.len, layout.group, keys_of(sequence));
   };
   return kDecodeLaunchTime +
-         kDecodeTimePerRow * std::min(longest_.q.len * layout.group, kernel.tile_q) +
+         kDecodeTimePerValue * kernel.head_dim_v *
+             std::min(longest_.q.len * layout.group, kernel.tile_q) +
          (time_of(longest_) + others_ * time_of(other_)) * layout.k.heads / device_.sm_count;
 }
 
@@ -184,7 +192,8 @@ ForwardChoice ForwardCost::choice_with(Kernel const& kernel, bool interleaves) c
     if (score < best_score) best = length;
     best_score = std::min(score, best_score);
   }
-  bool const is_slowed = interleaves && !kernel.traits.has(Trait::splits_columns);
+  bool const is_slowed =
+      interleaves && kernel.head_dim > 64 && !kernel.traits.has(Trait::splits_columns);
   double const loops = split_kv.time_of(batch_with(best)) * step_time(kernel, schedule) *
                        (is_slowed ? kInterleavingPenalty : 1);
   // Where memory sets the pace, the shorter loops still end a little sooner.
@@ -210,7 +219,16 @@ ForwardChoice ForwardCost::best_use_of(Kernel const& kernel) const {
   if (!may_interleave || kernel.traits.has(Trait::splits_columns))
     return choice_with(kernel, may_interleave);
   ForwardChoice const apart = choice_with(kernel, false), interleaved = choice_with(kernel, true);
-  return interleaved.time < apart.time ? interleaved : apart;
+  constexpr int kMostDecodeRows = 32;
+  double gain = apart.time / interleaved.time;
+  // The long contexts may be those of the other sequences. Then they lose more by tiles that are
+  // half empty than the longest would by interleaving. Those of fewer rows are left to decode.
+  if (problem_.params.is_cache && others_ > 0 && other_.q.len < longest_.q.len &&
+      other_.q.len * layout.group > kMostDecodeRows) {
+    ForwardCost const rest = others_alone();
+    gain *= rest.choice_with(kernel, false).time / rest.choice_with(kernel, true).time;
+  }
+  return gain > 1 ? interleaved : apart;
 }
 
 size_t max_split_bytes(Problem<InferenceParams> const& problem) {

@@ -33,6 +33,7 @@ class ForwardCost {
   ForwardChoice best_use_of(Kernel const& kernel) const;
 
  private:
+  ForwardCost others_alone() const;
   ForwardChoice choice_with(Kernel const& kernel, bool interleaves) const;
   SplitKv split_kv_for(Kernel const& kernel, Schedule const& schedule) const;
   double step_time(Kernel const& kernel, Schedule const& schedule) const;
