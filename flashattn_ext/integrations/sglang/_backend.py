@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
+from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
@@ -68,6 +69,17 @@ class Backend(FlashAttentionBackend):
         ):
             self.forward_metadata.image_token_ranges = _images.ranges_of(forward_batch)
 
+    def _bind_metadata_buffers(self, batch_size: int, tokens: int, *args: Any) -> tuple[Any, Any]:
+        """Sliding-window layers have a cache of their own, and so their own slots to write.
+
+        SGLang fills a buffer with those slots before every replay of a CUDA graph. It binds that
+        buffer to all graphs but the ones that draft a tree.
+        """
+        metadata, suffix = super()._bind_metadata_buffers(batch_size, tokens, *args)
+        if self.use_sliding_window_kv_pool:
+            metadata.swa_out_cache_loc = self.cuda_graph_swa_out_cache_loc[:tokens]
+        return metadata, suffix
+
     def prepare_paged_mha_query(
         self, q: Tensor, q_rope: Tensor | None, k_rope: Tensor | None, layer: Any, **_: Any
     ) -> tuple[Tensor | None, ...]:
@@ -87,10 +99,27 @@ class Backend(FlashAttentionBackend):
         kwargs: dict[str, Any],
         ver: int,
     ) -> Any:
-        """A draft tree takes two calls, whose results are merged. Only the first has the sinks."""
-        kwargs = kwargs | {"sinks": None}
-        return super()._forward_suffix_attention(
-            q, key_cache, value_cache, layer, window_size, kwargs, ver
+        """The second of the two calls for a draft tree, in which each query sees its own branch."""
+        branches = self.forward_metadata_spec_decode_expand
+        page_table = branches.page_table
+        # SGLang would look up pages of the full cache in that of the sliding-window layers.
+        if self.use_sliding_window_kv_pool and window_size[0] >= 0:
+            slots = self.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, page_table * self.page_size)
+            page_table = (slots // self.page_size).int()
+        return self.flash_attn_with_kvcache(
+            q=q,
+            k_cache=key_cache,
+            v_cache=value_cache,
+            page_table=page_table,
+            cache_seqlens=branches.cache_seqlens_int32,
+            cu_seqlens_q=branches.cu_seqlens_q,
+            max_seqlen_q=1,
+            softmax_scale=layer.scaling,
+            causal=False,
+            window_size=window_size,
+            softcap=layer.logit_cap,
+            return_softmax_lse=True,
+            **kwargs | {"sinks": None},  # the first call has counted them
         )
 
     def flash_attn_with_kvcache(
