@@ -76,11 +76,12 @@ def allow_dcp():
 def choose_keys():
     """SGLang's indexer needs DeepGEMM."""
     from sglang.srt.layers.attention import dsa_backend
-    from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
+    from sglang.srt.layers.attention.dsa import dsa_indexer
 
     dsa_backend.is_cuda = lambda: False  # or the backend plans the indexer's work
     dsa_backend._supports_dsa_mha_one_shot = lambda _: True  # on the CPU too
-    Indexer.forward = lambda indexer, *, positions, **_: models.chosen_keys(
+    dsa_indexer._is_cuda = False
+    dsa_indexer.Indexer.forward = lambda indexer, *, positions, **_: models.chosen_keys(
         positions, sglang_models.TOP_K
     )
 

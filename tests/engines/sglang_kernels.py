@@ -10,7 +10,10 @@ def replace(on_gpu):
     _speculate_in_triton()
     _write_caches_without_nvcc()
     _run_models_in_torch()
-    if not on_gpu:
+    if on_gpu:
+        _sample_in_torch()
+        _feed_graphs_in_torch()
+    else:
         _take_the_cpu_for_a_gpu()
 
 
@@ -55,6 +58,21 @@ def _run_models_in_torch():
     deepseek_v2.fused_a_gemm_weight_eligible = lambda *_, **__: False
     deepseek_v2._is_cuda = forward_mha._is_cuda = forward_mla._is_cuda = False
     gemma4_causal._is_cpu = False
+
+
+def _sample_in_torch():
+    from sglang.kernels.ops.sampling import argmax_jit
+
+    argmax_jit.can_argmax = lambda _: False
+
+
+def _feed_graphs_in_torch():
+    from sglang.kernels.ops.memory import small_field_copy
+    from sglang.srt.model_executor.runner_backend_utils import weak_ref_tensor
+
+    small_field_copy.small_field_copy_available = lambda: False
+    # A strong reference only keeps the graphs from sharing that memory.
+    weak_ref_tensor.weak_ref_tensor = torch.Tensor.detach
 
 
 def _take_the_cpu_for_a_gpu():

@@ -39,7 +39,7 @@ OPTIONS = {
     "max_total_tokens": 16384 if ON_GPU else 2048,
     "max_running_requests": 8 if ON_GPU else 4,
     "mem_fraction_static": 0.9,
-    "cuda_graph_max_bs_decode": 8,
+    "cuda_graph_bs_decode": [2, 8],  # so that most batches are padded
     "disable_decode_cuda_graph": not ON_GPU,
     "disable_prefill_cuda_graph": True,
     "disable_overlap_schedule": not ON_GPU,

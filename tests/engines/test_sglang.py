@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import re
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
@@ -103,6 +104,10 @@ def is_right(model, generations, dtype=DTYPE, e4m3_cache=False):
     if dtype == torch.float32 and not e4m3_cache:
         return oracle.is_right(model, generations)
     rounded = copy.deepcopy(model).to(dtype)
+    # With rounded rotary frequencies, transformers would err many times more on long prompts.
+    for name, exact in model.named_buffers():
+        if name.endswith("inv_freq"):
+            rounded.get_buffer(name).data = exact
     if e4m3_cache:
         sglang_models.use_an_e4m3_cache(rounded)
     return oracle.is_right(model, generations, rounded)
@@ -167,6 +172,15 @@ def test_sinks_count_once_in_a_tree_of_drafts(engine):
     assert accepts_drafts(engine)
 
 
+def test_a_tree_of_drafts_over_a_small_cache_for_the_windows(engine):
+    """The later requests get slots in the full cache that the windows' cache does not have."""
+    model = engine.build("sinks")
+    prompts = [[first, *PROMPTS[-1]] for first in range(3, 11 if ON_GPU else 7)]
+    options = {"swa_full_tokens_ratio": 0.08, **drafts(engine, 2)}
+    assert is_right(model, engine.generate([[prompt] for prompt in prompts], **options))
+    assert accepts_drafts(engine)
+
+
 @pytest.mark.parametrize("feature", ["sinks", "softcap"])
 def test_dropping_a_feature_fails_the_check(engine, feature):
     model = engine.build(feature)
@@ -196,6 +210,14 @@ def test_chunked_local_attention_in_mixed_batches(engine):
     )
     assert is_right(model, generations)
     assert engine.served("chunks")
+
+
+def test_chunked_local_attention_with_a_chain_of_drafts(engine, tmp_path):
+    model = engine.build("llama4")
+    sglang_models.build("gqa", tmp_path / "draft")
+    options = drafts(engine, 1) | {"speculative_draft_model_path": str(tmp_path / "draft")}
+    assert is_right(model, engine.generate([PROMPTS], changes.rotate_in_place, **options))
+    assert engine.served("chunks captured" if ON_GPU else "chunks")
 
 
 @pytest.mark.parametrize(("name", "features"), [("gemma3", "key_ranges"), ("gemma4", "d=512")])
@@ -274,11 +296,13 @@ def test_sparse_mla(engine):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_of_prefill_and_decode(engine):
-    model = engine.build("sinks")
+@pytest.mark.parametrize(("name", "features"), [("sinks", "sinks window"), ("mla", "qv")])
+def test_cuda_graphs_of_prefill_and_decode(engine, name, features):
+    model = engine.build(name)
     generations = engine.generate([PROMPTS], page_size=16, disable_prefill_cuda_graph=False)
     assert is_right(model, generations)
-    assert engine.served("captured sinks window")
+    assert engine.served(f"captured {features}")
+    assert re.search("Prefill batch.* cuda graph: True", engine.log)
 
 
 @pytest.mark.gpu
@@ -369,7 +393,8 @@ def test_a_cache_of_another_16_bit_dtype_is_refused(engine):
 def test_an_e4m3_cache_for_sparse_mla_is_refused(engine):
     engine.build("sparse_mla")
     options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3", "chunked_prefill_size": 512}
-    assert_the_scheduler_stops(engine, "Pass --kv-cache-dtype bfloat16", **SPARSE, **options)
+    message = "Pass --kv-cache-dtype bfloat16"
+    assert_the_scheduler_stops(engine, message, changes.choose_keys, **SPARSE, **options)
 
 
 def test_a_tree_of_drafts_with_chunked_local_attention_is_refused(engine, tmp_path):
