@@ -1,5 +1,6 @@
 """Holds what an engine generates to transformers' eager attention, in float32 on the CPU."""
 
+import copy
 import random
 from dataclasses import dataclass, field
 
@@ -49,6 +50,15 @@ def errors(model, generations):
         claimed += generation.logprobs
         claimed += [value for others in generation.runners_up for value in others.values()]
     return (torch.tensor(claimed) - logprobs(model, generations)).abs()
+
+
+def rounded_to(dtype, model):
+    """With rounded rotary frequencies, the copy would err many times more on long prompts."""
+    rounded = copy.deepcopy(model).to(dtype)
+    for name, exact in model.named_buffers():
+        if name.endswith("inv_freq"):
+            rounded.get_buffer(name).data = exact
+    return rounded
 
 
 def is_right(model, generations, rounded=None):

@@ -1,6 +1,5 @@
 """The plugin in SGLang, held to transformers. `scripts/test_engine.sh sglang` runs this."""
 
-import copy
 import importlib.util
 import re
 from concurrent.futures.process import BrokenProcessPool
@@ -103,11 +102,7 @@ def engine(launcher, tmp_path):
 def is_right(model, generations, dtype=DTYPE, e4m3_cache=False):
     if dtype == torch.float32 and not e4m3_cache:
         return oracle.is_right(model, generations)
-    rounded = copy.deepcopy(model).to(dtype)
-    # With rounded rotary frequencies, transformers would err many times more on long prompts.
-    for name, exact in model.named_buffers():
-        if name.endswith("inv_freq"):
-            rounded.get_buffer(name).data = exact
+    rounded = oracle.rounded_to(dtype, model)
     if e4m3_cache:
         sglang_models.use_an_e4m3_cache(rounded)
     return oracle.is_right(model, generations, rounded)

@@ -1,6 +1,5 @@
 """The backend FAEXT in vLLM, held to transformers. `scripts/test_engine.sh vllm` runs this."""
 
-import copy
 import importlib.util
 import os
 
@@ -44,7 +43,7 @@ def runs_kernels():
 
 def is_right(model, generations, e4m3=False):
     if runs_kernels():
-        return oracle.is_right(model, generations, copy.deepcopy(model).bfloat16())
+        return oracle.is_right(model, generations, oracle.rounded_to(torch.bfloat16, model))
     if e4m3:
         return oracle.errors(model, generations).mean() <= E4M3_TOLERANCE
     return oracle.is_right(model, generations)
