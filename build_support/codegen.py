@@ -17,6 +17,7 @@ _KERNEL_OF_PASS = {
     "wide_backward": ("{arch}/wide_backward", "launch_wide_backward"),
     "decode": ("decode", "launch_decode"),
     "short": ("decode/short", "launch_short"),
+    "short_backward": ("{arch}/short_backward", "launch_short_backward"),
     "dbias": ("{arch}/dbias", "launch_dbias"),
 }
 
@@ -46,7 +47,6 @@ struct {name} {{
   static constexpr Path kPath = Path::{path};
   static constexpr Fp8Inputs kFp8Inputs = Fp8Inputs::{fp8_inputs};
   static constexpr bool kListsTiles = {lists_tiles};
-  static constexpr bool kSmallTiles = {small_tiles};
 {constants}
 }};
 
@@ -158,7 +158,6 @@ def _definition(kernel: Kernel) -> str:
     numbers = {"bias_stages": 0, "max_rows": 0, "ctas_per_sm": 1} | numbers
     return _DEFINITION.format(
         lists_tiles=str(bool(kernel.row.variant)).lower(),
-        small_tiles=str(kernel.row.has_small_tiles).lower(),
         name=kernel.name,
         dtype=kernel.dtype,
         path=kernel.path,

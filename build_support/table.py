@@ -20,6 +20,7 @@ TASK_OF_PASS = {
     "decode": "decode",
     "wide_backward": "backward",
     "short": "short_forward",
+    "short_backward": "short_backward",
     "dbias": "dbias",
     "prefill": "forward",
     "fp8": "forward",
@@ -53,7 +54,7 @@ class Row:
     @property
     def is_backward(self) -> bool:
         """Whether its kernels take BackwardParams."""
-        return self.task in ("backward", "dbias")
+        return self.task in ("backward", "short_backward", "dbias")
 
     @property
     def is_wide(self) -> bool:
@@ -72,10 +73,6 @@ class Row:
     @property
     def e4m3_inputs(self) -> int:
         return self.numbers.get("e4m3_inputs", 0)
-
-    @property
-    def has_small_tiles(self) -> bool:
-        return "small_tiles" in self.declared["traits"]
 
     @property
     def suffix(self) -> str:

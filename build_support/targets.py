@@ -74,7 +74,7 @@ class Targets:
             return [_HOPPER_GENCODE, *MODEL_FLAGS]
         if row.arch == "sm100":
             return ["-gencode=arch=compute_100f,code=sm_100f"]
-        if row.pass_name in ("decode", "short") or row.e4m3_inputs or row.has_small_tiles:
+        if row.pass_name in ("decode", "short", "short_backward") or row.e4m3_inputs:
             return self.common_gencode()
         return _gencode(OLDEST, self.capabilities)
 

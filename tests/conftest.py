@@ -38,7 +38,7 @@ MARKERS = (
     "simulated(**settings): without a GPU, runs in the simulator rather than skip",
     "xdist_group(name): tests that `--dist loadgroup` gives to one process",
 )
-# A forced family never takes the kernel for short sequences, so that short tests reach its own
+# A forced family never takes the kernels for short sequences, so that short tests reach its own
 # kernels. These tests also run with FLASHATTN_EXT_KERNELS=short, as if that were one more family.
 TESTS_OF_THE_SHORT_KERNEL = (
     "test_against_flash.py",

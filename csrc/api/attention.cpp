@@ -40,16 +40,21 @@ Device read(fae_device const* given) {
   return {device.compute_capability, device.sm_count, device.name ? device.name : "This GPU"};
 }
 
+void launch_for_mask(ForwardParams const& params, PackMaskParams const& bool_mask,
+                     cudaStream_t stream) {
+  if (bool_mask.blocks) check_cuda(launch_pack_mask(bool_mask, stream), "pack attn_mask");
+  if (params.block_mask.ranges)
+    check_cuda(launch_summarize_ranges(params, stream), "summarize the ranges of attn_mask");
+  if (params.tile_lists.groups) check_cuda(launch_list_tiles(params, stream), "list the tiles");
+}
+
 // The kernels that write what a main kernel reads, as far as the call needs them.
 template <class Params>
 void launch_preparation(Params const& params, PackMaskParams const& bool_mask,
                         cudaStream_t stream) {
   if (params.schedule.varlen)
     check_cuda(launch_prepare(params, stream), "launch the prepare kernel");
-  if (bool_mask.blocks) check_cuda(launch_pack_mask(bool_mask, stream), "pack attn_mask");
-  if (params.block_mask.ranges)
-    check_cuda(launch_summarize_ranges(params, stream), "summarize the ranges of attn_mask");
-  if (params.tile_lists.groups) check_cuda(launch_list_tiles(params, stream), "list the tiles");
+  launch_for_mask(params, bool_mask, stream);
 }
 
 // `kernel` is null, and the schedule empty, if the decode kernel takes every sequence.
@@ -73,6 +78,9 @@ void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStrea
   } else {
     launch_scheduled(plan.kernel, params, problem.bool_mask, stream);
   }
+  if (params.short_schedule.checks_after) {
+    check_cuda(launch_check_and_fill(params, stream), "launch the kernel that fills the padding");
+  }
   if (plan.decode_kernel) {
     check_cuda(plan.decode_kernel->launch_forward(params, stream), "launch the decode kernel");
     check_cuda(launch_combine(params, stream), "launch the combine kernel");
@@ -84,12 +92,18 @@ void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStrea
 
 void launch(Problem<BackwardParams> const& problem, Plan const& plan, cudaStream_t stream) {
   BackwardParams const& params = problem.params;
-  launch_preparation(params, problem.bool_mask, stream);
-  check_cuda(launch_backward_preprocess(params, stream), "launch the backward preprocess kernel");
+  bool const is_short = plan.kernel->task == Task::short_backward;
+  if (is_short) {
+    launch_for_mask(params, problem.bool_mask, stream);
+  } else {
+    launch_preparation(params, problem.bool_mask, stream);
+    check_cuda(launch_backward_preprocess(params, stream), "launch the backward preprocess kernel");
+  }
   if (params.schedule.max_work_tiles > 0) {
     check_cuda(plan.kernel->launch_backward(params, stream), "launch the backward kernel");
   }
-  check_cuda(launch_backward_postprocess(params, stream), "launch the backward postprocess kernel");
+  auto const postprocess = is_short ? launch_short_postprocess : launch_backward_postprocess;
+  check_cuda(postprocess(params, stream), "launch the backward postprocess kernel");
   if (plan.dbias_kernel) {
     check_cuda(plan.dbias_kernel->launch_backward(params, stream), "launch the dbias kernel");
     check_cuda(launch_sum_dbias(params, stream), "launch the kernel that sums dbias");
@@ -113,7 +127,11 @@ fae_status query_workspace(Args const* args, size_t* bytes) {
     auto problem = read(args, Pointers::ignore);
     // A smaller bias, or one at another address, may need the kernels that take any strides.
     problem.features.add_if(problem.needs(Feature::attn_bias), Feature::strided_bias);
-    not_null(bytes, "bytes") = plan(problem, current_device(), nullptr).workspace_bound;
+    // A smaller call may not get the kernels for short sequences, which need the least workspace.
+    // Naming the family rules them out.
+    Device const device = current_device();
+    problem.kernels = choose_family(device, problem.kernels);
+    not_null(bytes, "bytes") = plan(problem, device, nullptr).workspace_bound;
   });
 }
 

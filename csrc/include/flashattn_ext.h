@@ -64,8 +64,8 @@ typedef enum fae_kernels {
   FAE_KERNELS_SM80_99K = 2, /* the sm80 tiles for GPUs with 99 KB of shared memory */
   FAE_KERNELS_SM90 = 3,
   FAE_KERNELS_SM100 = 4, /* never chosen by AUTO: these have not yet run on a Blackwell GPU */
-  /* As AUTO, but the kernel for short sequences serves every forward call that it can, whatever the
-   * lengths. AUTO takes that kernel where it is faster, and the other values never do. */
+  /* As AUTO, but the kernels for short sequences serve every call that they can: forward at any
+   * length, and backward up to 512 keys. The values above never use them. */
   FAE_KERNELS_SHORT = 5
 } fae_kernels;
 

@@ -16,14 +16,6 @@ namespace {
 // about two waves without them.
 constexpr size_t kMaxPartialBytes = size_t(60) << 20;
 
-Kernel const& choose_backward_kernel(Problem<BackwardParams> const& problem, Sequence const& mean,
-                                     Device const& device, fae_kernels family) {
-  KernelRequest const request = request_for(problem, Task::backward, mean.q.len);
-  Kernel const* const small = find_kernel(device, family, request.with(Trait::small_tiles));
-  if (small && small_tiles_pay(problem, mean, *small, device.sm_count)) return *small;
-  return choose_kernel(device, family, request);
-}
-
 Accumulator accumulator_for(Sizes const& sizes, SeqlenInfo const& seqlens, int cols,
                             bool lane_major) {
   constexpr int kSlabRows = Accumulator::kSlabRows;
@@ -68,12 +60,6 @@ bool knows_writers(Problem<BackwardParams> const& problem, Kernel const& kernel)
   return kernel.traits.has(Trait::dq_writers) && !problem.needs(Feature::attn_mask);
 }
 
-// Under a mask, the one key tile may leave out any query tile.
-bool is_lone_writer(Problem<BackwardParams> const& problem, Kernel const& kernel) {
-  return kernel.traits.has(Trait::lone_writer) && problem.params.layout.k.rows <= kernel.tile_kv &&
-         !problem.needs(Feature::attn_mask);
-}
-
 DqOrder choose_dq_order(Problem<BackwardParams> const& problem, Kernel const& kernel,
                         BackwardCost const& cost, int splits) {
   if (kernel.traits.has(Trait::rounds)) return DqOrder::atomic;  // the rounds order the writers
@@ -102,11 +88,22 @@ size_t max_optional_bytes(BackwardParams const& p) {
          sizeof(int) * p.semaphore_count() + queue_bytes(0) + 8 * WorkspaceAllocator::kAlignment;
 }
 
+StridedView<float> take_delta(Sizes const& sizes, WorkspaceAllocator& allocator) {
+  SeqlenInfo const& queries = sizes.layout.q;
+  return {allocator.take<float>(sizes.all_rows(queries) * queries.heads),
+          {sizes.has_cu_seqlens ? 0 : int64_t(queries.heads) * queries.rows, queries.rows, 1}};
+}
+
+void take_dkv_partials(BackwardParams& p, int splits, WorkspaceAllocator& allocator) {
+  if (splits == 1) return;
+  p.dk_acc.parts = p.dv_acc.parts = splits;
+  p.dk_acc.data = allocator.take<float>(p.dk_acc.floats());
+  p.dv_acc.data = allocator.take<float>(p.dv_acc.floats());
+}
+
 void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
                        WorkspaceAllocator& allocator) {
-  SeqlenInfo const& queries = p.layout.q;
-  p.delta = {allocator.take<float>(sizes.all_rows(queries) * queries.heads),
-             {sizes.has_cu_seqlens ? 0 : int64_t(queries.heads) * queries.rows, queries.rows, 1}};
+  p.delta = take_delta(sizes, allocator);
   p.dq_acc.data = allocator.take<float>(p.dq_acc.floats());
   plan.workspace_bound = allocator.bytes() + max_optional_bytes(p);
   if (plan.kernel->traits.has(Trait::work_list)) {
@@ -117,22 +114,46 @@ void lay_out_workspace(BackwardParams& p, Sizes const& sizes, Plan& plan,
                    plan.kernel->tile_q};
   }
   if (p.dq_order != DqOrder::atomic) p.dq_semaphores = allocator.take<int>(p.semaphore_count());
-  if (plan.splits > 1) {
-    p.dk_acc.parts = p.dv_acc.parts = plan.splits;
-    p.dk_acc.data = allocator.take<float>(p.dk_acc.floats());
-    p.dv_acc.data = allocator.take<float>(p.dv_acc.floats());
-  }
+  take_dkv_partials(p, plan.splits, allocator);
 }
 
-}  // namespace
+// The kernel for short sequences stores delta only for other kernels. It touches dq_acc only if a
+// sequence has several tiles of keys, which max_seqlen_k cannot rule out.
+void plan_short(Problem<BackwardParams>& problem, ShortBackward choice, Plan& plan,
+                WorkspaceAllocator& allocator) {
+  constexpr int kColsMultiple = 32;
+  BackwardParams& p = problem.params;
+  Sizes const sizes = {p.layout, problem.has_cu_seqlens};
+  Kernel const& kernel = *choice.kernel;
+  plan.kernel = &kernel;
+  shape_accumulators(p, sizes, kernel);
+  size_t const partial_bytes = sizeof(float) * (p.dk_acc.floats() + p.dv_acc.floats());
+  plan.splits = p.schedule.splits =
+      choice.splits * partial_bytes <= kMaxPartialBytes ? choice.splits : 1;
+  p.schedule.max_work_tiles = p.layout.batch * p.layout.k.heads * plan.splits;
+  p.last_writer_finishes = true;  // so that `convert` leaves dq alone
+  take_dkv_partials(p, plan.splits, allocator);
+  if (problem.needs(Feature::sinks)) plan_dsinks(p, sizes, allocator);
+  if (problem.needs(Feature::sinks) || problem.needs(Feature::attn_bias)) {
+    p.delta = take_delta(sizes, allocator);
+  }
+  if (p.layout.k.rows > kernel.tile_kv) {
+    // The kernel's own head size could exceed that of the kernel which sets the workspace's bound.
+    p.dq_acc.cols = ceil_div(problem.head_dim, kColsMultiple) * kColsMultiple;
+    p.dq_acc.data = allocator.take<float>(p.dq_acc.floats());
+  }
+  plan_tile_lists(problem, kernel, false, allocator);
+}
 
-Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace) {
-  Plan plan = start_plan(problem, device);
+// For the kernels whose CTAs take one tile of keys at a time.
+void plan_key_tiles(Problem<BackwardParams>& problem, Device const& device, Plan& plan,
+                    WorkspaceAllocator& allocator) {
   BackwardParams& p = problem.params;
   BatchLayout const& layout = p.layout;
   Sizes const sizes = {layout, problem.has_cu_seqlens};
   Sequence const mean = {0, {0, sizes.mean_rows(layout.q)}, {0, sizes.mean_rows(layout.k)}};
-  Kernel const& kernel = choose_backward_kernel(problem, mean, device, plan.family);
+  Kernel const& kernel =
+      choose_kernel(device, plan.family, request_for(problem, Task::backward, mean.q.len));
   plan.kernel = &kernel;
   shape_accumulators(p, sizes, kernel);
 
@@ -149,14 +170,11 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   p.dq_order = choose_dq_order(problem, kernel, cost, plan.splits);
   bool const is_ordered = p.dq_order != DqOrder::atomic;
 
-  WorkspaceAllocator allocator(workspace);
   bool const needs_queue = is_ordered || kernel.traits.has(Trait::work_list);
   plan_schedule(problem, kernel, workers, plan.splits, needs_queue, allocator);
   if (!merging_pays(p, cost)) p.schedule.merged_work_tiles = 0;
   if (is_ordered && knows_writers(problem, kernel) && partials.dq_parts == 1) {
     plan_dq_writers(p, mean, kernel, cost);
-  } else if (is_lone_writer(problem, kernel)) {
-    p.first_writer_stores = p.last_writer_finishes = true;
   } else if (is_ordered) {
     p.schedule.l2_swizzle_heads = cost.heads_for_gap(1, plan.splits);
   }
@@ -164,8 +182,21 @@ Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspac
   lay_out_workspace(p, sizes, plan, allocator);
   if (has_rounds) plan.workspace_bound += plan_rounds(p, device, allocator);
   plan.workspace_bound += plan_tile_lists(problem, kernel, is_ordered, allocator);
+}
+
+}  // namespace
+
+Plan plan(Problem<BackwardParams>& problem, Device const& device, void* workspace) {
+  Plan plan = start_plan(problem, device);
+  WorkspaceAllocator allocator(workspace);
+  if (ShortBackward const choice = choose_short_backward(problem, device, plan.family);
+      choice.kernel) {
+    plan_short(problem, choice, plan, allocator);
+  } else {
+    plan_key_tiles(problem, device, plan, allocator);
+  }
   plan_dbias(problem, device, plan, allocator);
-  plan.workspace_bound += max_dbias_bytes(p);
+  plan.workspace_bound += max_dbias_bytes(problem.params);
   plan.workspace_bytes = allocator.bytes();
   return plan;
 }

@@ -9,7 +9,7 @@ BackwardCost::BackwardCost(Problem<BackwardParams> const& problem, Sequence cons
                            Kernel const& kernel, int sm_count)
     : params_(problem.params),
       kernel_(kernel),
-      sm_count_(sm_count * kernel.ctas_per_sm),
+      sm_count_(sm_count),
       group_(params_.layout.group),
       heads_(double(params_.layout.batch) * params_.layout.k.heads),
       is_ragged_(problem.needs(Feature::varlen) && params_.layout.batch > 1),
@@ -43,10 +43,10 @@ bool BackwardCost::splits_align(int splits) const {
   return group_ % splits == 0 || !(has_mask_ || params_.window.hides_keys());
 }
 
-// Latency sets the pace of a small tile's step, and GPU memory that of a lone key tile's, which
-// shares no rows in L2. The factors are from an H200.
+// GPU memory sets the pace of a lone key tile, which shares no rows in L2. The factor is from an
+// H200.
 double BackwardCost::work_tile_time(double steps) const {
-  double const slowdown = kernel_.traits.has(Trait::small_tiles) ? 2 : key_tiles_ == 1 ? 1.5 : 1;
+  double const slowdown = key_tiles_ == 1 ? 1.5 : 1;
   double const to_load_and_store = kernel_.tile_kv / 2;  // K and V, and dK and dV
   return steps * kernel_.tile_q * slowdown + to_load_and_store;
 }
@@ -150,22 +150,6 @@ int BackwardCost::heads_for_gap(int steps, int splits) const {
   double const loop_steps = mean_steps(splits);
   double const gap = std::min<double>(steps, std::max(loop_steps / 5, 2.0));
   return int(std::ceil(gap * sm_count_ / std::max(loop_steps, 2.0) / splits));
-}
-
-// A small tile's step costs more per score, but a large work tile costs the same however little of
-// it is used. So small tiles suit sequences that fit in one of them: 512 of 32 tokens take about
-// two thirds of the time at head size 128 (H200). With 64 tokens they lose, except in a call of few
-// steps that would need a postprocess kernel anyway. The bounds on the steps also limit the loss if
-// a varlen batch hides a long sequence behind its mean.
-bool small_tiles_pay(Problem<BackwardParams> const& problem, Sequence const& mean,
-                     Kernel const& kernel, int sm_count) {
-  BatchLayout const& layout = problem.params.layout;
-  int const q_tiles = max(ceil_div(mean.q.len, kernel.tile_q), 1);
-  int const kv_tiles = max(ceil_div(mean.k.len, kernel.tile_kv), 1);
-  double const steps_per_sm = double(layout.batch) * layout.q.heads * q_tiles * kv_tiles / sm_count;
-  if (q_tiles == 1 && kv_tiles == 1) return !problem.has_cu_seqlens || steps_per_sm <= 8;
-  return max(q_tiles, kv_tiles) == 2 && steps_per_sm <= 2 &&
-         (problem.has_cu_seqlens || layout.group > 1);
 }
 
 }  // namespace fae

@@ -58,7 +58,7 @@ class BackwardCost {
 
   BackwardParams const& params_;
   Kernel const& kernel_;
-  int sm_count_;  // times the CTAs that an SM holds
+  int sm_count_;
   int group_;
   double heads_;  // KV heads of all sequences
   bool is_ragged_;
@@ -73,9 +73,5 @@ class BackwardCost {
   double mean_q_tiles_ = 0;
   bool loops_shorten_ = false;
 };
-
-// Whether a kernel with Trait::small_tiles beats the family's usual one.
-bool small_tiles_pay(Problem<BackwardParams> const& problem, Sequence const& mean,
-                     Kernel const& kernel, int sm_count);
 
 }  // namespace fae

@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kSmallSmemKb = 99;  // of FAE_KERNELS_SM80_99K
 constexpr char const* kFamilyNames[] = {"auto", "sm80", "sm80-99k", "sm90", "sm100"};
-constexpr char const* kTaskNames[] = {"forward", "backward", "decode", "dbias", "short_forward"};
+constexpr char const* kTaskNames[] = {"forward", "backward",      "decode",
+                                      "dbias",   "short_forward", "short_backward"};
 constexpr char kLetUsChoose[] =
     "Unset FLASHATTN_EXT_KERNELS, or from C, set kernels to FAE_KERNELS_AUTO.";
 constexpr char kUse16BitQueries[] = "Give 16-bit queries; k and v may stay e4m3.";

@@ -15,7 +15,7 @@ namespace fae {
 
 // What planning asks of a kernel. The table's forward, prefill and fp8 sections all do `forward`,
 // and differ in the features that they take.
-enum class Task { forward, backward, decode, dbias, short_forward };
+enum class Task { forward, backward, decode, dbias, short_forward, short_backward };
 
 // How a kernel works, as far as its plan must allow for it.
 enum class Trait {
@@ -36,9 +36,7 @@ enum class Trait {
   work_list,      // It reads its work tiles from a list that the preprocess kernel writes.
   lane_major_dq,  // It writes dq_acc 16 bytes at a time (see Accumulator::lane_major).
   dq_writers,     // The first writer of a dQ tile may store, and the last may write dq itself.
-  lone_writer,    // If a sequence has only one key tile, that may write dq itself.
   rounds,         // It passes P and dS through the workspace (common/schedule/rounds.h).
-  small_tiles,    // Planning may choose it for short sequences. It can be launched with PDL.
 };
 
 using Traits = EnumSet<Trait>;

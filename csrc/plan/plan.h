@@ -23,7 +23,7 @@ struct Plan {
   Schedule lse_schedule;
   int splits;
   size_t workspace_bytes;
-  size_t workspace_bound;  // enough for every smaller call too
+  size_t workspace_bound;  // if the family is forced: enough for every smaller call too
 };
 
 // Each completes `problem.params`, with pointers into `workspace`, which may be null for a query.
@@ -63,6 +63,15 @@ size_t max_dbias_bytes(BackwardParams const& params);
 // Returns whether the kernel for short sequences takes the call. If so, this sets `plan.kernel` and
 // the schedule of `problem.params` (short.cpp).
 bool plan_short(Problem<InferenceParams>& problem, Device const& device, Plan& plan);
+
+struct ShortBackward {
+  Kernel const* kernel = nullptr;  // null if the call is not for it
+  int splits = 1;
+};
+
+// Which backward kernel for short sequences takes the call, if any (short.cpp).
+ShortBackward choose_short_backward(Problem<BackwardParams> const& problem, Device const& device,
+                                    fae_kernels family);
 
 // The rest is the part of a forward plan that concerns the decode kernel (decode.cpp).
 

@@ -23,11 +23,10 @@ struct Problem {
   // sizes are 0. Planning adds the results, and points `params.block_mask` at them.
   PackMaskParams bool_mask;
   bool has_mask_ranges;
-  // Only the forward pass reads the rest.
   bool queries_vary;  // the sequences' numbers of queries are known only on the device
   int max_queries;    // of one sequence; the caller's max_seqlen_q may be too low
   int max_keys;       // likewise, by max_seqlen_k
-  int num_splits;
+  int num_splits;     // only for the forward pass
 
   bool has_bool_mask() const { return bool_mask.sizes[0] > 0; }
   bool needs(Feature feature) const { return features.has(feature); }

@@ -84,9 +84,13 @@ class TrainingCase(Case):
         ratios = torch.tensor([_error_ratio(*versions) for versions in results])
         return [ratios[0].item(), ratios[1:4].max().item(), *ratios[4:].tolist()]
 
+    @property
+    def _keys(self) -> int:
+        return self.seqlen + min(EXTRA_KEYS, self.seqlen // 2)
+
     def _shapes(self) -> list[tuple[int, ...]]:
         """Those of q, k, v and dout."""
-        rows, keys = (1, self.seqlen, HEADS_Q), (1, self.seqlen + EXTRA_KEYS, HEADS_KV)
+        rows, keys = (1, self.seqlen, HEADS_Q), (1, self._keys, HEADS_KV)
         d, dv = self.head_dims
         return [(*rows, d), (*keys, d), (*keys, dv), (*rows, dv)]
 
@@ -95,13 +99,13 @@ class TrainingCase(Case):
         if self.bias is None:
             return []
         dtype = torch.float32 if self.bias == "float32" else self.dtype
-        return [torch.empty(self.seqlen, self.seqlen + EXTRA_KEYS, dtype=dtype, device=device)]
+        return [torch.empty(self.seqlen, self._keys, dtype=dtype, device=device)]
 
     def _options(self, device: torch.device) -> dict[str, Any]:
         options: dict[str, Any] = {"causal": self.causal, "softcap": self.softcap}
         if self.masked:  # tiles of 128 are full on the diagonal, partial below and empty above
             i = torch.arange(self.seqlen, device=device)[:, None]
-            j = torch.arange(self.seqlen + EXTRA_KEYS, device=device)
+            j = torch.arange(self._keys, device=device)
             options["attn_mask"] = (j // 128 == i // 128) | ((j < i) & ((i + 2 * j) % 5 < 3))
         return options
 

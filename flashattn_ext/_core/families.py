@@ -3,8 +3,8 @@
 A family is the set of kernels written for one GPU architecture: sm80 (Ampere and later), sm80-99k
 (the same with smaller tiles, for GPUs with 99 KB of shared memory), sm90 (Hopper) or sm100
 (Blackwell). The tiled path, which is PyTorch operations, counts as one more. The environment
-variable FLASHATTN_EXT_KERNELS forces a family. A forced family does without the kernel for short
-sequences, and the value `short` forces that kernel.
+variable FLASHATTN_EXT_KERNELS forces a family. A forced family does without the kernels for short
+sequences, and the value `short` forces those.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ class Family(IntEnum):
     SM80_99K = 2
     SM90 = 3
     SM100 = 4
-    SHORT = 5  # as AUTO, with the kernel for short sequences in every call that it can serve
+    SHORT = 5  # as AUTO, with the kernels for short sequences in every call that they can serve
 
     @property
     def label(self) -> str:

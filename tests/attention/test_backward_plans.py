@@ -1,9 +1,8 @@
-"""Backward calls that would leave SMs idle: split main loops, partials of dQ, and small tiles."""
+"""Backward calls that would leave SMs idle: split main loops, and partials of dQ."""
 
 import pytest
 import torch
 from support.accuracy import assert_identical
-from support.calls import HEAD_SIZES
 
 from flashattn_ext import explain
 
@@ -83,29 +82,4 @@ def test_the_gradient_of_sinks_over_many_rows(family, layout):
         call = family.dense(BF16, 1100, 70, batch=3, **options)
     else:
         call = family.packed(BF16, [2500, 0, 700], [70, 9, 0], spare=40, **options)
-    check_and_repeat(call)
-
-
-@pytest.mark.sweep(
-    shape=((1, 32), (32, 19), (33, 31), (20, 64), (50, 45)),
-    d=(8, 72, 136, *HEAD_SIZES),
-    mask=({}, {"causal": True}, {"window_size": (9, 2)}, {"attention_chunk": 20}),
-    kv_heads=(2, 1),
-    deterministic=(False, True),
-)
-def test_short_sequences(family, many_sms, dtype, shape, d, mask, kv_heads, deterministic):
-    options = {"heads": 4, "kv_heads": kv_heads, "d": d, "deterministic": deterministic}
-    call = family.dense(dtype, *shape, **options, **mask)
-    assert plan_of(call).tile_kv == 32
-    check_and_repeat(call)
-
-
-@pytest.mark.memcheck
-@pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("d", [40, 160, 256])
-def test_a_longer_sequence_among_short_ones(family, many_sms, d, deterministic):
-    options = {"heads": 2, "kv_heads": 1, "d": d, "sinks": True, "deterministic": deterministic}
-    lengths = [100, 0, 17, 33, 5, 20], [130, 9, 0, 20, 40, 1]
-    call = family.packed(BF16, *lengths, spare=7, causal=True, **options)
-    assert plan_of(call).tile_kv == 32
     check_and_repeat(call)

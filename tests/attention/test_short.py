@@ -27,6 +27,55 @@ def test_every_kernel(family, dtype, d, keys, causal):
 
 
 @pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("tokens", "group", "d", "tile"),
+    [(13, 1, 40, 16), (5, 3, 104, 16), (29, 1, 8, 32), (9, 2, 64, 32), (49, 1, 24, 64)],
+)
+def test_sequences_of_one_small_tile(family, dtype, tokens, group, d, tile):
+    options = {"heads": 2 * group, "kv_heads": 2, "d": d, "causal": True, "sinks": True}
+    call = family.dense(dtype, tokens, batch=3, seqused_k=[tokens, 0, 2], **options)
+    plan = flashattn_ext.explain(*call.qkv, **call.options).forward
+    assert (plan.tile_q, plan.tile_kv) == (tile, tile)
+    check(call)
+
+
+def many_tiny_sequences(family, **options):
+    """Enough for one CTA to take each, with a second launch for the padding."""
+    call = family.packed(BF16, [b % 14 for b in range(70)], heads=2, spare=5, **options)
+    plan = flashattn_ext.explain(*call.qkv, **call.options).forward
+    assert plan.tile_q == 16
+    return call
+
+
+@pytest.mark.memcheck
+def test_many_tiny_packed_sequences(family):
+    many_tiny_sequences(family, causal=True, seqused_k=[b % 14 // 2 for b in range(70)]).check()
+
+
+@pytest.mark.parametrize(("bound", "d"), [(16, 64), (32, 64), (64, 32)])
+def test_a_long_sequence_among_many_tiny_ones(family, bound, d):
+    options = {"max_seqlen_q": bound // 2, "max_seqlen_k": bound, "window_size": (70, 5)}
+    family.packed(BF16, [3] * 69 + [150], heads=2, kv_heads=1, d=d, **options).check()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+@pytest.mark.parametrize("offset", [-5, 0, 2**31 - 1])
+def test_one_bad_offset_among_many_spoils_all_results(family, name, offset):
+    call = many_tiny_sequences(family)
+    good = call.run(backward=False)
+    call.options[name][40] = offset
+    results = [call.run(backward=False)["out"]]
+    with pytest.raises(ValueError, match=name):
+        flashattn_ext.check_errors()
+    tensors = (call.dout, *call.qkv, good["out"], good["lse"])
+    results += flashattn_ext.attention_backward(*tensors, **call.options)[:3]
+    with pytest.raises(ValueError, match=name):
+        flashattn_ext.check_errors()
+    assert all(x.isnan().all() for x in results)
+
+
+@pytest.mark.memcheck
 @pytest.mark.simulated
 @pytest.mark.parametrize("group", [1, 7, 80])
 def test_sequences_end_anywhere_in_a_tile(family, group):

@@ -1,7 +1,7 @@
 """Lengths on either side of every tile edge, against head sizes, head groups and magnitudes."""
 
 import pytest
-from support.calls import HEAD_SIZES, KERNEL_LENGTHS
+from support.calls import KERNEL_HEAD_SIZES, KERNEL_LENGTHS
 
 LENGTHS = (1, 2, 17, 63, 64, 65, 127, 128, 129, 257)
 HEAD_DIMS = (8, 40, 59, 64, 96, 128, 192, (192, 128), 256)
@@ -30,6 +30,6 @@ def test_head_sizes_between_the_compiled_ones(family, dtype, d):
 @pytest.mark.gpu_families
 @pytest.mark.parametrize("n", KERNEL_LENGTHS)
 @pytest.mark.parametrize("softcap", [0.0, 20.0], ids=["plain", "general"])
-@pytest.mark.parametrize("d", HEAD_SIZES, ids=str)
+@pytest.mark.parametrize("d", KERNEL_HEAD_SIZES, ids=str)
 def test_every_compiled_kernel(family, dtype, d, softcap, n):
     family.dense(dtype, n, batch=1, heads=2, d=d, softcap=softcap, causal=True).check()

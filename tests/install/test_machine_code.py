@@ -28,6 +28,7 @@ REQUIRED = {
     ("sm80", "dbias"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "decode"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "short"): {"HMMA", "LDSM", "LDGSTS"},
+    ("sm80", "short_backward"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm80", "prefill"): {"HMMA", "LDSM", "LDGSTS"},
     ("sm90", "prefill"): {"HGMMA", "UTMALDG", "LDGSTS"},
     ("sm90", "forward"): {"HGMMA", "UTMALDG"},

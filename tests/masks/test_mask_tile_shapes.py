@@ -35,7 +35,7 @@ def test_more_than_two_consumers(family, dtype, kernel, mask, nk, options):
     assert_identical(call.check(backward=False), call.run(backward=False))
 
 
-@masks.on_each_gpu_kernel
+@pytest.mark.families("sm90", "sm80", "short")
 @pytest.mark.sweep(
     lengths=((49, 49), (64, 64), (1, 63), (60, 9)),
     pair=((None, "shared"), (None, "float32"), ("bool", None), ("wild_ranges", "aligned")),
@@ -59,7 +59,7 @@ def test_sequences_of_one_tile(
     call.check()
 
 
-@masks.on_each_gpu_kernel
+@pytest.mark.families("sm90", "sm80", "short")
 @pytest.mark.memcheck
 @pytest.mark.parametrize("nk", [49, 56])
 def test_a_short_bias_that_ends_with_its_allocation(family, dtype, nk):

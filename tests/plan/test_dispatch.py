@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.build import built_capabilities, needs_build, skip_unless_built_for
-from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_LENGTHS
+from support.calls import HALF_DTYPES, HEAD_SIZES, KERNEL_HEAD_SIZES, KERNEL_LENGTHS
 
 from build_support.table import read_table
 from flashattn_ext import explain
@@ -56,9 +56,8 @@ class TestPlans:
             assert explanation.family == family
             for name in ("forward", "backward"):
                 chosen = getattr(explanation, name)
-                arch = "sm80" if (name, n) == ("backward", 1) else family[:4]  # for small tiles
-                own = f"{arch}_{name}_d{d[0]}v"
-                may_be_short = name == "forward" and n <= 100
+                own = f"{family[:4]}_{name}_d{d[0]}v"
+                may_be_short = n <= (100 if name == "forward" else 64)
                 assert chosen.kernel.startswith((own, "sm80_short_") if may_be_short else own)
                 assert f"_q{chosen.tile_q}k{chosen.tile_kv}_" in chosen.kernel
                 assert chosen.kernel in fitting
@@ -97,7 +96,7 @@ class TestPlansForHopper:
         assert [plan(90, d=d) for d in HEAD_SIZES] == native
 
     @pytest.mark.parametrize(
-        ("d", "compiled"), [(1, 64), (59, 64), (65, 96), (129, 192), (200, 256)]
+        ("d", "compiled"), [(1, 64), (59, 64), (65, 96), (129, 160), (161, 192), (200, 256)]
     )
     def test_head_sizes_round_up(self, d, compiled):
         assert f"_d{compiled}v{compiled}_" in plan(90, d=(d, d)).forward.kernel
@@ -139,16 +138,10 @@ class TestPlansForHopper:
         options = {"causal": True, "deterministic": deterministic}
         assert plan(90, batch=1, n=8192, heads=heads, kv_heads=1, **options).backward.splits >= 4
 
-    @pytest.mark.parametrize(
-        ("batch", "n", "tile_kv"), [(999, 32, 32), (2, 60, 32), (999, 60, 128)]
-    )
-    def test_small_backward_tiles_are_for_short_sequences(self, batch, n, tile_kv):
-        assert plan(90, batch=batch, n=n, kv_heads=4).backward.tile_kv == tile_kv
-
     def test_the_sweep_reaches_every_compiled_kernel(self, monkeypatch):
         reached = set()
         for forced, d, dtype, softcap, n in itertools.product(
-            ("sm90", "sm80", "sm80-99k"), HEAD_SIZES, HALF_DTYPES, (0, 20), KERNEL_LENGTHS
+            ("sm90", "sm80", "sm80-99k"), KERNEL_HEAD_SIZES, HALF_DTYPES, (0, 20), KERNEL_LENGTHS
         ):
             monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
             explanation = plan(90, batch=64, d=d, dtype=dtype, softcap=softcap, n=n)
@@ -161,7 +154,7 @@ class TestPlansForHopper:
     def test_some_call_reaches_every_kernel_for_masks_and_biases(self, monkeypatch):
         reached = set()
         for forced, d, dtype, softcap, n, biased in itertools.product(
-            ("sm90", "sm80", "sm80-99k"),
+            ("sm90", "sm80", "sm80-99k", "short"),
             (32, 64, 128, 256, 512),
             HALF_DTYPES,
             (0, 20),

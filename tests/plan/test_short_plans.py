@@ -1,11 +1,11 @@
-"""Which calls get the kernel for short sequences. No GPU is needed."""
+"""Which calls get the kernels for short sequences. No GPU is needed."""
 
 import itertools
 
 import pytest
 import torch
 from support.build import needs_build, skip_unless_built_for
-from support.calls import HALF_DTYPES, HEAD_SIZES
+from support.calls import HALF_DTYPES, KERNEL_HEAD_SIZES
 
 from flashattn_ext import explain
 from flashattn_ext._backends.cuda import extension
@@ -25,7 +25,7 @@ def unallocated(dtype, *shape):
     return torch.empty((), dtype=dtype).expand(shape)
 
 
-def plan(layout, batch, queries, keys, heads=(8, 2), d=(64, 64), dtype=BF16, **options):
+def plans(layout, batch, queries, keys, heads=(8, 2), d=(64, 64), dtype=BF16, **options):
     """A packed call has these lengths as its means."""
     q_rows, k_rows = (batch, queries), (batch, keys)
     if layout == "packed":
@@ -39,7 +39,11 @@ def plan(layout, batch, queries, keys, heads=(8, 2), d=(64, 64), dtype=BF16, **o
         options["cache_seqlens"] = unallocated(torch.int32, batch)
     q = unallocated(dtype, *q_rows, heads[0], d[0])
     k, v = (unallocated(dtype, *k_rows, heads[1], size) for size in d)
-    return explain(q, k, v, **{"compute_capability": 90} | options).forward
+    return explain(q, k, v, **{"compute_capability": 90} | options)
+
+
+def plan(*arguments, **options):
+    return plans(*arguments, **options).forward
 
 
 def is_short(*arguments, **options):
@@ -63,7 +67,8 @@ def test_a_short_call_needs_no_workspace(capability, layout):
         (("paged", 256, 1, 256, (32, 8), (128, 128)), False),
         (("packed", 230, 143, 143, (32, 8), (128, 128)), False),
         (("packed", 8, 100, 100), True),
-        (("packed", 4096, 4, 4), False),
+        (("packed", 4096, 4, 4), True),
+        (("packed", 4096, 40, 40), False),
         (("dense", 128, 197, 197, (12, 12)), False),
         (("dense", 8, 4096, 77, (20, 20)), False),
     ],
@@ -107,9 +112,47 @@ def test_the_larger_kv_tiles_are_for_one_wave():
     assert [plan("paged", batch, 1, 64).tile_kv for batch in (8, 800)] == [64, 32]
 
 
+@pytest.mark.parametrize(
+    ("shape", "tile"),
+    [
+        (("dense", 8192, 16, 16, (8, 8)), 16),
+        (("packed", 8192, 16, 16, (8, 8)), 16),
+        (("dense", 500, 25, 25, (8, 8)), 32),
+        (("dense", 4096, 49, 49, (6, 6), (32, 32)), 64),
+    ],
+    ids=str,
+)
+def test_tiny_sequences_get_tiles_of_their_size(shape, tile):
+    both = plans(*shape)
+    for chosen in (both.forward, both.backward):
+        assert "_short_" in chosen.kernel and (chosen.tile_q, chosen.tile_kv) == (tile, tile)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (("packed", 9, 38, 38), True),
+        (("dense", 999, 16, 16, (64, 1)), True),
+        (("dense", 999, 65, 65), False),
+        (("dense", 32, 4096, 64, (8, 8)), False),
+        (("dense", 999, 49, 49, (8, 8), (256, 256)), False),
+    ],
+    ids=str,
+)
+def test_backward_is_short_with_one_tile_of_keys_and_few_steps(shape, expected):
+    assert ("_short_" in plans(*shape).backward.kernel) == expected
+
+
+def test_backward_splits_a_large_group_if_sms_would_idle():
+    assert [plans("dense", b, 17, 17, (8, 2)).backward.splits for b in (1, 999)] == [4, 1]
+
+
 def test_every_kernel_can_be_reached():
-    reached = {
-        plan("packed", 2, 9, keys, d=d, dtype=dtype).kernel
-        for d, dtype, keys in itertools.product(HEAD_SIZES, HALF_DTYPES, (9, 100))
-    }
-    assert reached == {name for name in extension.load().kernel_names() if "_short_" in name}
+    reached = set()
+    for layout, d, dtype, n in itertools.product(
+        ("dense", "packed"), KERNEL_HEAD_SIZES, HALF_DTYPES, (9, 30, 50)
+    ):
+        both = plans(layout, 2, n, n, (2, 2), d, dtype)
+        reached |= {both.forward.kernel, both.backward.kernel}
+    names = [name for name in extension.load().kernel_names() if "_short_" in name]
+    assert reached >= {name for name in names if not name.endswith(("_mask", "_bias"))}

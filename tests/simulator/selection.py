@@ -39,7 +39,7 @@ _REAL_CUDA = (
 _DEFAULT_FAMILIES = ("sm90", "sm80")
 _DEFAULT_CASES = (
     r"test_smoke.py::test_(backward|packed)",
-    r"test_backward_plans.py::test_(partials_of_dq|a_longer_sequence.*-40-)",
+    r"test_backward_plans.py::test_partials_of_dq",
     r"test_bad_indices.py",
     r"test_cache_masks.py::test_a_mixed_batch",
     r"test_empty.py::test_(empty|sinks|sequences|tokens_before)",

@@ -18,8 +18,11 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 # (d, dv) of the compiled kernels. Other sizes run on the next larger one.
 HEAD_SIZES = ((64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256))
 
+# With those that only some passes have, on sm90.
+KERNEL_HEAD_SIZES = ((32, 32), (160, 160), *HEAD_SIZES)
+
 # Some rows of the kernel table are for long calls, or for short ones. These lengths reach them all.
-KERNEL_LENGTHS = (30, 45, 200, 2100)
+KERNEL_LENGTHS = (45, 200, 2100)
 
 # Options that choose how the result is computed, and mean nothing to the reference.
 HINTS = ("max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "batch_invariant")

@@ -112,6 +112,29 @@ struct alignas(16) RowStats {
   }
 };
 
+// The statistics of a lane's two rows, in a kernel whose rows are queries. They hold what RowStats
+// would, but in registers. The whole warp calls the constructor.
+struct RowPairStats {
+  struct Statistic : RowPair {
+    // For value i of a Fragment.
+    FAE_DEVICE float of(int i) const { return v[half_of(i)]; }
+  };
+
+  Statistic lse, delta;
+  bool has_large_lse;
+
+  FAE_DEVICE RowPairStats(RowPair row_lse, RowPair row_delta) {
+    auto const is_large = [](float x) { return x != -kInfinity && fabsf(x) > kLargeLse; };
+    has_large_lse = __any_sync(kWholeWarp, is_large(row_lse[0]) | is_large(row_lse[1]));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      bool const fully_masked = row_lse[half] == -kInfinity;
+      lse[half] = fully_masked ? kInfinity : row_lse[half] * (has_large_lse ? 1.f : kLog2E);
+      delta[half] = fully_masked ? 0.f : row_delta[half];
+    }
+  }
+};
+
 // log2(P), with the score rounded as the forward pass rounded it. `lse` is as RowStats holds it.
 FAE_DEVICE float exact_exponent(ScoreParams const& params, float score, float lse, bool is_large) {
   float const exp_scale = is_large ? params.exp_scale : params.exp_scale_log2;

@@ -1,5 +1,5 @@
-// The elementwise part of a backward step, on transposed tiles: a warp holds 16 keys against kCols
-// queries.
+// The elementwise part of a backward step. Most kernels work on transposed tiles, in which a warp
+// holds 16 keys against kCols queries, and the comments here speak of those.
 //
 //     P  = exp(S - lse)              dV += dropped(P) dO
 //     dS = P * (dropped(dP) - delta)
@@ -15,9 +15,10 @@
 
 namespace fae {
 
-template <DType kDType, Path kPath, int kCols, class TileBias = NoBias>
+template <DType kDType, Path kPath, int kCols, class TileBias = NoBias,
+          RowsAre kRowsAre = RowsAre::keys>
 class SoftmaxGradient {
-  using Layout = FragmentLayout<kCols, RowsAre::keys>;
+  using Layout = FragmentLayout<kCols, kRowsAre>;
 
  public:
   FAE_DEVICE SoftmaxGradient(BackwardParams const& params, bool has_large_lse)
@@ -27,7 +28,7 @@ class SoftmaxGradient {
   // the fragment's first key and query. A plain kernel may skip this for a tile that needs no mask.
   FAE_DEVICE void place(Mask const& mask, int batch, int head, TileCoord coord, bool needs_mask) {
     layout_ = Layout(mask, coord, alibi_slope_of(params_.score, batch, head), needs_mask);
-    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, RowsAre::keys>(coord);
+    if (drops()) kept_ = Dropout(params_.dropout, batch, head).kept<kCols, kRowsAre>(coord);
   }
 
   // After `place`, for a partial tile of an attn_mask.

@@ -7,10 +7,10 @@
 
 namespace fae::mma_sync {
 
-template <class Cfg>
+template <class Cfg, int kRows = Cfg::kTileQ>
 struct BiasTile {
   // A kernel without a stage for it may have a tile_kv that no SharedTile has.
-  using Tile = SharedTile<Cfg::kTileQ, Cfg::kBiasStages ? Cfg::kTileKv : 32>;
+  using Tile = SharedTile<kRows, Cfg::kBiasStages ? Cfg::kTileKv : 32>;
   static constexpr int kBytes = Cfg::kBiasStages * Tile::kBytes;
   static_assert(Cfg::kBiasStages <= 1);
 

@@ -94,21 +94,4 @@ FAE_DEVICE void finish_loads() {
   __syncthreads();
 }
 
-// Stores a fragment straight from its registers, without what lies past the sequence's end or the
-// head size.
-template <int kCols>
-FAE_DEVICE void store_fragment(PackedFragment<kCols> const& packed, TensorView const& tensor,
-                               int batch, Span rows, int head, TileCoord coord) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    int const row = coord.lane_row(half);
-    uint16_t* const first = tensor.at(batch, rows.start + row, head) + coord.lane_col();
-    int const cols = row < rows.len ? tensor.cols - coord.lane_col() : 0;
-#pragma unroll
-    for (int col = 0; col < kCols; col += 8) {
-      if (col < cols) *reinterpret_cast<uint32_t*>(first + col) = packed.v[col / 4 + half];
-    }
-  }
-}
-
 }  // namespace fae::mma_sync

@@ -108,6 +108,14 @@ cudaError_t launch_backward_preprocess(BackwardParams const& params, cudaStream_
 // computes dsinks.
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream);
 
+// The same after the kernel for short sequences, with launch_check_and_fill in a varlen call.
+cudaError_t launch_short_postprocess(BackwardParams const& params, cudaStream_t stream);
+
+// Checks the index tensors and fills the padding rows, after a main kernel that had no prepare
+// kernel.
+cudaError_t launch_check_and_fill(InferenceParams const& params, cudaStream_t stream);
+cudaError_t launch_check_and_fill(BackwardParams const& params, cudaStream_t stream);
+
 // Sums the partials of the dbias kernel, if it has left any.
 cudaError_t launch_sum_dbias(BackwardParams const& params, cudaStream_t stream);
 

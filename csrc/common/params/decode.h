@@ -42,7 +42,8 @@ struct ShortSchedule {
   FastDivmod group;      // query heads per KV head
   FastDivmod row_tiles;  // of each sequence and KV head, unless there is a cu_seqlens_q
   int stages;            // the KV tiles that shared memory holds
-  bool fills_padding;    // whether the call has index tensors, and so spare CTAs for them
+  bool fills_padding;    // whether the call has index tensors, and spare CTAs for them
+  bool checks_after;     // whether a second launch does their job (auxiliary/check_and_fill.cu)
 };
 
 }  // namespace fae

@@ -36,7 +36,7 @@ struct Conversion {
 struct Conversions {
   BatchLayout layout;
   Window window;
-  WorkQueue const* varlen_queue;  // null for a dense batch
+  WorkQueue const* varlen_queue;  // null if no prepare kernel has run
   Conversion each[3];
 };
 
@@ -111,7 +111,7 @@ FAE_DEVICE bool find_lane_rows(BatchLayout const& layout, Conversion const& job,
   auto const first_slab = [&](int b) { return from.first_slab(b, seqlens.extent(b).start); };
   int const batch = seqlens.cu_seqlens ? last_at_most(layout.batch, lane_rows.slab, first_slab)
                                        : lane_rows.slab / from.slabs_each;
-  if (batch < 0) return false;
+  if (batch < 0 || !seqlens.extent_is_valid(batch)) return false;
   lane_rows.sequence = layout.sequence(batch);
   lane_rows.span = job.of_keys ? lane_rows.sequence.k : lane_rows.sequence.q;
   lane_rows.row = (lane_rows.slab - first_slab(batch)) * Accumulator::kSlabRows + lane_index() / 4;
@@ -316,6 +316,14 @@ cudaError_t launch_dsinks(BackwardParams const& p, cudaStream_t stream) {
 cudaError_t launch_backward_postprocess(BackwardParams const& params, cudaStream_t stream) {
   if (cudaError_t const error = launch_convert(params, stream)) return error;
   if (cudaError_t const error = launch_zero_fully_masked_dq(params, stream)) return error;
+  return launch_dsinks(params, stream);
+}
+
+cudaError_t launch_short_postprocess(BackwardParams const& params, cudaStream_t stream) {
+  if (cudaError_t const error = launch_convert(params, stream)) return error;
+  if (params.schedule.varlen) {
+    if (cudaError_t const error = launch_check_and_fill(params, stream)) return error;
+  }
   return launch_dsinks(params, stream);
 }
 

@@ -11,6 +11,9 @@
 // The | is a __syncthreads. A longer sequence takes further such rounds, with another barrier
 // before each refill. Nothing is pipelined, since the SM's other CTAs fill the gaps.
 //
+// The rows of the kernel table with a max_rows are for sequences that fit one tile. A call may have
+// tens of thousands, so their tiles are small, and a CTA takes a whole sequence without a search.
+//
 // Any CTAs beyond those with work tiles check the index tensors and fill the padding rows.
 #pragma once
 
@@ -33,13 +36,14 @@ FAE_DEVICE Range visible_keys(InferenceParams const& params, PackedRows const& w
 
 template <class Cfg>
 FAE_DEVICE void attend_short(InferenceParams const& params, PackedRows const& work) {
-  int const stages = params.short_schedule.stages;
+  using Loads = std::conditional_t<(Cfg::kMaxRows > 0), OneTileLoads<Cfg>, ShortLoads<Cfg>>;
+  int const stages = Cfg::kMaxRows > 0 ? 1 : params.short_schedule.stages;
   Range const keys = visible_keys(params, work);
   int const end = ceil_div(keys.end, Cfg::kTileKv);
   auto const round_from = [&](int tile) { return Range{tile, min(tile + stages, end)}; };
   Range tiles = round_from(floor_div(keys.begin, Cfg::kTileKv));
 
-  ShortLoads<Cfg> first_loads(params, work, keys, tiles);
+  Loads first_loads(params, work, keys, tiles);
   ShortWarpTile<Cfg> rows(params, work, warp_index() * kBlock);
   if (rows.has_rows()) rows.load_queries();  // while the page ids are in flight
   first_loads.start();
@@ -57,7 +61,7 @@ FAE_DEVICE void attend_short(InferenceParams const& params, PackedRows const& wo
     if (__builtin_expect(tiles.end >= end, true)) break;
     __syncthreads();
     tiles = round_from(tiles.end);
-    ShortLoads<Cfg>(params, work, keys, tiles).start();
+    Loads(params, work, keys, tiles).start();
     if (__builtin_expect((tiles_in_segment += stages) >= kSegmentTiles<Cfg::kTileKv>, false)) {
       if (rows.has_rows()) rows.promote(promoted, !has_promoted);
       has_promoted = true;
@@ -69,17 +73,38 @@ FAE_DEVICE void attend_short(InferenceParams const& params, PackedRows const& wo
   rows.store();
 }
 
+// Only a max_seqlen_q that is too low brings more than one work tile.
+template <class Cfg>
+FAE_DEVICE void attend_whole_sequence(InferenceParams const& params) {
+  BatchLayout const& layout = params.layout;
+  FastDivmod const heads = params.short_schedule.kv_heads;
+  int const batch = heads.quotient(blockIdx.x);
+  // This keeps the CTA inside the tensors. auxiliary/check_and_fill.cu reports the error.
+  if (!(layout.q.extent_is_valid(batch) & layout.k.extent_is_valid(batch))) return;
+  Sequence const sequence = layout.sequence(batch);
+  int const rows = sequence.q.len * layout.group;
+#pragma unroll 1
+  for (int first = 0; first < rows; first += Cfg::kTileQ) {
+    if (first > 0) __syncthreads();  // other warps may still be reading K and V
+    attend_short<Cfg>(params, {.sequence = sequence,
+                               .kv_head = int(blockIdx.x) - batch * heads.value,
+                               .rows = {first, min(first + Cfg::kTileQ, rows)}});
+  }
+}
+
 template <class Cfg>
 __global__ void __launch_bounds__(ShortConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     short_kernel(__grid_constant__ InferenceParams const params) {
   constexpr int kThreads = ShortConfig<Cfg>::kThreads;
   pdl_wait_and_launch_dependents();
   int const work_tiles = params.schedule.max_work_tiles;
-  if (blockIdx.x < work_tiles) {
+  if (blockIdx.x >= work_tiles) {
+    check_and_fill<kThreads>(params, work_tiles);
+  } else if constexpr (Cfg::kMaxRows > 0) {
+    attend_whole_sequence<Cfg>(params);
+  } else {
     PackedRows const work = find_work<kThreads, Cfg::kTileQ>(params);
     if (!work.rows.empty()) attend_short<Cfg>(params, work);
-  } else {
-    check_and_fill<kThreads>(params, work_tiles);
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/attention/paged_rows.cuh"
+#include "common/mma_sync/copy.cuh"
 #include "common/params/inference.h"
 #include "kernels/decode/short/config.cuh"
 
@@ -91,6 +92,28 @@ class ShortLoads {
   Range tiles_;
   CacheRows::Spot spot_;
   int k_page_, v_page_;
+};
+
+// The same for one tile of plain tensors, in a fraction of the instructions.
+template <class Cfg>
+class OneTileLoads {
+  using Config = ShortConfig<Cfg>;
+  using Tiles = GlobalTiles<typename Config::KvTile, Config::kThreads>;
+
+ public:
+  FAE_DEVICE OneTileLoads(InferenceParams const& params, PackedRows const& work, Range, Range tiles)
+      : params_(params), work_(work), tile_(tiles.begin) {}
+
+  FAE_DEVICE void start() const {
+    auto const [batch, queries, keys] = work_.sequence;
+    Tiles(params_.k, batch, keys, work_.kv_head).load(tile_, Config::k_tile(0));
+    Tiles(params_.v, batch, keys, work_.kv_head).load(tile_, Config::v_tile(0));
+  }
+
+ private:
+  InferenceParams const& params_;
+  PackedRows const& work_;
+  int tile_;
 };
 
 }  // namespace fae::decode

@@ -207,10 +207,6 @@ class BackwardCta {
       terms.template add<kTileKv>(cols_as<Operand::a>(shared_.dscores(), origin.row),
                                   cols_as<Operand::b>(shared_.k(), origin.col));
     }
-    if ((kIsShort<Cfg> || Cfg::kSmallTiles) && params_.last_writer_finishes) {
-      if (DqGrid::employs(warp_)) store_dq(terms, at, origin);
-      return;
-    }
     if (params_.dq_order == DqOrder::deterministic) {
       if (threadIdx.x == 0) semaphore_wait(semaphore_of(at), dq_rank(at));
       __syncthreads();
@@ -219,17 +215,6 @@ class BackwardCta {
     if (params_.dq_order == DqOrder::deterministic) {
       __syncthreads();
       if (threadIdx.x == 0) semaphore_release(semaphore_of(at));
-    }
-  }
-
-  // For the only key tile of a short sequence, whose term is all of dq.
-  FAE_DEVICE void store_dq(DqTerms const& terms, Loop const& at, TileCoord origin) const {
-    Sequence const& sequence = work_.sequence;
-#pragma unroll
-    for (int slab = 0; slab < DqGrid::kSlabs; ++slab) {
-      TileCoord const coord = {at.q_tile() * kTileQ + origin.row + slab * kBlock, origin.col};
-      store_fragment(pack<kDType>(terms[slab], {params_.score.scale, params_.score.scale}),
-                     params_.dq, sequence.batch, sequence.q, at.head(), coord);
     }
   }
 
@@ -286,13 +271,10 @@ FAE_DEVICE bool fetch_work(BackwardParams const& params, WorkTile& work) {
 }
 
 template <class Cfg>
-__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
+__global__ void __launch_bounds__(BackwardConfig<Cfg>::kThreads, 1)
     backward_kernel(__grid_constant__ BackwardParams const params) {
   WorkTile& work = BackwardConfig<Cfg>().work();
-  // Without a queue, a CTA can find its work tile while the preprocess kernel runs.
-  if (Cfg::kSmallTiles && params.schedule.queue) pdl_wait();
   bool const has_work = __syncthreads_or(threadIdx.x == 0 && fetch_work<Cfg>(params, work));
-  if (Cfg::kSmallTiles) pdl_wait_and_launch_dependents();
   if (has_work) BackwardCta<Cfg>(params, work).run();
 }
 
@@ -301,8 +283,7 @@ cudaError_t launch_backward(BackwardParams const& params, cudaStream_t stream) {
   using Config = BackwardConfig<Cfg>;
   return launch<backward_kernel<Cfg>>({.grid = dim3(params.schedule.max_work_tiles),
                                        .threads = Config::kThreads,
-                                       .smem_bytes = Config::kBytes,
-                                       .use_pdl = Cfg::kSmallTiles && params.use_pdl},
+                                       .smem_bytes = Config::kBytes},
                                       stream, params);
 }
 
