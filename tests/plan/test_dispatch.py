@@ -96,7 +96,7 @@ class TestPlansForHopper:
         assert [plan(90, d=d) for d in HEAD_SIZES] == native
 
     @pytest.mark.parametrize(
-        ("d", "compiled"), [(1, 64), (59, 64), (65, 96), (129, 160), (161, 192), (200, 256)]
+        ("d", "compiled"), [(1, 32), (59, 64), (65, 96), (129, 160), (161, 192), (200, 256)]
     )
     def test_head_sizes_round_up(self, d, compiled):
         assert f"_d{compiled}v{compiled}_" in plan(90, d=(d, d)).forward.kernel
