@@ -13,6 +13,7 @@ _KERNEL_OF_PASS = {
     "forward": ("{arch}/forward", "launch_forward"),
     "prefill": ("{arch}/forward", "launch_forward"),
     "fp8": ("{arch}/forward/fp8", "launch_fp8"),
+    "lse": ("{arch}/forward/fp8/lse", "launch_lse"),
     "backward": ("{arch}/backward", "launch_backward"),
     "wide_backward": ("{arch}/wide_backward", "launch_wide_backward"),
     "decode": ("decode", "launch_decode"),
@@ -146,7 +147,7 @@ def _folder(kernel: Kernel) -> str:
 def _pass_enum(kernel: Kernel) -> str:
     """The table says "prefill" for Pass::forward_cache, and divides the passes more finely."""
     name = "backward" if kernel.row.is_backward else kernel.row.pass_name
-    return {"prefill": "forward_cache", "short": "decode"}.get(name, name)
+    return {"prefill": "forward_cache", "short": "decode", "lse": "fp8"}.get(name, name)
 
 
 def _constant_name(column: str) -> str:

@@ -24,6 +24,7 @@ TASK_OF_PASS = {
     "dbias": "dbias",
     "prefill": "forward",
     "fp8": "forward",
+    "lse": "forward",
 }
 # The third word of a section's heading, which also ends its kernels' names. Both take tile lists.
 VARIANTS = ("mask", "bias")
@@ -88,7 +89,9 @@ class Row:
 
     @property
     def kernels(self) -> list["Kernel"]:
-        return [Kernel(self, dtype, path) for dtype in DTYPES for path in PATHS[self.path]]
+        # The dtype is that of out, which an lse kernel does not write.
+        dtypes = ("bf16",) if self.pass_name == "lse" else DTYPES
+        return [Kernel(self, dtype, path) for dtype in dtypes for path in PATHS[self.path]]
 
 
 @dataclass(frozen=True)

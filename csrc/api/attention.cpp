@@ -57,26 +57,21 @@ void launch_preparation(Params const& params, PackMaskParams const& bool_mask,
   launch_for_mask(params, bool_mask, stream);
 }
 
-// `kernel` is null, and the schedule empty, if the decode kernel takes every sequence.
-void launch_scheduled(Kernel const* kernel, InferenceParams const& params,
-                      PackMaskParams const& bool_mask, cudaStream_t stream) {
-  if (kernel) launch_preparation(params, bool_mask, stream);
-  if (params.schedule.max_work_tiles > 0) {
-    check_cuda(kernel->launch_forward(params, stream), "launch the forward kernel");
+// This must end before the FP8 kernel starts, since their splits share one set of partial states.
+void launch_lse_pass(Kernel const& kernel, InferenceParams const& params, cudaStream_t stream) {
+  check_cuda(kernel.launch_forward(params, stream), "launch the lse kernel");
+  if (params.split_kv.is_on()) {
+    check_cuda(launch_combine_lse(params, stream), "launch the kernel that combines the lse");
   }
 }
 
 void launch(Problem<InferenceParams> const& problem, Plan const& plan, cudaStream_t stream) {
   InferenceParams const& params = problem.params;
-  if (plan.lse_kernel) {
-    InferenceParams for_lse = params, for_out = params;
-    for_lse.schedule = plan.lse_schedule;
-    for_lse.split_kv.max_splits = 1;
-    for_out.lse = {};
-    launch_scheduled(plan.lse_kernel, for_lse, {}, stream);
-    launch_scheduled(plan.kernel, for_out, {}, stream);
-  } else {
-    launch_scheduled(plan.kernel, params, problem.bool_mask, stream);
+  // There is no `kernel`, and the schedule is empty, if the decode kernel takes every sequence.
+  if (plan.kernel) launch_preparation(params, problem.bool_mask, stream);
+  if (params.schedule.max_work_tiles > 0) {
+    if (plan.lse_kernel) launch_lse_pass(*plan.lse_kernel, params, stream);
+    check_cuda(plan.kernel->launch_forward(params, stream), "launch the forward kernel");
   }
   if (params.short_schedule.checks_after) {
     check_cuda(launch_check_and_fill(params, stream), "launch the kernel that fills the padding");

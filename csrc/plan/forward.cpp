@@ -100,17 +100,19 @@ void plan_splits(Problem<InferenceParams>& problem, ForwardChoice const& choice,
 
 // Hopper's e4m3 tensor cores keep about 14 bits of a sum, and miss a score of normal inputs by up
 // to 2.5e-3 (H200). That vanishes beside the rounding of P, but the lse must be right to 1e-4. So
-// a kernel on the 16-bit tensor cores finds the lse, in a pass of its own.
-void plan_lse_pass(Problem<InferenceParams> problem, Device const& device, Plan& plan) {
+// a kernel on the 16-bit tensor cores finds the lse, in a second pass over the same work tiles.
+void plan_lse_pass(Problem<InferenceParams> const& problem, Device const& device, Plan& plan) {
   KernelRequest request = request_for(problem, Task::forward, 0);
   request.features = (request.features - Features{Feature::e4m3_qkv}) | Features{Feature::e4m3_lse};
-  request.dtype = DType::bf16;  // so that the lse's bits do not depend on the dtype of out
+  request.dtype = DType::bf16;  // the only one that such kernels are listed under
+  request.head_dim = plan.kernel->head_dim;
+  request.head_dim_v = plan.kernel->head_dim_v;
   plan.lse_kernel = &choose_kernel(device, plan.family, request);
-  problem.params.split_kv.max_splits = 1;
-  // The two passes run one after the other, so they can share one work queue.
-  WorkspaceAllocator same_queue(problem.params.schedule.queue);
-  plan_schedule(problem, *plan.lse_kernel, device, 1, false, same_queue);
-  plan.lse_schedule = problem.params.schedule;
+  if (plan.lse_kernel->tile_q != plan.kernel->tile_q) {
+    fail(FAE_UNSUPPORTED,
+         "This build has no lse kernel with the tiles of %s. Reinstall without FLASHATTN_EXT_ROWS.",
+         plan.kernel->name);
+  }
 }
 
 // Returns a bound on the bytes of the tile lists.

@@ -13,8 +13,8 @@
 
 namespace fae {
 
-// What planning asks of a kernel. The table's forward, prefill and fp8 sections all do `forward`,
-// and differ in the features that they take.
+// What planning asks of a kernel. The table's forward, prefill, fp8 and lse sections all do
+// `forward`, and differ in the features that they take.
 enum class Task { forward, backward, decode, dbias, short_forward, short_backward };
 
 // How a kernel works, as far as its plan must allow for it.

@@ -20,7 +20,6 @@ struct Plan {
   Kernel const* decode_kernel;  // null if no sequence decodes
   Kernel const* lse_kernel;     // null if `kernel` finds the lse itself
   Kernel const* dbias_kernel;   // null if no gradient of a bias is to be written
-  Schedule lse_schedule;
   int splits;
   size_t workspace_bytes;
   size_t workspace_bound;  // if the family is forced: enough for every smaller call too

@@ -1,6 +1,6 @@
 """The calls that `check` makes. Each can name its kernels, and measure their errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from .. import FP8_BLOCK, explain, flash_attn_func, flash_attn_with_kvcache, quantize_fp8
+from .._backends.cuda import extension
 from .._core.families import Family, forced_family
 from .._core.problem import E4M3, MAX_HEAD_DIM
-from .naive import allowed_error, max_error, naive_attention
+from .naive import allowed_error, max_error, naive_attention, naive_scores
 
 EXTRA_KEYS = 19
 HEADS_Q, HEADS_KV = 2, 1
 
 CACHE_SLOTS, CACHED_KEYS = 416, 403
 DESCALE = 0.25  # a power of two, so that naive attention starts from the same values
+LSE_TOLERANCE = 1e-4
 
 # The kernels that load a bias in tiles take only q's dtype.
 Bias = Literal["q's dtype", "float32"] | None
@@ -177,7 +179,11 @@ class Fp8Case(Case):
 
     def kernels(self, device: torch.device) -> list[str]:
         q, k, v = (torch.empty(shape, dtype=self.dtype, device=device) for shape in self._shapes())
-        return [explain(q, k, v, fp8=True, **self._options()).forward.kernel]
+        kernel = explain(q, k, v, fp8=True, **self._options()).forward.kernel
+        # On Hopper the lse comes from a second kernel, with the same head sizes and tiles.
+        prefix = kernel.replace("_fp8_", "_lse_").rsplit("_", 3)[0]
+        of_lse = [name for name in extension.load().kernel_names() if name.startswith(prefix)]
+        return [kernel, *of_lse] if "_fp8_" in kernel else [kernel]
 
     def error_ratios(self, device: torch.device) -> list[float]:
         torch.manual_seed(0)
@@ -188,7 +194,8 @@ class Fp8Case(Case):
             tiled, quantized = flash_attn_func(q, k, v, fp8=True, **options), quantize_fp8(q, k, v)
         q, k, v = map(_dequantized, quantized[:3], quantized[3:])
         exact = naive_attention(q, k, v, **options)
-        return [_error_ratio(out.cpu(), tiled, exact)]
+        ratios = [_error_ratio(out.cpu(), tiled, exact), _lse_error_ratio(quantized, device)]
+        return ratios[: len(self.kernels(device))]
 
     def _shapes(self) -> list[tuple[int, ...]]:
         d, dv = self.head_dims
@@ -202,6 +209,16 @@ class Fp8Case(Case):
 def _dequantized(stored: Tensor, descale: Tensor) -> Tensor:
     by_token = descale.repeat_interleave(FP8_BLOCK, dim=-1)[..., : stored.shape[1]]
     return stored.double() * by_token.transpose(1, 2)[..., None]
+
+
+def _lse_error_ratio(quantized: Sequence[Tensor], device: torch.device) -> float:
+    """`quantized` is what `quantize_fp8` returns."""
+    q, k, v, q_descale, k_descale, _ = (x.to(device) for x in quantized)
+    _, lse = flash_attn_func(
+        q, k, v, causal=True, q_descale=q_descale, k_descale=k_descale, return_lse=True
+    )
+    scores = naive_scores(_dequantized(q, q_descale), _dequantized(k, k_descale), causal=True)
+    return max_error(lse, scores.logsumexp(-1)) / LSE_TOLERANCE
 
 
 def _error_ratio(ours: Tensor, naive: Tensor, exact: Tensor) -> float:

@@ -16,10 +16,19 @@ def naive_attention(
     attn_bias: Tensor | None = None,
 ) -> Tensor:
     """Holds the whole score matrix, in the inputs' dtype. Every query must see a key."""
-    if (group := q.shape[2] // k.shape[2]) > 1:
-        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    scores = q @ k.mT * q.shape[-1] ** -0.5
+    scores = naive_scores(q, k, causal, softcap, attn_mask, attn_bias)
+    return (scores.softmax(-1) @ _by_query_head(v, q)).transpose(1, 2)
+
+
+def naive_scores(
+    q: Tensor,
+    k: Tensor,
+    causal: bool = False,
+    softcap: float = 0.0,
+    attn_mask: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+) -> Tensor:
+    scores = q.transpose(1, 2) @ _by_query_head(k, q).mT * q.shape[-1] ** -0.5
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if attn_bias is not None:
@@ -30,7 +39,13 @@ def naive_attention(
         rows, keys = scores.shape[-2:]
         future = torch.ones(rows, keys, dtype=torch.bool, device=q.device).triu(keys - rows + 1)
         scores = scores.masked_fill(future, -math.inf)
-    return (scores.softmax(-1) @ v).transpose(1, 2)
+    return scores
+
+
+def _by_query_head(x: Tensor, q: Tensor) -> Tensor:
+    """k or v as (batch, q's heads, keys, channels)."""
+    group = q.shape[2] // x.shape[2]
+    return (x.repeat_interleave(group, 2) if group > 1 else x).transpose(1, 2)
 
 
 def max_error(result: Tensor, exact: Tensor) -> float:

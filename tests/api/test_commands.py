@@ -83,7 +83,9 @@ def test_check_has_a_call_for_every_kernel_that_hopper_runs(simulated_gpu, monke
 @pytest.mark.families("sm90")
 def test_the_check_of_fp8_passes_with_room_to_spare(family):
     case = Fp8Case(Family.SM90, (128, 128), torch.bfloat16, softcap=0.0)
-    assert 0.1 < case.error_ratios(torch.device(family.device))[0] < 0.7
+    of_out, of_lse = case.error_ratios(torch.device(family.device))
+    assert 0.1 < of_out < 0.7
+    assert 0 < of_lse < 0.2
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ REQUIRED = {
     ("sm90", "wide_backward"): {"HGMMA", "UTMALDG"},
     ("sm90", "dbias"): {"HGMMA", "UTMALDG", "LDSM"},
     ("sm90", "fp8"): {"QGMMA", "UTMALDG", "LDGSTS", "LDSM", "VIMNMX3"},
+    ("sm90", "lse"): {"HGMMA", "UTMALDG", "LDGSTS", "LDSM", "STSM"},
     ("sm100", "forward"): {"LDTM", "STTM", "UTCBAR", "UTMALDG", "UTMASTG", "FFMA2", "USETMAXREG"},
 }
 # The tiles were tuned for these. ptxas allocates registers differently for later GPUs.

@@ -96,6 +96,8 @@ cudaError_t launch_combine(InferenceParams const& params, cudaStream_t stream);
 
 // Combines the partial results of the sequences that a prefill kernel split.
 cudaError_t launch_combine_splits(InferenceParams params, cudaStream_t stream);
+// The same for the lse kernel of e4m3 queries, whose partial results have no O.
+cudaError_t launch_combine_lse(InferenceParams const& params, cudaStream_t stream);
 
 cudaError_t launch_append(AppendParams const& params, cudaStream_t stream);
 cudaError_t launch_write(WriteParams const& params, cudaStream_t stream);

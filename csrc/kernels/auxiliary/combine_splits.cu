@@ -71,7 +71,8 @@ FAE_DEVICE Partial gather(InferenceParams const& params, QueuedSequence const& o
   return total;
 }
 
-template <DType kDType>
+// With kOnlyLse, the partial results are those of the lse kernel, and have no O.
+template <DType kDType, bool kOnlyLse>
 FAE_DEVICE void run_task(InferenceParams const& params, Task const& task) {
   auto const [batch, queries, keys] = task.of.sequence;
   CombineTasks const tasks(params.split_kv, task.of.splits, params.out.cols);
@@ -90,13 +91,15 @@ FAE_DEVICE void run_task(InferenceParams const& params, Task const& task) {
   if (tasks.teams_log2 < 5)
     total = combined_across_lanes(total, tasks.teams_log2, params.score.exp_scale_log2);
   if (member > 0 || !exists) return;
+  uint2 discarded;
   store_result<kDType>(
       total, sink, params.score.exp_scale,
-      reinterpret_cast<uint2*>(params.out.at(batch, queries.start + token, head) + col),
+      kOnlyLse ? &discarded
+               : reinterpret_cast<uint2*>(params.out.at(batch, queries.start + token, head) + col),
       params.lse && col == 0 ? &params.lse(batch, head, queries.start + token) : nullptr);
 }
 
-template <DType kDType>
+template <DType kDType, bool kOnlyLse = false>
 __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
     combine_splits(__grid_constant__ InferenceParams const params) {
   see_inputs();  // and the queue, since a prefill kernel has waited for the prepare kernel
@@ -106,9 +109,16 @@ __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
 #pragma unroll 1
   for (int index = threadIdx.x / 32 * gridDim.x + blockIdx.x; index < tasks;
        index += gridDim.x * kWarps) {
-    run_task<kDType>(params, find_task(params, index));
+    run_task<kDType, kOnlyLse>(params, find_task(params, index));
   }
   if (blockIdx.x == 0) pdl_wait();
+}
+
+LaunchShape launch_shape_of(InferenceParams const& params) {
+  int const most_tasks =
+      params.schedule.varlen ? kMaxRows : params.layout.batch * tasks_per_dense_sequence(params);
+  int const ctas = std::min(ceil_div(most_tasks, kWarps), kCtasPerSm * params.schedule.ctas);
+  return {.grid = dim3(ctas), .threads = 32 * kWarps, .use_pdl = params.use_pdl};
 }
 
 }  // namespace
@@ -120,12 +130,13 @@ cudaError_t launch_combine_splits(InferenceParams params, cudaStream_t stream) {
     params.score.exp_scale_log2 = 1.f;
     params.lse = {};
   }
-  int const most_tasks =
-      params.schedule.varlen ? kMaxRows : params.layout.batch * tasks_per_dense_sequence(params);
-  int const ctas = std::min(ceil_div(most_tasks, kWarps), kCtasPerSm * params.schedule.ctas);
-  LaunchShape const shape = {.grid = dim3(ctas), .threads = 32 * kWarps, .use_pdl = params.use_pdl};
+  LaunchShape const shape = launch_shape_of(params);
   return params.dtype == DType::fp16 ? launch<combine_splits<DType::fp16>>(shape, stream, params)
                                      : launch<combine_splits<DType::bf16>>(shape, stream, params);
+}
+
+cudaError_t launch_combine_lse(InferenceParams const& params, cudaStream_t stream) {
+  return launch<combine_splits<DType::bf16, true>>(launch_shape_of(params), stream, params);
 }
 
 }  // namespace fae

@@ -12,8 +12,7 @@
 // CTA fewer.
 //
 // The prefill kernel is this one with K and V from a KV cache (kv_loads.cuh), and with split-KV
-// (schedule/split_kv.h). Given e4m3 queries it computes only the lse, for which the sums of
-// Hopper's FP8 tensor cores are too coarse.
+// (schedule/split_kv.h).
 #pragma once
 
 #include "common/problem/tile_iterator.h"
@@ -69,20 +68,16 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   KvTiles<Cfg, typename Config::KTile, Holds::keys> k(params, work, kv_head, kv_tiles.first());
   KvTiles<Cfg, typename Config::VTile, Holds::values> v(params, work, kv_head, kv_tiles.first());
 
-  bool lse_only = false;
-  if constexpr (Cfg::kFp8Inputs != Fp8Inputs::none) lse_only = params.fp8_inputs == Fp8Inputs::qkv;
-
   auto const load_k = [&](int kv_tile) {
     k.load(kv_tile, k_tile);
     Config::bias().template load<kThreads>(params.bias, work.sequence, work.head, work.tile,
                                            kv_tile);
   };
   if (!kv_tiles.empty()) {
-    if (!lse_only) q.load(work.tile, q_tile);
+    q.load(work.tile, q_tile);
     load_k(kv_tiles.first());
   }
   WarpTile<Cfg> rows(params, work, mask, q_tile);
-  if (lse_only) rows.load_widened_q();
   if constexpr (Cfg::kQInRegisters) {
     finish_loads();
     rows.move_q_to_registers();
@@ -92,12 +87,12 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
     int const kv_tile = *at;
     typename WarpTile<Cfg>::Probs probs;
     finish_loads();
-    if (!lse_only) v.load(kv_tile, v_tile);
+    v.load(kv_tile, v_tile);
     if (rows.sees(at)) rows.softmax_step(at, k_tile, probs);
 
     finish_loads();
     if (!kIsShort<Cfg> && at.has_next()) load_k(at.next_tile());
-    if (rows.sees(at) && !lse_only) rows.add_pv(probs, v_tile);
+    if (rows.sees(at)) rows.add_pv(probs, v_tile);
   };
 
   typename WarpTile<Cfg>::Segments segments;
@@ -117,7 +112,7 @@ __global__ void __launch_bounds__(ForwardConfig<Cfg>::kThreads, Cfg::kCtasPerSm)
   // With Q in registers, the output tile overlaps V, which other warps may still be reading.
   if constexpr (Cfg::kQInRegisters) __syncthreads();
   rows.finalize(segments, has_segments, out_tile);
-  if (lse_only || (kIsPrefill<Cfg> && work.splits > 1)) return;
+  if (kIsPrefill<Cfg> && work.splits > 1) return;
   __syncthreads();
   GlobalTiles<typename Config::OutTile, kThreads>(params.out, batch, queries, work.head)
       .store(work.tile, out_tile);

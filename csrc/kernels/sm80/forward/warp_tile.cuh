@@ -12,7 +12,6 @@
 #include "common/params/inference.h"
 #include "common/problem/tile_iterator.h"
 #include "kernels/sm80/forward/config.cuh"
-#include "kernels/sm80/forward/kv_loads.cuh"
 #include "kernels/sm80/forward/score_layout.cuh"
 
 namespace fae::sm80 {
@@ -25,7 +24,7 @@ class WarpTile {
   static constexpr int kSlabs = Config::kSlabs;
   static constexpr bool kGeneral = Cfg::kPath == Path::general;
   static constexpr bool kE4m3 = Cfg::kFp8Inputs != Fp8Inputs::none;
-  static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % max(Cfg::kTileQ, Cfg::kTileKv) == 0));
+  static_assert(!kE4m3 || (kGeneral && FAE_FP8_BLOCK % Cfg::kTileKv == 0));
   static constexpr bool kSpeculates = !kGeneral && Cfg::kBiasStages == 0;  // it skips ScoreMod
   using TileBias = BiasOf<Cfg, Cfg::kTileKv, RowsAre::queries>;
   using Scores = Product<Cfg::kDType, kSlabs, Cfg::kTileKv>;
@@ -48,19 +47,6 @@ class WarpTile {
         first_row_(work.tile * Cfg::kTileQ + row_in_tile_),
         kv_tiles_(key_tiles_by_warp(mask, first_row_, Config::kWarpRows, Cfg::kTileKv)) {
     if (first_row_ >= work.sequence.q.len) kv_tiles_.visible = {0, 0};
-    if constexpr (kE4m3) {
-      q_descale_ = params.q_descale.at(work.sequence.batch, work.head, work.tile * Cfg::kTileQ,
-                                       params.error_word);
-    }
-  }
-
-  // Loads an e4m3 Q, in place of the CTA's cp.async copy.
-  FAE_DEVICE void load_widened_q() const {
-    auto const [batch, queries, keys] = work_.sequence;
-    int const row = first_row_ + lane_index();
-    copy_widened<Cfg::kDType, Config::kWarpRows>(
-        row < queries.len ? params_.q.at(batch, queries.start + row, work_.head) : nullptr,
-        params_.q.cols, q_tile_, row_in_tile_);
   }
 
   FAE_DEVICE void move_q_to_registers() { q_.load(rows_as<Operand::a>(q_tile_, row_in_tile_)); }
@@ -147,11 +133,6 @@ class WarpTile {
     return RowStates::of(softmax_[slab], params_, kE4m3 ? v_scales_[slab].value() : RowPair{1, 1});
   }
 
-  FAE_DEVICE RowPair score_offsets(TileCoord coord) const {
-    return {params_.score_offset(work_.sequence, work_.head, coord.lane_row(0)),
-            params_.score_offset(work_.sequence, work_.head, coord.lane_row(1))};
-  }
-
   FAE_DEVICE bool has_limits() const {
     bool all = true;
 #pragma unroll
@@ -223,8 +204,8 @@ class WarpTile {
     ScoreMod<Cfg::kPath, ScoreLayout<Cfg>, TileBias> const score_mod(params_.score, layout,
                                                                      bias_at(coord));
     if constexpr (kE4m3) {
-      float const descale = q_descale_ * descale_of(params_.k_descale, kv_tile);
-      score_mod.apply(scores, descale, score_offsets(coord));
+      float const descale = descale_of(params_.k_descale, kv_tile);
+      score_mod.apply(scores, RowPair{descale, descale});
     } else {
       score_mod.apply(scores);
     }
@@ -257,10 +238,7 @@ class WarpTile {
   Softmax<Cfg::kDType> softmax_[kSlabs];
   Speculation speculation_;
   Product<Cfg::kDType, kSlabs, Cfg::kHeadDimV> out_;
-
-  // Only for e4m3.
-  float q_descale_;
-  VScale v_scales_[kSlabs];
+  VScale v_scales_[kSlabs];  // only for e4m3
 };
 
 }  // namespace fae::sm80

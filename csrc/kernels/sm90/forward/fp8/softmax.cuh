@@ -94,7 +94,7 @@ class TileSoftmax {
   }
 
   // Returns the factors that turn `out` into the output. The lse is too coarse to store; see
-  // plan/forward.cpp. `sinks()` gives each row's attention sink, relative to the scores that were
+  // lse/kernel.cuh. `sinks()` gives each row's attention sink, relative to the scores that were
   // summed.
   template <class Sinks>
   FAE_DEVICE RowPair finalize(bool has_sinks, Sinks sinks) const {
