@@ -20,10 +20,10 @@ from simulator import selection
 from support import cover
 from support.build import built_capabilities
 from support.calls import FAMILIES, Family, dtypes_of
-from support.guards import Guards
+from support.guards import Guards, allocate_with
 
 import flashattn_ext
-from flashattn_ext._backends.cuda import extension, launch, masks
+from flashattn_ext._backends.cuda import extension, masks
 
 MARKERS = (
     "gpu: needs a CUDA GPU; set for every case of a GPU family",
@@ -186,7 +186,7 @@ def family(request, monkeypatch):
     guards = Guards()
     monkeypatch.setenv("FLASHATTN_EXT_KERNELS", name)
     if not request.node.get_closest_marker("unguarded"):
-        monkeypatch.setattr(launch, "allocate", guards.allocate)
+        allocate_with(guards.allocate, "cuda" if on_cuda else "cpu", monkeypatch)
     torch.manual_seed(0)
 
     yield Family(name, "cuda:0" if on_cuda else "cpu", guards, simulated)

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <string_view>
 #include <variant>
@@ -78,7 +79,7 @@ constexpr Field kFields[] = {
     {"mask_block_k", &Forward::mask_block_k},
     {"attn_bias", &Forward::attn_bias, &Backward::dbias},
     {"needs_dbias", NotPassed{}},                        // the C API goes by whether dbias is given
-    {"cu_seqlens_k_new", NotPassed{.is_tensor = true}},  // an argument of `append`
+    {"cu_seqlens_k_new", NotPassed{.is_tensor = true}},  // an argument of `append_and_forward`
     {"has_cache_names", NotPassed{}},                    // only for Python's messages
     {"out_is_fp16", NotPassed{}},                        // the C API goes by the dtype of out
     {"tree_mask", &Forward::tree_mask},
@@ -107,21 +108,6 @@ void read_field(Field const& field, py::handle value, Forward& args) {
   }
 }
 
-// A contiguous tensor with no memory behind it, which is all that a plan needs of a result.
-fae_tensor unallocated(int32_t dtype, std::vector<int64_t> const& sizes) {
-  fae_tensor tensor = FAE_TENSOR_INIT;
-  if (sizes.size() > std::size(tensor.sizes)) throw std::logic_error("Too many dimensions.");
-  tensor.dtype = dtype;
-  tensor.ndim = static_cast<int32_t>(sizes.size());
-  int64_t stride = 1;
-  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
-    tensor.sizes[dim] = sizes[dim];
-    tensor.strides[dim] = stride;
-    stride *= std::max<int64_t>(sizes[dim], 1);
-  }
-  return tensor;
-}
-
 bool is_16_bit(fae_tensor const& tensor) {
   return tensor.dtype == FAE_FLOAT16 || tensor.dtype == FAE_BFLOAT16;
 }
@@ -139,8 +125,8 @@ void quantize_shapes(fae_forward_args& args, int64_t batch) {
                                         {&args.k, &args.k_descale},
                                         {&args.v, &args.v_descale}}) {
     int64_t const tokens = tensor->sizes[tensor->ndim - 3], heads = tensor->sizes[tensor->ndim - 2];
-    *descale =
-        unallocated(FAE_FLOAT32, {batch, heads, (tokens + FAE_FP8_BLOCK - 1) / FAE_FP8_BLOCK});
+    *descale = unallocated(FAE_FLOAT32,
+                           std::array{batch, heads, (tokens + FAE_FP8_BLOCK - 1) / FAE_FP8_BLOCK});
     *tensor = padded(*tensor, FAE_FLOAT8_E4M3);
   }
   args.out = padded(args.out, args.out.dtype);
@@ -179,11 +165,36 @@ fae_forward_args to_forward_args(py::tuple const& problem, int32_t kernels) {
   return args;
 }
 
-void set_gradients(fae_backward_args& args, py::tuple const& gradients) {
-  size_t index = 0;
-  for (Field const* field : fields_in_order) {
-    if (field->gradient == nullptr) continue;
-    args.*field->gradient = to_tensor(gradients[index++], field->name);
+fae_forward_args without_addresses(fae_forward_args args) {
+  for (Field const& field : kFields) {
+    if (auto const* tensor = std::get_if<fae_tensor Forward::*>(&field.member)) {
+      (args.*(*tensor)).data = nullptr;
+    }
+  }
+  args.out.data = args.lse.data = args.error_word = nullptr;
+  return args;
+}
+
+fae_tensor unallocated_out(py::tuple const& problem, fae_forward_args const& args) {
+  fae_tensor out = args.q;
+  if (out.ndim > 0 && args.v.ndim > 0) out.sizes[out.ndim - 1] = args.v.sizes[args.v.ndim - 1];
+  if (out.dtype == FAE_FLOAT8_E4M3) {
+    out.dtype = problem.attr("out_is_fp16").cast<bool>() ? FAE_FLOAT16 : FAE_BFLOAT16;
+  }
+  return unallocated_like(out);
+}
+
+fae_tensor unallocated_lse(fae_forward_args const& args) {
+  int64_t const* const q = args.q.sizes;
+  return args.q.ndim == 3 ? unallocated(FAE_FLOAT32, std::array{q[1], q[0]})
+                          : unallocated(FAE_FLOAT32, std::array{q[0], q[2], q[1]});
+}
+
+void set_other_gradients(fae_backward_args& args, py::dict const& gradients) {
+  if (gradients.empty()) return;
+  for (Field const& field : kFields) {
+    if (field.gradient == nullptr || !gradients.contains(field.name)) continue;
+    args.*field.gradient = to_tensor(gradients[field.name], field.name);
   }
 }
 
@@ -191,16 +202,14 @@ void set_unallocated_gradients(fae_backward_args& args) {
   for (Field const& field : kFields) {
     if (field.gradient == nullptr) continue;
     fae_tensor const& input = args.forward->*std::get<fae_tensor Forward::*>(field.member);
-    args.*field.gradient = unallocated(input.dtype, {input.sizes, input.sizes + input.ndim});
+    args.*field.gradient = unallocated_like(input);
   }
 }
 
 fae_forward_args to_planned_args(py::tuple const& problem, int32_t kernels) {
   fae_forward_args args = to_forward_args(problem, kernels);
-  int32_t const for_e4m3 = problem.attr("out_is_fp16").cast<bool>() ? FAE_FLOAT16 : FAE_BFLOAT16;
-  int32_t const out_dtype = args.q.dtype == FAE_FLOAT8_E4M3 ? for_e4m3 : args.q.dtype;
-  args.out = unallocated(out_dtype, problem.attr("out_shape").cast<std::vector<int64_t>>());
-  args.lse = unallocated(FAE_FLOAT32, problem.attr("lse_shape").cast<std::vector<int64_t>>());
+  args.out = unallocated_out(problem, args);
+  args.lse = unallocated_lse(args);
   if (quantizes(problem) && is_16_bit(args.q))
     quantize_shapes(args, problem.attr("batch").cast<int64_t>());
   return args;

@@ -23,8 +23,16 @@ fae_forward_args to_forward_args(pybind11::tuple const& problem, int32_t kernels
 // is the attention call that follows the quantiser.
 fae_forward_args to_planned_args(pybind11::tuple const& problem, int32_t kernels);
 
-// `gradients` has a tensor or None for each differentiable field of Problem, in the fields' order.
-void set_gradients(fae_backward_args& args, pybind11::tuple const& gradients);
+// `args` with every pointer null.
+fae_forward_args without_addresses(fae_forward_args args);
+
+// The results of `args`, contiguous and without memory. A q or v of a wrong shape gives some shape,
+// since the C library refuses the inputs before it looks at the results.
+fae_tensor unallocated_out(pybind11::tuple const& problem, fae_forward_args const& args);
+fae_tensor unallocated_lse(fae_forward_args const& args);
+
+// `gradients` has a tensor by the name of each field, other than q, k and v, that gets one.
+void set_other_gradients(fae_backward_args& args, pybind11::dict const& gradients);
 
 // For planning: a gradient without memory for each differentiable tensor of `args.forward`.
 void set_unallocated_gradients(fae_backward_args& args);

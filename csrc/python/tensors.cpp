@@ -2,6 +2,8 @@
 
 #include <ATen/dlpack.h>
 
+#include <algorithm>
+#include <array>
 #include <iterator>
 #include <stdexcept>
 #include <string>
@@ -12,7 +14,10 @@ namespace fae::python {
 namespace {
 
 DLPackDLTensorFromPyObjectNoSync describe_tensor = nullptr;
+DLPackCurrentWorkStream current_stream = nullptr;
 PyTypeObject* tensor_type = nullptr;
+py::handle exchange_device, maybe_exchange_device;  // None in a torch without CUDA
+std::array<py::handle, FAE_BOOL + 1> torch_dtypes;  // by fae_dtype; FAE_BOOL stands for bytes
 
 DLTensor describe(py::handle tensor) {
   if (describe_tensor == nullptr) throw std::logic_error("Call use_tensor_type first.");
@@ -42,9 +47,34 @@ fae_dtype to_dtype(DLDataType type) {
   throw py::value_error(std::string(name) + " has " + attribute + " " + value + ". " + remedy);
 }
 
+py::tuple to_tuple(int64_t const* values, int count) {
+  py::tuple tuple(count);
+  for (int index = 0; index < count; ++index) {
+    PyTuple_SET_ITEM(tuple.ptr(), index, py::int_(values[index]).release().ptr());
+  }
+  return tuple;
+}
+
+void look_up_in_torch() {
+  py::module_ const torch = py::module_::import("torch");
+  exchange_device = py::getattr(torch.attr("_C"), "_cuda_exchangeDevice", py::none()).release();
+  maybe_exchange_device =
+      py::getattr(torch.attr("_C"), "_cuda_maybeExchangeDevice", py::none()).release();
+  for (auto const& [dtype, name] : {std::pair{FAE_FLOAT16, "float16"},
+                                    {FAE_BFLOAT16, "bfloat16"},
+                                    {FAE_FLOAT32, "float32"},
+                                    {FAE_INT32, "int32"},
+                                    {FAE_INT64, "int64"},
+                                    {FAE_FLOAT8_E4M3, "float8_e4m3fn"},
+                                    {FAE_BOOL, "uint8"}}) {
+    torch_dtypes[dtype] = py::object(torch.attr(name)).release();
+  }
+}
+
 }  // namespace
 
 void use_tensor_type(py::handle type) {
+  look_up_in_torch();
   tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
   py::object const capsule = type.attr("__dlpack_c_exchange_api__");
   auto const* header = static_cast<DLPackExchangeAPIHeader const*>(
@@ -55,8 +85,9 @@ void use_tensor_type(py::handle type) {
     header = header->prev_api;
   }
   if (header != nullptr) {
-    describe_tensor =
-        reinterpret_cast<DLPackExchangeAPI const*>(header)->dltensor_from_py_object_no_sync;
+    auto const* const api = reinterpret_cast<DLPackExchangeAPI const*>(header);
+    describe_tensor = api->dltensor_from_py_object_no_sync;
+    current_stream = api->current_work_stream;
   }
   if (describe_tensor == nullptr) {
     throw std::runtime_error(
@@ -87,8 +118,50 @@ fae_tensor to_tensor(py::handle tensor, char const* name) {
   return result;
 }
 
-void* data_of(py::handle tensor) {
-  return tensor.is_none() ? nullptr : first_element(describe(tensor));
+fae_tensor unallocated(int32_t dtype, std::span<int64_t const> sizes) {
+  fae_tensor tensor = FAE_TENSOR_INIT;
+  if (sizes.size() > std::size(tensor.sizes)) throw std::logic_error("Too many dimensions.");
+  tensor.dtype = dtype;
+  tensor.ndim = static_cast<int32_t>(sizes.size());
+  int64_t stride = 1;
+  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+    tensor.sizes[dim] = sizes[dim];
+    tensor.strides[dim] = stride;
+    stride *= std::max<int64_t>(sizes[dim], 1);
+  }
+  return tensor;
+}
+
+fae_tensor unallocated_like(fae_tensor const& model) {
+  return unallocated(model.dtype, {model.sizes, model.sizes + model.ndim});
+}
+
+py::object allocate(fae_tensor& tensor, py::handle empty_strided) {
+  if (tensor.dtype == FAE_ABSENT) return py::none();
+  py::object memory =
+      empty_strided(to_tuple(tensor.sizes, tensor.ndim), to_tuple(tensor.strides, tensor.ndim),
+                    torch_dtypes[tensor.dtype]);
+  tensor.data = first_element(describe(memory));
+  return memory;
+}
+
+DeviceGuard::DeviceGuard(py::handle tensor) {
+  DLDevice const device = describe(tensor).device;
+  if (device.device_type != kDLCUDA) return;
+  void* stream = nullptr;
+  if (current_stream(kDLCUDA, device.device_id, &stream) != 0) throw py::error_already_set();
+  stream_ = static_cast<fae_stream>(stream);
+  previous_ = exchange_device(device.device_id).cast<int>();
+  index_ = device.device_id;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ == index_) return;
+  try {
+    maybe_exchange_device(previous_);  // which creates no context on a GPU that has none
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable("restoring the current GPU");
+  }
 }
 
 std::optional<Footprint> footprint_of(py::handle value) {

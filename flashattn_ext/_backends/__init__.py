@@ -89,16 +89,18 @@ def backward(
 ) -> Gradients:
     """`buffers` is empty, or has dq, dk, dv and dbias. Each gets its gradient unless it is None."""
     family = family_for(problem.q)
-    grads = [
-        launch.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
-        for tensor, buffer in zip_longest(inputs, buffers[:3])
-    ]
     others = {}
     for name, tensor in problem.optional_differentiable.items():
         buffer = buffers[3] if buffers and name == "attn_bias" else None
         if buffer is None:
             buffer = launch.allocate(tensor.shape, tensor.dtype, tensor.device)
         others[name] = buffer
+    if family is not Family.TILED and len(inputs) == 3 and not buffers:
+        return launch.backward(problem, family, out, lse, dout, dlse, others), others
+    grads = [
+        launch.allocate(tensor.shape, tensor.dtype, tensor.device) if buffer is None else buffer
+        for tensor, buffer in zip_longest(inputs, buffers[:3])
+    ]
     if family is Family.TILED:
         validate(problem)
         overlap.check_backward(problem, out, lse, dout, dlse, buffers)
@@ -106,7 +108,7 @@ def backward(
     else:
         if buffers:
             launch.check_gradient_buffers(problem, out, lse, dout, dlse, buffers)
-        launch.backward(problem, family, out, lse, dout, dlse, unpack(grads), others)
+        launch.backward(problem, family, out, lse, dout, dlse, others, unpack(grads))
     return grads, others
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 
 from . import families, scalars
 from .options import DESCALES, read_options
@@ -20,6 +21,7 @@ from .problem import (
     Inputs,
     Problem,
     accumulator_dtype,
+    make_problem,
     result_dtype,
     unpack,
 )
@@ -36,7 +38,6 @@ Fields = dict[str, Any]  # of a Problem, by name
 def describe(
     given: Sequence[Tensor | None],
     options: Mapping[str, Any],
-    *,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
@@ -91,7 +92,7 @@ def describe(
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
         _set_varlen(fields, cu_seqlens_q, cu_seqlens_k, device)
 
-    if torch._C._is_any_autocast_enabled() and autocasts(device):
+    if _is_any_autocast_enabled() and autocasts(device):
         # A KV cache keeps its dtype, because a cast would copy all of it.
         is_cache = kv_cache or indices is not None
         inputs = (*autocast(inputs[:1]), *inputs[1:]) if is_cache else autocast(inputs)
@@ -130,7 +131,7 @@ def describe(
         needed = _runs_tiled_on_cpu(q) or (return_attn_probs and dropout_p > 0)
         fields["max_seqlen_q"] = scalars.max_seqlen("max_seqlen_q", max_seqlen_q, needed)
         fields["max_seqlen_k"] = scalars.max_seqlen("max_seqlen_k", max_seqlen_k, needed)
-    return inputs, Problem(q, k, v, **fields)
+    return inputs, make_problem(q, k, v, fields)
 
 
 def autocast(tensors: Inputs) -> Inputs:
@@ -176,10 +177,13 @@ def _without_rotary_parts(
 
 
 def _device_of(inputs: Inputs, names: tuple[str, ...]) -> torch.device:
-    check_tensor(names[0], inputs[0], None)
+    if not isinstance(inputs[0], Tensor):
+        check_tensor(names[0], inputs[0], None)
     device = inputs[0].device
-    for index in range(1, len(inputs)):
-        check_tensor(names[index], inputs[index], device)
+    for tensor in inputs[1:]:
+        if not isinstance(tensor, Tensor) or tensor.device != device:
+            for name, each in zip(names, inputs, strict=True):
+                check_tensor(name, each, device)
     return device
 
 

@@ -35,8 +35,15 @@ class Family(IntEnum):
 
 _BY_LABEL = {"": Family.AUTO} | {family.label: family for family in Family}
 
+# os.environ takes a microsecond to find that a variable is unset, and every call asks. This is the
+# dict behind it.
+_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_KEY = os.fsencode(VARIABLE)
+
 
 def requested_family() -> Family:
+    if _KEY not in _ENVIRONMENT:
+        return Family.AUTO
     label = os.environ.get(VARIABLE, "")
     family = _BY_LABEL.get(label)
     if family is not None:

@@ -6,8 +6,9 @@ autograd saves, the gradients and the checks of device and overlap all follow fr
 shape and dtype are checked in validate.py, and it needs a row in csrc/python/problem.cpp.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
+from itertools import compress
 from typing import Annotated, Any, NamedTuple, TypedDict, get_type_hints
 
 import torch
@@ -174,7 +175,8 @@ class Problem(NamedTuple):
 
     @property
     def is_mla(self) -> bool:
-        return self.qv is not None or self.q.shape[-1:] == (MAX_HEAD_DIM + MAX_ROPE_DIM,)
+        shape = self.q.shape
+        return self.qv is not None or (len(shape) > 0 and shape[-1] == MAX_HEAD_DIM + MAX_ROPE_DIM)
 
     @property
     def is_forward_only(self) -> bool:
@@ -200,14 +202,18 @@ class Problem(NamedTuple):
         return tensors
 
     @property
+    def option_tensors(self) -> list[Tensor]:
+        """The tensors besides q, k and v that are given, in field order."""
+        return [tensor for tensor in compress(self, _IS_OPTIONAL_TENSOR) if tensor is not None]  # type: ignore[misc]
+
+    @property
     def optional_differentiable(self) -> dict[str, Tensor]:
         """The tensors besides q, k and v that are given and get a gradient, in field order."""
         tensors = {}
         for name in OPTIONAL_DIFFERENTIABLE:
-            if (tensor := getattr(self, name)) is not None:
+            tensor = getattr(self, name)
+            if tensor is not None and (name != "attn_bias" or self.needs_dbias):
                 tensors[name] = tensor
-        if not self.needs_dbias:
-            tensors.pop("attn_bias", None)
         return tensors
 
     def for_autograd(self) -> "Problem":
@@ -277,7 +283,18 @@ ROLES = {name: _role(name) for name in Problem._fields}
 OPTIONAL_FIELDS = Problem._fields[3:]
 OPTIONAL_TENSORS = tuple(name for name in OPTIONAL_FIELDS if ROLES[name] is not Role.SCALAR)
 OPTIONAL_DIFFERENTIABLE = tuple(n for n in OPTIONAL_FIELDS if ROLES[n] is Role.DIFFERENTIABLE)
-SCALARS = tuple(name for name in OPTIONAL_FIELDS if ROLES[name] is Role.SCALAR)
+
+_IS_OPTIONAL_TENSOR = tuple(name in OPTIONAL_TENSORS for name in Problem._fields)
+_DEFAULTS = tuple(Problem._field_defaults.values())
+_POSITIONS = {name: position for position, name in enumerate(Problem._fields)}
+
+
+def make_problem(q: Tensor, k: Tensor, v: Tensor, fields: Mapping[str, Any]) -> Problem:
+    """`Problem(q, k, v, **fields)`, without the host time of binding so many parameters."""
+    values = [q, k, v, *_DEFAULTS]
+    for name, value in fields.items():
+        values[_POSITIONS[name]] = value
+    return tuple.__new__(Problem, values)
 
 
 class Append(NamedTuple):

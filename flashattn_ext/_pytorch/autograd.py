@@ -4,11 +4,11 @@ Forward saves every field of its Problem, and backward gets the same Problem bac
 tensors, and which of those get a gradient, comes from their roles, so no field is named here.
 """
 
-from operator import itemgetter
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from .. import _backends
@@ -18,68 +18,90 @@ from .._core.problem import (
     OPTIONAL_DIFFERENTIABLE,
     OPTIONAL_FIELDS,
     OPTIONAL_TENSORS,
-    SCALARS,
     Gradients,
     Inputs,
     Problem,
+    unpack,
 )
 from . import ops
 
-# Tensors go through save_for_backward, which notices a change in place and lets checkpointing drop
-# them. These getters sort the fields into tensors and scalars, in one C call each.
-_tensors_of = itemgetter(*map(Problem._fields.index, OPTIONAL_TENSORS))
-_scalars_of = itemgetter(*map(Problem._fields.index, SCALARS))
-# Where each field then lies. Compiled autograd traces backward, and cannot trace an itemgetter.
-_SAVED_AT = tuple(map((OPTIONAL_TENSORS + SCALARS).index, OPTIONAL_FIELDS))
+_TENSORS_AT = tuple(map(OPTIONAL_FIELDS.index, OPTIONAL_TENSORS))
 # A descale may be a model's parameter. Its call is forward only, so nobody expects its gradient.
-_CONSTANTS_AT = tuple(
-    Problem._fields.index(name)  # every call reads these, and an index is cheaper than a name
+_CONSTANTS = tuple(
+    name
     for name in OPTIONAL_TENSORS
     if name not in OPTIONAL_DIFFERENTIABLE and not name.endswith("_descale")
 )
 
 
 class _Attention(torch.autograd.Function):
-    """Autograd does not look inside the problem, so its differentiable tensors are passed again."""
+    """Autograd does not look inside `call`, so its inputs and options are passed again."""
 
     @staticmethod
-    def forward(ctx: Any, problem: Problem, *tensors: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Inputs, Sequence[Tensor], Problem, bool], *_: Tensor) -> Any:
+        inputs, options, problem, with_lse = call
         out, lse = _backends.forward(problem)
-        save(ctx, tensors[len(OPTIONAL_DIFFERENTIABLE) :], problem, out, lse)
-        return out, lse
+        save(ctx, inputs, options, problem, out, lse)
+        return (out, lse) if with_lse else (out,)
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
-        dinputs, others = _gradients(ctx, *grad_outputs)
-        return None, *[others.get(name) for name in OPTIONAL_DIFFERENTIABLE], *dinputs
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:  # type: ignore[override]
+        dinputs, others = _gradients(ctx, dout, dlse)
+        return None, *dinputs, *[others.get(OPTIONAL_FIELDS[index]) for index in ctx.options_at]
 
 
-def forward_with_autograd(inputs: Inputs, problem: Problem) -> tuple[Tensor, Tensor]:
+# Function.apply, less its Python wrapper. That is there for torch.func, whose calls take the op.
+_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+
+
+def forward_with_autograd(
+    inputs: Inputs, options: Sequence[Tensor], problem: Problem, with_lse: bool
+) -> tuple[Tensor, Tensor | None]:
     """out and lse of an eager call, as nodes of the autograd graph."""
-    optional = [getattr(problem, name) for name in OPTIONAL_DIFFERENTIABLE]
-    return _Attention.apply(problem, *optional, *inputs)  # type: ignore[no-any-return]
+    results = _apply((inputs, options, problem, with_lse), *inputs, *options)
+    return results if with_lse else (results[0], None)
 
 
-def save(ctx: Any, inputs: Inputs, problem: Problem, out: Tensor, lse: Tensor | None) -> None:
-    ctx.save_for_backward(out, lse, *_tensors_of(problem), *inputs)
-    ctx.scalars = _scalars_of(problem.for_autograd())
+def save(
+    ctx: Any,
+    inputs: Inputs,
+    options: Sequence[Tensor],
+    problem: Problem,
+    out: Tensor,
+    lse: Tensor | None,
+) -> None:
+    """`options` are the problem's `option_tensors`.
+
+    All tensors go through save_for_backward, which notices a change in place and lets checkpointing
+    drop them. So the fields that ctx keeps have None in their place.
+    """
+    ctx.save_for_backward(out, lse, *options, *inputs)
     ctx.set_materialize_grads(False)  # most losses ignore the lse: spare them a tensor of zeros
+    if not options:
+        ctx.fields, ctx.options_at = problem[3:], ()
+        return
+    ctx.fields = fields = [*problem.for_autograd()[3:]]
+    ctx.options_at = [index for index in _TENSORS_AT if fields[index] is not None]
+    for index in ctx.options_at:
+        fields[index] = None
 
 
-def restore(ctx: Any) -> tuple[Inputs, Problem, Tensor, Tensor]:
-    """What `save` was given."""
-    out, lse, *tensors = ctx.saved_tensors
-    optional, inputs = tensors[: len(OPTIONAL_TENSORS)], tensors[len(OPTIONAL_TENSORS) :]
-    saved = (*optional, *ctx.scalars)
-    return inputs, ops.problem_from(inputs, *[saved[index] for index in _SAVED_AT]), out, lse
+def restore(ctx: Any, saved: Sequence[Tensor]) -> tuple[Inputs, Problem, Tensor, Tensor]:
+    """What `save` was given. `saved` are ctx's saved_tensors, which may be read only once."""
+    inputs = saved[2 + len(ctx.options_at) :]
+    fields = [*unpack(inputs), *ctx.fields]
+    for position, index in enumerate(ctx.options_at):
+        fields[3 + index] = saved[2 + position]
+    return inputs, tuple.__new__(Problem, fields), saved[0], saved[1]
 
 
 def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
-    inputs, problem, out, lse = restore(ctx)
+    saved = ctx.saved_tensors
+    inputs, problem, out, lse = restore(ctx, saved)
     if dout is None:
         dout = torch.zeros_like(out)
     # Under create_graph=True the op marks its results, so that differentiating them raises.
-    if torch.is_grad_enabled() or ops.is_traced(problem, out, lse, dout, dlse):
+    if is_grad_enabled() or ops.is_traced(saved, dout, dlse):
         return ops.gradients(inputs, problem, out, lse, dout, dlse)
     return _backends.backward(inputs, problem, out, lse, dout, dlse)
 
@@ -88,7 +110,7 @@ def _save_for_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     problem = ops.problem_from(*inputs)
     check_differentiable(problem)
     check_constants(problem)
-    save(ctx, inputs[0], problem, *output)
+    save(ctx, inputs[0], problem.option_tensors, problem, *output)
 
 
 def _op_gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
@@ -116,19 +138,25 @@ def no_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
     )
 
 
-def needs_gradient(problem: Problem) -> bool:
+def needs_gradient(problem: Problem, options: Sequence[Tensor]) -> bool:
+    """`options` are the problem's `option_tensors`, of which few calls have one that needs it."""
+    for tensor in options:
+        if tensor.requires_grad and _option_needs_gradient(problem):
+            return True
+    return problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad
+
+
+def _option_needs_gradient(problem: Problem) -> bool:
     if problem.qv is not None and problem.qv.requires_grad:
         return True  # for check_differentiable to refuse
     check_constants(problem)
-    if problem.q.requires_grad or problem.k.requires_grad or problem.v.requires_grad:
-        return True
-    for name in OPTIONAL_DIFFERENTIABLE:
-        if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
-            return True
-    return False
+    options = [getattr(problem, name) for name in OPTIONAL_DIFFERENTIABLE]
+    return any(tensor is not None and tensor.requires_grad for tensor in options)
 
 
 def check_differentiable(problem: Problem) -> None:
+    if not problem.is_forward_only:
+        return
     if problem.indices is not None:
         raise NotImplementedError(
             "This call needs a gradient, but sparse_attention is forward only. Call it under "
@@ -139,21 +167,19 @@ def check_differentiable(problem: Problem) -> None:
             "This call needs a gradient, but absorbed MLA is forward only. Call it under "
             f"torch.no_grad(), or train on the expanded heads, of size at most {MAX_HEAD_DIM}."
         )
-    if problem.is_forward_only:
-        inputs = "the e4m3 inputs of fp8=True" if problem.fp8 else f"{problem.k.dtype} inputs"
-        cause = "a KV cache" if problem.kv_cache else inputs
-        raise NotImplementedError(
-            f"This call needs a gradient, but attention over {cause} is forward only. Call it "
-            "under torch.no_grad(), or train on 16-bit q, k and v without a cache."
-        )
+    inputs = "the e4m3 inputs of fp8=True" if problem.fp8 else f"{problem.k.dtype} inputs"
+    cause = "a KV cache" if problem.kv_cache else inputs
+    raise NotImplementedError(
+        f"This call needs a gradient, but attention over {cause} is forward only. Call it "
+        "under torch.no_grad(), or train on 16-bit q, k and v without a cache."
+    )
 
 
 def check_constants(problem: Problem) -> None:
     """A tensor that gets no gradient must not ask for one, which would be None in silence."""
-    fields: tuple[Any, ...] = problem
-    for index in _CONSTANTS_AT:
-        if fields[index] is not None and fields[index].requires_grad:
-            refuse_gradient(Problem._fields[index])
+    for name in _CONSTANTS:
+        if (tensor := getattr(problem, name)) is not None and tensor.requires_grad:
+            refuse_gradient(name)
 
 
 def refuse_gradient(name: str) -> NoReturn:

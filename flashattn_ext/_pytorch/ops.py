@@ -5,6 +5,7 @@ other fields. Each op has a fake twin, which gives only the shapes of its result
 the ops their derivatives.
 """
 
+from collections.abc import Sequence
 from types import NoneType
 from typing import Any, get_type_hints
 
@@ -56,17 +57,20 @@ _PROBLEM = f"Tensor[] inputs, {_AFTER_QKV}"
 _CACHE_PROBLEM = f"Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_QKV}"
 
 
-def is_traced(problem: tuple[Any, ...], *others: object) -> bool:
+def is_traced(arguments: Sequence[Any], *others: object) -> bool:
     """Whether torch must see this call as an op. A plain eager call skips the op's host time.
 
-    `problem` is a Problem, or any arguments that start with a tensor. A tensor subclass among
-    those or the `others` may have no memory of its own, or a collective to wait for. Only an op
-    lets it hand over its data. The same goes for the tensors of a torch.func transform.
+    `arguments` start with a tensor, as a Problem does. A tensor subclass among those or the
+    `others` may have no memory of its own, or a collective to wait for. Only an op lets it hand
+    over its data. The same goes for the tensors of a torch.func transform.
     """
+    if is_compiling():
+        return True
+    for argument in (*arguments, *others):
+        if type(argument) not in _PLAIN_TYPES:
+            return True
     return (
-        is_compiling()
-        or not _PLAIN_TYPES.issuperset(map(type, problem + others))
-        or problem[0].is_meta
+        arguments[0].is_meta
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or _are_functorch_transforms_active()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
 
 from .. import _backends
@@ -40,14 +40,15 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
     if forward_ad._current_level >= 0:
         check_no_tangents(problem)
         check_no_tangents(problem._replace(k=new.k, v=new.v))
-    if torch.is_grad_enabled() and (
-        needs_gradient(problem) or any(x is not None and x.requires_grad for x in new[:4])
+    options = problem.option_tensors
+    if is_grad_enabled() and (
+        needs_gradient(problem, options) or any(x is not None and x.requires_grad for x in new[:4])
     ):
         check_differentiable(problem)
     if out is not None:
         problem = problem.writing_to(out)
         _check_out(out, problem, differentiate=False)
-    if ops.is_traced(problem, out, *new):
+    if ops.is_traced(problem[:3], out, *options, *new):
         ops.refuse_dtensors("a KV cache", (*problem, *new))
         overlap.check_forward(problem, out, new)
         result, lse = ops.append_and_forward(*new, *problem)
@@ -58,7 +59,7 @@ def append_and_attend(problem: Problem, new: Append, out: Tensor | None, return_
 
 
 def write_slots(write: Write) -> None:
-    if forward_ad._current_level >= 0 or torch.is_grad_enabled():
+    if forward_ad._current_level >= 0 or is_grad_enabled():
         _check_has_no_derivative(write)
     if ops.is_traced(write):
         ops.refuse_dtensors("a KV cache", write)
@@ -74,7 +75,7 @@ def merge(
     parts = (*outs, *lses)
     if _needs_torch_operations(parts if out is None else (*parts, out)):
         result, lse = tiled.merge(outs, lses)
-    elif ops.is_traced(parts) or (torch.is_grad_enabled() and any(x.requires_grad for x in parts)):
+    elif ops.is_traced(parts) or (is_grad_enabled() and any(x.requires_grad for x in parts)):
         result, lse = ops.merge(list(outs), list(lses))
     else:
         return _backends.merge(outs, lses, out)
@@ -91,13 +92,14 @@ def run_forward(
     # Under a transform the op looks for tangents, since vmap hides them here.
     if forward_ad._current_level >= 0 and not torch._C._are_functorch_transforms_active():
         check_no_tangents(problem)
-    differentiate = torch.is_grad_enabled() and needs_gradient(problem)
+    options = problem.option_tensors
+    differentiate = is_grad_enabled() and needs_gradient(problem, options)
     if differentiate:
         check_differentiable(problem)
     if out is not None:
         problem = problem.writing_to(out)
         _check_out(out, problem, differentiate)
-    if ops.is_traced(problem, out):
+    if ops.is_traced(inputs, out, *options):
         if ops.has_dtensor(problem):
             from . import dtensor
 
@@ -106,7 +108,7 @@ def run_forward(
         result, lse = ops.forward(*ops.arguments(inputs, problem))
         return result if out is None else out.copy_(result), lse
     if differentiate:
-        return forward_with_autograd(inputs, problem)
+        return forward_with_autograd(inputs, options, problem, with_lse)
     return _backends.forward(problem, out, with_lse)
 
 
@@ -124,7 +126,7 @@ def _check_has_no_derivative(write: Write) -> None:
         has_tangent = (
             forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
         )
-        if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
+        if has_tangent or (tensor.requires_grad and is_grad_enabled()):
             finding = "has a tangent" if has_tangent else "requires grad"
             raise NotImplementedError(
                 f"{name} {finding}, but a write to a KV cache has no derivative. Pass "
@@ -138,7 +140,7 @@ def _check_out(out: Tensor, problem: Problem, differentiate: bool) -> None:
     except (ValueError, IndexError):
         validate(problem)  # if the inputs are at fault, name them rather than out
         raise
-    if differentiate or (out.requires_grad and torch.is_grad_enabled()):
+    if differentiate or (out.requires_grad and is_grad_enabled()):
         raise ValueError(
             "out is given, but a tensor of this call requires grad, and autograd cannot follow a "
             "write to out. Leave out as None, or call under torch.no_grad()."

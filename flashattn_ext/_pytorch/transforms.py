@@ -35,13 +35,14 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        autograd.save(ctx, inputs[:3], Problem(*inputs), *output)
+        problem = Problem(*inputs)
+        autograd.save(ctx, inputs[:3], problem.option_tensors, problem, *output)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Any) -> tuple[Tensor | None, ...]:
         # vmap hides from the caller which tensors require grad, so the checks are repeated here.
         wanted = [n for n, w in zip(Problem._fields, ctx.needs_input_grad, strict=True) if w]
-        _, problem, out, lse = autograd.restore(ctx)
+        _, problem, out, lse = autograd.restore(ctx, ctx.saved_tensors)
         autograd.check_differentiable(problem)
         problem = problem._replace(needs_dbias="attn_bias" in wanted)
         names = _differentiated(problem)

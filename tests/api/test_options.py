@@ -89,7 +89,7 @@ class TestEveryFieldReachesBackward:
         if forward_is_op:
             out, _ = ops.forward(*ops.arguments(inputs, problem))
         else:
-            out, _ = autograd.forward_with_autograd(inputs, problem)
+            out, _ = autograd.forward_with_autograd(inputs, problem.option_tensors, problem, True)
         leaves = [getattr(problem, n) for n, role in ROLES.items() if role is Role.DIFFERENTIABLE]
         grads = torch.autograd.grad(out.sum(), leaves, create_graph=backward_is_op)
 

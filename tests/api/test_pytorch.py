@@ -1,5 +1,7 @@
 """Living inside PyTorch: autograd, autocast, checkpointing, compilation, streams and graphs."""
 
+import weakref
+
 import pytest
 import torch
 from support.accuracy import assert_identical
@@ -70,6 +72,33 @@ def test_slopes_that_require_grad_raise(family):
     slopes = call.options["alibi_slopes"].requires_grad_()
     with pytest.raises((ValueError, NotImplementedError), match="alibi_slopes"):
         flash_attn_func(*call.qkv, alibi_slopes=slopes).sum().backward()
+
+
+def test_saved_tensor_hooks_can_take_every_tensor_away(family):
+    """Offloading frees memory only if the graph holds no tensor but through the hooks."""
+    call = family.dense(BF16, 70, causal=True, sinks=True)
+    leaves = [x.detach().requires_grad_() for x in (*call.qkv, call.options["sinks"])]
+    q, k, v, sinks = (x.clone() for x in leaves)
+    seqused_k = torch.full(q.shape[:1], k.shape[1], dtype=torch.int32, device=q.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
+        out = flash_attn_func(q, k, v, causal=True, sinks=sinks, seqused_k=seqused_k)
+    references = [weakref.ref(x) for x in (q, k, v, sinks, seqused_k)]
+    del q, k, v, sinks, seqused_k
+    assert all(reference() is None for reference in references)
+    grads = torch.autograd.grad(out, leaves, call.dout)
+    call.assert_accurate(dict(zip(("dq", "dk", "dv", "dsinks"), grads, strict=True)))
+
+
+@pytest.mark.unguarded
+@pytest.mark.gpu_families
+@each_layout
+def test_the_results_are_ordinary_tensors(family, layout):
+    """The binding allocates them. FSDP, for one, frees a tensor by resizing its storage."""
+    for result in family.single(layout, BF16, 70, kv_heads=2).check().values():
+        assert result.is_contiguous()
+        assert result.device == family.device
+        assert result.untyped_storage().nbytes() == result.nbytes
+        assert result.untyped_storage().resizable()
 
 
 def test_changing_an_input_before_backward_raises(family):

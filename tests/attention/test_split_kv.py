@@ -151,3 +151,17 @@ class TestInterleavedHeads:
         call = family.dense(dtype, 3, 900, batch=5, heads=96, kv_heads=2, causal=True)
         assert plan_of(call).kernel.startswith("sm90_prefill")
         call.check()
+
+
+@pytest.mark.simulated
+@pytest.mark.families("sm90")
+def test_the_same_call_on_a_larger_gpu_gets_a_larger_workspace(family):
+    """The binding first tries the size that the call before needed."""
+    if not family.simulator:
+        pytest.skip("needs GPUs of two sizes")
+    call, sizes = cached(family, BF16, 1, [1500], d=64), []
+    for sm_count in (2, 8):
+        family.simulator.sm_count = sm_count
+        call.check()
+        sizes.append(plan_of(call).workspace_bytes)
+    assert sizes[0] < sizes[1]

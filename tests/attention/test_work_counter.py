@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.accuracy import assert_identical
+from support.guards import allocate_with
 
 from benchmarks.measure.neighbours import NEIGHBOURS
 from flashattn_ext._backends.cuda import launch
@@ -20,7 +21,7 @@ def counter(family, monkeypatch):
     def reuse(shape, dtype, device):
         return kept if dtype == torch.uint8 else allocate(shape, dtype, device)
 
-    monkeypatch.setattr(launch, "allocate", reuse)
+    allocate_with(reuse, memory.device, monkeypatch)
     return kept[16:24]  # after the QueueTotals
 
 

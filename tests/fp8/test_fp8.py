@@ -7,6 +7,7 @@ import torch
 from support.accuracy import assert_equal, assert_identical
 from support.build import needs_build, skip_unless_built_for
 from support.graphs import capture, synchronising_is_an_error
+from support.guards import allocate_with
 from support.inference import cached
 from support.quantizer import Quantizing, quantize
 from support.storage import E4M3
@@ -15,7 +16,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import flashattn_ext as fae
 from benchmarks.perplexity import plain_fp8
-from flashattn_ext._backends.cuda import launch
 
 BF16 = torch.bfloat16
 
@@ -176,7 +176,7 @@ class TestErrors:
             buffers.append(family.guards.allocate(*arguments))
             return buffers[-1]
 
-        monkeypatch.setattr(launch, "allocate", allocate)
+        allocate_with(allocate, family.device, monkeypatch)
         with pytest.raises(NotImplementedError, match=r"^fp8 is True.*fp8=False.*compute capab"):
             call.run()
         assert all(buffer.float().isnan().all() for buffer in buffers)

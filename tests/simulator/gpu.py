@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 import torch
 
-from flashattn_ext._backends.cuda import extension, index_errors
+from flashattn_ext._backends.cuda import extension, index_errors, launch
 from flashattn_ext._core import families
 from simulator.build import Build, runtime
 
@@ -108,7 +108,7 @@ class Gpu:
     def _as_argument(self, function: Any, argument: Any, lent: list[torch.Tensor]) -> Any:
         if isinstance(function, ctypes._CFuncPtr):
             return ctypes.c_void_p(argument.data_ptr()) if torch.is_tensor(argument) else argument
-        if callable(argument):  # it allocates the workspace
+        if callable(argument):  # it may allocate a result or the workspace
             return lambda *sizes: self._lend(argument(*sizes), lent)
         return argument
 
@@ -130,8 +130,8 @@ class Gpu:
             if name.startswith("flashattn_ext.") and "family_for" in vars(module):
                 patch.setattr(module, "family_for", _family_for)
 
+        patch.setattr(launch, "empty_strided", torch._C._dynamo.guards._empty_strided_cpu)
         patch.setattr(torch.cuda, "_exchange_device", lambda index: index)
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
         patch.setattr(torch.cuda, "synchronize", lambda device=None: None)
         patch.setattr(torch.cuda.device, "__init__", lambda self, _: setattr(self, "idx", -1))
         patch.setattr(torch.cuda.device, "__exit__", lambda *_: False)
@@ -147,8 +147,8 @@ class Gpu:
         patch.setattr(index_errors, "_words", words)
         patch.setattr(
             index_errors,
-            "_pinned_block",
-            lambda: torch.empty(index_errors._WORDS_PER_BLOCK, dtype=torch.int32),
+            "_pinned_block",  # which is called during a call, and so too late for `_always_lent`
+            lambda: self._lend(torch.empty(index_errors._WORDS_PER_BLOCK, dtype=torch.int32), []),
         )
         self._always_lent.append(words.blocks)
 

@@ -8,6 +8,8 @@ import os
 
 import torch
 
+from flashattn_ext._backends.cuda import launch
+
 POISON = 0xFF
 
 # compute-sanitizer sees an overrun only if it leaves the allocation, which is also why it is run
@@ -60,3 +62,14 @@ class Guards:
             flags = torch.stack([flag for _, flag in local]).tolist()
             faults += [text for (text, _), flag in zip(local, flags, strict=True) if flag]
         assert not faults, "\n".join(faults)
+
+
+def allocate_with(allocate, device, monkeypatch):
+    """Makes the package take all memory from `allocate(shape, dtype, device)`.
+
+    The binding names no device, and gets `device`. It asks only for contiguous tensors.
+    """
+    monkeypatch.setattr(launch, "allocate", allocate)
+    monkeypatch.setattr(
+        launch, "empty_strided", lambda shape, _, dtype: allocate(shape, dtype, device)
+    )

@@ -1,4 +1,4 @@
-"""Calls the kernels: supplies the memory, the device and the stream, and layouts they can address.
+"""Calls the kernels: supplies the memory, and layouts that they can address.
 
 The kernels move 16 bytes at a time. A tensor that does not allow that, by its address, strides or
 head size, goes through an aligned copy. Zeros pad the head size, and add nothing to any product.
@@ -8,8 +8,7 @@ Few calls need a copy, and Python is slow to find that out. So a call first goes
 it is. That library checks everything before it launches anything, and refuses what is not aligned.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,7 +18,6 @@ from ..._core.families import Family
 from ..._core.masks import with_four_axes
 from ..._core.problem import (
     E4M3,
-    OPTIONAL_DIFFERENTIABLE,
     Append,
     Problem,
     Quantized,
@@ -28,13 +26,19 @@ from ..._core.problem import (
 )
 from ..._core.validate import validate, validate_append, validate_write
 from . import extension, index_errors, masks
+from .index_errors import address as error_word
 
 VECTOR_BYTES = 16
 MAX_MERGE_PARTS = 16  # FAE_MAX_MERGE_PARTS
 
+# The binding allocates the workspace and the results of a usual call with this function, as does
+# Inductor's compiled code. It takes sizes, strides and a dtype, and goes straight to the caching
+# allocator of the current GPU, past torch's argument parser and dispatcher.
+empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """All memory that a kernel writes comes from here. The kernels write every element."""
+    """All other memory that a kernel writes comes from here. The kernels write every element."""
     return torch.empty(size=shape, dtype=dtype, device=device)  # 2 us slower without `size=`
 
 
@@ -48,30 +52,32 @@ def forward(
         torch.autograd.graph.increment_version(out)
     if problem.attn_mask is not None or problem.attn_bias is not None:
         problem = masks.for_kernels(problem, allocate)
-    if new is None and not problem.fp8:
+    if not problem.fp8:
         try:
-            return _forward_as_given(problem, family, out, with_lse)
-        except (ValueError, IndexError):
+            return _forward_as_given(problem, family, out, with_lse, new)
+        except ValueError:
             pass  # a fault is raised again below, with Python's message
     return _prepare_and_forward(problem, family, out, with_lse, new)
 
 
 def _forward_as_given(
-    problem: Problem, family: Family, out: Tensor | None, with_lse: bool
+    problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None
 ) -> tuple[Tensor, Tensor | None]:
-    run, device = extension.load().forward, problem.q.device
-    if out is None:
-        out = allocate(problem.out_shape, problem.out_dtype, device)
-    lse = allocate(problem.lse_shape, torch.float32, device) if with_lse else None
-    _launch(run, device, problem, family, out, lse)
-    return out, lse
+    binding = extension.load()
+    if new is None:
+        return binding.forward(problem, family, out, with_lse, error_word, empty_strided)  # type: ignore[no-any-return]
+    torch.autograd.graph.increment_version((problem.k, problem.v))
+    return binding.append_and_forward(  # type: ignore[no-any-return]
+        problem, family, out, with_lse,
+        *new, problem.is_masked, problem.cu_seqlens_k_new, error_word, empty_strided,
+    )  # fmt: skip
 
 
 def _prepare_and_forward(
     problem: Problem, family: Family, out: Tensor | None, with_lse: bool, new: Append | None
 ) -> tuple[Tensor, Tensor | None]:
-    """First quantises, makes aligned copies and appends, as far as the call needs that."""
-    run, device = extension.load().forward, problem.q.device
+    """First quantises and makes aligned copies, as far as the call needs that."""
+    device = problem.q.device
     if problem.fp8:
         validate(problem)
         offsets = allocate(problem.lse_shape, torch.float32, device)
@@ -79,16 +85,16 @@ def _prepare_and_forward(
         aligned = problem.on_quantized(quantized, offsets)
     else:
         aligned = _with_aligned_inputs(problem)
+    if new is not None and not (_is_aligned(new.k) and _is_aligned(new.v)):
+        _validate(problem, new)
+        new = new._replace(k=_readable(new.k), v=_readable(new.v))
     if out is None:
         out = allocate(problem.out_shape, problem.out_dtype, device)
         target = out if aligned is problem else _writable(out, aligned.v.shape[-1])
     else:
         target = _writable(out, aligned.v.shape[-1])
-    lse = allocate(problem.lse_shape, torch.float32, device) if with_lse else None
     try:
-        if new is not None:
-            aligned = _append(aligned, family, new, target)
-        _launch(run, device, aligned, family, target, lse)
+        _, lse = _forward_as_given(aligned, family, target, with_lse, new)
     except ValueError:
         if problem.kv_cache or problem.qv is not None:
             _validate(problem, new)  # the C library has other names for these calls' arguments
@@ -105,31 +111,29 @@ def backward(
     lse: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
-    grads: Sequence[Tensor],
     others: dict[str, Tensor],
-) -> None:
-    """Overwrites `grads`, which are dq, dk and dv, and `others`, the other gradients by name."""
+    grads: Sequence[Tensor] | None = None,
+) -> list[Tensor]:
+    """Returns dq, dk and dv, in `grads` if given. Overwrites `others`, the other gradients."""
     if problem.attn_mask is not None or problem.attn_bias is not None:
         problem = masks.for_kernels(problem, allocate)
     if problem.needs_dbias:
         others = others | {"attn_bias": with_four_axes(others["attn_bias"])}
 
-    def run(problem: Problem, out: Tensor, dout: Tensor, grads: Sequence[Tensor]) -> None:
-        _launch(
-            extension.load().backward, problem.q.device, problem, family, out, lse, dout, dlse,
-            (*grads, *map(others.get, OPTIONAL_DIFFERENTIABLE)), is_deterministic(problem),
-        )  # fmt: skip
-
+    run = extension.load().backward
+    rest = dlse, others, is_deterministic(problem), error_word, empty_strided
     try:
-        return run(problem, out, dout, grads)
+        return list(run(problem, family, out, lse, dout, grads, *rest))
     except ValueError:
         pass  # a fault is raised again below
     aligned = _with_aligned_inputs(problem)
+    grads = grads or [allocate(x.shape, x.dtype, x.device) for x in problem[:3]]
     targets = [_writable(grad) for grad in grads]
-    run(aligned, _readable(out), _readable(dout), targets)
+    run(aligned, family, _readable(out), lse, _readable(dout), targets, *rest)
     for grad, target in zip(grads, targets, strict=True):
         if target is not grad:
             _copy_back(grad, target)
+    return list(grads)
 
 
 def check_gradient_buffers(
@@ -154,15 +158,14 @@ def quantize(problem: Problem, family: Family, rotation: Rotation) -> Quantized:
 
 
 def pack_mask(mask: Tensor, blocks: Tensor, patterns: Tensor | None) -> None:
-    _on_device(extension.load().pack_mask, mask.device.index, mask, blocks, patterns)
+    extension.load().pack_mask(mask, blocks, patterns)
 
 
 def write_slots(write: Write) -> None:
     index_errors.raise_if_set()
-    index = write.k.device.index
     torch.autograd.graph.increment_version((write.k_cache, write.v_cache))
     try:
-        _on_device(extension.load().write_kv, index, *write, reports=True)
+        extension.load().write_kv(*write, error_word)
     except ValueError:
         # A usual call is checked only by the C library, which saves host time. This one has a
         # fault, which gets Python's message, or needs aligned copies of k and v.
@@ -176,7 +179,7 @@ def write_slots(write: Write) -> None:
         first = write.v.storage_offset() - write.k.storage_offset()
         shares = extension.load().overlaps((write.k_cache,), (write.v_cache,))
         v = k[..., first : first + write.v.shape[-1]] if shares else _readable(write.v)
-        _on_device(extension.load().write_kv, index, k, v, *write[2:], reports=True)
+        extension.load().write_kv(k, v, *write[2:], error_word)
 
 
 def merge(
@@ -232,24 +235,9 @@ def _quantize_padded(
     results = q, k, v, q_descale, k_descale, v_descale
     channels = rotation.channels(problem.q.shape[-1])
     aligned = _with_aligned_inputs(problem)
-    _launch(run, device, aligned, family, (*results, score_offsets), channels, rotation.seed)
+    written = (*results, score_offsets)
+    run(aligned, family, written, channels, rotation.seed, error_word, empty_strided)
     return results
-
-
-def _append(problem: Problem, family: Family, new: Append, out: Tensor) -> Problem:
-    """Writes `new` to the cache, and returns the attention over the longer cache that remains."""
-    q, device = problem.q, out.device
-    if not (_is_aligned(new.k) and _is_aligned(new.v)):
-        _validate(problem, new)
-        new = new._replace(k=_readable(new.k), v=_readable(new.v))
-    q_rotated = None if new.rotary_cos is None else allocate(q.shape, q.dtype, device)
-    ends = allocate((problem.batch,), torch.int32, device)
-    torch.autograd.graph.increment_version((problem.k, problem.v))
-    _launch(
-        extension.load().append, device, problem, family,
-        out, *new, problem.is_masked, problem.cu_seqlens_k_new, q_rotated, ends,
-    )  # fmt: skip
-    return problem._replace(q=q if q_rotated is None else q_rotated, seqused_k=ends)
 
 
 def _merge_aligned(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) -> Tensor:
@@ -260,7 +248,7 @@ def _merge_aligned(outs: Sequence[Tensor], lses: Sequence[Tensor], out: Tensor) 
         lses = [_merge_aligned(outs[g], lses[g], x) for g, x in zip(groups, merged, strict=True)]
         return _merge_aligned(merged, lses, out)
     lse = allocate(lses[0].shape, torch.float32, out.device)
-    _on_device(extension.load().merge, out.device.index, outs, lses, out, lse)
+    extension.load().merge(outs, lses, out, lse)
     return lse
 
 
@@ -268,41 +256,6 @@ def _validate(problem: Problem, new: Append | None) -> None:
     validate(problem)
     if new is not None:
         validate_append(problem, new)
-
-
-def _launch(
-    run: Callable[..., None], device: torch.device, problem: Problem, family: Family, *tensors: Any
-) -> None:
-    """Calls the binding on `device` and its current stream, with an allocator for the workspace."""
-    index = device.index
-    has_indices = problem.kv_cache or not (
-        problem.cu_seqlens_q is problem.seqused_q is problem.seqused_k is problem.indices is None
-    )
-    # torch.cuda.device and torch.cuda.current_stream would add microseconds to every call.
-    previous = torch.cuda._exchange_device(index)
-    try:
-        run(
-            problem,
-            family,
-            *tensors,
-            index_errors.address(index) if has_indices else 0,
-            lambda size: allocate((size,), torch.uint8, device),
-            torch._C._cuda_getCurrentRawStream(index),
-        )
-    finally:
-        if previous != index:
-            torch.cuda._maybe_exchange_device(previous)
-
-
-def _on_device(run: Callable[..., None], index: int, *tensors: Any, reports: bool = False) -> None:
-    """`_launch` for a call without a Problem or a workspace. If it `reports`, it has indices."""
-    previous = torch.cuda._exchange_device(index)
-    try:
-        error_word = (index_errors.address(index),) if reports else ()
-        run(*tensors, *error_word, torch._C._cuda_getCurrentRawStream(index))
-    finally:
-        if previous != index:
-            torch.cuda._maybe_exchange_device(previous)
 
 
 def _with_aligned_inputs(problem: Problem) -> Problem:
