@@ -31,16 +31,18 @@ def assert_splits(call):
 
 @pytest.mark.sweep(d=(40, 96, 128, (192, 128), 256), options=OPTIONS)
 def test_dense(family, dtype, d, options):
-    call = family.dense(dtype, 115, 7001, batch=1, heads=1, d=d, **OPTIONS[options])
+    # On a whole GPU it takes more work before the prefill kernel is cheaper than decode.
+    on_a_gpu = (115, 6) if family.name == "sm90" else (371, 16)
+    queries, heads = (115, 1) if family.simulator else on_a_gpu
+    call = family.dense(dtype, queries, 7001, batch=1, heads=heads, d=d, **OPTIONS[options])
     assert_splits(call)
     call.check()
 
 
 @pytest.mark.memcheck
 @pytest.mark.simulated(sm_count=12)
-@pytest.mark.parametrize("groups", [(1, 7), (3, 8)], ids=str)
+@pytest.mark.parametrize("groups", [(1, 17), (3, 16)], ids=str)
 def test_only_the_long_sequences_of_a_packed_batch(family, groups):
-    # On a whole GPU it takes more heads before the prefill kernel is cheaper than decode.
     group = groups[0] if family.simulator else groups[1]
     queries, keys = [250, 0, 3, 130], [5000, 40, 0, 130]
     call = family.packed(BF16, queries, keys, spare=5, heads=group, kv_heads=1, causal=True)
@@ -55,7 +57,7 @@ def test_with_dropout(family):
 
 
 def test_early_queries_have_fewer_tiles_than_there_are_splits(family):
-    call = family.dense(BF16, 2100, 2000, batch=1, heads=1, causal=True)
+    call = family.dense(BF16, 2100, 2000, batch=1, heads=2, causal=True)
     assert_splits(call)
     call.check()
 
@@ -129,7 +131,11 @@ class TestInterleavedHeads:
 
     def call(self, family, dtype, group, **options):
         queries = [max(200 // group, 2), 0, max(70 // group, 1)]
-        options = {"page_size": 16, "kv_heads": 4, "group": group} | options
+        options = {
+            "page_size": 16,
+            "kv_heads": 2 if family.simulator else 16,
+            "group": group,
+        } | options
         call = cached(family, dtype, queries * 2, [1100, 20, 300, 130, 0, 257], **options)
         assert plan_of(call).kernel.startswith("sm90_prefill")
         return call
@@ -137,7 +143,7 @@ class TestInterleavedHeads:
     @pytest.mark.memcheck
     @pytest.mark.simulated
     def test_an_odd_group(self, family):
-        self.call(family, BF16, 7, kv_heads=2, causal=True).check()
+        self.call(family, BF16, 7, causal=True).check()
 
     @pytest.mark.sweep(group=(3, 8, 20, 64, 130), mask=MASKS, d=(72, 128, (192, 128), 256))
     def test_groups_and_masks(self, family, dtype, group, mask, d):
