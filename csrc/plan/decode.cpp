@@ -70,7 +70,7 @@ constexpr int kPartialsPerCta = 2;
 // microseconds (H200).
 constexpr int kSmallPartial = 8 * 128;
 
-// It then pays to give each work tile the same number of CTAs, so that equal sequences leave each
+// It pays to give each work tile the same number of CTAs, so that equal sequences leave each
 // CTA just one split. Returns 0 if that would leave too many of the `most` out.
 int ctas_for_whole_splits(double work_tiles, int most) {
   int const ctas = int(most / work_tiles) * work_tiles;
@@ -90,9 +90,11 @@ int count_ctas(Kernel const& kernel, Device const& device, double work_tiles, do
   bool const is_short = partials_are_large && iterations <= kFewIterationsPerSm * device.sm_count;
   int const per_sm =
       is_short ? 1 : std::min(kMaxCtasPerSm, smem_kb(device.capability) / kernel.smem_kb);
-  int const even = ctas_for_whole_splits(work_tiles, per_sm * device.sm_count);
-  return std::min<double>(partials_are_large && even > 0 ? even : per_sm * busy_sms(device),
-                          iterations);
+  int const most = per_sm * busy_sms(device);
+  // Large partial results are worth the spare SMs too.
+  int const even =
+      ctas_for_whole_splits(work_tiles, partials_are_large ? per_sm * device.sm_count : most);
+  return std::min<double>(even > 0 ? even : most, iterations);
 }
 
 // A CTA of the combine kernel goes through a partial result in passes, each of which waits for L2.

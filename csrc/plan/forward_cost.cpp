@@ -219,16 +219,14 @@ ForwardChoice ForwardCost::best_use_of(Kernel const& kernel) const {
   if (!may_interleave || kernel.traits.has(Trait::splits_columns))
     return choice_with(kernel, may_interleave);
   ForwardChoice const apart = choice_with(kernel, false), interleaved = choice_with(kernel, true);
-  constexpr int kMostDecodeRows = 32;
-  double gain = apart.time / interleaved.time;
-  // The long contexts may be those of the other sequences. Then they lose more by tiles that are
-  // half empty than the longest would by interleaving. Those of fewer rows are left to decode.
-  if (problem_.params.is_cache && others_ > 0 && other_.q.len < longest_.q.len &&
-      other_.q.len * layout.group > kMostDecodeRows) {
-    ForwardCost const rest = others_alone();
-    gain *= rest.choice_with(kernel, false).time / rest.choice_with(kernel, true).time;
-  }
-  return gain > 1 ? interleaved : apart;
+  if (interleaved.time < apart.time) return interleaved;
+  // The long contexts may be those of the other sequences. They can lose far more by half-empty
+  // tiles than the longest loses by interleaving. Those of few rows are left to decode.
+  constexpr int kFewRows = 32;
+  bool const others_differ = problem_.params.is_cache && others_ > 0 &&
+                             other_.q.len < longest_.q.len &&
+                             other_.q.len * layout.group > kFewRows;
+  return others_differ && others_alone().best_use_of(kernel).interleaves ? interleaved : apart;
 }
 
 size_t max_split_bytes(Problem<InferenceParams> const& problem) {
