@@ -603,7 +603,7 @@ struct RoundsCase {
   Window window = {bound(), bound(), draw(0, 3) == 0 ? draw(1, 3 * kTile) : 0};
   BatchLayout layout = {draw(0, 4), draw(0, 3), {length()}, {length(), draw(1, 3)}};
   struct {
-    WorkQueue queue = {.extents_are_valid = 1};
+    WorkQueue queue = {{.extents_are_valid = 1}};
     QueuedSequence entries[4];
   } memory;
   Schedule schedule = {.varlen = draw(0, 1) == 1, .queue = &memory.queue};

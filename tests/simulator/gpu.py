@@ -76,7 +76,7 @@ class Gpu:
         """
         __tracebackhide__ = True
         lent: list[torch.Tensor] = []
-        self._lend([self._always_lent, arguments, [*keywords.values()]], lent)
+        self._lend([self._always_lent, arguments, keywords], lent)
         arguments = [self._as_argument(function, argument, lent) for argument in arguments]
         _runtime().simulator_configure(
             self.capability, self.sm_count, self.seed << 8, self.instruction_limit
@@ -94,8 +94,8 @@ class Gpu:
                 raise Fault(fault.decode()) from None
 
     def _lend(self, value: Any, lent: list[torch.Tensor]) -> Any:
-        if isinstance(value, tuple | list):
-            for item in value:
+        if isinstance(value, tuple | list | dict):
+            for item in value.values() if isinstance(value, dict) else value:
                 self._lend(item, lent)
         elif torch.is_tensor(value) and value.is_cpu and value.numel():
             last = sum(
