@@ -14,6 +14,9 @@
 namespace fae {
 namespace {
 
+// A step of decode has no more queries than this in a sequence, even a speculative one.
+constexpr int kMaxStepQueries = 64;
+
 // A row with a min_rows has larger tiles than the rows after it, and is passed over unless they
 // pay.
 Kernel const& choose_forward_kernel(Problem<InferenceParams> const& problem, Device const& device,
@@ -49,16 +52,18 @@ bool is_plainly_decode(Problem<InferenceParams> const& problem, ForwardCost cons
                        Kernel const& decode, fae_kernels family) {
   if (problem.needs(Feature::e4m3_qkv)) {
     // The sm100 kernel for them reads no cache, so there a step of decode has no other choice.
-    constexpr int kMaxStepQueries = 64;
     return family == FAE_KERNELS_SM100 && problem.max_queries <= kMaxStepQueries;
   }
   return cost.of(decode).slabs(problem.max_queries, problem.params.layout.group) == 1 &&
          cost.decode_time(decode) <= cost.least_forward_time();
 }
 
-// Where queries vary, the longest sequence may be all the work that there is.
+// Whoever names a family wants its kernels, so more than a step of decode runs on those even where
+// it is small. Where queries vary, the longest sequence may be all the work that there is.
 bool decodes_all(Problem<InferenceParams> const& problem, ForwardCost const& cost,
                  Kernel const& decode, ForwardChoice const& forward) {
+  bool const is_named = problem.kernels != FAE_KERNELS_AUTO && problem.kernels != FAE_KERNELS_SHORT;
+  if (is_named && problem.max_queries > kMaxStepQueries) return false;
   if (cost.decode_time(decode) > forward.time) return false;
   ForwardCost const alone = cost.longest_alone();
   return !problem.queries_vary ||

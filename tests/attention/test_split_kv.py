@@ -31,10 +31,7 @@ def assert_splits(call):
 
 @pytest.mark.sweep(d=(40, 96, 128, (192, 128), 256), options=OPTIONS)
 def test_dense(family, dtype, d, options):
-    # On a whole GPU it takes more work before the prefill kernel is cheaper than decode.
-    on_a_gpu = (115, 6) if family.name == "sm90" else (371, 16)
-    queries, heads = (115, 1) if family.simulator else on_a_gpu
-    call = family.dense(dtype, queries, 7001, batch=1, heads=heads, d=d, **OPTIONS[options])
+    call = family.dense(dtype, 115, 7001, batch=1, heads=1, d=d, **OPTIONS[options])
     assert_splits(call)
     call.check()
 
@@ -47,6 +44,16 @@ def test_only_the_long_sequences_of_a_packed_batch(family, groups):
     queries, keys = [250, 0, 3, 130], [5000, 40, 0, 130]
     call = family.packed(BF16, queries, keys, spare=5, heads=group, kv_heads=1, causal=True)
     assert_splits(call)
+    call.check()
+
+
+@pytest.mark.families("sm90")
+def test_without_a_named_family_a_small_prompt_decodes(family, monkeypatch):
+    if family.simulator:
+        pytest.skip("needs a whole GPU")
+    monkeypatch.delenv("FLASHATTN_EXT_KERNELS")
+    call = cached(family, BF16, [130, 70], [2000, 900], d=64, page_size=16, causal=True)
+    assert "_decode_" in plan_of(call).kernel
     call.check()
 
 

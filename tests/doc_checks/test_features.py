@@ -162,8 +162,6 @@ def test_each_cell_says_whose_kernel_runs(monkeypatch, forced, feature):
     if forced == "sm100" and not sm100_gate.is_candidate(capability):
         pytest.skip("needs a build by nvcc 12.9 or later")
     monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
-    # With many SMs to fill, calls as small as these would decode.
-    monkeypatch.setattr(inspect.getmodule(explain), "H100_SM_COUNT", 2)
     call = call_for(Family("tiled", "cpu", Guards()), feature)
     known = inspect.signature(explain).parameters.keys() - {"k", "v"}  # not those of an append
     options = {name: value for name, value in call.options.items() if name in known}

@@ -13,8 +13,7 @@ pytestmark = pytest.mark.families("sm90")
 
 def prefill(family, dtype, descale="head", **options):
     options = {"page_size": 16, "causal": True, "e4m3": "kv", "descale": descale} | options
-    kv_heads = 2 if family.simulator else 24  # with less work, a whole GPU would decode
-    return cached(family, dtype, [200, 0, 70], [333, 9, 1500], kv_heads=kv_heads, **options)
+    return cached(family, dtype, [200, 0, 70], [333, 9, 1500], **options)
 
 
 def kernel_of(call):
@@ -32,7 +31,7 @@ def test_a_ragged_batch(family):
 @pytest.mark.sweep(d=(48, 128, 256), mask=MASKS, page_size=(1, 24, 256), group=(1, 5))
 def test_shapes(family, dtype, d, mask, page_size, group):
     options = {"causal": False} | MASKS[mask]
-    call = prefill(family, dtype, d=d, page_size=page_size, group=group, **options)
+    call = prefill(family, dtype, d=d, page_size=page_size, group=group, kv_heads=4, **options)
     assert kernel_of(call).startswith("sm90_prefill")
     call.check()
 

@@ -82,14 +82,14 @@ def test_explain_gives_no_backward(family):
         (16, {}, "_decode_"),
         ([1, 16], {}, "_decode_"),
         (1, {"e4m3": "kv"}, "_e4m3"),
-        (2000, {}, "_prefill_"),
-        ([1, 2000], {}, "_prefill_"),
+        (200, {}, "_prefill_"),
+        ([1, 200], {}, "_prefill_"),
         (1, {"batch_invariant": True}, "_prefill_"),
     ],
     ids=str,
 )
 def test_explain_names_the_kernel(family, queries, options, word):
-    call = cached(family, BF16, queries, [2000, 2000], page_size=16, **options)
+    call = cached(family, BF16, queries, [200, 200], page_size=16, **options)
     assert word in explain(*call.qkv, **call.options).forward.kernel
 
 

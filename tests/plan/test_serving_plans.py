@@ -51,6 +51,15 @@ def test_without_gqa_packing_in_prefill_more_rows_decode(monkeypatch):
     assert "_prefill_" in plan(256, group=8).kernel
 
 
+@pytest.mark.parametrize("forced", ["sm90", "sm80", "sm80-99k"])
+def test_a_named_family_decodes_only_a_step_of_decode(monkeypatch, forced):
+    small = {"batch": 1, "keys": 2048, "group": 1, "d": (64, 64)}
+    assert "_decode_" in plan(65, **small).kernel
+    monkeypatch.setenv("FLASHATTN_EXT_KERNELS", forced)
+    assert "_decode_" in plan(64, **small).kernel
+    assert "_prefill_" in plan(65, **small).kernel
+
+
 @pytest.mark.parametrize(("bound", "kernel"), [(1, "decode"), (99, "prefill"), (None, "prefill")])
 def test_a_low_max_seqlen_q_spares_the_prefill_kernel(bound, kernel):
     offsets = unallocated(torch.int32, 33)

@@ -100,9 +100,8 @@ class TestConditionalRescaling:
 
     @pytest.mark.parametrize(("rise", "least"), [(7, 4), (9, 8), (30, 8)])
     def test_rising_scores_get_it(self, family, rescales, rise, least):
-        heads = 1 if family.simulator else 128
-        counts = rescales(climb(family.dense(BF16, 128, 9 * 128, batch=1, heads=heads), rise))
-        assert least * heads <= min(counts) <= max(counts) <= 8 * heads
+        counts = rescales(climb(family.dense(BF16, 128, 9 * 128, batch=1, heads=1), rise))
+        assert least <= min(counts) <= max(counts) <= 8
 
 
 WRONG_RESULT = "elements are wrong"
