@@ -1,9 +1,9 @@
 // The decode kernel's part of a plan: its stream-K schedule, which says how many CTAs divide the KV
-// tiles among them (see common/schedule/stream_k.h), its partial results and its prefetch.
+// tiles among them (see common/schedule/stream_k.h), and its partial results.
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
+#include "plan/kv_prefetch.h"
 #include "plan/plan.h"
 
 namespace fae {
@@ -23,45 +23,6 @@ int busy_sms(Device const& device) {
 // No decode row of the kernel table puts more CTAs on one SM, or has taller tiles.
 constexpr int kMaxCtasPerSm = 2;
 constexpr int kMaxTileRows = 64;
-
-// The size of the L2 prefetch. At 16 x 4096 keys, 64 KB per SM save 3 us and 160 KB save 4 (H200).
-constexpr int kPrefetchBytesPerSm = 160 << 10;
-constexpr int kMaxRunSlots = 8;
-
-// Waiting for the lengths delays the prefetch by 0.5 us, and fetching 20 MB in vain delays the call
-// by 1.5 us (H200). Most sequences have this many keys, so a prefetch of no more ignores the
-// lengths.
-constexpr int kLikelySlots = 384;
-
-// The decode kernel prefetches the first keys and values of every sequence into L2 as it starts. A
-// run is as many rows as lie side by side in memory.
-KvPrefetch plan_kv_prefetch(InferenceParams const& p, Device const& device) {
-  BatchLayout const& layout = p.layout;
-  bool const reads_first_slots = !p.first_slot && !layout.k.cu_seqlens &&
-                                 p.window.left >= layout.k.rows && p.window.chunk == 0;
-  if (!reads_first_slots) return {};
-
-  auto const in_both = [&](auto holds) { return holds(p.k) && holds(p.v); };
-  bool const heads_adjoin = in_both([](TensorView const& t) { return t.head_stride == t.cols; });
-  int const run_heads = heads_adjoin ? layout.k.heads : 1;
-  bool const slots_adjoin =
-      in_both([&](TensorView const& t) { return t.row_stride == int64_t(run_heads) * t.cols; });
-
-  double const slot_bytes = 2. * (p.k.cols + p.v.cols) * layout.k.heads * layout.batch;
-  int const slots = std::min<double>(kPrefetchBytesPerSm / slot_bytes * device.sm_count,
-                                     layout.k.rows / KvPrefetch::kParts);
-  if (slots == 0) return {};
-  int const longest_run = std::bit_floor<unsigned>(std::min(slots, kMaxRunSlots));
-  int const run_slots = slots_adjoin ? std::gcd(longest_run, p.k_pages.page_slots.value) : 1;
-  int const across = layout.k.heads / run_heads;
-  int const along = slots / run_slots;
-  return {.runs = layout.batch * along * across,
-          .run_heads = run_heads,
-          .run_slots = run_slots,
-          .runs_across = FastDivmod::of(across),
-          .runs_along = FastDivmod::of(along),
-          .checks_lengths = layout.k.seqused && slots > kLikelySlots};
-}
 
 // Only a CTA's first and last KV split can be partial.
 constexpr int kPartialsPerCta = 2;
@@ -158,7 +119,7 @@ void plan_decode(Problem<InferenceParams>& problem, Kernel const& kernel, bool t
                 .max_queries = kMaxMixedDecodeQueries};
   p.partials = take_partials(allocator, kPartialsPerCta * ctas,
                              std::min(kernel.tile_q, layout.q.rows * layout.group), p.out.cols);
-  if (takes_all && prefetches_kv(plan.family)) p.kv_prefetch = plan_kv_prefetch(p, device);
+  if (takes_all && prefetches_kv(plan.family)) p.kv_prefetch = plan_decode_prefetch(p, device);
   plan.decode_kernel = &kernel;
   plan.splits = std::max(1, std::min({int(ctas / work_tiles), kv_tiles, p.stream_k.max_splits}));
 }

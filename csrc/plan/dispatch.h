@@ -26,8 +26,8 @@ fae_kernels choose_family(Device const& device, fae_kernels wanted);
 // each one start while the kernel before it ends.
 inline bool uses_pdl(fae_kernels family) { return family == FAE_KERNELS_SM90; }
 
-// Whether the decode kernel starts with an L2 prefetch. That takes the bulk prefetch instruction of
-// sm90, and has been measured on Hopper alone.
+// Whether a memory-bound kernel starts with an L2 prefetch. That takes the bulk prefetch
+// instruction of sm90, and has been measured on Hopper alone.
 inline bool prefetches_kv(fae_kernels family) { return family == FAE_KERNELS_SM90; }
 
 struct KernelRequest {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "plan/forward_cost.h"
+#include "plan/kv_prefetch.h"
 #include "plan/plan.h"
 #include "plan/schedule.h"
 #include "plan/sm90.h"
@@ -139,6 +140,8 @@ size_t plan_kernels(Problem<InferenceParams>& problem, Device const& device, Pla
   plan_mixed_batch(problem, cost, device, plan, allocator);
   plan_splits(problem, forward, device, allocator);
   plan.splits = forward.splits;
+  if (prefetches_kv(plan.family))
+    problem.params.kv_prefetch = plan_prefill_prefetch(problem.params, device);
   bool const needs_e4m3_lse = problem.needs(Feature::e4m3_qkv) && problem.params.lse;
   if (needs_e4m3_lse && !plan.kernel->features.has(Feature::e4m3_lse)) {
     plan_lse_pass(problem, device, plan);

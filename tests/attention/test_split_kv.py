@@ -48,6 +48,16 @@ def test_only_the_long_sequences_of_a_packed_batch(family, groups):
 
 
 @pytest.mark.families("sm90")
+@pytest.mark.simulated(sm_count=12)
+@pytest.mark.parametrize("keys", [1300, 4001])
+def test_the_prefetch_of_each_split_stays_inside_k_and_v(family, keys):
+    """The simulator checks the addresses of a prefetch."""
+    call = family.dense(BF16, 100, keys, batch=1, heads=2, d=128)
+    assert_splits(call)
+    call.check()
+
+
+@pytest.mark.families("sm90")
 def test_without_a_named_family_a_small_prompt_decodes(family, monkeypatch):
     if family.simulator:
         pytest.skip("needs a whole GPU")

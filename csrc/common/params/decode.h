@@ -1,4 +1,5 @@
-// What planning gives the decode kernel besides its schedule, and the kernel for short sequences.
+// What planning gives the decode and prefill kernels besides their schedules, and the kernel for
+// short sequences.
 #pragma once
 
 #include <cstddef>
@@ -20,19 +21,20 @@ struct SplitPartials {
   static constexpr size_t row_bytes(int cols) { return sizeof(float) * (2 + cols); }
 };
 
-// Which cache slots the decode kernel prefetches into L2 as it starts (see prefetch_kv in
-// kernels/decode/loads.cuh). One instruction prefetches a run: rows of K, or of V, that are
-// contiguous.
+// Which cache slots a kernel prefetches into L2 as it starts (attention/kv_prefetch.cuh). One
+// instruction prefetches a run: rows of K, or of V, that are contiguous.
 struct KvPrefetch {
-  // At most 1 / kParts of a sequence is prefetched. More would hold up the first loads of the CTAs
-  // that read the rest.
+  // Decode prefetches at most 1 / kParts of a sequence. More would hold up the first loads of the
+  // CTAs that read the rest.
   static constexpr int kParts = 4;
 
   int runs;
   int run_heads;
   int run_slots;
+  int k_bytes, v_bytes;    // of a run. K has none if it lies in the rows of V.
   FastDivmod runs_across;  // runs that cover the heads of a slot
-  FastDivmod runs_along;   // runs that cover the prefetched slots of a sequence
+  FastDivmod runs_along;   // runs that cover the prefetched slots of a split
+  FastDivmod splits;       // of a sequence; 1 in decode
   bool checks_lengths;  // whether kParts applies to each sequence's length, or only to the capacity
 };
 

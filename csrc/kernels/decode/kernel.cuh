@@ -22,6 +22,7 @@
 #include <bit>
 #include <cute/arch/copy_sm80.hpp>
 
+#include "common/attention/kv_prefetch.cuh"
 #include "common/attention/promotion.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/util/launch.cuh"
@@ -204,7 +205,7 @@ __global__ void __maxnreg__(DecodeConfig<Cfg>::kRegisters)
   bool const follows_prefill = params.schedule.max_work_tiles > 0;
   follows_prefill ? see_inputs() : pdl_wait();
   // The last warp prefetches, since in a small batch only the first warp has lengths to read.
-  if (threadIdx.x >= DecodeConfig<Cfg>::kThreads - 32) prefetch_kv(params);
+  if (threadIdx.x >= DecodeConfig<Cfg>::kThreads - 32) KvPrefetcher(params).prefetch_first_slots();
 
   StreamKSchedule stream_k = params.stream_k;
   stream_k.tile_rows = Cfg::kTileQ;  // as constants, they cost no division

@@ -1,5 +1,4 @@
-// The decode kernel's loads of K and V: cp.async copies of a split's tiles, from first to last, and
-// the L2 prefetch with which the kernel starts.
+// The decode kernel's loads of K and V: cp.async copies of a split's tiles, from first to last.
 #pragma once
 
 #include "common/attention/paged_rows.cuh"
@@ -69,35 +68,5 @@ class DecodeLoads {
   CacheRows::Spot spot_;
   int k_page_, v_page_;
 };
-
-// A decode CTA needs about 3 us to find its keys and get its loads under way, and the memory would
-// idle meanwhile. So the CTAs first prefetch the first cache slots of every sequence into L2, which
-// some CTA will read later. That saves 4 us a call (H200).
-FAE_DEVICE void prefetch_run(TensorView const& tensor, PageTable const& table, int batch,
-                             Place place, int head, int rows) {
-#if __CUDA_ARCH__ >= 900
-  if (!table.rows.exists(batch)) return;
-  int const page = table.pages_of(batch).page_at(place);
-  if (!table.has(page)) return;
-  bulk_prefetch_l2(tensor.at(page, place.row, head), 2 * rows * tensor.cols);
-#endif
-}
-
-// Called by one warp of each CTA. Each lane prefetches at most one run.
-FAE_DEVICE void prefetch_kv(InferenceParams const& params) {
-  KvPrefetch const& prefetch = params.kv_prefetch;
-  int const run = lane_index() * gridDim.x + blockIdx.x;
-  if (run >= prefetch.runs) return;
-  int const along = prefetch.runs_across.quotient(run);
-  int const head = (run - along * prefetch.runs_across.value) * prefetch.run_heads;
-  int const batch = prefetch.runs_along.quotient(along);
-  int const slot = (along - batch * prefetch.runs_along.value) * prefetch.run_slots;
-  if (prefetch.checks_lengths && slot >= params.layout.k.seqused(batch) / KvPrefetch::kParts)
-    return;
-  Place const place = params.k_pages.place_of(slot);
-  int const rows = prefetch.run_heads * prefetch.run_slots;
-  prefetch_run(params.k, params.k_pages, batch, place, head, rows);
-  prefetch_run(params.v, params.v_pages, batch, place, head, rows);
-}
 
 }  // namespace fae::decode

@@ -15,10 +15,10 @@
 // takes one of the four buffers, as drawn. Otherwise it takes two, and one tile is in flight.
 #pragma once
 
+#include "common/attention/kv_prefetch.cuh"
 #include "common/ptx/sync.cuh"
 #include "common/util/launch.cuh"
 #include "kernels/decode/find_splits.cuh"
-#include "kernels/decode/loads.cuh"
 #include "kernels/decode/wide/loads.cuh"
 #include "kernels/decode/wide/warp_tile.cuh"
 
@@ -107,7 +107,7 @@ __global__ void __maxnreg__(255) decode_kernel(__grid_constant__ InferenceParams
   // This kernel waits for a prefill kernel as decode/kernel.cuh describes.
   bool const follows_prefill = params.schedule.max_work_tiles > 0;
   follows_prefill ? see_inputs() : pdl_wait();
-  if (threadIdx.x >= kThreads - 32 && params.k.cols > 0) prefetch_kv(params);
+  if (threadIdx.x >= kThreads - 32) KvPrefetcher(params).prefetch_first_slots();
 
   StreamKSchedule stream_k = params.stream_k;
   stream_k.tile_rows = Cfg::kTileQ;  // as constants, they cost no division

@@ -3,6 +3,7 @@
 // other.
 #pragma once
 
+#include "common/attention/kv_prefetch.cuh"
 #include "kernels/sm90/forward/config.cuh"
 #include "kernels/sm90/forward/interleaved_rows.cuh"
 #include "kernels/sm90/forward/widen_kv.cuh"
@@ -53,8 +54,11 @@ struct ForwardProducer {
 
   // The epilogue warp.
   FAE_DEVICE void store_outputs() const {
+    if constexpr (kIsPrefill<Cfg>) {
+      KvPrefetcher(params).prefetch_last_keys<Cfg::kTileKv>();
+      prefetch_queue();
+    }
     maps.out.prefetch_descriptor();
-    if constexpr (kIsPrefill<Cfg>) prefetch_queue();
     uint32_t phase = 0;
     for (WorkConsumer work_tiles(shared.work_pipeline); work_tiles.next();
          work_tiles.release_current(), phase ^= 1) {
