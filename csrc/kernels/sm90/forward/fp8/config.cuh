@@ -61,6 +61,7 @@ struct Fp8Config : ForwardRoles<Cfg> {
     Pipeline<kChunks> out_pipeline[kConsumers];
     // For TMA multicast: see KvMulticast.
     Barrier peer_empty[max(Cfg::kKStages, max(Cfg::kRawStages, Cfg::kVStages))];
+    Barrier k_nearly_loaded;  // from the K warp to the epilogue warp, once for each work tile
     ClusterFetch cluster_fetch;
     WorkPipeline<WorkInfo> work_pipeline;
 
@@ -72,8 +73,9 @@ struct Fp8Config : ForwardRoles<Cfg> {
       raw_pipeline.init(writers, kTransposingWarps);
       v_pipeline.init(uses_vt_cache ? 1 : kTransposingWarps, kConsumerWarps);
       for (Barrier& barrier : peer_empty) barrier.init(1);
+      k_nearly_loaded.init(1);
       cluster_fetch.init();
-      // The other producer warps read the work tiles too, except the one that fills the cache.
+      // The producer warps that do not fetch read the work tiles too, unless they fill the cache.
       work_pipeline.init(kConsumerWarps + (uses_vt_cache ? 2 : 3));
     }
   };

@@ -31,8 +31,10 @@
 //   v         transposing warps  all consumers      PV is done
 //
 // With the transposed-V cache, the V warp fills the v pipeline directly and the K warp loads Q. Of
-// the other two producer warps, one fills the cache and one is an epilogue warp. The consumers take
-// turns to hand it O in chunks of columns, through one buffer in the space of the raw stages:
+// the other two producer warps, one fills the cache. The other is an epilogue warp, which also
+// takes over the work pipeline: that gains 1 to 2% at head size 256 (H200), where the K warp is
+// only two stages ahead. The consumers take turns to hand it O in chunks of columns, through one
+// buffer in the space of the raw stages:
 //
 //   out       one consumer       epilogue warp      the previous consumer's chunk has been stored
 #pragma once
@@ -56,12 +58,13 @@ __global__ void __launch_bounds__(Fp8Config<Cfg>::kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
     Fp8Producer<Cfg> const producer = {params, maps, shared};
     VtCacheProducer<Cfg> const vt_cache = {params, maps, shared};
-    if (warp == 0) producer.load_k();
     if (uses_vt_cache) {
+      if (warp == 0) producer.load_k_and_q();
       if (warp == 1) vt_cache.load_vt();
       if (warp == 2) vt_cache.fill_cache();
-      if (warp == 3) producer.store_outputs();
+      if (warp == 3) producer.fetch_work_and_store_outputs();
     } else {
+      if (warp == 0) producer.fetch_work_and_load_k();
       if (warp == 1) producer.load_v_and_q();
       if (warp >= 2) producer.transpose_v(warp - 2);
     }
