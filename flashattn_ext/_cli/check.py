@@ -16,7 +16,7 @@ from .info import describe_device
 # None is a multiple of a tile. Some kernels are only chosen for long sequences, up to 4096.
 SEQLENS = [333, 41, 97, 161, 601, 1101, 2201, 4201, 23, 13, 7]
 # Queries, and heads per KV head: each height of decode tile, and then prefill.
-CACHE_ROWS = [(1, 4), (161, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
+CACHE_ROWS = [(1, 4), (161, 2), (9, 2), (5, 6), (7, 8), (15, 8), (333, 2)]
 PAGE_SIZES = [16, None]
 # The largest tiles, and some prefill kernels, are chosen only for a call that fills the GPU.
 FULL_BATCH, FULL_KV_HEADS = 128, 32
