@@ -71,8 +71,8 @@ KvPrefetch plan_decode_prefetch(InferenceParams const& p, Device const& device) 
                    p.layout.k.rows / KvPrefetch::kParts);
 }
 
-// Where work tiles share their keys, the MMAs set the pace. In a varlen call, the prefetch slows
-// the prepare kernel by as much as it gains (H200).
+// Where work tiles share their keys, the MMAs set the pace. A varlen call, which waits for its
+// prepare kernel, gains nothing either (H200).
 KvPrefetch plan_prefill_prefetch(InferenceParams const& p, Device const& device) {
   Schedule const& schedule = p.schedule;
   double const all_splits = double(p.layout.batch) * p.layout.k.heads * schedule.splits;
